@@ -1,0 +1,53 @@
+PYTHON ?= $(firstword $(shell command -v python3.12 python3.11 python3 | while read -r p; do \
+	"$$p" -c 'import sys; sys.exit(sys.version_info[:2] not in ((3, 11), (3, 12)))' 2>/dev/null && echo "$$p"; done))
+BIN := .venv/bin
+FOLDERS := cli benchmarks cluster actors agents memory engine kvpool kernels examples
+TEST_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+
+.PHONY: setup demo test test-slow check lock
+
+setup: .venv/test-model .venv/demo-model
+
+demo: .venv/installed
+	$(BIN)/memplane demo
+
+test: .venv/test-model
+	$(BIN)/pytest -m "not slow"
+
+test-slow: setup
+	$(BIN)/pytest -m slow
+
+check: .venv/installed build/typecheck/memplane
+	$(BIN)/ruff format --check .
+	$(BIN)/ruff check .
+	$(BIN)/mypy
+	cd build/typecheck && ../../$(BIN)/lint-imports --config ../../pyproject.toml
+
+lock: $(BIN)/uv
+	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate --extra dev \
+		pyproject.toml -o requirements.lock
+
+$(BIN)/uv:
+	@test -n "$(PYTHON)" || { echo "memplane needs Python 3.11 or 3.12. Name one: make PYTHON=/path/to/python"; exit 1; }
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet uv
+
+# Without bytecode, Ray and vLLM take minutes to start.
+.venv/installed: pyproject.toml requirements.lock | $(BIN)/uv
+	$(BIN)/uv pip install --python $(BIN)/python --compile-bytecode -r requirements.lock
+	$(BIN)/uv pip install --python $(BIN)/python --no-deps --editable .
+	touch $@
+
+.venv/test-model: .venv/installed
+	$(BIN)/python -m memplane.engine.download $(TEST_MODEL)
+	touch $@
+
+.venv/demo-model: .venv/installed
+	$(BIN)/python -m memplane.engine.download
+	touch $@
+
+# mypy and import-linter need the folders under their installed names.
+build/typecheck/memplane:
+	mkdir -p $@
+	touch $@/__init__.py
+	for folder in $(FOLDERS); do ln -s ../../../$$folder $@/$$folder; done

@@ -1,0 +1,2 @@
+def platform_class() -> str | None:
+    return None
