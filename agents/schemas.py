@@ -1,0 +1,64 @@
+"""JSON Schema as templates use it: a keyword is enforced or refused, never ignored."""
+
+import difflib
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from jsonschema import Draft202012Validator, SchemaError, ValidationError, validators
+from jsonschema.exceptions import best_match
+from referencing import Registry
+from referencing.jsonschema import DRAFT202012
+
+Schema = dict[str, Any]
+
+_NOTES = {"title", "description", "examples", "default"}
+_READ_BY_OTHER_KEYWORDS = {"then", "else", "minContains", "maxContains"}
+_KEYWORDS = (set(Draft202012Validator.VALIDATORS) | _NOTES | _READ_BY_OTHER_KEYWORDS) - {"$ref", "$dynamicRef"}
+_FORMATS = Draft202012Validator.FORMAT_CHECKER
+_ESCAPE_CLASS_OR_END = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]|\$")
+
+
+def _pattern(validator: Any, pattern: str, value: Any, schema: Schema) -> Iterator[ValidationError]:
+    # As the standard has it. Left to Python, `$` admits a trailing newline and `\d` the digits of any script.
+    exact = _ESCAPE_CLASS_OR_END.sub(lambda part: r"\Z" if part[0] == "$" else part[0], pattern)
+    if isinstance(value, str) and not re.search(exact, value, re.ASCII):
+        yield ValidationError(f"{value!r} does not match {pattern!r}")
+
+
+_Validator = validators.extend(Draft202012Validator, {"pattern": _pattern})
+
+
+def check_schema(schema: Schema) -> Schema:
+    """Return the operator's schema, or raise ValueError if some part of it would not be enforced."""
+    _check_keywords(schema)
+    try:
+        Draft202012Validator.check_schema(schema)
+    except SchemaError as error:
+        raise ValueError(f"Not a valid JSON Schema at {error.json_path}: {error.message}. Correct it.") from None
+    parts: list[Any] = [schema]
+    while parts:
+        if isinstance(part := parts.pop(), dict):
+            _check_keywords(part)
+            if "format" in part and part["format"] not in _FORMATS.checkers:
+                raise ValueError(f"The format '{part['format']}' cannot be checked. Use a pattern instead.")
+            parts += DRAFT202012.subresources_of(part)
+    return schema
+
+
+def _check_keywords(schema: Schema) -> None:
+    for keyword in schema:
+        if keyword not in _KEYWORDS:
+            near = difflib.get_close_matches(str(keyword), [*_KEYWORDS, "parameter", "from"], n=1, cutoff=0.7)
+            fix = f"Did you mean '{near[0]}'?" if near else "Remove it."
+            raise ValueError(f"'{keyword}' is not a supported JSON Schema keyword. {fix}")
+
+
+def violation(schema: Schema, value: Any) -> str | None:
+    """How the value breaks the schema, or None if it fits."""
+    # With an empty registry, a `$ref` in a tool's schema is never fetched from the network.
+    error = best_match(_Validator(schema, format_checker=_FORMATS, registry=Registry()).iter_errors(value))
+    if error is None:
+        return None
+    message = error.message if len(error.message) <= 200 else f"{error.message[:60]} ... {error.message[-120:]}"
+    return f"{message} at {error.json_path}" if error.path else message
