@@ -1,0 +1,113 @@
+"""The attention backend of the CPU platform: vLLM's interface around `kernels.paged_attention`."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, AttentionMetadataBuilder, CommonAttentionMetadata
+
+from memplane.kernels.paged_attention import Scoring, paged_attention
+
+
+class SequenceStep(NamedTuple):
+    tokens: slice  # Its new tokens, within the batch.
+    seq_len: int
+    blocks: Tensor
+
+
+@dataclass
+class StepMetadata:
+    """One step's addressing, worked out once for all layers."""
+
+    num_actual_tokens: int
+    slot_mapping: Tensor
+    sequences: list[SequenceStep]
+
+
+class StepMetadataBuilder(AttentionMetadataBuilder):
+    def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device) -> None:
+        super().__init__(kv_cache_spec, layer_names, vllm_config, device)
+
+    def build(
+        self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
+    ) -> StepMetadata:
+        batch = common_attn_metadata
+        edges = batch.query_start_loc.tolist()
+        spans = zip(edges, edges[1:], batch.seq_lens.tolist(), batch.block_table_tensor.long(), strict=False)
+        sequences = [
+            SequenceStep(slice(start, end), seq_len, blocks) for start, end, seq_len, blocks in spans if end > start
+        ]
+        return StepMetadata(batch.num_actual_tokens, batch.slot_mapping, sequences)
+
+
+class TorchAttention(AttentionImpl):
+    def __init__(
+        self,
+        num_heads: int,
+        head_size: int,
+        scale: float,
+        num_kv_heads: int,
+        alibi_slopes: list[float] | None,
+        sliding_window: int | None,
+        kv_cache_dtype: str,
+        logits_soft_cap: float | None = None,
+        attn_type: str = "decoder",
+        kv_sharing_target_layer_name: str | None = None,
+        sinks: Tensor | None = None,
+    ) -> None:
+        if alibi_slopes is not None:
+            raise ValueError(
+                "No GPU is visible, and the CPU platform does not support ALiBi. Choose another model, or run on a GPU."
+            )
+        self.num_heads, self.num_kv_heads, self.head_size, self.scale = num_heads, num_kv_heads, head_size, scale
+        self.kv_cache_dtype = kv_cache_dtype
+        self._scoring = Scoring(float(scale), sliding_window, logits_soft_cap)
+
+    def do_kv_cache_update(
+        self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
+    ) -> None:
+        block_size = kv_cache.shape[2]
+        slots = slot_mapping[: len(key)].clamp(min=0)  # Padding lands in block 0, which vLLM gives to no request.
+        kv_cache[slots // block_size, :, slots % block_size] = torch.cat((key, value), dim=-1)[: len(slots)]
+
+    def forward(
+        self,
+        layer: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        kv_cache: Tensor,
+        attn_metadata: StepMetadata | None,
+        output: Tensor,
+        output_scale: Tensor | None = None,
+        output_block_scale: Tensor | None = None,
+    ) -> Tensor:
+        if attn_metadata is None:  # A trial run, before there is a cache.
+            return output.zero_()
+        for tokens, seq_len, blocks in attn_metadata.sequences:
+            output[tokens] = paged_attention(query[tokens], kv_cache, blocks, seq_len, self._scoring)
+        return output
+
+
+class TorchAttentionBackend(AttentionBackend):
+    """Takes every block size, head size and cache layout."""
+
+    forward_includes_kv_cache_update = False
+    supported_dtypes: ClassVar[list[torch.dtype]] = [torch.float32, torch.bfloat16, torch.float16]
+
+    @staticmethod
+    def get_name() -> str:
+        return "CUSTOM"  # The one name that vLLM keeps for backends from outside.
+
+    @staticmethod
+    def get_impl_cls() -> type[TorchAttention]:
+        return TorchAttention
+
+    @staticmethod
+    def get_builder_cls() -> type[StepMetadataBuilder]:
+        return StepMetadataBuilder
+
+    @classmethod
+    def supports_sliding_window(cls) -> bool:
+        return True

@@ -1,0 +1,49 @@
+"""vLLM's CPU worker, set up to share a machine with other engines."""
+
+import ctypes
+from typing import Any
+
+import psutil
+import torch
+from vllm.v1.worker.cpu_worker import CPUWorker
+
+from memplane.engine.cpu.linear import pack_linear_layers
+
+_DEFAULT_KV_BYTES = 1 << 30
+
+# Parameters of glibc's mallopt.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+
+
+class TorchCpuWorker(CPUWorker):
+    def init_device(self) -> None:
+        # Some of vLLM's helpers are wrapped in torch.compile, which would stall the first request that uses each.
+        torch.compiler.set_stance("force_eager")
+        super().init_device()
+
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
+        super().load_model(*args, **kwargs)
+        pack_linear_layers(self.model_runner.model)
+        _keep_freed_memory()
+
+    def determine_available_memory(self) -> int:
+        cache = self.cache_config
+        if cache.kv_cache_memory_bytes is None and cache.gpu_memory_utilization is None:
+            # Left to itself, vLLM takes nine tenths of the machine's memory.
+            wanted_bytes = max(_DEFAULT_KV_BYTES, 2 * self._longest_request_bytes())
+            return min(wanted_bytes, psutil.virtual_memory().available // 2)
+        return super().determine_available_memory()
+
+    def _longest_request_bytes(self) -> int:
+        model, parallel = self.model_config, self.parallel_config
+        per_token = model.get_num_layers(parallel) * model.get_num_kv_heads(parallel) * 2 * model.get_head_size()
+        return model.max_model_len * per_token * model.dtype.itemsize
+
+
+def _keep_freed_memory() -> None:
+    """Stop malloc from returning each layer's activations to the kernel, only to fault them in for the next layer."""
+    libc = ctypes.CDLL(None)
+    libc.malloc_trim(0)  # What loading freed is not needed again.
+    libc.mallopt(_M_MMAP_THRESHOLD, 64 << 20)
+    libc.mallopt(_M_TRIM_THRESHOLD, 256 << 20)
