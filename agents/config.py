@@ -25,7 +25,7 @@ class ToolServerConfig(BaseModel, extra="forbid", frozen=True):
     _folder: Path = PrivateAttr()
 
     def model_post_init(self, context: Any) -> None:
-        self._folder = _folder(context)
+        self._folder = _folder(context)  # type: ignore[misc]  # Private attributes are not frozen.
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -154,7 +154,7 @@ class WorkflowsConfig(BaseModel, extra="forbid", frozen=True):
                         f"Write SERVER.TOOL, with a server listed under `tools`, which has {list(self.tools)}."
                     )
         if self.policy and self._policy_text is None:
-            self._policy_text = _read_policy(self.policy)
+            self._policy_text = _read_policy(self.policy)  # type: ignore[misc]
         return self
 
     @property

@@ -1,0 +1,167 @@
+"""Connections to the operator's MCP servers. A call is sent once, and never retried."""
+
+import asyncio
+import json
+import sys
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from mcp import Client, MCPError, StdioServerParameters, stdio_client
+from mcp_types import INVALID_PARAMS, METHOD_NOT_FOUND, CallToolResult, TextContent
+
+from memplane.agents.config import ToolServerConfig, WorkflowsConfig
+from memplane.agents.ledger import Outcome
+from memplane.agents.schemas import Schema
+from memplane.agents.workflow import Call
+
+CONNECT_TIMEOUT_S = 60
+MAX_RESULT_BYTES = 256 * 1024
+MAX_TOOL_PAGES = 100
+
+
+class ToolUnavailable(Exception):
+    """Nothing was sent. The message is fit for a tenant; `detail` is for the operator."""
+
+    def __init__(self, message: str, detail: str = "") -> None:
+        super().__init__(message)
+        self.detail = detail
+
+
+@dataclass(frozen=True)
+class Tool:
+    description: str
+    schema: Schema
+
+
+class ToolServer:
+    """One server, which is started or reached on first use, and again once it stops answering."""
+
+    def __init__(self, name: str, config: ToolServerConfig, log_dir: Path) -> None:
+        self._name, self._config = name, config
+        self._log = log_dir / f"tool-{quote(name, safe='')}.log"
+        self._client: Client | None = None
+        self._holder: asyncio.Task[None] | None = None
+        self._release = asyncio.Event()
+        self._connecting = asyncio.Lock()
+
+    async def tools(self) -> dict[str, Tool]:
+        """Asks the server each time, which shows a dead connection before a call is spent on it."""
+        if stale := self._client:
+            try:
+                return await self._list(stale)
+            except Exception:  # noqa: BLE001 - Whatever the transport raised, the cure is a new connection.
+                pass
+        try:
+            async with self._connecting:
+                client = self._client if self._client and self._client is not stale else await self._connect()
+            return await self._list(client)
+        except Exception as error:
+            raise ToolUnavailable(f"The tool server '{self._name}' does not answer.", self._explain(error)) from error
+
+    async def call(self, tool: str, arguments: dict[str, Any]) -> Outcome:
+        if self._client is None:
+            return Outcome("failed", f"The tool server '{self._name}' went away before the call was sent.")
+        try:
+            async with asyncio.timeout(self._config.timeout_s):
+                return _outcome(await self._client.call_tool(tool, arguments))
+        except TimeoutError:
+            cause = f"gave no answer in {self._config.timeout_s:g} s"
+        except Exception as error:  # noqa: BLE001 - The call may have been sent, so every failure needs an outcome.
+            if isinstance(error, MCPError) and error.code in (INVALID_PARAMS, METHOD_NOT_FOUND):
+                return Outcome("failed", f"The tool server refused the call: {error.message[:500]}")
+            cause = f"broke off ({type(error).__name__})"
+        if tool in self._config.read_only:
+            return Outcome("failed", f"The tool server {cause}.")
+        return Outcome("in_doubt", f"The tool server {cause}. Check there whether the call took effect.")
+
+    async def close(self) -> None:
+        self._release.set()
+        if self._holder:
+            if self._client is None and not self._holder.cancelling():  # It has not finished connecting.
+                self._holder.cancel()
+            self._client = None
+            await asyncio.gather(self._holder, return_exceptions=True)
+            self._holder = None
+
+    async def _connect(self) -> Client:
+        await self.close()
+        self._release = asyncio.Event()
+        connected: asyncio.Future[Client] = asyncio.get_running_loop().create_future()
+        holder = self._holder = asyncio.create_task(self._hold(connected))
+        either: list[asyncio.Future[Any]] = [connected, holder]
+        await asyncio.wait(either, timeout=CONNECT_TIMEOUT_S, return_when=asyncio.FIRST_COMPLETED)
+        if not connected.done():
+            await self.close()
+            cause = None if holder.cancelled() else holder.exception()
+            raise cause or TimeoutError(f"no answer in {CONNECT_TIMEOUT_S} s")
+        self._client = connected.result()
+        return self._client
+
+    async def _hold(self, connected: asyncio.Future[Client]) -> None:
+        # An MCP client must be entered and left by one task.
+        with ExitStack() as stack:
+            target: Any = self._config.url
+            if target is None:
+                # The server inherits only HOME, LOGNAME, PATH, SHELL, TERM and USER, and so none of our secrets.
+                args = ["-I", "-S", str(Path(__file__).with_name("tether.py")), *self._config.argv]
+                process = StdioServerParameters(
+                    command=sys.executable, args=args, env=self._config.env, cwd=self._config.folder
+                )
+                self._log.parent.mkdir(exist_ok=True)
+                target = stdio_client(process, stack.enter_context(self._log.open("a")))
+            async with Client(target, cache=None, validate_tool_results=False) as client:
+                connected.set_result(client)
+                await self._release.wait()
+
+    async def _list(self, client: Client) -> dict[str, Tool]:
+        tools: dict[str, Tool] = {}
+        cursor = None
+        async with asyncio.timeout(self._config.timeout_s):
+            for _ in range(MAX_TOOL_PAGES):
+                page = await client.list_tools(cursor=cursor)
+                tools |= {tool.name: Tool(tool.description or "", tool.input_schema) for tool in page.tools}
+                if not (cursor := page.next_cursor):
+                    break
+        return tools
+
+    def _explain(self, error: BaseException) -> str:
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        cause = " ".join(str(error).split()) or type(error).__name__
+        if self._config.url:
+            return f"Cause: {cause}. Start it, or correct tools.{self._name}.url."
+        last_words = self._log.read_text(errors="replace").strip().splitlines()[-1:] if self._log.exists() else []
+        return f"Cause: {'; '.join([cause, *last_words])[:300]}. Check tools.{self._name}.command and {self._log}."
+
+
+class Toolbox:
+    def __init__(self, config: WorkflowsConfig, log_dir: Path) -> None:
+        self.servers = {name: ToolServer(name, server, log_dir) for name, server in config.tools.items()}
+
+    async def describe(self, tool: str) -> Tool:
+        server, _, name = tool.partition(".")
+        if found := (await self.servers[server].tools()).get(name):
+            return found
+        raise ToolUnavailable(f"The tool server '{server}' no longer has the tool '{name}'.")
+
+    async def call(self, call: Call) -> Outcome:
+        server, _, name = call.tool.partition(".")
+        return await self.servers[server].call(name, call.arguments)
+
+    async def close(self) -> None:
+        await asyncio.gather(*(server.close() for server in self.servers.values()))
+
+
+def _outcome(reply: CallToolResult) -> Outcome:
+    text = "\n".join(part.text if isinstance(part, TextContent) else f"[{part.type}]" for part in reply.content)
+    if reply.is_error:
+        return Outcome("failed", f"The tool reported an error: {text[:500]}")
+    result = text if reply.structured_content is None else reply.structured_content
+    encoded = (result if isinstance(result, str) else json.dumps(result, ensure_ascii=False)).encode()
+    if len(encoded) > MAX_RESULT_BYTES:
+        reason = f"The result took {len(encoded)} bytes, and was cut to {MAX_RESULT_BYTES}."
+        return Outcome("executed", reason, encoded[:MAX_RESULT_BYTES].decode(errors="ignore"))
+    return Outcome("executed", result=result)

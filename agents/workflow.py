@@ -1,0 +1,143 @@
+"""Workflows as callers submit and see them. The ingress imports this, so it needs pydantic alone."""
+
+import hashlib
+import json
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, Field, model_validator
+
+MAX_ACTIONS = 1000
+MAX_ARGUMENTS_BYTES = 256 * 1024
+MAX_DEPTH = 32
+
+Status = Literal["queued", "running", "waiting", "succeeded", "failed", "cancelled"]
+ActionStatus = Literal["pending", "awaiting_approval", "executed", "denied", "failed", "in_doubt"]
+Role = Literal["supervisor", "researcher", "validator", "executor"]
+ENDED = ("succeeded", "failed", "cancelled")
+
+
+class Refusal(Exception):
+    """A request that is turned down, with the HTTP status that fits. The message gives the cause and the fix."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(status, message)
+        self.status, self.message = status, message
+
+
+def canonical(value: Any) -> bytes:
+    return json.dumps(value, sort_keys=True, separators=(",", ":"), ensure_ascii=False, allow_nan=False).encode()
+
+
+def digest_of(value: Any) -> str:
+    return hashlib.sha256(canonical(value)).hexdigest()
+
+
+def _check_values(values: dict[str, Any]) -> dict[str, Any]:
+    level: list[Any] = [values]
+    for _ in range(MAX_DEPTH):
+        nested = (part.values() if isinstance(part, dict) else part for part in level)
+        level = [child for children in nested for child in children if isinstance(child, dict | list)]
+    if level:
+        raise ValueError(f"The values nest more than {MAX_DEPTH} deep. Flatten them.")
+    try:
+        size_bytes = len(canonical(values))
+    except ValueError:
+        raise ValueError("The values hold NaN, an infinity or broken Unicode. Send plain JSON.") from None
+    if size_bytes > MAX_ARGUMENTS_BYTES:
+        raise ValueError(f"The values take {size_bytes} bytes. Send at most {MAX_ARGUMENTS_BYTES}.")
+    return values
+
+
+Values = Annotated[dict[str, Any], AfterValidator(_check_values)]
+Name = Annotated[str, Field(min_length=1, max_length=256)]
+
+
+class Call(BaseModel, extra="forbid", frozen=True):
+    tool: Name = Field(description="SERVER.TOOL")
+    arguments: Values = {}
+
+    @property
+    def digest(self) -> str:
+        return digest_of({"tool": self.tool, "arguments": self.arguments})
+
+
+class Submission(BaseModel, extra="forbid", frozen=True):
+    template: Name
+    task: str = Field("", max_length=100_000)
+    parameters: Values = {}
+    subject: Name | None = Field(None, description="The end user whom the workflow concerns.")
+    actions: list[Call] | None = Field(
+        None, max_length=MAX_ACTIONS, description="Calls to make in place of the agents."
+    )
+    open: bool = Field(False, strict=True, description="Wait for more actions until closed.")
+
+    @property
+    def uses_agents(self) -> bool:
+        return self.actions is None and not self.open
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.uses_agents and not self.task.strip():
+            raise ValueError("There is nothing to do. Give a `task` for the agents, or `actions` of your own.")
+        return self
+
+
+class Action(BaseModel):
+    id: str
+    tool: str
+    arguments: dict[str, Any]
+    digest: str
+    status: ActionStatus
+    reason: str | None
+    result: Any
+    decided_by: str | None
+
+    @property
+    def call(self) -> Call:
+        return Call(tool=self.tool, arguments=self.arguments)
+
+
+class Usage(BaseModel):
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int
+
+
+class Step(Usage):
+    """One model call."""
+
+    role: Role
+    replica: str | None
+    output: str
+
+
+class Workflow(BaseModel):
+    id: str
+    template: str
+    task: str
+    parameters: dict[str, Any]
+    subject: str | None
+    created_at: int
+    status: Status
+    result: str | None
+    error: str | None
+    actions: list[Action]
+    steps: list[Step]
+    usage: Usage
+
+
+class WorkflowPage(BaseModel):
+    data: list[Workflow]
+    has_more: bool
+
+
+class Event(BaseModel):
+    number: int
+    type: Literal["status", "step", "action"]
+    data: dict[str, Any]
+
+
+class EventPage(BaseModel):
+    events: list[Event]
+    ended: bool
+    """No event will follow these."""
