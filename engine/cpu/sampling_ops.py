@@ -1,6 +1,6 @@
 """The two steps of sampling that vLLM's CPU model runner expects to find compiled, under `torch.ops._C`.
 
-vLLM fixes the names and the order of arguments. `logits[i]` belongs to the request in row `rows[i]` of the other tables.
+vLLM fixes the names and the order of arguments. `logits[i]` is for the request in row `rows[i]` of the other tables.
 """
 
 import numpy as np

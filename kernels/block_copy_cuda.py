@@ -1,0 +1,156 @@
+"""The block copier for a cache on an NVIDIA GPU. It has not run on one yet."""
+
+import logging
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Literal
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from memplane.kernels.block_layout import BlockLayout, Runs, check_slab
+from memplane.kernels.cuda_driver import CudaDriver, CudaError
+
+logger = logging.getLogger(__name__)
+
+Method = Literal["dma", "triton"]
+
+_CALIBRATION_BYTES = 32 << 20
+_CALIBRATION_ROUNDS = 4
+
+
+class _Lane:
+    """One direction of copying: a side stream, used by one thread at a time."""
+
+    def __init__(self, driver: CudaDriver, device: torch.device, *, to_device: bool) -> None:
+        self.to_device = to_device
+        self.method: Method = "dma"
+        self.lock = threading.Lock()
+        self._driver, self._device = driver, device
+        self._stream = torch.cuda.Stream(device)
+
+    @contextmanager
+    def running(self, after: object | None = None) -> Iterator[None]:
+        """Make the lane's stream current. On leaving, by an error too, wait for all that was queued on it."""
+        torch.cuda.set_device(self._device)
+        self._driver.bind_thread()
+        if after is not None:
+            assert isinstance(after, torch.cuda.Event), "`after` must come from fence()"
+            self._stream.wait_event(after)
+        try:
+            with torch.cuda.stream(self._stream):
+                yield
+        finally:
+            done = torch.cuda.Event(blocking=True)  # Sleeps, where a stream's own synchronize would spin.
+            done.record(self._stream)
+            done.synchronize()
+
+    def queue(self, load_runs: Runs, method: Method, *, pinned: bool = True) -> None:
+        runs = load_runs if self.to_device else load_runs.reversed()
+        if method == "triton":
+            from memplane.kernels.copy_runs_triton import copy_runs
+
+            copy_runs(runs, self._device)
+        else:
+            (self._driver.copy_batch if pinned else self._driver.copy_each)(runs, self._stream.cuda_stream)
+
+
+class CudaBlockCopier:
+    def __init__(self, layout: BlockLayout) -> None:
+        self.block_bytes = layout.block_bytes
+        self._layout = layout
+        self._driver = CudaDriver(layout.device.index)
+        self._loads = _Lane(self._driver, layout.device, to_device=True)
+        self._stores = _Lane(self._driver, layout.device, to_device=False)
+        self._calibrated = False
+        # By each attached slab's address: the address that kernels see it at, or None if it could not be pinned.
+        self._mapped: dict[int, int | None] = {}
+
+    def attach(self, slab: NDArray[np.uint8]) -> None:
+        check_slab(slab)
+        address = slab.ctypes.data
+        with self._loads.lock, self._stores.lock:
+            if address in self._mapped:
+                return
+            self._driver.bind_thread()
+            try:
+                self._mapped[address] = self._driver.register(address, len(slab))
+            except CudaError as error:
+                self._mapped[address] = None
+                logger.warning("A slab of %d bytes could not be pinned, so its copies are slower: %s", len(slab), error)
+                return
+            if not self._calibrated:
+                self._calibrated = True
+                self._calibrate(self._loads)
+                self._calibrate(self._stores)
+
+    def detach(self, slab: NDArray[np.uint8]) -> None:
+        with self._loads.lock, self._stores.lock:
+            if self._mapped.pop(slab.ctypes.data, None) is not None:
+                self._driver.bind_thread()
+                self._driver.unregister(slab.ctypes.data)
+
+    def fence(self) -> object:
+        event = torch.cuda.Event()
+        event.record(torch.cuda.current_stream(self._layout.device))
+        return event
+
+    def load(
+        self, slab: NDArray[np.uint8], offsets: Sequence[int], block_ids: Sequence[int], after: object | None
+    ) -> None:
+        self._copy(self._loads, slab.ctypes.data, self._layout.load_runs(slab, offsets, block_ids), after)
+
+    def store(
+        self, slab: NDArray[np.uint8], offsets: Sequence[int], block_ids: Sequence[int], after: object | None
+    ) -> None:
+        self._copy(self._stores, slab.ctypes.data, self._layout.load_runs(slab, offsets, block_ids), after)
+
+    def _copy(self, lane: _Lane, slab_address: int, runs: Runs, after: object | None) -> None:
+        if not len(runs.sizes):
+            return
+        with lane.lock, lane.running(after):
+            mapped = self._mapped.get(slab_address)
+            if mapped is not None and lane.method == "triton":
+                lane.queue(runs._replace(sources=runs.sources + (mapped - slab_address)), "triton")
+            else:
+                # Runs of different layers may touch and yet belong to two allocations, which no one DMA may span.
+                whole_blocks = len(self._layout.run_sizes) == 1
+                lane.queue(runs.merged() if whole_blocks else runs, "dma", pinned=mapped is not None)
+
+    def _calibrate(self, lane: _Lane) -> None:
+        try:
+            dma_s, triton_s = self._time(lane, "dma"), self._time(lane, "triton")
+        except Exception:  # Triton needs a C compiler, and the scratch buffers need memory. DMA needs neither.
+            logger.warning("The ways of copying KV blocks could not be compared, so DMA is used.", exc_info=True)
+            return
+        lane.method = "triton" if triton_s < dma_s else "dma"
+        direction = "loads" if lane.to_device else "stores"
+        logger.info("KV %s use %s: DMA took %.2f ms, Triton %.2f.", direction, lane.method, dma_s * 1e3, triton_s * 1e3)
+
+    def _time(self, lane: _Lane, method: Method) -> float:
+        """Return the best time for runs of this cache's sizes, between scratch buffers. Raise if bytes go astray."""
+        sizes = np.tile(self._layout.run_sizes, max(2, _CALIBRATION_BYTES // self.block_bytes))
+        starts = np.cumsum(sizes) - sizes
+        with lane.running():
+            host = torch.zeros(int(sizes.sum()), dtype=torch.uint8, device="cpu", pin_memory=True)
+            device = torch.zeros(len(host), dtype=torch.uint8, device=self._layout.device)
+            # A pattern, because drawing random numbers would disturb the engine's seeded generator.
+            (host if lane.to_device else device).copy_(
+                torch.from_numpy(np.resize(np.arange(251, dtype=np.uint8), len(host)))
+            )
+        order = np.random.default_rng(0).permutation(len(sizes))  # In order, the driver might join the runs.
+        runs = Runs(host.data_ptr() + starts[order], device.data_ptr() + starts[order], sizes[order])
+
+        times_s = []
+        for _ in range(_CALIBRATION_ROUNDS):
+            start_s = time.perf_counter()
+            with lane.running():
+                lane.queue(runs, method)
+            times_s.append(time.perf_counter() - start_s)
+        with lane.running():
+            if not torch.equal(device.cpu(), host):
+                raise CudaError(f"A trial copy by {method} gave wrong bytes.")
+        return min(times_s)
