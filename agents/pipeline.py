@@ -77,12 +77,10 @@ class Pipeline:
             raise WorkflowFailure(f"The researcher's arguments for {tool} are not plain JSON.") from None
 
     async def _validate(self, call: Call) -> None:
-        fields = {"answer": {"enum": ["yes", "no"]}}
-        verdict = await self.conversation.ask(
-            "validator", f"Is this call of {call.tool} what the task asks for?", fields
-        )
-        if verdict["answer"] != "yes":
-            self.reject(call, "The Validator judged that the task does not ask for this call.")
+        question = "Does the draft agree with the task and with what was read?"
+        verdict = await self.conversation.ask("validator", question, {"agrees": {"type": "boolean"}})
+        if not verdict["agrees"]:
+            self.reject(call, "The Validator judged that the call does not agree with the task.")
             raise WorkflowFailure(f"The Validator rejected {call.tool}. Reword the task or use a stronger model.")
 
     async def _execute(self, call: Call) -> None:

@@ -12,8 +12,8 @@ from torch import Tensor
 
 _flash = torch._scaled_dot_product_flash_attention_for_cpu
 
-# Windows and soft caps go through explicit scores. Taking this many queries at a time bounds their memory.
-_QUERY_TILE = 128
+# Soft caps and sliding windows need explicit scores. Taking this many queries at a time bounds their memory.
+_QUERY_TILE = 256
 
 
 @dataclass(frozen=True)
@@ -39,63 +39,70 @@ def paged_attention_reference(
 
 def paged_attention(query_TQD: Tensor, cache_PHNC: Tensor, blocks_B: Tensor, seq_len: int, scoring: Scoring) -> Tensor:
     """Attend for one sequence. Tokens outside every window are not used, so their blocks may hold anything."""
-    num_new = len(query_TQD)
-    first = max(0, seq_len - num_new + 1 - scoring.window) if scoring.window else 0
-    key_HSD, value_HSD = _gather(cache_PHNC, blocks_B, first, seq_len).chunk(2, dim=-1)
-    if scoring.soft_cap or (scoring.window and seq_len - first > scoring.window):
-        return _attend_in_tiles(query_TQD, key_HSD, value_HSD, scoring)
-    if num_new == 1:
-        return _attend_to_all(query_TQD, key_HSD, value_HSD, scoring.scale)[0]
+    window = scoring.window or seq_len
+    num_past = seq_len - len(query_TQD)
+    first = max(0, num_past + 1 - window)
+    kv_HSC = _gather(cache_PHNC, blocks_B, first, seq_len)
+    if not scoring.soft_cap and seq_len - first <= window:
+        return _attend_causally(query_TQD, kv_HSC, scoring.scale)
 
-    # A mask over the past would cost as much as the scores. So attend to the past without one and to the new tokens
-    # causally, and weigh the two results by their softmax denominators.
-    num_past = seq_len - first - num_new
-    new_1QTD, new_lse_1QT = _flash(
-        query_TQD.transpose(0, 1)[None],
-        key_HSD[None, :, num_past:],
-        value_HSD[None, :, num_past:],
-        is_causal=True,
-        scale=scoring.scale,
-    )
-    new_TQD = new_1QTD[0].transpose(0, 1)
-    if num_past == 0:
-        return new_TQD
-    past_TQD, past_lse_TQ = _attend_to_all(query_TQD, key_HSD[:, :num_past], value_HSD[:, :num_past], scoring.scale)
-    past_share_TQ = torch.sigmoid(past_lse_TQ - new_lse_1QT[0].T)
-    return torch.lerp(new_TQD.float(), past_TQD.float(), past_share_TQ[..., None]).to(query_TQD.dtype)
+    results, start = [], num_past - first
+    for tile_TQD in query_TQD.split(_QUERY_TILE):
+        end = start + len(tile_TQD)
+        results.append(_attend_by_scores(tile_TQD, kv_HSC[:, max(0, start + 1 - window) : end], scoring))
+        start = end
+    return torch.cat(results)
 
 
 def _gather(cache_PHNC: Tensor, blocks_B: Tensor, first: int, end: int) -> Tensor:
-    """Copy tokens `first:end` of a sequence out of the cache, as [H, S, C]."""
-    block_size = cache_PHNC.shape[2]
+    """Copy tokens `first:end` of a sequence out of the cache, as [H, S, C].
+
+    Attending to each block where it lies measured slower than this copy and one call over all of them.
+    """
+    _, num_heads, block_size, content = cache_PHNC.shape
     blocks_B = blocks_B[first // block_size : -(-end // block_size)]
-    kv_HSC = cache_PHNC.transpose(0, 1)[:, blocks_B].flatten(1, 2)
-    return kv_HSC[:, first % block_size :][:, : end - first]
+    kv_HBNC = cache_PHNC.new_empty(num_heads, len(blocks_B), block_size, content)
+    torch.index_select(cache_PHNC, 0, blocks_B, out=kv_HBNC.transpose(0, 1))
+    return kv_HBNC.flatten(1, 2).narrow(1, first % block_size, end - first)
 
 
-def _attend_to_all(query_TQD: Tensor, key_HSD: Tensor, value_HSD: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-    """Return unmasked attention as [T, Q, D], and the log of its softmax denominator as [T, Q]."""
-    num_new, num_heads, head_size = query_TQD.shape
-    # The G heads that share a KV head go in as more queries, so each key is read once.
-    folded = query_TQD.transpose(0, 1).reshape(1, len(key_HSD), -1, head_size)
-    out, lse = _flash(folded, key_HSD[None], value_HSD[None], scale=scale)
-    return out.reshape(num_heads, num_new, head_size).transpose(0, 1), lse.reshape(num_heads, num_new).T
+def _attend_causally(query_TQD: Tensor, kv_HSC: Tensor, scale: float) -> Tensor:
+    """Attend to the past with no mask and to the new tokens causally, and weigh the two by their softmax sums."""
+    if len(query_TQD) == 1:
+        return _attend_to_all(query_TQD, kv_HSC, scale)[0]
+    num_past = kv_HSC.shape[1] - len(query_TQD)
+    key_1HTD, value_1HTD = kv_HSC[None, :, num_past:].chunk(2, dim=-1)
+    new_1QTD, new_lse_1QT = _flash(query_TQD.transpose(0, 1)[None], key_1HTD, value_1HTD, is_causal=True, scale=scale)
+    new_TQD = new_1QTD[0].transpose(0, 1)
+    if num_past == 0:
+        return new_TQD
+    past_TQD, past_lse = _attend_to_all(query_TQD, kv_HSC[:, :num_past], scale)
+    past_share_QT = torch.sigmoid(past_lse.reshape_as(new_lse_1QT[0]) - new_lse_1QT[0])
+    return torch.lerp(new_TQD.float(), past_TQD.float(), past_share_QT.T[..., None]).to(query_TQD.dtype)
 
 
-def _attend_in_tiles(query_TQD: Tensor, key_HSD: Tensor, value_HSD: Tensor, scoring: Scoring) -> Tensor:
-    num_heads, num_tokens, head_size = key_HSD.shape
-    window = scoring.window or num_tokens
-    key_HSD, value_HSD = key_HSD.float(), value_HSD.float()
-    results, start = [], num_tokens - len(query_TQD)
-    for tile_TQD in query_TQD.split(_QUERY_TILE):
-        first, end = max(0, start + 1 - window), start + len(tile_TQD)
-        folded = tile_TQD.transpose(0, 1).reshape(num_heads, -1, head_size).float() * scoring.scale
-        scores = folded @ key_HSD[:, first:end].mT
-        if scoring.soft_cap:
-            scores.div_(scoring.soft_cap).tanh_().mul_(scoring.soft_cap)
-        age_TS = torch.arange(start, end)[:, None] - torch.arange(first, end)
-        scores.view(-1, *age_TS.shape).masked_fill_((age_TS < 0) | (age_TS >= window), -torch.inf)
-        out = scores.softmax(-1) @ value_HSD[:, first:end]
-        results.append(out.view(-1, len(tile_TQD), head_size).transpose(0, 1))
-        start = end
-    return torch.cat(results).to(query_TQD.dtype)
+def _attend_to_all(query_TQD: Tensor, kv_HSC: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    """Return unmasked attention as [T, Q, D], and the log of its softmax sums, which reshapes to [Q, T]."""
+    key_1HSD, value_1HSD = kv_HSC[None].chunk(2, dim=-1)
+    out, lse = _flash(_fold(query_TQD, len(kv_HSC))[None], key_1HSD, value_1HSD, scale=scale)
+    return _unfold(out, len(query_TQD)), lse
+
+
+def _attend_by_scores(query_TQD: Tensor, kv_HSC: Tensor, scoring: Scoring) -> Tensor:
+    num_heads, num_tokens, _ = kv_HSC.shape
+    key_HSD, value_HSD = kv_HSC.float().chunk(2, dim=-1)
+    scores = (_fold(query_TQD, num_heads).float() * scoring.scale) @ key_HSD.mT
+    if scoring.soft_cap:
+        scores.div_(scoring.soft_cap).tanh_().mul_(scoring.soft_cap)
+    age_TS = torch.arange(num_tokens - len(query_TQD), num_tokens)[:, None] - torch.arange(num_tokens)
+    scores.view(-1, *age_TS.shape).masked_fill_((age_TS < 0) | (age_TS >= (scoring.window or num_tokens)), -torch.inf)
+    return _unfold(scores.softmax(-1) @ value_HSD, len(query_TQD)).to(query_TQD.dtype)
+
+
+def _fold(query_TQD: Tensor, num_kv_heads: int) -> Tensor:
+    """Return [H, G * T, D]: the heads that share a KV head become more queries, so that each key is read once."""
+    return query_TQD.transpose(0, 1).reshape(num_kv_heads, -1, query_TQD.shape[2])
+
+
+def _unfold(folded: Tensor, num_new: int) -> Tensor:
+    return folded.reshape(-1, num_new, folded.shape[-1]).transpose(0, 1)

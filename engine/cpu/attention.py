@@ -21,7 +21,8 @@ class StepMetadata:
     """One step's addressing, worked out once for all layers."""
 
     num_actual_tokens: int
-    slot_mapping: Tensor
+    write_blocks: Tensor  # For each new token, the block that takes its KV,
+    write_offsets: Tensor  # and its place in that block.
     sequences: list[SequenceStep]
 
 
@@ -38,7 +39,9 @@ class StepMetadataBuilder(AttentionMetadataBuilder):
         sequences = [
             SequenceStep(slice(start, end), seq_len, blocks) for start, end, seq_len, blocks in spans if end > start
         ]
-        return StepMetadata(batch.num_actual_tokens, batch.slot_mapping, sequences)
+        # Padding has slot -1. It lands in block 0, which vLLM gives to no request.
+        slots, block_size = batch.slot_mapping[: batch.num_actual_tokens].clamp(min=0), self.kv_cache_spec.block_size
+        return StepMetadata(batch.num_actual_tokens, slots // block_size, slots % block_size, sequences)
 
 
 class TorchAttention(AttentionImpl):
@@ -62,14 +65,8 @@ class TorchAttention(AttentionImpl):
             )
         self.num_heads, self.num_kv_heads, self.head_size, self.scale = num_heads, num_kv_heads, head_size, scale
         self.kv_cache_dtype = kv_cache_dtype
+        self._owns_cache = kv_sharing_target_layer_name is None
         self._scoring = Scoring(float(scale), sliding_window, logits_soft_cap)
-
-    def do_kv_cache_update(
-        self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
-    ) -> None:
-        block_size = kv_cache.shape[2]
-        slots = slot_mapping[: len(key)].clamp(min=0)  # Padding lands in block 0, which vLLM gives to no request.
-        kv_cache[slots // block_size, :, slots % block_size] = torch.cat((key, value), dim=-1)[: len(slots)]
 
     def forward(
         self,
@@ -85,6 +82,9 @@ class TorchAttention(AttentionImpl):
     ) -> Tensor:
         if attn_metadata is None:  # A trial run, before there is a cache.
             return output.zero_()
+        if self._owns_cache:
+            new_kv = torch.cat((key, value), dim=-1)[: attn_metadata.num_actual_tokens]
+            kv_cache[attn_metadata.write_blocks, :, attn_metadata.write_offsets] = new_kv
         for tokens, seq_len, blocks in attn_metadata.sequences:
             output[tokens] = paged_attention(query[tokens], kv_cache, blocks, seq_len, self._scoring)
         return output
@@ -93,7 +93,6 @@ class TorchAttention(AttentionImpl):
 class TorchAttentionBackend(AttentionBackend):
     """Takes every block size, head size and cache layout."""
 
-    forward_includes_kv_cache_update = False
     supported_dtypes: ClassVar[list[torch.dtype]] = [torch.float32, torch.bfloat16, torch.float16]
 
     @staticmethod

@@ -1,11 +1,16 @@
-"""What the CPU platform cannot run. Each is refused while the engine starts, not when a request first meets it."""
+"""What the CPU platform cannot run. Each is refused before it can reach a running engine and kill it."""
 
 from typing import TYPE_CHECKING, Any
 
 from vllm.config.compilation import CompilationMode
+from vllm.exceptions import VLLMValidationError
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
+
+# The widths of the sampler's tables. That of stop tokens is 128, and the model's own are added to the caller's.
+_MAX_LISTED_TOKENS = 1024
+_MAX_STOP_TOKENS_WITH_MIN_TOKENS = 120
 
 
 def refuse_unsupported(config: "VllmConfig") -> None:
@@ -44,6 +49,16 @@ def refuse_unsupported_attention(layer: Any) -> None:
         },
         fix="Choose another model",
     )
+
+
+def refuse_oversized_sampling(params: Any) -> None:
+    """Refuse a request whose lists would overflow the sampler's tables. vLLM finds that out only inside the engine."""
+    limits = {"logit_bias": _MAX_LISTED_TOKENS, "allowed_token_ids": _MAX_LISTED_TOKENS}
+    if getattr(params, "min_tokens", 0):
+        limits["stop_token_ids"] = _MAX_STOP_TOKENS_WITH_MIN_TOKENS
+    for name, limit in limits.items():
+        if (count := len(getattr(params, name, None) or ())) > limit:
+            raise VLLMValidationError(f"{name} lists {count} tokens. Send at most {limit}.", parameter=name)
 
 
 def _refuse(features: dict[str, bool], *, fix: str) -> None:

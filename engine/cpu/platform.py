@@ -23,6 +23,10 @@ class TorchCpuPlatform(CpuPlatform):
         return True
 
     @classmethod
+    def opaque_attention_op(cls) -> bool:
+        return False  # Nothing is compiled, so attention need not go through torch's dispatcher.
+
+    @classmethod
     def import_kernels(cls) -> None:
         from memplane.engine.cpu import batch_ops, expert_ops, sampling_ops
 
@@ -74,6 +78,12 @@ class TorchCpuPlatform(CpuPlatform):
 
         refuse_unsupported_attention(attn_selector_config)
         return "memplane.engine.cpu.attention.TorchAttentionBackend"
+
+    @classmethod
+    def validate_request(cls, processed_inputs: Any, params: Any) -> None:
+        from memplane.engine.cpu.limits import refuse_oversized_sampling
+
+        refuse_oversized_sampling(params)
 
 
 def _forget_triton() -> None:

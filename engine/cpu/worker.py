@@ -7,7 +7,7 @@ import psutil
 import torch
 from vllm.v1.worker.cpu_worker import CPUWorker
 
-from memplane.engine.cpu.linear import pack_linear_layers
+from memplane.engine.cpu.linear import use_onednn
 
 _DEFAULT_KV_BYTES = 1 << 30
 
@@ -24,7 +24,7 @@ class TorchCpuWorker(CPUWorker):
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)
-        pack_linear_layers(self.model_runner.model)
+        use_onednn(self.model_runner.model)
         _keep_freed_memory()
 
     def determine_available_memory(self) -> int:

@@ -1,0 +1,80 @@
+"""The Ray Serve replica that hosts one vLLM engine."""
+
+import asyncio
+import os
+import re
+import sys
+from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray import serve
+
+from memplane.actors.listening import listen_on_node_address
+from memplane.actors.shard import ensure_shard
+from memplane.actors.shard_client import RayShardClient, local_shard_arguments
+from memplane.actors.start_errors import explained
+from memplane.engine.config import ModelConfig
+from memplane.engine.download import ModelError
+from memplane.engine.generation import Accepted, Generation, Message, Refusal
+from memplane.kvpool.config import PoolConfig
+
+WATCH_PERIOD_S = 0.25
+
+
+class Replica:
+    async def __init__(self, model: ModelConfig, pool: PoolConfig, num_threads: int | None) -> None:  # type: ignore[misc]
+        listen_on_node_address()
+        if num_threads:
+            os.environ["OMP_NUM_THREADS"] = str(num_threads)
+        self._id, self._model = serve.get_replica_context().replica_id.unique_id, model
+        self._shard = ensure_shard(pool)
+        with explained(model.alias[0]):
+            from memplane.engine.host import EngineHost  # Not at the top: the launcher imports this file too.
+
+            client = f"{RayShardClient.__module__}:{RayShardClient.__name__}"
+            try:
+                self._host = EngineHost(model, client, local_shard_arguments())
+            except RuntimeError as error:
+                raise ModelError(_last_logged_error() or str(error)) from error
+            self._why_not_pooled = await self._host.warm_up()
+        self._watcher = asyncio.create_task(self._exit_with_engine())
+
+    async def generate(self, call: Generation, *, replica: str | None = None) -> AsyncIterator[Message]:
+        """`replica` is the one that the caller insists on, if any."""
+        if replica not in (None, self._id):
+            yield Refusal(404, "No such replica serves this model. Take an id from /v1/cluster.", "memplane.replica")
+            return
+        yield Accepted(self._id)
+        async for message in self._host.generate(call):
+            yield message
+
+    async def describe(self) -> dict[str, Any]:
+        return {
+            "id": self._id,
+            "model": self._model.alias[0],
+            "node": ray.get_runtime_context().get_node_id(),
+            "pid": os.getpid(),
+            "running": self._host.num_running,
+            "why_not_pooled": self._why_not_pooled,
+        }
+
+    async def _exit_with_engine(self) -> None:
+        # Serve's health checks would leave a dead engine in rotation for 20 s. It replaces a dead actor at once.
+        while not self._host.is_dead:
+            await asyncio.sleep(WATCH_PERIOD_S)
+        print("The engine has died; this replica exits to be replaced.", file=sys.stderr, flush=True)
+        os._exit(1)
+
+    def __del__(self) -> None:
+        if hasattr(self, "_watcher"):
+            self._watcher.cancel()
+            self._host.close()
+
+
+def _last_logged_error() -> str | None:
+    """The engine is a child process. All it leaves of a failed start is a traceback in the log that it shares with us."""
+    log = Path("/proc/self/fd/2").resolve()
+    errors = re.findall(r"\b\w+Error: (.+)", log.read_text(errors="replace")) if log.is_file() else []
+    return errors[-1] if errors else None

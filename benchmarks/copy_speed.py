@@ -1,0 +1,80 @@
+"""Times the pool's loads and stores against one plain copy of as many bytes."""
+
+import os
+import random
+import statistics
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from memplane.benchmarks.data import BenchmarkError
+from memplane.kernels.block_copy import block_copier
+from memplane.kvpool.keys import KEY_BYTES
+from memplane.kvpool.link import ShardClient
+from memplane.kvpool.mover import Mover
+
+NUM_ROUNDS = 15
+
+
+class Shape(NamedTuple):
+    num_blocks: int
+    block: tuple[int, int, int, int]
+    """Layers, KV heads, tokens, and twice the size of a head."""
+    dtype: torch.dtype
+
+
+SMOLLM2_135M_AT_2K = Shape(63, (30, 3, 32, 128), torch.float32)
+QWEN3_8B_AT_32K = Shape(512, (36, 8, 64, 256), torch.bfloat16)
+
+
+class Speeds(NamedTuple):
+    """Medians, in GB/s."""
+
+    load: float
+    store: float
+    plain: float
+
+
+def measure_copies(shard: ShardClient, shape: Shape, device: str) -> Speeds:
+    """A load includes its calls to the shard and its check afterwards. The blocks lie scattered in the cache."""
+    cache = torch.ones(2 * shape.num_blocks, *shape.block, dtype=shape.dtype, device=device)
+    copier = block_copier(cache.unbind(1))
+    num_bytes = copier.block_bytes * shape.num_blocks
+    plain_copy = _plain_copy(num_bytes, device)
+    mover, rng = Mover(shard, copier, 1), random.Random(0)
+    times_s: list[list[float]] = []
+    try:
+        for _ in range(NUM_ROUNDS):
+            keys = [os.urandom(KEY_BYTES) for _ in range(shape.num_blocks)]
+            sources, targets = (rng.sample(range(len(cache)), shape.num_blocks) for _ in range(2))
+            store_s, _ = _timed(mover.store, None, keys, sources)
+            plain_s, _ = _timed(plain_copy)  # In between, so that it also drives the slots out of the CPU's caches.
+            load_s, num_loaded = _timed(mover.load, keys, targets)
+            if num_loaded != len(keys):
+                raise BenchmarkError(f"The pool gave back {num_loaded} of {len(keys)} chunks. See the shard's log.")
+            times_s.append([load_s, store_s, plain_s])
+    finally:
+        mover.link.close()
+    return Speeds(*(num_bytes / statistics.median(column) / 1e9 for column in zip(*times_s, strict=True)))
+
+
+def _plain_copy(num_bytes: int, device: str) -> Callable[[], object]:
+    source = torch.ones(num_bytes, dtype=torch.uint8, pin_memory=device != "cpu")
+    target = torch.ones(num_bytes, dtype=torch.uint8, device=device)
+    if device == "cpu":
+        return lambda: np.copyto(target.numpy(), source.numpy())
+
+    def copy_to_gpu() -> None:
+        target.copy_(source, non_blocking=True)
+        torch.cuda.synchronize()
+
+    return copy_to_gpu
+
+
+def _timed(function: Callable[..., object], *args: object) -> tuple[float, object]:
+    started_s = time.perf_counter()
+    result = function(*args)
+    return time.perf_counter() - started_s, result

@@ -1,0 +1,137 @@
+"""`bench reuse`: what a hit in the pool saves, and what the pool costs when nothing is reused."""
+
+import os
+import random
+import statistics
+from collections.abc import Callable
+from pathlib import Path
+
+import httpx
+from tokenizers import Tokenizer
+
+from memplane.benchmarks.data import MLPERF_FILE, MLPERF_SOURCE, BenchmarkError, published_file, read_text
+from memplane.benchmarks.plain_vllm import plain_vllm
+from memplane.benchmarks.result import Result
+from memplane.benchmarks.timing import Timed, time_chat
+from memplane.cluster.config import Config
+from memplane.cluster.preflight import free_port
+from memplane.engine.config import count_gpus, default_model
+from memplane.engine.download import model_folder
+
+CPU_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # Its cheap prefill is the hardest case for the ratios.
+PROMPT_TOKENS = range(1900, 2061)  # A chat template adds up to 40.
+NUM_OUTPUT_TOKENS = 8
+_MAX_CHARS_PER_TOKEN = 24
+
+
+def cluster_config(model_name: str | None, state_dir: Path) -> Config:
+    on_gpu = count_gpus() > 0
+    model = default_model(model_name or (None if on_gpu else CPU_MODEL), replicas=2)
+    if on_gpu:  # Two replicas and the baseline share one card.
+        model.engine_args.update(gpu_memory_utilization=0.28, max_model_len=4096)
+    pool = {"dram": "6GiB" if on_gpu else "1GiB"}
+    return Config.model_validate(
+        {"http": {"port": free_port()}, "state_dir": state_dir, "models": [model], "pool": pool}
+    )
+
+
+def cut_prompts(config: Config, path: Path | None, rounds: int) -> list[str]:
+    """One more than `rounds`, to warm up with. They start at places spread evenly through the text."""
+    path = path or published_file(MLPERF_FILE, MLPERF_SOURCE)
+    text = read_text(path)
+    tokenizer_file = model_folder(config.models[0].name) / "tokenizer.json"
+    if not tokenizer_file.exists():
+        raise BenchmarkError(f"{tokenizer_file} is missing. Choose a model that has one.")
+    tokenizer, rng = Tokenizer.from_file(str(tokenizer_file)), random.Random(0)
+    window = PROMPT_TOKENS.stop * _MAX_CHARS_PER_TOKEN
+    prompts = []
+    for index in range(rounds + 1):
+        start = index * max(len(text) - window, 0) // (rounds + 1)
+        ids = tokenizer.encode(text[start : start + window], add_special_tokens=False).ids
+        if len(ids) < PROMPT_TOKENS.stop:
+            raise BenchmarkError(f"{path} holds too little text. Give at least {PROMPT_TOKENS.stop} tokens of it.")
+        prompts.append(tokenizer.decode(ids[: rng.choice(PROMPT_TOKENS)]))
+    return prompts
+
+
+def measure(config: Config, prompts: list[str], progress: Callable[[str], None]) -> Result:
+    """Needs the cluster of `config` running in this process."""
+    model = config.models[0]
+    num_threads = max(1, len(os.sched_getaffinity(0)) // model.replicas.min)
+    progress("Starting plain vllm serve")
+    with plain_vllm(model, num_threads) as plain_url, httpx.Client(timeout=600, trust_env=False) as client:
+        replicas = [replica["id"] for replica in client.get(f"{config.http.url}/v1/cluster").json()["replicas"]]
+        rounds = []
+        for index, prompt in enumerate(prompts):
+            progress(f"Prompt {index} of {len(prompts) - 1}" if index else "Warming up")
+            rounds.append(_run_round(client, config.http.url, plain_url, replicas, prompt, index))
+    del rounds[0]
+
+    ttfts_s = {kind: [each[kind].first_token_s for each in rounds] for kind in ("recompute", "plain", "pool", "engine")}
+    ttft_s = {kind: statistics.median(times) for kind, times in ttfts_s.items()}
+    total_s = {kind: statistics.median(each[kind].total_s for each in rounds) for kind in ("recompute", "plain")}
+    progress("Timing copies")
+    figures = {
+        "recompute_over_pool": ttft_s["recompute"] / ttft_s["pool"],
+        "pool_over_engine": ttft_s["pool"] / ttft_s["engine"],
+        "no_reuse_overhead": total_s["recompute"] / total_s["plain"] - 1,
+        **_copy_figures(),
+        "equal_tokens_share": statistics.mean(each["pool"].token_ids == each["recompute"].token_ids for each in rounds),
+        **{f"{kind}_ttft_s": time_s for kind, time_s in ttft_s.items()},
+        **{f"{kind}_total_s": time_s for kind, time_s in total_s.items()},
+    }
+    lengths = [each["pool"].last_chunk["usage"]["prompt_tokens"] for each in rounds]
+    method = (
+        f"{model.name}, dtype {model.engine_args.get('dtype', 'auto')}; two replicas and plain vllm serve, with "
+        f"{num_threads} CPU thread(s) each. Medians over {len(rounds)} prompts of {min(lengths)} to {max(lengths)} "
+        f"tokens, streamed one at a time over HTTP, with {NUM_OUTPUT_TOKENS} greedy tokens out. no_reuse_overhead "
+        "compares whole requests. dram_over_memcpy is a 93 MB load into scattered blocks, shard calls included."
+    )
+    return Result("reuse", method, figures, {f"first token, {kind}": times for kind, times in ttfts_s.items()})
+
+
+def _run_round(
+    client: httpx.Client, url: str, plain_url: str, replicas: list[str], prompt: str, index: int
+) -> dict[str, Timed]:
+    body = {
+        "messages": [{"role": "user", "content": prompt}],
+        "max_tokens": NUM_OUTPUT_TOKENS,
+        "ignore_eos": True,
+        "temperature": 0,
+        "cache_salt": f"round-{index}",  # No round reuses another's start.
+    }
+    first, second = replicas if index % 2 else replicas[::-1]
+    order = [("recompute", first, None), ("pool", second, "dram"), ("engine", first, "engine")]
+    order.insert(0 if index % 2 else len(order), ("plain", "", None))  # Drift in the machine's speed favours neither.
+    timed = {}
+    for kind, replica, expected_tier in order:
+        if kind == "plain":
+            timed[kind] = time_chat(client, plain_url, body)
+            continue
+        timed[kind] = time_chat(client, url, body | {"memplane": {"replica": replica}})
+        account = timed[kind].last_chunk["memplane"]
+        if [tier for tier, count in account["reused"].items() if count] != ([expected_tier] if expected_tier else []):
+            raise BenchmarkError(f"The '{kind}' request reported {account}. Choose a model that the pool can carry.")
+    return timed
+
+
+def _copy_figures() -> dict[str, float]:
+    from memplane.actors.shard_client import RayShardClient, local_shard_arguments
+    from memplane.benchmarks.copy_speed import QWEN3_8B_AT_32K, SMOLLM2_135M_AT_2K, measure_copies
+
+    shard = RayShardClient(**local_shard_arguments())
+    host = measure_copies(shard, SMOLLM2_135M_AT_2K, "cpu")
+    figures = {
+        "dram_over_memcpy": host.load / host.plain,
+        "dram_load_gb_s": host.load,
+        "dram_store_gb_s": host.store,
+        "memcpy_gb_s": host.plain,
+    }
+    if count_gpus():
+        gpu = measure_copies(shard, QWEN3_8B_AT_32K, "cuda")
+        figures |= {
+            "load_over_pinned_copy": gpu.load / gpu.plain,
+            "gpu_load_gb_s": gpu.load,
+            "pinned_copy_gb_s": gpu.plain,
+        }
+    return figures

@@ -1,0 +1,84 @@
+"""The `memplane` command. Each subcommand imports what it needs when it runs, so that `--help` is quick."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from memplane.cli.output import CommandError
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+bench = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Measure this machine.")
+app.add_typer(bench, name="bench")
+ModelOption = Annotated[str | None, typer.Option(help="A hub name or a folder, in place of the default model.")]
+JsonOption = Annotated[Path | None, typer.Option("--json", help="Also write the figures to this file.")]
+
+
+@app.callback()
+def _about() -> None:
+    """Serve LLM agents from vLLM replicas that share one KV pool."""
+
+
+@app.command()
+def demo(model: ModelOption = None) -> None:
+    """Start a local cluster, run the example workflow, show KV reuse across replicas, and stop."""
+    from memplane.cli.demo import run_demo
+
+    run_demo(model)
+
+
+@app.command()
+def up(
+    config: Annotated[Path | None, typer.Argument(help="A YAML file. Without one, every key has its default.")] = None,
+    address: Annotated[str | None, typer.Option(help="Use this running Ray cluster, and start none.")] = None,
+) -> None:
+    """Serve until Ctrl-C or SIGTERM, then drain."""
+    from memplane.cli.up import serve_until_stopped
+
+    serve_until_stopped(config, address)
+
+
+@app.command()
+def run(
+    template: str,
+    task: str,
+    parameter: Annotated[
+        list[str] | None,
+        typer.Option(
+            "-p", "--parameter", metavar="NAME=VALUE", help="A parameter. NAME:=JSON gives one that is not text."
+        ),
+    ] = None,
+) -> None:
+    """Submit a workflow to MEMPLANE_URL and follow it."""
+    from memplane.cli.workflow import run_template
+
+    run_template(template, task, parameter or [])
+
+
+@app.command()
+def status() -> None:
+    """Show the replicas and the pool at MEMPLANE_URL."""
+    from memplane.cli.status import show_status
+
+    show_status()
+
+
+@bench.command()
+def reuse(
+    json_file: JsonOption = None,
+    model: ModelOption = None,
+    prompts: Annotated[Path | None, typer.Option(help="Cut the prompts from this text or JSON Lines file.")] = None,
+    rounds: Annotated[int, typer.Option(min=1, max=100, help="Prompts for each median.")] = 9,
+) -> None:
+    """Time to first token: cold, from the pool, from vLLM's own cache, and on plain `vllm serve`."""
+    from memplane.cli.bench import bench_reuse
+
+    bench_reuse(json_file, model, prompts, rounds)
+
+
+def main() -> None:
+    try:
+        app()
+    except CommandError as error:
+        sys.exit(f"memplane: {' '.join(str(error).split())}")

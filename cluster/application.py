@@ -1,0 +1,86 @@
+"""The Ray Serve application: an ingress, a workflow worker, and replicas for each model."""
+
+import math
+from typing import Any
+
+from ray import serve
+from ray.serve.config import RequestRouterConfig
+
+from memplane.actors.listening import listen_on_node_address
+from memplane.actors.replica import Replica
+from memplane.actors.worker import WorkflowWorker
+from memplane.cluster.config import Config, ConfigError
+from memplane.cluster.ingress import Ingress
+from memplane.cluster.router import LeastBusyRouter
+from memplane.engine.config import ModelConfig
+
+APP_NAME = "memplane"
+WORKER_NAME = "workflows"
+DRAIN_S = 120.0
+MAX_REQUESTS_PER_REPLICA = 1024  # The engine queues what it cannot run yet.
+MAX_REQUESTS_PER_INGRESS = 8192
+_COMMON: dict[str, Any] = {
+    "graceful_shutdown_timeout_s": DRAIN_S,
+    "graceful_shutdown_wait_loop_s": 0.2,
+    "max_constructor_retry_count": 1,  # Applies to the first start only. Replacements are tried without end.
+    "logging_config": {"enable_access_log": False},
+}
+
+
+def build_application(config: Config, *, num_gpus: int, num_cores: int) -> serve.Application:
+    """`num_gpus` is the cluster's, and `num_cores` one node's."""
+    replicas = [_replicas(index, config, num_gpus, num_cores) for index in range(len(config.models))]
+    plain = _COMMON | {"max_ongoing_requests": MAX_REQUESTS_PER_INGRESS, "ray_actor_options": {"num_cpus": 0}}
+    worker = serve.deployment(_Worker, name=WORKER_NAME, **plain).bind(config)
+    return serve.deployment(Ingress, name="ingress", **plain).bind(config, replicas, worker)
+
+
+def _replicas(index: int, config: Config, num_gpus: int, num_cores: int) -> serve.Application:
+    model, total = config.models[index], sum(each.replicas.min * _num_workers(each) for each in config.models)
+    gpus: float = _num_workers(model) if num_gpus else 0
+    if total > num_gpus > 0:
+        if any(_num_workers(each) > 1 for each in config.models):
+            raise ConfigError(
+                f"The replicas need {total} GPUs, and there are {num_gpus}. Lower `replicas`, or add GPUs."
+            )
+        gpus = math.floor(100 / math.ceil(total / num_gpus)) / 100
+        model = model.model_copy(update={"engine_args": {"gpu_memory_utilization": 0.85 * gpus} | model.engine_args})
+    count = model.replicas
+    scaling: dict[str, Any] = {"num_replicas": count.min}
+    if count.max > count.min:
+        target = 32 if num_gpus else 4
+        scaling = {
+            "autoscaling_config": {
+                "min_replicas": count.min,
+                "max_replicas": count.max,
+                "target_ongoing_requests": target,
+            }
+        }
+    return serve.deployment(
+        Replica,
+        name=f"model-{index}",
+        max_ongoing_requests=MAX_REQUESTS_PER_REPLICA,
+        ray_actor_options={"num_cpus": 0, "num_gpus": gpus},
+        request_router_config=RequestRouterConfig(request_router_class=LeastBusyRouter),
+        **scaling,
+        **_COMMON,
+    ).bind(model, config.pool, None if num_gpus else max(1, num_cores // total))
+
+
+def _num_workers(model: ModelConfig) -> int:
+    sizes = (model.engine_args.get(key) for key in ("tensor_parallel_size", "pipeline_parallel_size"))
+    return math.prod(size for size in sizes if isinstance(size, int) and size > 0)
+
+
+class _Worker(WorkflowWorker):
+    def __init__(self, config: Config) -> None:
+        listen_on_node_address()
+        super().__init__(config, config.state_dir, config.models[0].alias[0], self._ask_ingress)
+        self._ingress: Any = None
+
+    async def _ask_ingress(self, tenant: str, body: dict[str, Any]) -> dict[str, Any]:
+        self._ingress = self._ingress or serve.get_deployment_handle("ingress", APP_NAME, _check_exists=False)
+        reply = await self._ingress.chat.remote(tenant, body)
+        if "error" in reply:
+            raise RuntimeError(reply["error"]["message"])
+        return reply

@@ -1,0 +1,70 @@
+"""The whole configuration. Each folder owns the model of its own section."""
+
+import ipaddress
+from collections import Counter
+from pathlib import Path
+from typing import Self
+
+from pydantic import BaseModel, Field, ValidationInfo, field_validator, model_validator
+
+from memplane.agents.config import WorkflowsConfig
+from memplane.cluster.auth import TenantConfig
+from memplane.engine.config import ModelConfig, default_model
+from memplane.kvpool.config import PoolConfig
+
+
+class ConfigError(Exception):
+    """The cluster cannot start as configured. The message gives the cause and the fix."""
+
+
+class HttpConfig(BaseModel, extra="forbid", frozen=True):
+    host: str = Field("127.0.0.1", min_length=1)
+    port: int = Field(8000, ge=1, le=65535)
+
+    @property
+    def is_loopback(self) -> bool:
+        try:
+            return ipaddress.ip_address(self.host).is_loopback
+        except ValueError:
+            return self.host.lower() == "localhost"
+
+    @property
+    def url(self) -> str:
+        """Where a client on this machine reaches the server."""
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
+        return f"http://[{host}]:{self.port}" if ":" in host else f"http://{host}:{self.port}"
+
+
+class Config(WorkflowsConfig, extra="forbid", frozen=True):
+    http: HttpConfig = HttpConfig()
+    state_dir: Path = Field(Path("state"), validate_default=True)
+    models: list[ModelConfig] = Field(default_factory=lambda: [default_model()], min_length=1)
+    pool: PoolConfig = PoolConfig()
+    tenants: dict[str, TenantConfig] = {}
+
+    @field_validator("state_dir")
+    @classmethod
+    def _from_config_folder(cls, path: Path, info: ValidationInfo) -> Path:
+        return Path((info.context or {}).get("folder", "."), path.expanduser()).absolute()
+
+    @model_validator(mode="after")
+    def _check_cluster(self) -> Self:
+        aliases = [alias for model in self.models for alias in model.alias]
+        if twice := [alias for alias, count in Counter(aliases).items() if count > 1]:
+            raise ValueError(f"Two models are called '{twice[0]}'. Give each an `alias` of its own.")
+        for name, template in self.templates.items():
+            if template.model not in (None, *aliases):
+                raise ValueError(
+                    f"The template '{name}' uses the unknown model '{template.model}'. Use one of {aliases}."
+                )
+        secrets = [key.secret.get_secret_value() for tenant in self.tenants.values() for key in tenant.keys]
+        if len(set(secrets)) < len(secrets):
+            raise ValueError("Two keys under `tenants` have the same secret. Give each its own.")
+        if self.tenants and not secrets:
+            raise ValueError("No tenant has a key, so nobody could call. Add `keys`, or remove `tenants`.")
+        if not self.http.is_loopback and not secrets:
+            raise ValueError(
+                f"http.host is {self.http.host}, which other machines can reach, and no keys are set. "
+                "Add keys under `tenants`, or listen on 127.0.0.1."
+            )
+        return self

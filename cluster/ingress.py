@@ -1,0 +1,104 @@
+"""The Ray Serve deployment that answers HTTP."""
+
+from collections.abc import Collection
+from typing import Any
+
+import httpx
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from ray import serve
+from ray.serve.handle import DeploymentHandle
+from starlette.exceptions import HTTPException
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from memplane.actors.listening import listen_on_node_address
+from memplane.actors.start_errors import explained
+from memplane.cluster.auth import Caller, Keyring
+from memplane.cluster.config import Config
+from memplane.cluster.errors import ApiError
+from memplane.cluster.gateway import Gateway
+from memplane.cluster.model_call import ReplyField
+from memplane.cluster.model_routes import model_routes
+from memplane.cluster.replica_set import ReplicaSet
+from memplane.cluster.request_fields import Options
+from memplane.cluster.status_routes import status_routes
+from memplane.cluster.workflow_routes import workflow_routes
+
+
+@serve.ingress()
+class Ingress:
+    def __init__(self, config: Config, replicas: list[DeploymentHandle], worker: DeploymentHandle) -> None:
+        listen_on_node_address()
+        self._config, self._worker = config, worker
+        self._models = {
+            model.alias[0]: ReplicaSet(handle) for model, handle in zip(config.models, replicas, strict=True)
+        }
+
+    async def __serve_build_asgi_app__(self) -> FastAPI:
+        from memplane.engine.protocols import REQUEST_TYPES, protocol_app  # Not at the top: it imports vLLM.
+
+        apps: dict[str, FastAPI] = {}
+        for model in self._config.models:
+            with explained(model.alias[0]):
+                apps |= dict.fromkeys(model.alias, await protocol_app(model, self._models[model.alias[0]].generate))
+        generating = model_routes(apps, {path: kind.model_fields for path, kind in REQUEST_TYPES.items()})
+        self._own_calls = _application()
+        self._own_calls.include_router(generating)
+
+        app = _application()
+        app.add_middleware(Gateway, keyring=Keyring(self._config.tenants))
+        for routes in (generating, workflow_routes(self._worker), status_routes(self._models)):
+            app.include_router(routes)
+        _document_model_routes(app, next(iter(apps.values())), REQUEST_TYPES)
+        return app
+
+    async def chat(self, tenant: str, body: dict[str, Any]) -> dict[str, Any]:
+        """A chat completion for a workflow of this tenant. Only Serve handles reach this method."""
+
+        async def as_tenant(scope: Scope, receive: Receive, send: Send) -> None:
+            state = {"caller": Caller(tenant, None, frozenset({"use"})), "json": body}
+            await self._own_calls({**scope, "state": state}, receive, send)
+
+        async with httpx.AsyncClient(transport=httpx.ASGITransport(as_tenant), trust_env=False) as client:
+            return (await client.post("http://ingress/v1/chat/completions", json={})).json()
+
+
+def _application() -> FastAPI:
+    handlers: dict[Any, Any] = dict.fromkeys(
+        (ApiError, HTTPException, RequestValidationError, Exception), _answer_error
+    )
+    # The interactive pages would load scripts from outside.
+    return FastAPI(title="memplane", docs_url=None, redoc_url=None, exception_handlers=handlers)
+
+
+async def _answer_error(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        error = ApiError(error.status_code, f"{error.detail}: {request.method} {request.url.path}. See /openapi.json.")
+    elif isinstance(error, RequestValidationError):
+        problem = error.errors()[0]
+        where = ".".join(map(str, problem["loc"][1:] or problem["loc"]))
+        error = ApiError(400, f"{where}: {problem['msg'].rstrip('.')}. See /openapi.json.", param=where)
+    elif not isinstance(error, ApiError):
+        error = ApiError(500, "The server failed. Retry; its log has the cause, under this reply's x-request-id.")
+    return error.response(request.url.path)
+
+
+def _document_model_routes(app: FastAPI, vllm_app: FastAPI, paths: Collection[str]) -> None:
+    """Add vLLM's own description of its routes, on first use, since that takes seconds."""
+    describe_own = app.openapi
+
+    def describe() -> dict[str, Any]:
+        if not app.openapi_schema:
+            ours, theirs = describe_own(), vllm_app.openapi()
+            ours["paths"] |= {path: theirs["paths"][path] for path in paths}
+            schemas = ours["components"]["schemas"] = theirs["components"]["schemas"] | ours["components"]["schemas"]
+            for kind, suffix in ((Options, "Request"), (ReplyField, "Response")):
+                field = kind.model_json_schema(ref_template="#/components/schemas/{model}")
+                schemas |= field.pop("$defs", {})
+                for protocol in ("ChatCompletion", "Completion", "Responses", "AnthropicMessages"):
+                    schemas.get(protocol + suffix, {}).get("properties", {})["memplane"] = field
+        assert app.openapi_schema
+        return app.openapi_schema
+
+    app.openapi = describe  # type: ignore[method-assign]

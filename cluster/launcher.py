@@ -1,0 +1,190 @@
+"""Starts a cluster, and later drains it and leaves nothing running."""
+
+import logging
+import os
+import signal
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import psutil
+import ray
+from ray import serve
+from ray.serve.exceptions import RayServeException
+
+from memplane.actors.object_store import SlabError
+from memplane.actors.shard import NAMESPACE, all_shards, ensure_shard
+from memplane.actors.start_errors import find_reason
+from memplane.cluster import preflight
+from memplane.cluster.application import APP_NAME, DRAIN_S, WORKER_NAME, build_application
+from memplane.cluster.config import Config, ConfigError
+from memplane.cluster.ray_environment import EVERY_ACTOR, private_home
+from memplane.engine.config import count_gpus
+from memplane.engine.download import model_folder
+
+START_DEADLINE_S = 1800.0
+PROGRESS_PERIOD_S = 10.0
+Progress = Callable[[str], None]
+_RAY_SETTINGS = {
+    "automatic_object_spilling_enabled": False,  # The store is meant to be nearly full of slabs.
+    "enable_worker_prestart": False,  # Those workers would lack our environment, and never be used.
+    "prestart_worker_first_driver": False,
+}
+
+
+@contextmanager
+def running_cluster(config: Config, progress: Progress, *, address: str | None = None) -> Iterator[None]:
+    """Serve `config` inside the block. With `address`, on a Ray cluster that is already running."""
+    preflight.check_state_dir(config.state_dir)
+    if address is None:
+        preflight.check_port(config.http)
+        preflight.check_shared_memory(config)
+    progress("Finding the models")
+    folders = [model_folder(model.name, model.revision) for model in config.models]
+    if address is None:
+        preflight.check_memory(config, folders, on_cpu=not count_gpus())
+
+    with ExitStack() as stack:
+        progress("Joining Ray" if address else "Starting Ray")
+        stack.enter_context(_joined_ray(address) if address else _own_ray(config))
+        stack.callback(_stop_serve, own_cluster=address is None)
+        if address is None:
+            _open_shard(config)
+        _deploy(config, progress)
+        worker = serve.get_deployment_handle(WORKER_NAME, APP_NAME)
+        stack.callback(_drain, worker, progress)
+        if problem := worker.start.remote().result():
+            raise ConfigError(problem)
+        _warn_of_unpooled_models(config, progress)
+        yield
+
+
+@contextmanager
+def _own_ray(config: Config) -> Iterator[None]:
+    others = set(psutil.Process().children())
+    with tempfile.TemporaryDirectory(prefix="memplane-") as home:
+        worker_env = {"HOME": str(Path.home())}
+        try:
+            with private_home(Path(home)):
+                context = _init_ray(
+                    "local",
+                    worker_env,
+                    num_gpus=count_gpus(),
+                    object_store_memory=config.pool.dram + preflight.SPARE_STORE_BYTES,
+                    include_dashboard=False,
+                    _system_config=_RAY_SETTINGS,
+                )
+            logs = config.state_dir / "logs"
+            if logs.is_symlink() or not logs.exists():
+                logs.unlink(missing_ok=True)
+                logs.symlink_to(Path(context["session_dir"], "logs"))
+            yield
+        finally:
+            roots = set(psutil.Process().children()) - others
+            started = [process for root in roots for process in _family(root)]
+            ray.shutdown()
+            for process in psutil.wait_procs(started, timeout=3)[1]:
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+
+
+def _family(root: psutil.Process) -> list[psutil.Process]:
+    try:
+        return [root, *root.children(recursive=True)]
+    except psutil.NoSuchProcess:
+        return []
+
+
+@contextmanager
+def _joined_ray(address: str) -> Iterator[None]:
+    try:
+        _init_ray(address, {})
+    except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise ConfigError(f"Cannot join Ray at {address} ({cause}). Check --address and Ray's token.") from None
+    try:
+        if APP_NAME in serve.status().applications:
+            raise ConfigError(f"memplane is already running on {address}. Stop it first.")
+        yield
+    finally:
+        ray.shutdown()
+
+
+def _init_ray(address: str, worker_env: dict[str, str], **options: object) -> ray.runtime_context.RuntimeContext:
+    on_sigterm = signal.getsignal(signal.SIGTERM)
+    context = ray.init(
+        address,
+        namespace=NAMESPACE,
+        runtime_env={"env_vars": EVERY_ACTOR | worker_env},
+        log_to_driver=False,
+        logging_level=logging.ERROR,
+        **options,
+    )
+    signal.signal(signal.SIGTERM, on_sigterm)  # Ray's own handler would exit without a drain.
+    logging.getLogger("ray.serve").disabled = True
+    return context
+
+
+def _open_shard(config: Config) -> None:
+    try:
+        ray.get(ensure_shard(config.pool).greet.remote())
+    except SlabError as error:
+        raise ConfigError(str(getattr(error, "cause", error))) from None
+
+
+def _deploy(config: Config, progress: Progress) -> None:
+    num_gpus, num_cores = int(ray.cluster_resources().get("GPU", 0)), _cores_per_node()
+    application = build_application(config, num_gpus=num_gpus, num_cores=num_cores)
+    serve.start(http_options={"host": config.http.host, "port": config.http.port})
+    target = serve.RunTarget(application, name=APP_NAME)
+    serve.run_many([target], wait_for_ingress_deployment_creation=False, wait_for_applications_running=False)
+    started_s, reported_s = time.monotonic(), 0.0
+    while (status := serve.status().applications[APP_NAME]).status != "RUNNING":
+        parts = status.deployments
+        if status.status in ("DEPLOY_FAILED", "UNHEALTHY"):
+            failures = [part.message for part in parts.values() if part.status in ("DEPLOY_FAILED", "UNHEALTHY")]
+            raise ConfigError(f"{find_reason(next(iter(failures), status.message))} Logs: {config.state_dir / 'logs'}")
+        if (waited_s := time.monotonic() - started_s) > START_DEADLINE_S:
+            raise ConfigError(f"The replicas did not start in {waited_s:.0f} s. See {config.state_dir / 'logs'}.")
+        if time.monotonic() - reported_s > PROGRESS_PERIOD_S:
+            reported_s = time.monotonic()
+            ready = sum(part.replica_states.get("RUNNING", 0) for name, part in parts.items() if "model" in name)
+            wanted = sum(model.replicas.min for model in config.models)
+            progress(f"Starting engines on {'GPU' if num_gpus else 'CPU'}: {ready} of {wanted} ready, {waited_s:.0f} s")
+        time.sleep(0.25)
+    serve.context._get_global_client().wait_for_proxies_serving()
+
+
+def _cores_per_node() -> int:
+    cores = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
+    return min(max(cores), len(os.sched_getaffinity(0))) if len(cores) == 1 else max(cores)
+
+
+def _warn_of_unpooled_models(config: Config, progress: Progress) -> None:
+    for index, model in enumerate(config.models):
+        replica = serve.get_deployment_handle(f"model-{index}", APP_NAME).describe.remote().result()
+        if reason := replica["why_not_pooled"]:
+            progress(f"Warning: '{model.alias[0]}' is served without the KV pool, because {reason}.")
+
+
+def _drain(worker: serve.handle.DeploymentHandle, progress: Progress) -> None:
+    progress("Draining")
+    with suppress(TimeoutError, ray.exceptions.RayError, RayServeException):
+        worker.close.remote().result(timeout_s=DRAIN_S)  # First, because running workflows need the models.
+    serve.delete(APP_NAME, _blocking=False)  # Unlike serve.shutdown, this lets open streams finish.
+    deadline_s = time.monotonic() + DRAIN_S + 10
+    while APP_NAME in serve.status().applications and time.monotonic() < deadline_s:
+        time.sleep(0.1)
+
+
+def _stop_serve(*, own_cluster: bool) -> None:
+    if own_cluster:
+        return  # It all ends with Ray.
+    if set(serve.status().applications) <= {APP_NAME}:
+        serve.shutdown()
+    else:
+        serve.delete(APP_NAME)
+    for shard in all_shards():
+        ray.kill(shard)

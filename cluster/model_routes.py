@@ -1,0 +1,83 @@
+"""The OpenAI and Anthropic routes. Each checks the request, and hands it to its model's copy of vLLM's application."""
+
+import json
+import time
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from fastapi import APIRouter, FastAPI, Request
+from starlette.datastructures import MutableHeaders
+from starlette.types import Receive, Scope, Send
+
+from memplane.cluster.errors import ApiError
+from memplane.cluster.gateway import replay
+from memplane.cluster.model_call import CURRENT_CALL, ModelCall
+from memplane.cluster.replies import Annotator
+from memplane.cluster.request_fields import check_fields, take_options
+
+_OPTIONAL_USAGE_PATHS = ("/v1/chat/completions", "/v1/completions")
+
+
+def model_routes(apps: Mapping[str, FastAPI], fields: Mapping[str, Collection[str]]) -> APIRouter:
+    """`apps` is by alias; `fields` holds each path's request fields."""
+    router, started = APIRouter(), int(time.time())
+    for path, known in fields.items():
+        router.add_route(path, _Forwarder(apps, path, known), methods=["POST"], include_in_schema=False)  # type: ignore[arg-type]
+
+    def card(alias: str) -> dict[str, Any]:
+        length = _find(apps, alias).state.max_model_len
+        return {"id": alias, "object": "model", "created": started, "owned_by": "memplane", "max_model_len": length}
+
+    @router.get("/v1/models")
+    async def list_models() -> dict[str, Any]:
+        return {"object": "list", "data": [card(alias) for alias in apps], "has_more": False}
+
+    @router.get("/v1/models/{alias:path}")
+    async def get_model(alias: str) -> dict[str, Any]:
+        return card(alias)
+
+    return router
+
+
+def _find(apps: Mapping[str, FastAPI], alias: object) -> FastAPI:
+    if not isinstance(alias, str) or alias not in apps:
+        raise ApiError(
+            404, f"The model {str(alias)[:200]!r} is not served here. Use one of {list(apps)}.", param="model"
+        )
+    return apps[alias]
+
+
+class _Forwarder:
+    def __init__(self, apps: Mapping[str, FastAPI], path: str, fields: Collection[str]) -> None:
+        self._apps, self._path, self._fields = apps, path, fields
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        state = Request(scope).state
+        state.caller.require("use")
+        if not isinstance(body := state.json, dict):
+            raise ApiError(400, 'The body must be a JSON object, such as {"model": ..., "messages": [...]}.')
+        call = ModelCall(state.caller.tenant, take_options(body))
+        if call.options.replica is not None:
+            state.caller.require("admin")
+        check_fields(body, self._fields)
+        body["model"] = body.get("model") or next(iter(self._apps))
+        app = _find(self._apps, body["model"])
+
+        usage_chunk_wanted = True
+        stream_options = body.get("stream_options") or {}
+        if self._path in _OPTIONAL_USAGE_PATHS and body.get("stream") and isinstance(stream_options, dict):
+            usage_chunk_wanted = bool(stream_options.get("include_usage"))
+            if not usage_chunk_wanted:
+                body["stream_options"] = stream_options | {"include_usage": True, "continuous_usage_stats": False}
+
+        await receive()  # The body as it came.
+        content = json.dumps(body).encode()
+        inner = {key: value for key, value in scope.items() if key in _ASGI_KEYS}
+        MutableHeaders(scope=inner)["content-length"] = str(len(content))
+        CURRENT_CALL.set(call)
+        await app(
+            inner, replay(content, receive), Annotator(send, call, self._path, usage_chunk_wanted=usage_chunk_wanted)
+        )
+
+
+_ASGI_KEYS = {"type", "asgi", "http_version", "method", "scheme", "path", "query_string", "headers", "client", "server"}

@@ -1,0 +1,82 @@
+"""Checks that a cluster on this machine can start, made before anything slow."""
+
+import os
+import shutil
+import socket
+from pathlib import Path
+
+import psutil
+from pydantic import ByteSize
+
+from memplane.cluster.config import Config, ConfigError, HttpConfig
+from memplane.engine.config import ModelConfig
+from memplane.engine.download import weight_files
+
+SPARE_STORE_BYTES = 256 << 20  # For Ray's other objects.
+# Measured with small models, whose runtimes outweigh their weights.
+_BASE_BYTES = 2 << 30
+_REPLICA_RUNTIME_BYTES = 3 << 29
+
+
+def check_port(http: HttpConfig) -> None:
+    try:
+        socket.create_server(
+            (http.host, http.port), family=socket.AF_INET6 if ":" in http.host else socket.AF_INET
+        ).close()
+    except OSError as error:
+        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else "no such host"
+        raise ConfigError(
+            f"Cannot listen on {http.host}:{http.port} ({cause}). Stop what uses it, or change http.host or http.port."
+        ) from None
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def check_state_dir(folder: Path) -> None:
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if not os.access(folder, os.W_OK):
+            raise PermissionError(0, "Permission denied")
+    except OSError as error:
+        raise ConfigError(f"Cannot write to {folder} ({error.strerror}). Set state_dir to a writable folder.") from None
+
+
+def check_shared_memory(config: Config) -> None:
+    free = shutil.disk_usage("/dev/shm").free
+    if config.pool.dram + SPARE_STORE_BYTES > free:
+        raise ConfigError(
+            f"pool.dram is {_size(config.pool.dram)} and Ray needs {_size(SPARE_STORE_BYTES)} more, but /dev/shm has "
+            f"{_size(free)} free. Lower pool.dram, or enlarge /dev/shm (in Docker, with --shm-size)."
+        )
+
+
+def check_memory(config: Config, folders: list[Path], *, on_cpu: bool) -> None:
+    """A low estimate, so that it refuses only what could not run."""
+    needed = _BASE_BYTES + config.pool.dram
+    for model, folder in zip(config.models, folders, strict=True):
+        needed += model.replicas.min * (_REPLICA_RUNTIME_BYTES + (_model_bytes(model, folder) if on_cpu else 0))
+    if needed > (available := _available_bytes()):
+        raise ConfigError(
+            f"This cluster needs at least {_size(needed)} of memory, and {_size(available)} is free. "
+            "Lower pool.dram, `replicas` or engine_args.kv_cache_memory_bytes, or choose a smaller model."
+        )
+
+
+def _model_bytes(model: ModelConfig, folder: Path) -> int:
+    cache = model.engine_args.get("kv_cache_memory_bytes")
+    weights = sum(path.stat().st_size for path in weight_files(folder) if path.suffix == ".safetensors")
+    return weights + (cache if isinstance(cache, int) else 0)
+
+
+def _available_bytes() -> int:
+    limit = Path("/sys/fs/cgroup/memory.max")  # A container's own.
+    allowed = limit.read_text().strip() if limit.exists() else "max"
+    available = psutil.virtual_memory().available
+    return available if allowed == "max" else min(available, int(allowed))
+
+
+def _size(num_bytes: int) -> str:
+    return ByteSize(num_bytes).human_readable()

@@ -1,0 +1,45 @@
+"""The switches that keep Ray and vLLM on this machine. Ray reads them when it is imported, so this file must not."""
+
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+EVERY_CLUSTER = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "disabled",  # Ray otherwise reports that reports are off.
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "VLLM_MEDIA_URL_ALLOW_REDIRECTS": "0",  # A redirect would lead out of the allowed domains.
+    "VLLM_ENABLE_RESPONSES_API_STORE": "0",
+    # A replica's workers share its node.
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+}
+# Serve's three hops are several times quicker with these. The launcher, which has no event loop, must go without.
+EVERY_ACTOR = EVERY_CLUSTER | {"RAY_SERVE_THROUGHPUT_OPTIMIZED": "1", "RAY_SERVE_ENABLE_DIRECT_INGRESS": "0"}
+_ONE_NODE = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Loopback, with no probe of a public address to find our own.
+    "RAY_AUTH_MODE": "token",
+}
+
+
+def prepare_process(*, own_cluster: bool) -> None:
+    os.environ |= EVERY_CLUSTER
+    if own_cluster:
+        os.environ |= _ONE_NODE
+        os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
+
+
+@contextmanager
+def private_home(folder: Path) -> Iterator[None]:
+    """Start Ray's head inside this. Unless its home holds that file, it asks each cloud's metadata service where it is."""
+    (folder / "ray_bootstrap_config.yaml").write_text("{}")
+    real_home = str(Path.home())
+    os.environ["HOME"] = str(folder)
+    try:
+        yield
+    finally:
+        os.environ["HOME"] = real_home

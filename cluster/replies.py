@@ -1,0 +1,80 @@
+"""Adds the `memplane` field to vLLM's replies as they leave, whole or streamed."""
+
+import json
+from typing import Any
+
+from starlette.datastructures import MutableHeaders
+from starlette.types import Message, Send
+
+from memplane.cluster.errors import ApiError
+from memplane.cluster.model_call import ModelCall
+
+# Inside a JSON string every quote is escaped, and so is a line break, so a model's text can match none of these.
+_FINISHED_CHOICE, _USAGE_CHUNK = b'"finish_reason":"', b'"choices":[]'
+_LAST_EVENTS = (
+    b"event: message_delta",
+    b"event: message_stop",
+    b"event: response.completed",
+    b"event: response.incomplete",
+)
+
+
+class Annotator:
+    """An ASGI `send`. vLLM writes one server-sent event to a message."""
+
+    def __init__(self, send: Send, call: ModelCall, path: str, *, usage_chunk_wanted: bool) -> None:
+        self._send, self._call, self._path, self._usage_chunk_wanted = send, call, path, usage_chunk_wanted
+        self._start: Message | None = None
+        self._held = b""
+
+    async def __call__(self, message: Message) -> None:
+        if message["type"] == "http.response.start":
+            if MutableHeaders(scope=message).get("content-type", "").startswith("application/json"):
+                self._start = message  # Its length is about to change.
+                return
+        elif self._start:
+            self._held += message.get("body", b"")
+            if message.get("more_body"):
+                return
+            message = {**message, "body": self._whole(self._start["status"], self._held)}
+            MutableHeaders(scope=self._start)["content-length"] = str(len(message["body"]))
+            await self._send(self._start)
+        else:
+            message = {**message, "body": self._event(message.get("body", b""))}
+        await self._send(message)
+
+    def _whole(self, status: int, body: bytes) -> bytes:
+        reply = json.loads(body)
+        if status < 400:
+            return _dump(self._annotate(reply))
+        error = reply.get("error") or {}
+        return bytes(ApiError(status, error.get("message", ""), param=error.get("param")).response(self._path).body)
+
+    def _event(self, event: bytes) -> bytes:
+        held, self._held = self._held, b""
+        if event.startswith(_LAST_EVENTS):
+            head, _, data = event.partition(b"\ndata: ")
+            return b"%s\ndata: %s\n\n" % (head, _dump(self._annotate(json.loads(data))))
+        if event.startswith(b"data: {") and _USAGE_CHUNK in event:
+            chunk = json.loads(event.removeprefix(b"data: "))
+            if held:
+                chunk = json.loads(held.removeprefix(b"data: ")) | {"usage": chunk["usage"]}
+            return b"data: %s\n\n" % _dump(self._annotate(chunk))
+        if not self._usage_chunk_wanted and event.startswith(b"data: {") and _FINISHED_CHOICE in event:
+            # Such clients read `choices[0]` of every chunk, so the usage joins the last chunk that has a choice.
+            self._held = event
+            return held
+        return held + event
+
+    def _annotate(self, reply: dict[str, Any]) -> dict[str, Any]:
+        if field := self._call.reply_field():
+            reply["memplane"] = field.model_dump(mode="json")
+            if "response" in reply:
+                reply["response"]["memplane"] = reply["memplane"]
+            if details := (reply.get("usage") or {}).get("prompt_tokens_details"):
+                details["cached_tokens"] = field.reused.total  # vLLM counts only one prompt of a batch.
+        return reply
+
+
+def _dump(value: Any) -> bytes:
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode()

@@ -1,0 +1,63 @@
+"""The fields of a model request: each works as in `vllm serve`, or is refused."""
+
+import difflib
+from collections.abc import Collection
+from typing import Any, Literal
+
+from pydantic import BaseModel, ValidationError
+
+from memplane.cluster.errors import ApiError
+
+_CONTROL = "it would reach the engine's control channel"
+_STORE = "no response is kept on the server; send the earlier turns in `input`"
+_REFUSED = {
+    "kv_transfer_params": _CONTROL,
+    "ec_transfer_params": _CONTROL,
+    "vllm_xargs": _CONTROL,
+    "mm_payload": _CONTROL,
+    "store": _STORE,
+    "background": _STORE,
+    "previous_response_id": _STORE,
+    "use_beam_search": "beam search would cross the cluster once for every token of every beam",
+}
+# Clients send these as a matter of course, and by their own definition they never change an answer.
+_HINTS = {
+    "cache_control",
+    "metadata",
+    "prompt_cache_key",
+    "prompt_cache_retention",
+    "safety_identifier",
+    "service_tier",
+}
+
+
+class Options(BaseModel, extra="forbid"):
+    """The `memplane` field of a model request."""
+
+    replica: str | None = None
+    """Admin only: skip the router."""
+    cache: Literal["on", "off"] = "on"
+
+
+def take_options(body: dict[str, Any]) -> Options:
+    try:
+        given = body.pop("memplane", None)
+        return Options.model_validate({} if given is None else given)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        where = ".".join(map(str, ("memplane", *problem["loc"])))
+        raise ApiError(400, f"{where}: {problem['msg']}. It takes `replica` and `cache`.", param=where) from None
+
+
+def check_fields(body: dict[str, Any], known: Collection[str]) -> None:
+    """Refuse what would be unsafe or ignored, and drop what asks for nothing."""
+    for field, value in list(body.items()):
+        if field in _REFUSED and value:
+            raise ApiError(400, f"`{field}` is refused, because {_REFUSED[field]}. Leave it out.", param=field)
+        if field in known:
+            continue
+        if field not in _HINTS and field not in _REFUSED and value is not None:
+            nearest = difflib.get_close_matches(field[:80], known, 1, 0)[0]
+            message = f"`{field[:80]}` is not a field of this request. Leave it out; the nearest is `{nearest}`."
+            raise ApiError(400, message, param=field[:80])
+        del body[field]

@@ -1,0 +1,46 @@
+"""The routes that say how the cluster is."""
+
+import asyncio
+from collections.abc import Mapping
+from typing import Any
+
+from fastapi import APIRouter, Request
+
+from memplane.actors.shard import all_shards
+from memplane.cluster.errors import ApiError
+from memplane.cluster.replica_set import DESCRIBE_DEADLINE_S, ReplicaSet
+
+
+def status_routes(models: Mapping[str, ReplicaSet]) -> APIRouter:
+    router = APIRouter()
+
+    async def replicas_by_model() -> dict[str, list[dict[str, Any]]]:
+        return dict(zip(models, await asyncio.gather(*(model.describe() for model in models.values())), strict=True))
+
+    @router.get("/healthz")
+    async def health() -> dict[str, str]:
+        return {"status": "ok"}
+
+    @router.get("/readyz")
+    async def readiness() -> dict[str, str]:
+        """Ready means that every model can answer."""
+        if not all((await replicas_by_model()).values()):
+            raise ApiError(503, "A model has no running replica. Wait for one to start.")
+        return {"status": "ready"}
+
+    @router.get("/v1/cluster")
+    async def cluster(request: Request) -> dict[str, list[dict[str, Any]]]:
+        """The replicas and shards that answer."""
+        request.state.caller.require("admin")
+        replicas, shards = await asyncio.gather(replicas_by_model(), _describe_shards())
+        return {"replicas": [replica for group in replicas.values() for replica in group], "shards": shards}
+
+    return router
+
+
+async def _describe_shards() -> list[dict[str, Any]]:
+    calls = [shard.describe.remote() for shard in await asyncio.to_thread(all_shards)]
+    replies = await asyncio.gather(
+        *(asyncio.wait_for(call, DESCRIBE_DEADLINE_S) for call in calls), return_exceptions=True
+    )
+    return [reply for reply in replies if isinstance(reply, dict)]

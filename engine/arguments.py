@@ -1,0 +1,67 @@
+"""Reads `engine_args` with the parser of `vllm serve`."""
+
+import argparse
+import difflib
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NoReturn
+
+from pydantic import JsonValue
+from vllm.entrypoints.common import cli_args
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+from memplane.engine.config import ModelConfig
+from memplane.engine.download import ModelError, model_folder
+
+_DEFAULTS: dict[str, JsonValue] = {
+    "allowed_media_domains": ["none.invalid"],  # To vLLM, an empty list allows every host.
+    "disable_log_stats": True,
+}
+_FIXED: dict[str, JsonValue] = {
+    "enable_prompt_tokens_details": True,
+    "mm_processor_cache_gb": 0,  # With it, the ingress would leave out media that it had sent to another replica.
+}
+
+
+class _Parser(FlexibleArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ModelError(f"engine_args: {message}. See `vllm serve --help=all`.")
+
+
+def parse_arguments(model: ModelConfig) -> argparse.Namespace:
+    options = _DEFAULTS | {"enable_auto_tool_choice": bool(model.engine_args.get("tool_call_parser"))}
+    options |= model.engine_args | _FIXED | {"served_model_name": list(model.alias)}
+    options.pop("revision", None)  # It chooses the folder.
+    parser = cli_args.make_arg_parser(_Parser())
+    folder = model_folder(model.name, model.revision)
+    args = parser.parse_args(_command_line(folder, options, set(parser._option_string_actions)))
+    try:
+        cli_args.validate_parsed_serve_args(args)
+        cli_args.init_parser_plugin(args)
+        cli_args.validate_api_server_args(args)
+    except (KeyError, TypeError, ValueError) as error:
+        raise ModelError(f"engine_args: {error.args[0]}") from None
+    return args
+
+
+def _command_line(folder: Path, options: Mapping[str, JsonValue], flags: set[str]) -> list[str]:
+    words = [f"--model={folder}"]
+    for key, value in options.items():
+        flag = "--" + key.replace("_", "-")
+        if flag not in flags:
+            nearest = difflib.get_close_matches(flag, flags, 1, 0)[0].lstrip("-").replace("-", "_")
+            raise ModelError(f"engine_args: `vllm serve` has no option `{key}`. The nearest is `{nearest}`.")
+        if value is True:
+            words.append(flag)
+        elif value is False:
+            words += {f"--no-{flag[2:]}"} & flags
+        elif isinstance(value, list):
+            words += [flag, *map(_word, value)]
+        elif value is not None:
+            words.append(f"{flag}={_word(value)}")
+    return words
+
+
+def _word(value: JsonValue) -> str:
+    return value if isinstance(value, str) else json.dumps(value)

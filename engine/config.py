@@ -1,0 +1,114 @@
+"""An entry under `models` in the configuration. It imports neither vLLM nor torch."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, Field, JsonValue, ValidationInfo, field_validator, model_validator
+
+CPU_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+GPU_MODEL = "Qwen/Qwen3-4B-Instruct-2507"
+
+_OWN_SERVER = "memplane runs the HTTP server, under `http`"
+_NO_ADAPTERS = "LoRA adapters are not served in this version"
+_REFUSED_ARGS = {
+    "model": "`name` gives the model",
+    "served_model_name": "`alias` gives the names",
+    "api_key": "keys are listed under `tenants`",
+    "kv_transfer_config": "memplane's own connector takes that place",
+    "kv_offloading_size": "memplane's pool takes that place",
+    "data_parallel_size": "`replicas` gives the number of engines",
+    "config": "options are written here, and not in a file of vLLM's",
+    "tool_server": "its tools would run unchecked; declare them under `tools`",
+    "enable_lora": _NO_ADAPTERS,
+    "lora_modules": _NO_ADAPTERS,
+    **dict.fromkeys(
+        ("host", "port", "uds", "root_path", "ssl_keyfile", "ssl_certfile", "api_server_count", "headless"), _OWN_SERVER
+    ),
+}
+Count = Annotated[int, Field(ge=1, le=4096)]
+
+
+class ReplicaRange(BaseModel, extra="forbid", frozen=True):
+    min: Count = 1
+    max: Count = 1
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_number(cls, given: Any) -> Any:
+        return given if isinstance(given, dict | cls) else {"min": given, "max": given}
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.min > self.max:
+            raise ValueError(f"min is {self.min}, above max. Raise max to {self.min} or more.")
+        return self
+
+
+class ModelConfig(BaseModel, extra="forbid", frozen=True):
+    name: str = Field(min_length=1)
+    """A hub name or a folder."""
+    alias: list[Annotated[str, Field(min_length=1)]] = Field([], min_length=1)
+    replicas: ReplicaRange = ReplicaRange()
+    engine_args: dict[str, JsonValue] = {}
+
+    @property
+    def revision(self) -> str | None:
+        revision = self.engine_args.get("revision")
+        return None if revision is None else str(revision)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_and_alias(cls, given: Any, info: ValidationInfo) -> Any:
+        if not isinstance(given, dict) or not isinstance(name := given.get("name"), str) or not name:
+            return given
+        alias = given.get("alias", name)
+        folder = Path((info.context or {}).get("folder", "."), Path(name).expanduser()).absolute()
+        is_folder = folder.is_dir() or name.startswith((".", "/", "~"))
+        return {
+            **given,
+            "name": str(folder) if is_folder else name,
+            "alias": [alias] if isinstance(alias, str) else alias,
+        }
+
+    @field_validator("engine_args")
+    @classmethod
+    def _check_args(cls, given: dict[str, JsonValue], info: ValidationInfo) -> dict[str, JsonValue]:
+        args = {key.lstrip("-").replace("-", "_").lower(): value for key, value in given.items()}
+        if len(args) < len(given):
+            raise ValueError("An option is given twice, in two spellings. Remove one.")
+        for key, value in args.items():
+            if key in _REFUSED_ARGS:
+                raise ValueError(f"`{key}` cannot be set, because {_REFUSED_ARGS[key]}. Remove it.")
+            if key in ("chat_template", "tokenizer", "tool_parser_plugin") and isinstance(value, str):
+                path = Path((info.context or {}).get("folder", "."), value).absolute()
+                args[key] = str(path) if os.path.exists(path) else value  # noqa: PTH110 (it may be a long template)
+        return args
+
+
+def count_gpus() -> int:
+    """The NVIDIA GPUs that this process may use."""
+    import pynvml
+
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError:
+        return 0
+    count = pynvml.nvmlDeviceGetCount()
+    pynvml.nvmlShutdown()
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        count = min(count, sum(not device.startswith("-") for device in visible.split(",") if device))
+    return count
+
+
+def default_model(name: str | None = None, replicas: int = 1) -> ModelConfig:
+    """Small enough to start anywhere, and good enough to fill in a tool's arguments."""
+    args: dict[str, JsonValue] = {"tool_call_parser": "hermes"}
+    if not count_gpus():
+        # Only the newest CPUs compute in bfloat16; the rest emulate it slowly.
+        args |= {"dtype": "float32", "max_model_len": 4096, "kv_cache_memory_bytes": 512 << 20}
+        name = name or CPU_MODEL
+    elif name is None:
+        args["max_model_len"] = 32768  # The cache for its full context would not fit beside it on a 24 GB card.
+        name = GPU_MODEL
+    return ModelConfig.model_validate({"name": name, "replicas": replicas, "engine_args": args})

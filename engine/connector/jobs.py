@@ -1,0 +1,49 @@
+"""What the connector's scheduler half and worker half say to each other."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple, Self
+
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorHandshakeMetadata,
+    KVConnectorMetadata,
+    KVConnectorWorkerMetadata,
+)
+
+from memplane.kvpool.keys import Key
+
+
+class Load(NamedTuple):
+    request_id: str
+    keys: list[Key]
+    block_ids: list[int | None]
+    """The blocks of those chunks. None stands for one that the engine already has."""
+
+
+class Store(NamedTuple):
+    serial: int
+    parent: Key | None
+    keys: list[Key]
+    block_ids: list[int]
+
+
+@dataclass
+class Jobs(KVConnectorMetadata):
+    loads: list[Load] = field(default_factory=list)
+    stores: list[Store] = field(default_factory=list)
+
+
+@dataclass
+class FinishedStores(KVConnectorWorkerMetadata):
+    serials: list[int]
+
+    def aggregate(self, other: Self) -> Self:
+        raise NotImplementedError("Only an engine with one worker is pooled.")
+
+
+@dataclass
+class WorkerCache(KVConnectorHandshakeMetadata):
+    """The cache as the worker really laid it out."""
+
+    block_bytes: int = 0
+    layout: object = None
+    why_not_pooled: str | None = None

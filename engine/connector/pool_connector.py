@@ -1,0 +1,166 @@
+"""vLLM's KV connector interface, over the pool. vLLM makes one instance for the scheduler and one for each worker."""
+
+import pkgutil
+from typing import Any
+
+import torch
+from vllm.config import KVTransferConfig, VllmConfig
+from vllm.distributed.kv_transfer.kv_connector.utils import get_current_attn_backends
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, KVConnectorRole, SupportsHMA
+from vllm.v1.core.block_pool import BlockPool
+from vllm.v1.core.kv_cache_manager import KVCacheBlocks
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.kv_cache_interface import KVCacheConfig
+from vllm.v1.metrics.cache_hit_source import CacheHitSource
+from vllm.v1.outputs import KVConnectorOutput
+from vllm.v1.request import Request
+
+from memplane.engine.connector.identity import chunk_format, why_not_pooled
+from memplane.engine.connector.jobs import FinishedStores, Jobs, WorkerCache
+from memplane.engine.connector.reporter import Reporter, options
+from memplane.engine.connector.scheduler_half import SchedulerHalf
+from memplane.engine.connector.worker_half import WorkerHalf
+from memplane.engine.reuse import MissCause
+from memplane.kernels.block_copy import block_copier
+from memplane.kvpool.link import Link, ShardClient
+
+
+def transfer_config(shard_client: str, shard_arguments: dict[str, str]) -> KVTransferConfig:
+    """`shard_client` is the dotted name of a ShardClient, which is made in the engine's process."""
+    return KVTransferConfig(
+        kv_connector=PoolConnector.__name__,
+        kv_connector_module_path=__name__,
+        kv_role="kv_both",
+        kv_load_failure_policy="recompute",
+        kv_connector_extra_config={"shard_client": shard_client, "shard_arguments": shard_arguments},
+    )
+
+
+class PoolConnector(KVConnectorBase_V1, SupportsHMA):
+    """For a cache that the pool cannot carry, neither half exists and only the reports are made."""
+
+    _cache_hit_source = CacheHitSource.HOST
+
+    def __init__(self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig) -> None:
+        super().__init__(vllm_config, role, kv_cache_config)
+        self._cache = WorkerCache(why_not_pooled=why_not_pooled(vllm_config, kv_cache_config))
+        self._reporter = Reporter()
+        self._scheduler: SchedulerHalf | None = None
+        self._worker: WorkerHalf | None = None
+
+    @classmethod
+    def get_required_kvcache_layout(cls, vllm_config: VllmConfig) -> str | None:
+        # With blocks outermost, all layers of a block move in one run.
+        model = vllm_config.model_config
+        return None if model.is_hybrid or model.get_sliding_window() else "BLHNC"
+
+    @property
+    def requires_kv_delivery(self) -> bool:
+        return False
+
+    def shutdown(self) -> None:
+        if half := self._scheduler or self._worker:
+            half.close()
+
+    def _shard_client(self) -> ShardClient:
+        extra = self._kv_transfer_config.kv_connector_extra_config
+        return pkgutil.resolve_name(extra["shard_client"])(**extra["shard_arguments"])
+
+    # In the scheduler.
+
+    def bind_gpu_block_pool(self, gpu_block_pool: BlockPool) -> None:
+        self._blocks = gpu_block_pool
+
+    def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], WorkerCache]) -> None:
+        self._cache = cache = metadata[0, 0]
+        if not cache.why_not_pooled and not self._scheduler:
+            chunks = chunk_format(self._vllm_config, self._kv_cache_config, cache.block_bytes, cache.layout)
+            self._scheduler = SchedulerHalf(Link(self._shard_client()), chunks, self._blocks)
+
+    def on_new_request(self, request: Request) -> None:
+        if self._scheduler and not _cache_is_off(request):
+            self._scheduler.admit(request)
+
+    def get_num_new_matched_tokens(self, request: Request, num_computed_tokens: int) -> tuple[int | None, bool]:
+        self._reporter.note_engine_hit(request, num_computed_tokens)
+        num_tokens = self._scheduler.match(request, num_computed_tokens) if self._scheduler else 0
+        return num_tokens, bool(num_tokens)
+
+    def update_state_after_alloc(self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int) -> None:
+        if self._scheduler and num_external_tokens:
+            self._scheduler.load(request, blocks.get_block_ids()[0])
+
+    def build_connector_meta(self, scheduler_output: SchedulerOutput) -> Jobs:
+        self._reporter.report(scheduler_output.num_scheduled_tokens, self._miss_cause, self._cache.why_not_pooled)
+        return self._scheduler.take_jobs(scheduler_output) if self._scheduler else Jobs()
+
+    def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
+        if self._scheduler and (finished := connector_output.kv_connector_worker_meta):
+            for serial in finished.serials:
+                self._scheduler.end_store(serial)
+
+    def request_finished_all_groups(self, request: Request, block_ids: tuple[list[int], ...]) -> tuple[bool, None]:
+        self._reporter.forget(request)
+        if _cache_is_off(request):
+            self._blocks.evict_blocks({block_id for group in block_ids for block_id in group})
+        elif self._scheduler:
+            self._scheduler.finish(request, block_ids[0])
+        return False, None
+
+    def has_pending_push_work(self) -> bool:
+        return self._scheduler is not None and self._scheduler.is_storing
+
+    has_pending_block_frees = has_pending_push_work
+
+    def _miss_cause(self, request: Request) -> MissCause:
+        if _cache_is_off(request):
+            return MissCause.CACHE_OFF
+        return self._scheduler.miss_cause(request) if self._scheduler else MissCause.NOT_POOLED
+
+    # In the worker.
+
+    def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
+        if self._cache.why_not_pooled:
+            return
+        layers = [kv_caches[name] for name in self._kv_cache_config.kv_cache_groups[0].layer_names]
+        try:
+            if any(len(layer) != self._kv_cache_config.num_blocks for layer in layers):
+                raise ValueError("its attention backend divides the blocks")
+            copier = block_copier(layers)
+        except ValueError as error:
+            self._cache = WorkerCache(why_not_pooled=str(error))
+            return
+        backends = sorted(backend.get_name() for backend in get_current_attn_backends(self._vllm_config))
+        shapes = [[str(layer.dtype), *layer.shape[1:], *layer.stride()[1:]] for layer in layers]
+        self._cache = WorkerCache(copier.block_bytes, {"backends": backends, "layers": shapes})
+        self._worker = WorkerHalf(self._shard_client(), copier)
+
+    def get_handshake_metadata(self) -> WorkerCache:
+        return self._cache
+
+    def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
+        """No load belongs to this step's forward pass, so loads start with the stores."""
+
+    def wait_for_layer_load(self, layer_name: str) -> None:
+        """A request runs only once its load has ended."""
+
+    def save_kv_layer(self, layer_name: str, kv_layer: torch.Tensor, attn_metadata: Any, **kwargs: Any) -> None:
+        """All layers are stored together."""
+
+    def wait_for_save(self) -> None:
+        if self._worker:
+            self._worker.start(self._get_connector_metadata())
+
+    def get_finished(self, finished_req_ids: set[str]) -> tuple[None, set[str] | None]:
+        return None, self._worker.take_finished_loads() if self._worker else None
+
+    def get_block_ids_with_load_errors(self) -> set[int]:
+        return self._worker.take_failed_blocks() if self._worker else set()
+
+    def build_connector_worker_meta(self) -> FinishedStores | None:
+        serials = self._worker.take_finished_stores() if self._worker else None
+        return FinishedStores(serials) if serials else None
+
+
+def _cache_is_off(request: Request) -> bool:
+    return options(request).get("cache") == "off"

@@ -1,0 +1,151 @@
+"""Decides what to load and store. It runs on the scheduler's thread, and never waits there."""
+
+import itertools
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+
+from vllm.v1.core.block_pool import BlockPool
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.request import Request, RequestStatus
+
+from memplane.engine.connector.identity import ChunkFormat
+from memplane.engine.connector.jobs import Jobs, Load, Store
+from memplane.engine.reuse import MissCause
+from memplane.kvpool.keys import KeyChain, Media
+from memplane.kvpool.link import Link
+from memplane.kvpool.mover import count_chunks
+
+STALE_LOOKUP_S = 1.0
+LOOKUP_THREADS = 4  # One that waits for another engine's store should not hold up the rest.
+
+
+@dataclass
+class _Pooled:
+    request: Request
+    chain: KeyChain
+    lookup: Future[int | None] | None = None
+    arrival_s: float | None = None
+    """When the request came, until the scheduler first considers it."""
+    load_span: range = range(0)
+    """The tokens last offered to the scheduler."""
+    loaded_at_preemption: int | None = None
+    num_offered_chunks: int = 0
+
+
+class SchedulerHalf:
+    def __init__(self, link: Link, chunks: ChunkFormat, blocks: BlockPool) -> None:
+        self._link, self._format, self._blocks = link, chunks, blocks
+        self._lookups = ThreadPoolExecutor(LOOKUP_THREADS, "memplane-lookup")
+        self._requests: dict[str, _Pooled] = {}
+        self._jobs = Jobs()
+        self._held_blocks: dict[int, list[int]] = {}  # By store.
+        self._serials = itertools.count()
+
+    @property
+    def is_storing(self) -> bool:
+        return bool(self._held_blocks)
+
+    def admit(self, request: Request) -> None:
+        if request.lora_request or request.prompt_embeds is not None:
+            return  # The keys would not cover what shapes this KV.
+        media = [
+            Media(item.identifier, item.mm_position.offset, item.mm_position.length) for item in request.mm_features
+        ]
+        chain = KeyChain(self._format.root, self._format.chunk_tokens, salt=request.cache_salt or "", media=media)
+        self._requests[request.request_id] = pooled = _Pooled(request, chain, arrival_s=time.monotonic())
+        self._look_up(pooled)
+
+    def match(self, request: Request, num_engine_tokens: int) -> int | None:
+        """How many tokens the pool adds to the engine's own hit. None while the answer is on its way."""
+        pooled = self._requests.get(request.request_id)
+        if pooled is None or request.skip_reading_external_kv:
+            return 0
+        if pooled.loaded_at_preemption == request.num_preemptions:
+            return 0  # That load failed, and is not tried again.
+        if num_engine_tokens >= self._reusable_chunks(request) * self._format.chunk_tokens:
+            return 0
+        # While a request waits in the queue, its chunks can come and go.
+        if pooled.lookup is None or (pooled.arrival_s and time.monotonic() - pooled.arrival_s > STALE_LOOKUP_S):
+            self._look_up(pooled)
+        pooled.arrival_s = None
+        assert pooled.lookup
+        if not pooled.lookup.done():
+            return None
+        pooled.load_span = range(num_engine_tokens, (pooled.lookup.result() or 0) * self._format.chunk_tokens)
+        return len(pooled.load_span)
+
+    def load(self, request: Request, block_ids: list[int]) -> None:
+        """The scheduler has made room for the tokens that `match` offered."""
+        pooled, size = self._requests[request.request_id], self._format
+        pooled.loaded_at_preemption = request.num_preemptions
+        first_block, end_block = pooled.load_span.start // size.block_tokens, pooled.load_span.stop // size.block_tokens
+        first_chunk, num_present = divmod(first_block, size.blocks_per_chunk)
+        keys = pooled.chain.keys[first_chunk : end_block // size.blocks_per_chunk]
+        self._jobs.loads.append(
+            Load(request.request_id, keys, [*[None] * num_present, *block_ids[first_block:end_block]])
+        )
+
+    def miss_cause(self, request: Request) -> MissCause:
+        """Why a request that is about to run for the first time reuses no more than it does."""
+        pooled = self._requests.get(request.request_id)
+        if pooled is None or request.skip_reading_external_kv:
+            return MissCause.NOT_POOLED
+        if request.num_computed_tokens >= self._reusable_chunks(request) * self._format.chunk_tokens:
+            return MissCause.END_OF_PROMPT
+        if pooled.loaded_at_preemption is not None and request.num_computed_tokens < pooled.load_span.stop:
+            return MissCause.LOAD_FAILED
+        if pooled.lookup and pooled.lookup.done() and pooled.lookup.result() is None:
+            return MissCause.POOL_UNAVAILABLE
+        return MissCause.NOT_CACHED
+
+    def take_jobs(self, step: SchedulerOutput) -> Jobs:
+        for request_id, num_scheduled in step.num_scheduled_tokens.items():
+            if pooled := self._requests.get(request_id):
+                pooled.lookup = None  # After a preemption, ask again.
+                num_tokens = min(pooled.request.num_computed_tokens + num_scheduled, pooled.request.num_tokens)
+                if num_tokens // self._format.chunk_tokens > pooled.num_offered_chunks:
+                    self._store(pooled, num_tokens, step.kv_connector_block_state.get_block_ids(request_id)[0])
+        jobs, self._jobs = self._jobs, Jobs()
+        return jobs
+
+    def finish(self, request: Request, block_ids: list[int]) -> None:
+        pooled = self._requests.pop(request.request_id, None)
+        # Steps scheduled ahead fill blocks with tokens that were not known then. An aborted request is left out, since
+        # it may count as computed a load that is still under way.
+        if pooled and request.status in (RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPED):
+            num_tokens = min(request.num_computed_tokens - request.num_in_flight_tokens, request.num_tokens - 1)
+            if num_tokens // self._format.chunk_tokens > pooled.num_offered_chunks:
+                self._store(pooled, num_tokens, block_ids)
+
+    def end_store(self, serial: int) -> None:
+        self._blocks.free_blocks(self._blocks.blocks[block_id] for block_id in reversed(self._held_blocks.pop(serial)))
+
+    def close(self) -> None:
+        self._lookups.shutdown(cancel_futures=True)
+        self._link.close()
+
+    def _reusable_chunks(self, request: Request) -> int:
+        return (request.num_tokens - 1) // self._format.chunk_tokens  # The last token must run, to give logits.
+
+    def _look_up(self, pooled: _Pooled) -> None:
+        pooled.chain.extend(pooled.request.all_token_ids)
+        keys = pooled.chain.keys[: self._reusable_chunks(pooled.request)]
+        pooled.lookup = self._lookups.submit(count_chunks, self._link, keys) if keys else None
+
+    def _store(self, pooled: _Pooled, num_tokens: int, block_ids: list[int]) -> None:
+        """Offer every chunk from the prompt's start, hit or not: the shard takes those that it lacks."""
+        pooled.chain.extend(pooled.request.all_token_ids)
+        first, end = pooled.num_offered_chunks, num_tokens // self._format.chunk_tokens
+        keys, per_chunk = pooled.chain.keys, self._format.blocks_per_chunk
+        store = Store(
+            next(self._serials),
+            keys[first - 1] if first else None,
+            keys[first:end],
+            block_ids[first * per_chunk : end * per_chunk],
+        )
+        # Our own reference keeps the blocks as they are until the copy ends, through any preemption or abort.
+        self._blocks.touch([self._blocks.blocks[block_id] for block_id in store.block_ids])
+        self._held_blocks[store.serial] = store.block_ids
+        self._jobs.stores.append(store)
+        pooled.num_offered_chunks = end

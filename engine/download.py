@@ -1,0 +1,66 @@
+"""Finds a model's files, and fetches them if need be. It imports neither vLLM nor torch."""
+
+import logging
+import sys
+from pathlib import Path
+
+import huggingface_hub
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
+
+from memplane.engine.config import default_model
+
+_WANTED = ["*.safetensors", "*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py"]
+_UNWANTED = ["*/*", "consolidated*"]  # Other runtimes' copies of the weights.
+WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".gguf")
+
+
+class ModelError(Exception):
+    """A model cannot be found or started. The message gives the cause and the fix."""
+
+
+def model_folder(name: str, revision: str | None = None) -> Path:
+    """The folder of a local or hub model. The hub is asked only for a model that is not in its cache."""
+    if Path(name).is_absolute():
+        if not any((Path(name) / config).is_file() for config in ("config.json", "params.json")):
+            raise ModelError(f"{name} holds no config.json. Give the folder of a Hugging Face model, or a hub name.")
+        return Path(name)
+    try:
+        folder = _snapshot(name, revision, local_files_only=True)
+        if weight_files(folder):
+            return folder
+    except (LocalEntryNotFoundError, HFValidationError):
+        pass
+    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+    try:
+        folder = _snapshot(name, revision, local_files_only=False)
+    except (HfHubHTTPError, HFValidationError, OSError) as error:
+        raise ModelError(
+            f"The model '{name}' is not a folder, and the Hugging Face hub did not supply it ({type(error).__name__}). "
+            "Check its spelling, the network and, for a gated model, HF_TOKEN."
+        ) from None
+    if not weight_files(folder):
+        raise ModelError(f"The hub's '{name}' has no safetensors weights. Download it yourself, and give its folder.")
+    return folder
+
+
+def weight_files(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.iterdir() if path.suffix in WEIGHT_SUFFIXES)
+
+
+def _snapshot(name: str, revision: str | None, *, local_files_only: bool) -> Path:
+    return Path(
+        huggingface_hub.snapshot_download(
+            name,
+            revision=revision,
+            allow_patterns=_WANTED,
+            ignore_patterns=_UNWANTED,
+            local_files_only=local_files_only,
+        )
+    )
+
+
+if __name__ == "__main__":
+    try:
+        print(model_folder(sys.argv[1] if sys.argv[1:] else default_model().name))
+    except ModelError as error:
+        sys.exit(str(error))

@@ -1,0 +1,84 @@
+"""Runs one vLLM engine, with our connector, for a replica."""
+
+import asyncio
+import uuid
+from collections.abc import AsyncIterator
+from contextlib import aclosing
+from typing import Any
+
+from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.entrypoints.serve.exception_handling.error_response import create_error_response
+from vllm.exceptions import VLLMError
+from vllm.inputs import tokens_input
+from vllm.sampling_params import SamplingParams
+from vllm.usage.usage_lib import UsageContext
+from vllm.v1.engine.async_llm import AsyncLLM
+
+from memplane.engine.arguments import parse_arguments
+from memplane.engine.config import ModelConfig
+from memplane.engine.connector.pool_connector import transfer_config
+from memplane.engine.download import ModelError
+from memplane.engine.generation import Generation, Refusal, Tokens
+from memplane.engine.reuse import REPORT_HEADER, Report
+
+COALESCE_S = 0.01  # A message to the ingress costs about a millisecond of CPU, so a fast engine's tokens share one.
+
+
+class EngineHost:
+    def __init__(self, model: ModelConfig, shard_client: str, shard_arguments: dict[str, str]) -> None:
+        engine_args = AsyncEngineArgs.from_cli_args(parse_arguments(model))
+        engine_args.kv_transfer_config = transfer_config(shard_client, shard_arguments)
+        config = engine_args.create_engine_config(UsageContext.OPENAI_API_SERVER)
+        self._engine = AsyncLLM.from_vllm_config(config, disable_log_stats=engine_args.disable_log_stats)
+        self._reports: dict[str, Report | None] = {}
+        self._process_outputs = self._engine.output_processor.process_outputs
+        self._engine.output_processor.process_outputs = self._collect_reports
+
+    @property
+    def is_dead(self) -> bool:
+        return self._engine.errored
+
+    @property
+    def num_running(self) -> int:
+        return self._engine.get_num_unfinished_requests()
+
+    async def warm_up(self) -> str | None:
+        """Prove that the engine answers. Returns why its KV is not pooled, if it is not."""
+        prompt = tokens_input([0], cache_salt=uuid.uuid4().hex)
+        call = Generation(prompt, SamplingParams(max_tokens=1), "warm-up", {}, use_cache=False)
+        first, *_ = [message async for message in self.generate(call)]
+        if isinstance(first, Refusal):
+            raise ModelError(f"The engine started but cannot generate: {first.message}")
+        assert first.report
+        return first.report.why_not_pooled
+
+    async def generate(self, call: Generation) -> AsyncIterator[Tokens | Refusal]:
+        """Closing the iterator aborts the request."""
+        ticket = uuid.uuid4().hex
+        params = call.sampling_params
+        transfer = {"ticket": ticket, "cache": "on" if call.use_cache else "off"}
+        params.extra_args = {**(params.extra_args or {}), "kv_transfer_params": transfer}
+        self._reports[ticket] = None
+        try:
+            async with aclosing(self._engine.generate(call.prompt, params, call.request_id, **call.options)) as outputs:
+                async for output in outputs:
+                    output.prompt_token_ids = None  # Or the whole prompt would cross with every token.
+                    yield Tokens(output, self._reports.pop(ticket, None))
+                    if not output.finished:
+                        await asyncio.sleep(COALESCE_S)
+        except VLLMError as error:
+            info = create_error_response(error).error
+            yield Refusal(503 if self.is_dead else info.code, info.message, info.param)
+        finally:
+            self._reports.pop(ticket, None)
+
+    def close(self) -> None:
+        self._engine.shutdown()
+
+    def _collect_reports(self, outputs: list[Any], *args: Any, **kwargs: Any) -> Any:
+        for output in outputs:
+            if output.prefill_stats and output.trace_headers:
+                report = Report.model_validate_json(output.trace_headers[REPORT_HEADER])
+                if report.ticket in self._reports:  # With n above 1, the first sequence speaks for the request.
+                    self._reports[report.ticket] = self._reports[report.ticket] or report
+        return self._process_outputs(outputs, *args, **kwargs)

@@ -1,0 +1,58 @@
+"""An MCP server for tests. It counts effects where they land, in effects.jsonl. With a port, it serves HTTP."""
+
+import asyncio
+import json
+import os
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+from mcp.server.mcpserver import MCPServer
+from mcp.server.mcpserver.exceptions import ToolError
+
+server = MCPServer("shop", log_level="ERROR")
+
+
+def record(**effect):
+    with Path("effects.jsonl").open("a") as effects:
+        effects.write(json.dumps(effect) + "\n")
+
+
+@server.tool()
+def list_orders(customer: str) -> dict[str, Any]:
+    return {"orders": [{"id": f"{customer}-1"}, {"id": f"{customer}-2"}]}
+
+
+@server.tool()
+def refund(order_id: str, amount: int) -> str:
+    record(order_id=order_id, amount=amount)
+    return "refunded"
+
+
+@server.tool(structured_output=False)
+async def misbehave(how: str) -> str:
+    record(how=how)
+    if how == "crash":
+        os._exit(1)
+    if how == "error":
+        raise ToolError("out of stock")
+    if how == "freeze":  # Deaf to the end of its input, too.
+        time.sleep(60)
+    if how == "wait":
+        for _ in range(3000):
+            if Path("go").exists():
+                break
+            await asyncio.sleep(0.02)
+    return "x" * 1_000_000 if how == "flood" else "done"
+
+
+@server.tool()
+def about() -> dict[str, Any]:
+    return {"pid": os.getpid(), "environment": dict(os.environ)}
+
+
+if sys.argv[1:]:
+    server.run("streamable-http", host="127.0.0.1", port=int(sys.argv[1]))
+else:
+    server.run()

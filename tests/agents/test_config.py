@@ -1,0 +1,89 @@
+import subprocess
+import sys
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from memplane.agents.config import TemplateConfig, WorkflowsConfig
+from memplane.agents.schemas import violation
+from memplane.agents.scope import Scope, fill_parameters
+from memplane.agents.workflow import Call
+
+
+def with_rule(**rule):
+    return {"tools": {"shop": {"command": ["x"]}}, "templates": {"t": {"allow": [{"tool": "shop.refund"} | rule]}}}
+
+
+@pytest.mark.parametrize(
+    ("document", "message"),
+    [
+        (with_rule(tool="shpo.refund"), "no known server"),
+        (with_rule(tool="shop"), "SERVER.TOOL"),
+        (with_rule(arguments={"a": {"parameter": "who"}}), "unknown parameter 'who'"),
+        (with_rule(arguments={"a": {"parameter": "who", "maxLength": 3}}), "cannot be combined"),
+        (with_rule(arguments={"a": {"type": "text"}}), "Not a valid JSON Schema"),
+        (with_rule(arguments={"a": {"pattern": "("}}), "Not a valid JSON Schema"),
+        (with_rule(arguments={"a": {"items": {"maxLenght": 3}}}), "Did you mean 'maxLength'"),
+        (with_rule(arguments={"a": {"items": {"parameter": "who"}}}), "'parameter' is not a supported"),
+        (with_rule(arguments={"a": {"$ref": "#"}}), "not a supported"),
+        (with_rule(arguments={"a": {"format": "iban"}}), "cannot be checked"),
+        (with_rule(arguments={"a": {"decimal": 2, "minimum": "0.01"}}), "'decimal' is not a supported"),
+        (with_rule(arguments={"a": {"from": {"tool": "shop.list", "path": "$.id"}}}), "does not allow"),
+        (with_rule(arguments={"a": {"from": {"tool": "shop.refund", "path": "$..id"}}}), "Use only .name"),
+        (with_rule(approval=True), "`approval` is not supported"),
+        (with_rule(totals={}), "`totals` is not supported"),
+        ({"templates": {"t": {"capsules": []}}}, "`capsules` is not supported"),
+        ({"templates": {"t": {"allow": [{"tool": "a.b"}] * 2}}}, "more than one rule"),
+        ({"tools": {"shop": {}}}, "`command` or `url`"),
+        ({"policy": "missing.cedar"}, "cannot be read"),
+    ],
+)
+def test_what_would_not_be_enforced_is_refused_with_its_cause(document, message):
+    with pytest.raises(ValueError, match=message):
+        WorkflowsConfig.model_validate(document)
+
+
+def test_a_policy_is_found_beside_the_configuration_and_read_as_windows_saves_it(tmp_path):
+    def load(content):
+        (tmp_path / "p.cedar").write_bytes(content)
+        return WorkflowsConfig.model_validate({"policy": "p.cedar"}, context={"folder": tmp_path}).policy_text
+
+    clean = "// all\npermit(principal, action, resource);\n"
+    assert load(clean.replace("\n", "\r\n").encode("utf-8-sig")) == clean
+    with pytest.raises(ValueError, match="Save it as UTF-8"):
+        load(clean.encode("utf-16"))
+    with pytest.raises(ValueError, match="not valid Cedar"):
+        load(b"permit(")
+
+
+@pytest.mark.parametrize(("value", "fits"), [("T-1$", True), ("T-1$\n", False), ("T-\u0661$", False)])
+def test_a_pattern_means_what_the_standard_says(value, fits):
+    assert (violation({"pattern": r"^T-\d[$]\$?$"}, value) is None) == fits
+
+
+JSON = st.recursive(
+    st.none() | st.booleans() | st.integers(-1, 1) | st.text("a$", max_size=2),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(["from", "type"]), inner, max_size=1),
+    max_leaves=3,
+)
+
+
+@settings(derandomize=True, deadline=None, max_examples=200)
+@given(pinned=JSON, sent=JSON)
+def test_a_pinned_argument_admits_the_parameters_value_and_no_other(pinned, sent):
+    template = TemplateConfig(parameters={"p": {}}, allow=[{"tool": "s.t", "arguments": {"a": {"parameter": "p"}}}])
+    scope = Scope(template, fill_parameters(template, {"p": pinned}))
+    for value in (pinned, sent):
+        admitted = scope.objection(Call(tool="s.t", arguments={"a": value}), lambda tool: []) is None
+        assert admitted == (repr(value) == repr(pinned))
+
+
+def test_the_configuration_and_the_routes_load_nothing_heavy():
+    code = """
+import sys, memplane.agents.config
+assert "ray" not in sys.modules
+import memplane.cluster.workflow_routes
+print([name for name in ("mcp", "cedarpy", "sqlalchemy", "torch", "vllm") if name in sys.modules])
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"

@@ -1,0 +1,171 @@
+"""The routes on the helpdesk example and its real MCP server. The model is scripted, and Ray is left out."""
+
+import json
+import pickle
+import shutil
+from contextlib import asynccontextmanager
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import yaml
+from fastapi import FastAPI
+from fastapi.exceptions import RequestValidationError
+from fastapi.testclient import TestClient
+from scripted_model import ScriptedModel, note_script
+
+from memplane.actors.worker import WorkflowWorker
+from memplane.agents.config import WorkflowsConfig
+from memplane.cluster.auth import Caller
+from memplane.cluster.errors import ApiError
+from memplane.cluster.workflow_routes import workflow_routes
+
+URL = "/v1/workflows"
+NOTE = {"template": "file-note", "task": "File a note.", "parameters": {"ticket": "T-1001"}}
+
+
+class LocalHandle:
+    """Calls the worker as an actor handle would, pickling included."""
+
+    def __init__(self, worker):
+        self._worker = worker
+
+    def __getattr__(self, name):
+        async def remote(*args):
+            return pickle.loads(pickle.dumps(await getattr(self._worker, name)(*pickle.loads(pickle.dumps(args)))))
+
+        return SimpleNamespace(remote=remote)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    example = Path(__file__).parents[2] / "examples" / "helpdesk"
+    return shutil.copytree(example, tmp_path_factory.mktemp("routes") / "helpdesk")
+
+
+@pytest.fixture(scope="module")
+def client(folder):
+    document = yaml.safe_load((folder / "memplane.yaml").read_text())
+    config = WorkflowsConfig.model_validate(document, context={"folder": folder})
+    worker = WorkflowWorker(config, folder / "state", "small", ScriptedModel(*note_script()))
+
+    @asynccontextmanager
+    async def lifespan(app):
+        assert await worker.start() is None
+        yield
+        await worker.close(0)
+
+    app = FastAPI(lifespan=lifespan)
+    app.include_router(workflow_routes(LocalHandle(worker)))
+    app.add_exception_handler(ApiError, lambda request, error: error.response(URL))
+    app.add_exception_handler(RequestValidationError, lambda _, error: ApiError(400, str(error.errors())).response(URL))
+
+    @app.middleware("http")
+    async def identify(request, call_next):
+        headers = request.headers
+        request.state.caller = Caller(headers.get("tenant", "acme"), "app", frozenset({headers.get("role", "use")}))
+        return await call_next(request)
+
+    with TestClient(app) as client:
+        yield client
+
+
+def follow(client, workflow_id, **headers):
+    blocks = client.get(f"{URL}/{workflow_id}/events", headers=headers).text.split("\n\n")
+    events = [dict(line.split(": ", 1) for line in block.splitlines()) for block in blocks if block.startswith("id")]
+    return [(event["event"], json.loads(event["data"])) for event in events]
+
+
+def write(ticket, text):
+    return {"tool": "notes.write_note", "arguments": {"ticket": ticket, "text": text}}
+
+
+def test_the_example_files_a_note_and_its_events_tell_the_story(client, folder):
+    reply = client.post(URL, json=NOTE | {"subject": "ann"})
+    assert (reply.status_code, reply.json()["status"]) == (202, "queued")
+    events = follow(client, reply.json()["id"])
+    assert [data["status"] for kind, data in events if kind == "status"] == ["queued", "running", "succeeded"]
+    workflow = client.get(f"{URL}/{reply.json()['id']}").json()
+    assert (workflow["result"], workflow["subject"]) == ("Filed.", "ann")
+    assert [data for kind, data in events if kind == "step"] == workflow["steps"]
+    assert [data for kind, data in events if kind == "action" and data["status"] != "pending"] == workflow["actions"]
+    assert (folder / "notes/T-1001.txt").read_text() == "The printer jams.\n"
+    assert follow(client, workflow["id"], **{"Last-Event-ID": "3"}) == events[3:]
+
+
+def test_the_example_denies_another_ticket_a_deletion_and_a_link(client, folder):
+    delete = {"tool": "notes.delete_ticket", "arguments": {"ticket": "T-1001"}}
+    actions = [write("T-1002", "Hello"), delete, write("T-1001", "See https://example.com")]
+    workflow_id = client.post(URL, json=NOTE | {"actions": actions}).json()["id"]
+    follow(client, workflow_id)
+    settled = client.get(f"{URL}/{workflow_id}").json()["actions"]
+    for action, reason in zip(settled, ["outside the scope", "does not allow", "no-links-in-notes"], strict=True):
+        assert action["status"] == "denied" and reason in action["reason"]
+    assert (folder / "tickets/T-1001.txt").exists()
+
+
+def test_an_open_workflow_takes_each_action_once_until_it_is_closed(client, folder):
+    url = f"{URL}/" + client.post(URL, json=NOTE | {"parameters": {"ticket": "T-1002"}, "open": True}).json()["id"]
+    call, key = write("T-1002", "Once"), {"Idempotency-Key": "a"}
+    first = client.post(f"{url}/actions", json=call, headers=key).json()
+    assert first["status"] == "executed"
+    assert client.post(f"{url}/actions", json=call, headers=key).json() == first
+    assert client.post(f"{url}/actions", json=write("T-1002", "Twice"), headers=key).status_code == 409
+    assert "max_calls" in client.post(f"{url}/actions", json=call).json()["reason"]
+    assert client.get(url).json()["status"] == "waiting"
+    assert client.post(f"{url}/close").json()["status"] == "succeeded"
+    assert client.post(f"{url}/actions", json=call).status_code == 409
+    assert client.post(f"{url}/cancel").json()["status"] == "succeeded"
+    assert (folder / "notes/T-1002.txt").read_text() == "Once\n"
+
+
+def test_an_idempotency_key_makes_one_workflow_for_each_tenant(client):
+    body, key = NOTE | {"actions": []}, {"Idempotency-Key": "k"}
+    first = client.post(URL, json=body, headers=key).json()["id"]
+    assert client.post(URL, json=body, headers=key).json()["id"] == first
+    assert client.post(URL, json=body | {"task": "Other"}, headers=key).status_code == 409
+    assert client.post(URL, json=body, headers=key | {"tenant": "initech"}).json()["id"] != first
+
+
+def test_another_tenant_sees_nothing_and_the_role_is_needed(client):
+    url = f"{URL}/" + client.post(URL, json=NOTE | {"open": True}).json()["id"]
+    for route in ["GET ", "GET /events", "POST /cancel", "POST /close", "POST /actions"]:
+        method, path = route.split(" ")
+        for headers, status in [({"tenant": "globex"}, 404), ({"role": "approve"}, 403)]:
+            assert client.request(method, url + path, json=write("T-1001", "x"), headers=headers).status_code == status
+    assert client.get(URL, headers={"tenant": "globex"}).json() == {"data": [], "has_more": False}
+    assert client.post(f"{url}/cancel").json()["status"] == "cancelled"
+
+
+def test_the_list_is_paged_newest_first(client):
+    tenant = {"tenant": "pages"}
+    ids = [client.post(URL, json=NOTE | {"actions": []}, headers=tenant).json()["id"] for _ in range(3)]
+    for query, expected in [("limit=2", ([ids[2], ids[1]], True)), (f"limit=2&after={ids[1]}", ([ids[0]], False))]:
+        page = client.get(f"{URL}?{query}", headers=tenant).json()
+        assert ([workflow["id"] for workflow in page["data"]], page["has_more"]) == expected
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"template": "file-notes"}, "file-note'"),
+        ({"parameters": {}}, "'ticket' is missing"),
+        ({"parameters": {"ticket": "T-1001\n"}}, "does not fit"),
+        ({"parameters": {"ticket": "T-1001", "admin": True}}, "no parameter 'admin'"),
+        ({"task": " "}, "nothing to do"),
+        ({"task": "\ud800"}, "unicode"),
+        ({"tenant": "globex"}, "extra_forbidden"),
+        ({"actions": [write("T-1001", "x") | {"based_on": []}]}, "extra_forbidden"),
+        ({"actions": [write("T-1001", float("nan"))]}, "NaN"),
+        ({"actions": [write("T-1001", "x" * 300_000)]}, "at most"),
+        ({"actions": [write("T-1001", json.loads("[" * 40 + "]" * 40))]}, "nest"),
+    ],
+)
+def test_a_bad_submission_is_refused_with_its_cause(client, change, message):
+    reply = client.post(URL, content=json.dumps(NOTE | change), headers={"content-type": "application/json"})
+    assert reply.status_code == 400
+    assert message in reply.json()["error"]["message"]
+
+
+def test_openapi_describes_the_replies(client):
+    assert {"Workflow", "Action", "Submission"} <= client.get("/openapi.json").json()["components"]["schemas"].keys()
