@@ -1,5 +1,5 @@
-PYTHON ?= $(firstword $(shell command -v python3.12 python3.11 python3 | while read -r p; do \
-	"$$p" -c 'import sys; sys.exit(sys.version_info[:2] not in ((3, 11), (3, 12)))' 2>/dev/null && echo "$$p"; done))
+PYTHON ?= $(firstword $(shell for p in python3.12 python3.11 python3; do \
+	$$p -c 'import sys; sys.exit(sys.version_info[:2] not in ((3, 11), (3, 12)))' 2>/dev/null && echo $$p; done))
 BIN := .venv/bin
 FOLDERS := cli benchmarks cluster actors agents memory engine kvpool kernels examples
 TEST_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct

@@ -1,0 +1,45 @@
+import shutil
+
+import pytest
+from tiny_models import save_tiny_model
+
+
+@pytest.fixture(scope="module")
+def root(cpu_environment, tiny_model):
+    from types import SimpleNamespace
+
+    from vllm import EngineArgs
+
+    from memplane.engine.connector.identity import chunk_format
+
+    def root(model=tiny_model, layout="BLHNC", block_size=32, **options):
+        config = EngineArgs(model=str(model), **({"dtype": "float32"} | options)).create_engine_config()
+        cache = SimpleNamespace(kv_cache_groups=[SimpleNamespace(block_size=block_size)])
+        return chunk_format(config, cache, 1 << 20, layout).root
+
+    return root
+
+
+def test_the_same_weights_under_another_name_and_other_limits_have_the_same_root(root, tiny_model, tmp_path):
+    copy = shutil.copytree(tiny_model, tmp_path / "copy")
+    assert root(copy, max_model_len=512, served_model_name="other", max_num_seqs=3) == root()
+
+
+def test_other_weights_at_the_same_path_have_another_root(root, tmp_path):
+    assert root(save_tiny_model(tmp_path, seed=1)) != root(save_tiny_model(tmp_path, seed=2))
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        {"dtype": "bfloat16"},
+        {"layout": "LBHNC"},
+        {"block_size": 64},
+        {"load_format": "dummy"},
+        {"hf_overrides": {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 10000.0}}},
+        {"hf_overrides": {"rope_parameters": {"rope_type": "default", "rope_theta": 5000.0}}},
+    ],
+    ids=str,
+)
+def test_whatever_else_shapes_the_bytes_changes_the_root(root, other):
+    assert root(**other) != root()

@@ -1,0 +1,99 @@
+"""Who may ask what, and what a bad request is told."""
+
+import pytest
+from openai.types.chat.completion_create_params import CompletionCreateParamsBase
+
+CHAT = "/v1/chat/completions"
+BODY = {"model": "tiny", "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 4, "temperature": 0}
+
+
+@pytest.mark.parametrize(
+    ("key", "path", "body", "status"),
+    [
+        ("", CHAT, BODY, 401),
+        ("wrong", "/v1/models", None, 401),
+        ("acme-reviewer", CHAT, BODY, 403),
+        ("acme-app", CHAT, BODY | {"memplane": {"replica": "any"}}, 403),
+        ("acme-app", "/v1/cluster", None, 403),
+        ("acme-app", CHAT, BODY, 200),
+        ("acme-admin", CHAT, BODY | {"memplane": {"replica": "gone"}}, 404),
+        ("acme-admin", "/invocations", BODY, 404),
+        ("acme-admin", "/scale_elastic_ep", {}, 404),
+        ("", "/healthz", None, 200),
+        ("", "/readyz", None, 200),
+    ],
+)
+def test_a_key_opens_what_its_roles_allow_and_every_reply_has_an_id(cluster, key, path, body, status):
+    reply = cluster.http.request("GET" if body is None else "POST", path, json=body, headers={"x-api-key": key})
+    assert reply.status_code == status
+    assert reply.headers["x-request-id"]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"messages": [{"role": "user", "content": "word " * 3000}]}, "maximum context length is 2048"),
+        ({"messages": "Hello"}, "messages"),
+        ({"temperature": -1}, "temperature"),
+        ({"temprature": 1}, "the nearest is `temperature`"),
+        ({"kv_transfer_params": {"cache": "on"}}, "control channel"),
+        ({"vllm_xargs": {"a": 1}}, "control channel"),
+        ({"store": True}, "no response is kept"),
+        ({"memplane": {"cache": "maybe"}}, "memplane.cache"),
+        ({"logit_bias": {"999999": 1}}, "vocab"),
+        ({"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": {"type": 5}}}}, "schema"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_a_bad_request_is_told_why(cluster, change, message):
+    reply = cluster.http.post(CHAT, json=BODY | change)
+    assert reply.status_code == 400
+    assert message in reply.json()["error"]["message"]
+    assert "Traceback" not in reply.text and ".py" not in reply.text
+
+
+@pytest.mark.parametrize("content", [b"", b"{", b"[]", b'{"model": "a", "model": "b"}', b"[" * 5000, b"\xff"])
+def test_a_malformed_body_is_refused(cluster, content):
+    reply = cluster.http.post(CHAT, content=content, headers={"content-type": "application/json"})
+    assert reply.status_code == 400
+    assert reply.json()["error"]["message"].startswith("The body")
+
+
+def text(reply):
+    return reply["choices"][0]["message"]["content"]
+
+
+TOOL = {"type": "function", "function": {"name": "f", "parameters": {"type": "object", "properties": {}}}}
+# For each field of the official client: a value, and how its effect shows, given the reply without it.
+WORKS = {
+    "frequency_penalty": (-2, lambda reply, plain: text(reply) != text(plain)),
+    "presence_penalty": (-2, lambda reply, plain: text(reply) != text(plain)),
+    "logit_bias": ({"28": 100}, lambda reply, plain: set(text(reply)) == {","}),
+    "logprobs": (True, lambda reply, plain: reply["choices"][0]["logprobs"]["content"]),
+    "max_completion_tokens": (1, lambda reply, plain: reply["usage"]["completion_tokens"] == 1),
+    "max_tokens": (1, lambda reply, plain: reply["usage"]["completion_tokens"] == 1),
+    "stop": (list("aeiou"), lambda reply, plain: reply["choices"][0]["finish_reason"] == "stop"),
+    "temperature": (2, lambda reply, plain: text(reply) != text(plain)),
+    "response_format": ({"type": "json_object"}, lambda reply, plain: text(reply).startswith("{")),
+}
+REFUSED = {"n": 2, "top_logprobs": 2, "tools": [TOOL], "tool_choice": "required", "store": True, "top_p": 7}
+REFUSED |= {"seed": "x", "stream_options": {"include_usage": True}, "reasoning_effort": "some"}
+REFUSED |= {"parallel_tool_calls": "x", "model": [], "messages": 1, "user": 1}
+HINTS = {"metadata", "prompt_cache_key", "prompt_cache_retention", "safety_identifier", "service_tier"}
+
+
+@pytest.mark.parametrize("field", sorted(CompletionCreateParamsBase.__annotations__))
+def test_every_field_of_the_official_client_works_is_checked_or_is_refused(cluster, field):
+    body = BODY | {"max_tokens": 24}
+    if field in WORKS:
+        value, shows = WORKS[field]
+        assert shows(*(cluster.http.post(CHAT, json=body | change).json() for change in ({field: value}, {})))
+    else:
+        reply = cluster.http.post(CHAT, json=body | {field: REFUSED.get(field, "x")})
+        assert reply.status_code == (200 if field in HINTS else 400)
+
+
+def test_openapi_describes_every_route(cluster):
+    described = cluster.http.get("/openapi.json").json()
+    assert {CHAT, "/v1/messages", "/v1/responses", "/v1/workflows", "/v1/cluster"} <= described["paths"].keys()
+    assert "memplane" in described["components"]["schemas"]["ChatCompletionRequest"]["properties"]

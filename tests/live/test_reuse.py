@@ -1,0 +1,98 @@
+"""Real engines sharing the pool in Ray's object store."""
+
+import os
+import signal
+from pathlib import Path
+
+import pytest
+from live_cluster import new_tokens, reused
+from waiting import until
+
+
+@pytest.fixture
+def pair(cluster):
+    """The two replicas of the real model, once what one computes reaches the other."""
+    first, second = cluster.replicas("small")
+
+    def shares(writer, reader):
+        cluster.complete(writer, prompt := new_tokens(40), 1)
+        return reused(cluster.complete(reader, prompt, 1)[1])
+
+    until(lambda: shares(first, second) and shares(second, first))
+    return first, second
+
+
+@pytest.mark.parametrize("length", [127, 128, 129])
+def test_every_way_of_reuse_gives_the_cold_tokens(cluster, pair, length):
+    first, second = pair
+    prompt, whole = new_tokens(length), (length - 1) // 32 * 32
+    expected, account = cluster.complete(first, prompt, cache="off")
+    assert account["miss"] == {"cause": "cache_off", "at_token": 0}
+    cluster.complete(second, prompt[:33], 1)
+    runs = [cluster.complete(replica, prompt) for replica in (first, second, second)]
+    assert [tokens for tokens, _ in runs] == [expected] * 3
+    assert [reused(account) for _, account in runs] == [
+        {"dram": 32},
+        {"engine": 32, "dram": whole - 32},
+        {"engine": whole},
+    ]
+    assert runs[0][1]["miss"] == {"cause": "not_cached", "at_token": 32}
+    assert runs[1][1]["miss"] == {"cause": "end_of_prompt", "at_token": whole}
+
+
+def test_the_next_turn_reuses_generated_tokens_on_another_replica(cluster, pair):
+    prompt = new_tokens(20)
+    reply, _ = cluster.complete(pair[0], prompt, 50)
+    assert reused(cluster.complete(pair[1], prompt + reply + new_tokens(3))[1]) == {"dram": 64}
+
+
+def test_another_tenant_salt_or_model_reuses_nothing(cluster, pair):
+    prompt = new_tokens(100)
+    cluster.complete(pair[0], prompt, 1)
+    assert not reused(cluster.complete(pair[0], prompt, 1, cache_salt="mine")[1])
+    assert not reused(cluster.complete(cluster.replicas("tiny")[0], prompt, 1)[1])
+    body = {"model": "small", "prompt": prompt, "max_tokens": 1, "memplane": {"replica": pair[0]["id"]}}
+    assert not reused(cluster.http.post("/v1/completions", json=body, headers={"x-api-key": "globex-admin"}).json()["memplane"])
+
+
+def test_a_sliding_window_model_is_served_without_the_pool_and_says_so(cluster):
+    assert "Warning: 'windowed' is served without the KV pool, because its cache has sliding-window" in cluster.output
+    _, account = cluster.complete(cluster.replicas("windowed")[0], new_tokens(200))
+    assert account["miss"]["cause"] == "not_pooled"
+
+
+def test_the_pool_never_holds_more_than_its_size(cluster):
+    (tiny,) = cluster.replicas("tiny")
+    for _ in range(12):  # 30 MiB each.
+        cluster.complete(tiny, new_tokens(1921), 1)
+        (dram,) = cluster.shard()["tiers"]
+        assert dram["bytes"] <= dram["capacity"] <= 128 << 20
+    assert dram["bytes"] > 120 << 20
+
+
+def test_a_frozen_shard_costs_only_time(cluster, pair):
+    prompt = new_tokens(100)
+    expected, _ = cluster.complete(pair[0], prompt)
+    os.kill(pid := cluster.shard()["pid"], signal.SIGSTOP)
+    try:
+        tokens, account = cluster.complete(pair[1], prompt)
+    finally:
+        os.kill(pid, signal.SIGCONT)
+    assert (tokens, account["miss"]) == (expected, {"cause": "pool_unavailable", "at_token": 0})
+
+
+def test_a_killed_shard_comes_back_in_shared_memory_with_hits(cluster, pair):
+    os.kill(old := cluster.shard()["pid"], signal.SIGKILL)
+    expected, _ = cluster.complete(pair[0], prompt := new_tokens(100))
+    new = until(lambda: (shard := cluster.shard()) and shard["pid"] != old and shard, 120)
+    stores = [line for line in Path(f"/proc/{new['pid']}/maps").read_text().splitlines() if "plasma" in line]
+    assert stores and all(" /dev/shm/" in line for line in stores)
+
+    def hit():
+        salt = os.urandom(8).hex()
+        cluster.complete(pair[0], prompt, cache_salt=salt)
+        tokens, account = cluster.complete(pair[1], prompt, cache_salt=salt)
+        assert tokens == expected
+        return reused(account) == {"dram": 96}
+
+    until(hit)
