@@ -74,7 +74,7 @@ class Replica:
 
 
 def _last_logged_error() -> str | None:
-    """The engine is a child process. All it leaves of a failed start is a traceback in the log that it shares with us."""
+    """The engine is a child process. All it leaves of a failed start is a traceback in our common log."""
     log = Path("/proc/self/fd/2").resolve()
     errors = re.findall(r"\b\w+Error: (.+)", log.read_text(errors="replace")) if log.is_file() else []
     return errors[-1] if errors else None

@@ -4,7 +4,6 @@ import shutil
 import tempfile
 import time
 import uuid
-from importlib import resources
 from pathlib import Path
 
 from memplane.cli.api import Api
@@ -16,6 +15,7 @@ from memplane.cluster.config_file import load_config
 from memplane.cluster.preflight import free_port
 from memplane.engine.config import default_model
 
+EXAMPLE = Path(__file__).parents[1] / "examples" / "helpdesk"
 TICKET = "T-1001"
 TASK = "Read the ticket, and file a note that says what the customer wants."
 OUT_OF_SCOPE = [
@@ -28,7 +28,7 @@ NUM_TICKET_COPIES = 12
 def run_demo(model: str | None) -> None:
     with tempfile.TemporaryDirectory(prefix="memplane-demo-") as scratch:
         folder = Path(scratch, "helpdesk")
-        shutil.copytree(str(resources.files("memplane.examples").joinpath("helpdesk")), folder)
+        shutil.copytree(EXAMPLE, folder)
         with explaining_errors():
             settings = {"http": HttpConfig(port=free_port()), "models": [default_model(model, replicas=2)]}
             config = load_config(folder / "memplane.yaml").model_copy(update=settings)

@@ -40,7 +40,7 @@ class Config(WorkflowsConfig, extra="forbid", frozen=True):
     state_dir: Path = Field(Path("state"), validate_default=True)
     models: list[ModelConfig] = Field(default_factory=lambda: [default_model()], min_length=1)
     pool: PoolConfig = PoolConfig()
-    tenants: dict[str, TenantConfig] = {}
+    tenants: dict[str, TenantConfig] = Field(default_factory=dict)
 
     @field_validator("state_dir")
     @classmethod

@@ -141,13 +141,14 @@ def _deploy(config: Config, progress: Progress) -> None:
     target = serve.RunTarget(application, name=APP_NAME)
     serve.run_many([target], wait_for_ingress_deployment_creation=False, wait_for_applications_running=False)
     started_s, reported_s = time.monotonic(), 0.0
+    logs = (config.state_dir / "logs").resolve()
     while (status := serve.status().applications[APP_NAME]).status != "RUNNING":
         parts = status.deployments
         if status.status in ("DEPLOY_FAILED", "UNHEALTHY"):
             failures = [part.message for part in parts.values() if part.status in ("DEPLOY_FAILED", "UNHEALTHY")]
-            raise ConfigError(f"{find_reason(next(iter(failures), status.message))} Logs: {config.state_dir / 'logs'}")
+            raise ConfigError(f"{find_reason(next(iter(failures), status.message))} Logs: {logs}")
         if (waited_s := time.monotonic() - started_s) > START_DEADLINE_S:
-            raise ConfigError(f"The replicas did not start in {waited_s:.0f} s. See {config.state_dir / 'logs'}.")
+            raise ConfigError(f"The replicas did not start in {waited_s:.0f} s. See {logs}.")
         if time.monotonic() - reported_s > PROGRESS_PERIOD_S:
             reported_s = time.monotonic()
             ready = sum(part.replica_states.get("RUNNING", 0) for name, part in parts.items() if "model" in name)

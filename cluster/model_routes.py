@@ -40,10 +40,10 @@ def model_routes(apps: Mapping[str, FastAPI], fields: Mapping[str, Collection[st
 
 
 def _find(apps: Mapping[str, FastAPI], alias: object) -> FastAPI:
-    if not isinstance(alias, str) or alias not in apps:
-        raise ApiError(
-            404, f"The model {str(alias)[:200]!r} is not served here. Use one of {list(apps)}.", param="model"
-        )
+    if not isinstance(alias, str):
+        raise ApiError(400, f"`model` must be text. Use one of {list(apps)}.", param="model")
+    if alias not in apps:
+        raise ApiError(404, f"The model {alias[:200]!r} is not served here. Use one of {list(apps)}.", param="model")
     return apps[alias]
 
 

@@ -35,7 +35,7 @@ def prepare_process(*, own_cluster: bool) -> None:
 
 @contextmanager
 def private_home(folder: Path) -> Iterator[None]:
-    """Start Ray's head inside this. Unless its home holds that file, it asks each cloud's metadata service where it is."""
+    """Start Ray's head inside this. Without that file in its home, it asks cloud metadata services where it is."""
     (folder / "ray_bootstrap_config.yaml").write_text("{}")
     real_home = str(Path.home())
     os.environ["HOME"] = str(folder)

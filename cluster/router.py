@@ -22,3 +22,10 @@ class LeastBusyRouter(RequestRouter):
                 return [named]
         self._turn = (self._turn + 1) % len(candidate_replicas)
         return [candidate_replicas[self._turn :] + candidate_replicas[: self._turn]]
+
+    def _get_pending_request_matching_internal_request_id(
+        self, request_metadata: object = None
+    ) -> PendingRequest | None:
+        # The prompts of one HTTP request share that id. Serve would find only the last, and spin for ever on the rest.
+        waiting = (each for each in self._pending_requests_to_fulfill if not each.future.done())
+        return next((each for each in waiting if each.metadata is request_metadata), None)

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Depends, Header, Query, Request
 from fastapi.responses import StreamingResponse
 from ray.exceptions import RayActorError
+from ray.serve.exceptions import RayServeException
 
 from memplane.agents.workflow import Action, Call, EventPage, Refusal, Submission, Workflow, WorkflowPage
 from memplane.cluster.auth import Caller
@@ -28,7 +29,7 @@ IdempotencyKey = Annotated[str | None, Header(min_length=1, max_length=256)]
 async def _answer(reply: Awaitable[Any]) -> Any:
     try:
         answer = await reply
-    except RayActorError:
+    except (RayActorError, RayServeException):
         raise ApiError(503, "The workflow worker is restarting. Try again, with the same Idempotency-Key.") from None
     if isinstance(answer, Refusal):
         raise ApiError(answer.status, answer.message)

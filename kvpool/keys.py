@@ -1,8 +1,10 @@
 """Chunk keys: a chained hash of the tokens, rooted in all else that shapes the bytes or who may see them.
 
-model root = H(weights, dtype, layout, position scaling, ...)
-chain root = H(model root, tenant's salt, adapter)
-key[i]     = H(key[i - 1], the tokens of chunk i, the media that overlap it)
+    model root = H(weights, dtype, layout, position scaling, ...)
+    chain root = H(model root, tenant's salt, adapter)
+    key[i]     = H(key[i - 1], the tokens of chunk i, the media that overlap it)
+
+H is BLAKE3, cut to 16 bytes.
 """
 
 import json

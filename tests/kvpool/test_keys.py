@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from memplane.kvpool.keys import KeyChain, Media, model_root
 
 ROOT = model_root({"weights": ["ab"], "dtype": "float32"})
-GOLDEN = ['e7178d458f23c1f3c40c44affa53fdec', 'b5996565d1e2d1ed828f3007e609d585']
+GOLDEN = ["e7178d458f23c1f3c40c44affa53fdec", "b5996565d1e2d1ed828f3007e609d585"]
 tokens = st.lists(st.integers(0, 2**32 - 1), max_size=40)
 
 

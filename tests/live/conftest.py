@@ -1,7 +1,6 @@
 """One real cluster for all the tests of this folder. Its four replicas start together."""
 
 import shutil
-from importlib import resources
 
 import anthropic
 import openai
@@ -9,6 +8,8 @@ import pytest
 import yaml
 from live_cluster import LiveCluster
 from tiny_models import SMALL, save_tiny_model
+
+from memplane.cli.demo import EXAMPLE
 
 KEYS = {
     "acme": {"admin": ["use", "admin"], "app": ["use"], "reviewer": ["approve"]},
@@ -19,7 +20,7 @@ KEYS = {
 @pytest.fixture(scope="package")
 def cluster(tmp_path_factory, tiny_model):
     folder = tmp_path_factory.mktemp("live")
-    shutil.copytree(resources.files("memplane.examples").joinpath("helpdesk"), folder, dirs_exist_ok=True)
+    shutil.copytree(EXAMPLE, folder, dirs_exist_ok=True)
     windowed = save_tiny_model(folder / "windowed", "mistral", sliding_window=48)
     args = {"dtype": "float32", "max_model_len": 2048, "kv_cache_memory_bytes": 192 << 20}
     config = yaml.safe_load((folder / "memplane.yaml").read_text()) | {
@@ -30,7 +31,9 @@ def cluster(tmp_path_factory, tiny_model):
         ],
         "pool": {"dram": "128MiB"},
         "tenants": {
-            tenant: {"keys": [{"name": key, "secret": f"{tenant}-{key}", "roles": roles} for key, roles in keys.items()]}
+            tenant: {
+                "keys": [{"name": key, "secret": f"{tenant}-{key}", "roles": roles} for key, roles in keys.items()]
+            }
             for tenant, keys in KEYS.items()
         },
     }

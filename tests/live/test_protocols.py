@@ -1,6 +1,7 @@
 """The official clients, against a real model."""
 
 import json
+import socket
 import uuid
 
 import anthropic
@@ -126,8 +127,6 @@ def test_messages_fail_in_anthropics_shape(claude):
 
 @pytest.mark.parametrize("stream", [True, False])
 def test_a_disconnect_aborts_the_request_in_the_engine(cluster, stream):
-    import socket
-
     def num_running():
         return sum(replica["running"] for replica in cluster.replicas("small"))
 

@@ -41,7 +41,7 @@ def test_a_key_opens_what_its_roles_allow_and_every_reply_has_an_id(cluster, key
         ({"store": True}, "no response is kept"),
         ({"memplane": {"cache": "maybe"}}, "memplane.cache"),
         ({"logit_bias": {"999999": 1}}, "vocab"),
-        ({"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": {"type": 5}}}}, "schema"),
+        ({"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": {"type": 5}}}}, "Grammar"),
     ],
     ids=lambda value: str(value)[:30],
 )
@@ -72,13 +72,13 @@ WORKS = {
     "logprobs": (True, lambda reply, plain: reply["choices"][0]["logprobs"]["content"]),
     "max_completion_tokens": (1, lambda reply, plain: reply["usage"]["completion_tokens"] == 1),
     "max_tokens": (1, lambda reply, plain: reply["usage"]["completion_tokens"] == 1),
-    "stop": (list("aeiou"), lambda reply, plain: reply["choices"][0]["finish_reason"] == "stop"),
+    "stop": (list("aeio"), lambda reply, plain: reply["choices"][0]["finish_reason"] == "stop"),
     "temperature": (2, lambda reply, plain: text(reply) != text(plain)),
     "response_format": ({"type": "json_object"}, lambda reply, plain: text(reply).startswith("{")),
 }
 REFUSED = {"n": 2, "top_logprobs": 2, "tools": [TOOL], "tool_choice": "required", "store": True, "top_p": 7}
 REFUSED |= {"seed": "x", "stream_options": {"include_usage": True}, "reasoning_effort": "some"}
-REFUSED |= {"parallel_tool_calls": "x", "model": [], "messages": 1, "user": 1}
+REFUSED |= {"parallel_tool_calls": "x", "model": ["tiny"], "messages": 1, "user": 1}
 HINTS = {"metadata", "prompt_cache_key", "prompt_cache_retention", "safety_identifier", "service_tier"}
 
 

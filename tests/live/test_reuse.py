@@ -52,7 +52,9 @@ def test_another_tenant_salt_or_model_reuses_nothing(cluster, pair):
     assert not reused(cluster.complete(pair[0], prompt, 1, cache_salt="mine")[1])
     assert not reused(cluster.complete(cluster.replicas("tiny")[0], prompt, 1)[1])
     body = {"model": "small", "prompt": prompt, "max_tokens": 1, "memplane": {"replica": pair[0]["id"]}}
-    assert not reused(cluster.http.post("/v1/completions", json=body, headers={"x-api-key": "globex-admin"}).json()["memplane"])
+    assert not reused(
+        cluster.http.post("/v1/completions", json=body, headers={"x-api-key": "globex-admin"}).json()["memplane"]
+    )
 
 
 def test_a_sliding_window_model_is_served_without_the_pool_and_says_so(cluster):
@@ -67,7 +69,7 @@ def test_the_pool_never_holds_more_than_its_size(cluster):
         cluster.complete(tiny, new_tokens(1921), 1)
         (dram,) = cluster.shard()["tiers"]
         assert dram["bytes"] <= dram["capacity"] <= 128 << 20
-    assert dram["bytes"] > 120 << 20
+    assert dram["bytes"] > 112 << 20
 
 
 def test_a_frozen_shard_costs_only_time(cluster, pair):

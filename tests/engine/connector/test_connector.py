@@ -203,11 +203,11 @@ def test_hits_in_the_engine_alone_take_no_lease(engine):
 
 
 def test_a_request_preempted_during_its_own_store_publishes_only_sound_chunks(engine):
-    prompts = [new_tokens(220) for _ in range(3)]
-    expected = [engine.run(prompt, max_tokens=80, cache="off")[0] for prompt in prompts]
+    prompts = [new_tokens(130) for _ in range(3)]
+    expected = [engine.run(prompt, max_tokens=170, cache="off")[0] for prompt in prompts]
     may_store = threading.Event()
     engine.shard.before["reserve"] = lambda: may_store.wait(60)
-    request_ids = [engine.add(prompt, max_tokens=80) for prompt in prompts]
+    request_ids = [engine.add(prompt, max_tokens=170) for prompt in prompts]
     engine.step_until(lambda: any(request.num_preemptions for request in engine.scheduler.requests.values()))
     for _ in range(10):  # Long enough for another request to take its blocks, were they free.
         engine.step()
@@ -216,4 +216,4 @@ def test_a_request_preempted_during_its_own_store_publishes_only_sound_chunks(en
     assert [engine.result(request_id)[0] for request_id in request_ids] == expected
     engine.forget()
     for prompt, tokens in zip(prompts, expected, strict=True):
-        assert engine.run(prompt + tokens[:60], max_tokens=20) == (tokens[60:], 256)
+        assert engine.run(prompt + tokens[:150], max_tokens=20) == (tokens[150:], 256)

@@ -1,0 +1,60 @@
+"""What is wrong before anything starts is told in one line."""
+
+import os
+import socket
+import subprocess
+
+import pytest
+from live_cluster import ENVIRONMENT, MEMPLANE
+from tiny_models import SMALL
+
+from memplane.cli.output import CommandError, printable
+from memplane.cli.workflow import parse_parameters
+from memplane.cluster.preflight import free_port
+
+
+def failure(*words, **environment):
+    run = subprocess.run(
+        [MEMPLANE, *words], env=os.environ | ENVIRONMENT | environment, capture_output=True, text=True, timeout=120
+    )
+    assert run.returncode == 1
+    assert "Traceback" not in run.stderr
+    return run.stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("pool: {dramm: 1GiB}", "`pool.dramm` is not a known key. The nearest is `dram`."),
+        ("models: [{name: nobody/nothing}]", "The model 'nobody/nothing' is not a folder"),
+        ("models: [{name: ./absent}]", "absent holds no config.json"),
+        ("pool: {dram: 4000TiB}", "Lower pool.dram"),
+        (f"pool: {{dram: 16MiB}}\nmodels: [{{name: {SMALL}, replicas: 4000}}]", "This cluster needs at least"),
+        ("state_dir: /dev/null/state", "Set state_dir to a writable folder"),
+    ],
+)
+def test_a_cluster_that_cannot_start_says_why(tmp_path, text, message):
+    (path := tmp_path / "memplane.yaml").write_text(f"http: {{port: {free_port()}}}\n{text}")
+    assert message in failure("up", path)
+
+
+def test_a_taken_port_is_named(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        (path := tmp_path / "memplane.yaml").write_text(f"http: {{port: {port}}}")
+        assert f"Cannot listen on 127.0.0.1:{port} (Address already in use)" in failure("up", path)
+
+
+def test_a_client_command_with_no_server_says_how_to_get_one():
+    assert "Run `memplane up`, or set MEMPLANE_URL" in failure("status", MEMPLANE_URL=f"http://127.0.0.1:{free_port()}")
+
+
+def test_parameters_are_text_unless_marked_as_json():
+    assert parse_parameters(["a=1", "b:=1", "c=x=y", "d="]) == {"a": "1", "b": 1, "c": "x=y", "d": ""}
+    for words in (["a"], ["=1"], ["a=1", "a=2"], ["a:=one"]):
+        with pytest.raises(CommandError):
+            parse_parameters(words)
+
+
+def test_a_models_text_cannot_steer_the_terminal():
+    assert printable("é\x1b[2J\nb") == "é\ufffd[2J b"

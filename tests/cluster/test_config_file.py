@@ -1,0 +1,95 @@
+from contextlib import suppress
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from memplane.cluster.config import Config, ConfigError
+from memplane.cluster.config_file import load_config, validate
+
+CLEAN = """\
+http: {port: 9000}
+state_dir: here
+models:
+  - name: org/model
+    alias: small
+    replicas: {min: 1, max: 3}
+pool:
+  dram: 2GiB
+  codec: exact
+tenants:
+  Acme:
+    keys: [{name: app, secret: "${TEST_SECRET}", roles: [use]}]
+"""
+
+
+@pytest.fixture
+def load(tmp_path, monkeypatch):
+    monkeypatch.setenv("TEST_SECRET", "s: {3}")
+
+    def load(content):
+        (path := tmp_path / "memplane.yaml").write_bytes(content.encode() if isinstance(content, str) else content)
+        return load_config(path)
+
+    return load
+
+
+def test_paths_start_at_the_file_and_a_variable_stays_text(load, tmp_path):
+    config = load(CLEAN)
+    assert (config.state_dir, config.pool.dram, config.models[0].replicas.max) == (tmp_path / "here", 2 << 30, 3)
+    assert config.tenants["Acme"].keys[0].secret.get_secret_value() == "s: {3}"
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", "\n\n"),
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        CLEAN.replace("pool", "Pool").replace("dram: 2GiB", "DRAM: 2 gib").replace("exact", "Exact"),
+        CLEAN + "tools:\n",
+    ],
+)
+def test_a_file_as_people_save_it_means_the_same(load, content):
+    assert load(content) == load(CLEAN)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("models: [{name: a, replica: 2}]", r"`models\[0\].replica` is not a known key. The nearest is `replicas`"),
+        ("pool: {}\npool: {}", "line 2 gives `pool` a second time"),
+        ("pool:\n\tdram: 1GiB", "line 2.*indent with spaces"),
+        ("pool: {dram: 1}", "with its unit"),
+        ("state_dir: ${NOT_SET_ANYWHERE}", "export NOT_SET_ANYWHERE"),
+        ("http: {host: 0.0.0.0}", "no keys are set"),
+        ("models: [{name: a}, {name: b, alias: a}]", "Two models are called 'a'"),
+        ("models: [{name: a, engine_args: {kv-transfer-config: {}}}]", "cannot be set"),
+        ("- a", "must hold keys"),
+        (b"state_dir: caf\xe9", "UTF-8"),
+        ("a: " + "[" * 5000, "nests deeper"),
+        ("a: &a [*a]", "nests deeper"),
+        ("a0: &a0 []\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40)), "fewer anchors"),
+    ],
+    ids=lambda value: str(value)[:24],
+)
+def test_a_wrong_file_is_told_why(load, content, message):
+    with pytest.raises(ConfigError, match=message):
+        load(content)
+
+
+NAMES = st.sampled_from([*Config.model_fields, "name", "alias", "replicas", "keys", "dram", "allow", "Pool", "x", 1])
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.text("ab/1 ", max_size=5),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(NAMES, inner, max_size=3),
+)
+
+
+@given(st.dictionaries(NAMES, VALUES, max_size=3))
+def test_any_document_is_a_configuration_or_one_line(tmp_path_factory, document):
+    with suppress(ConfigError):
+        assert validate(document, tmp_path_factory.getbasetemp()).models
+        return
+    with pytest.raises(ConfigError, match=r"\A[^\n]+\Z"):
+        validate(document, tmp_path_factory.getbasetemp())

@@ -1,0 +1,106 @@
+"""Starts, deaths and stops, each on a real cluster of its own."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+import yaml
+from live_cluster import ENVIRONMENT, MEMPLANE, LiveCluster, is_running, new_tokens, reused
+from waiting import until
+
+from memplane.cluster import ray_environment
+from memplane.cluster.preflight import free_port
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def config(tiny_model):
+    args = {"dtype": "float32", "max_model_len": 2048, "kv_cache_memory_bytes": 64 << 20}
+    return {"models": [{"name": str(tiny_model), "alias": "tiny", "engine_args": args}], "pool": {"dram": "64MiB"}}
+
+
+def engine_of(replica):
+    (engine,) = [child for child in psutil.Process(replica["pid"]).children() if "EngineCore" in child.cmdline()[0]]
+    return engine
+
+
+def test_an_engine_killed_ten_times_comes_back_hits_the_pool_and_leaves_nothing(tmp_path, config):
+    shared_memory = set(Path("/dev/shm").iterdir())
+    with LiveCluster(tmp_path, config) as cluster:
+        (replica,) = cluster.replicas("tiny")
+        expected, _ = cluster.complete(replica, prompt := new_tokens(200))
+        for _ in range(10):
+            family = [psutil.Process(replica["pid"]), *psutil.Process(replica["pid"]).children(recursive=True)]
+            engine_of(replica).kill()
+            until(lambda family=family: not any(map(is_running, family)))
+            (replica,) = until(lambda: cluster.replicas("tiny"), 300, 1)
+            tokens, account = cluster.complete(replica, prompt)
+            assert (tokens, reused(account)) == (expected, {"dram": 192})
+        assert (cluster.shard()["leases"], cluster.shard()["pending_writes"]) == (0, 0)
+    assert set(Path("/dev/shm").iterdir()) <= shared_memory
+
+
+def test_sigterm_lets_an_open_stream_finish_and_leaves_nothing_running(tmp_path, config):
+    body = {"prompt": "Hi", "max_tokens": 1500, "ignore_eos": True, "stream": True}
+    with LiveCluster(tmp_path, config) as cluster:
+        assert len(cluster.processes()) > 8
+        with cluster.http.stream("POST", "/v1/completions", json=body) as reply:
+            events = (line.removeprefix("data: ") for line in reply.iter_lines() if line)
+            next(events)
+            cluster.process.terminate()
+            *_, last, done = events
+        assert (json.loads(last)["usage"]["completion_tokens"], done) == (1500, "[DONE]")
+        assert cluster.process.wait(180) == 0
+        assert not cluster.survivors()
+        assert "Traceback" not in cluster.output
+
+
+@pytest.mark.parametrize(
+    ("engine_args", "message"),
+    [
+        ({"max_model_length": 64}, "The nearest is `max_model_len`"),
+        ({"max_model_len": 2048, "kv_cache_memory_bytes": 2 << 20}, "KV cache"),
+    ],
+)
+def test_an_engine_that_cannot_start_ends_the_command_with_its_reason(tmp_path, config, engine_args, message):
+    config["models"][0]["engine_args"] = engine_args
+    (path := tmp_path / "memplane.yaml").write_text(yaml.safe_dump(config | {"http": {"port": free_port()}}))
+    run = subprocess.run([MEMPLANE, "up", path], env=os.environ | ENVIRONMENT, capture_output=True, text=True)
+    assert run.returncode == 1
+    assert message in run.stderr.splitlines()[-1]
+    assert "Traceback" not in run.stderr
+
+
+def test_it_joins_a_running_ray_and_leaves_that_running(tmp_path, config):
+    (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")
+    switches = ray_environment.EVERY_CLUSTER | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_AUTH_MODE": "token"}
+    switches["RAY_AUTH_TOKEN"] = os.urandom(16).hex()
+    port = free_port()
+    command = [Path(sys.executable).with_name("ray"), "start", "--head", "--block", f"--port={port}"]
+    command += ["--include-dashboard=false", f"--object-store-memory={400 << 20}"]
+    environment = os.environ | ENVIRONMENT | switches | {"HOME": str(tmp_path), "PYTHONUNBUFFERED": "1"}
+    with (log := tmp_path / "ray.txt").open("w") as output:
+        head = subprocess.Popen(command, env=environment, stdout=output, stderr=output, start_new_session=True)
+    try:
+        until(lambda: "Ray runtime started" in log.read_text(), 120)
+        up = (MEMPLANE, "up", "--address", f"127.0.0.1:{port}")
+        with LiveCluster(tmp_path, config, command=up, environment=switches) as cluster:
+            (replica,) = cluster.replicas("tiny")
+            cluster.complete(replica, new_tokens(200))
+            until(lambda: cluster.shard()["tiers"][0]["chunks"] == 3)
+            ours = [psutil.Process(replica["pid"]), engine_of(replica), psutil.Process(cluster.shard()["pid"])]
+        assert cluster.process.returncode == 0
+        until(lambda: not any(map(is_running, ours)))
+        assert head.poll() is None
+    finally:
+        family = psutil.Process(head.pid).children(recursive=True)
+        head.send_signal(signal.SIGTERM)
+        head.wait(60)
+        for process in filter(is_running, family):
+            process.kill()
