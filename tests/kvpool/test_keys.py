@@ -33,7 +33,7 @@ def test_every_process_and_release_gives_the_same_keys(hash_seed):
 @given(tokens, tokens, tokens)
 def test_two_sequences_share_keys_for_exactly_their_common_chunks(head, left, right):
     first, second = head + left, head + right
-    common = len(os.path.commonprefix([first, second])) // 4
+    common = max(end for end in range(len(first) + 1) if first[:end] == second[:end]) // 4
     assert set(keys_of(first)) & set(keys_of(second)) == set(keys_of(first)[:common])
 
 

@@ -1,6 +1,7 @@
 """The cluster as its operator sees it."""
 
 import ipaddress
+import itertools
 import json
 from contextlib import suppress
 
@@ -38,7 +39,7 @@ def test_agents_on_a_real_model_file_a_note_and_reuse_each_others_kv(cluster):
     steps = workflow["steps"]
     assert {step["role"] for step in steps} == {"supervisor", "researcher", "validator", "executor"}
     assert len({step["replica"] for step in steps}) == 2
-    for before, step in zip(steps, steps[1:], strict=False):
+    for before, step in itertools.pairwise(steps):
         assert step["cached_tokens"] >= before["prompt_tokens"] // 32 * 32
 
 
