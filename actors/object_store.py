@@ -45,7 +45,7 @@ def map_slab(ref: ray.ObjectRef, *, timeout_s: float) -> Buffer:
     skew = view.ctypes.data % mmap.PAGESIZE
     address, length = ctypes.c_void_p(view.ctypes.data - skew), ctypes.c_size_t(len(view) + skew)
     ctypes.CDLL(None).madvise(address, length, _MADV_POPULATE_WRITE)
-    return np.frombuffer(memory, np.uint8)
+    return np.frombuffer(memoryview(memory), np.uint8)
 
 
 def _in_shared_memory(address: int) -> bool:

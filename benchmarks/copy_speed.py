@@ -31,15 +31,16 @@ QWEN3_8B_AT_32K = Shape(512, (36, 8, 64, 256), torch.bfloat16)
 
 
 class Speeds(NamedTuple):
-    """Medians, in GB/s."""
+    """Medians. The first three are in GB/s."""
 
     load: float
     store: float
     plain: float
+    lookup_s: float
 
 
 def measure_copies(shard: ShardClient, shape: Shape, device: str) -> Speeds:
-    """A load includes its calls to the shard and its check afterwards. The blocks lie scattered in the cache."""
+    """As in an engine, a lookup comes before each load, and a check after it. The blocks lie scattered in the cache."""
     cache = torch.ones(2 * shape.num_blocks, *shape.block, dtype=shape.dtype, device=device)
     copier = block_copier(cache.unbind(1))
     num_bytes = copier.block_bytes * shape.num_blocks
@@ -51,14 +52,16 @@ def measure_copies(shard: ShardClient, shape: Shape, device: str) -> Speeds:
             keys = [os.urandom(KEY_BYTES) for _ in range(shape.num_blocks)]
             sources, targets = (rng.sample(range(len(cache)), shape.num_blocks) for _ in range(2))
             store_s, _ = _timed(mover.store, None, keys, sources)
+            lookup_s, found = _timed(shard.lookup, keys)
             plain_s, _ = _timed(plain_copy)  # In between, so that it also drives the slots out of the CPU's caches.
-            load_s, num_loaded = _timed(mover.load, keys, targets)
+            load_s, num_loaded = _timed(mover.load, keys, found, targets)
             if num_loaded != len(keys):
                 raise BenchmarkError(f"The pool gave back {num_loaded} of {len(keys)} chunks. See the shard's log.")
-            times_s.append([load_s, store_s, plain_s])
+            times_s.append([load_s, store_s, plain_s, lookup_s])
     finally:
         mover.link.close()
-    return Speeds(*(num_bytes / statistics.median(column) / 1e9 for column in zip(*times_s, strict=True)))
+    load_s, store_s, plain_s, lookup_s = map(statistics.median, zip(*times_s, strict=True))
+    return Speeds(num_bytes / load_s / 1e9, num_bytes / store_s / 1e9, num_bytes / plain_s / 1e9, lookup_s)
 
 
 def _plain_copy(num_bytes: int, device: str) -> Callable[[], object]:

@@ -85,7 +85,8 @@ def measure(config: Config, prompts: list[str], progress: Callable[[str], None])
         f"{model.name}, dtype {model.engine_args.get('dtype', 'auto')}; two replicas and plain vllm serve, with "
         f"{num_threads} CPU thread(s) each. Medians over {len(rounds)} prompts of {min(lengths)} to {max(lengths)} "
         f"tokens, streamed one at a time over HTTP, with {NUM_OUTPUT_TOKENS} greedy tokens out. no_reuse_overhead "
-        "compares whole requests. dram_over_memcpy is a 93 MB load into scattered blocks, shard calls included."
+        "compares whole requests. dram_over_memcpy is a 93 MB load into scattered blocks, after the lookup that "
+        "lookup_s times."
     )
     return Result("reuse", method, figures, {f"first token, {kind}": times for kind, times in ttfts_s.items()})
 
@@ -126,6 +127,7 @@ def _copy_figures() -> dict[str, float]:
         "dram_load_gb_s": host.load,
         "dram_store_gb_s": host.store,
         "memcpy_gb_s": host.plain,
+        "lookup_s": host.lookup_s,
     }
     if count_gpus():
         gpu = measure_copies(shard, QWEN3_8B_AT_32K, "cuda")

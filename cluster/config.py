@@ -18,8 +18,8 @@ class ConfigError(Exception):
 
 
 class HttpConfig(BaseModel, extra="forbid", frozen=True):
-    host: str = Field("127.0.0.1", min_length=1)
-    port: int = Field(8000, ge=1, le=65535)
+    host: str = Field(default="127.0.0.1", min_length=1)
+    port: int = Field(default=8000, ge=1, le=65535)
 
     @property
     def is_loopback(self) -> bool:
@@ -37,7 +37,7 @@ class HttpConfig(BaseModel, extra="forbid", frozen=True):
 
 class Config(WorkflowsConfig, extra="forbid", frozen=True):
     http: HttpConfig = HttpConfig()
-    state_dir: Path = Field(Path("state"), validate_default=True)
+    state_dir: Path = Field(default=Path("state"), validate_default=True)
     models: list[ModelConfig] = Field(default_factory=lambda: [default_model()], min_length=1)
     pool: PoolConfig = PoolConfig()
     tenants: dict[str, TenantConfig] = Field(default_factory=dict)

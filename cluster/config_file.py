@@ -126,7 +126,7 @@ def _describe(problem: ErrorDetails) -> str:
 def _fields_at(location: Location) -> list[str]:
     models: list[type[BaseModel]] = [Config]
     for step in location:  # Steps that name no field are list indices, or names that the user chose.
-        if fields := [model.model_fields[step] for model in models if step in model.model_fields]:  # type: ignore[index]
+        if fields := [model.model_fields[step] for model in models if step in model.model_fields]:
             models = [model for field in fields for model in _models_in(field.annotation)]
     return [name for model in models for name in model.model_fields]
 

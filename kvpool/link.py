@@ -65,6 +65,11 @@ class Link:
         self._watcher = threading.Thread(target=self._watch, name="memplane-link", daemon=True)
         self._watcher.start()
 
+    @property
+    def epoch(self) -> str | None:
+        """Of the shard whose slabs are mapped."""
+        return self._greeting.epoch if self._greeting else None
+
     @contextmanager
     def use(self) -> Iterator[Callable[[Grant], Grant]]:
         """Keep `slabs` mapped. Yields a check that a grant speaks of those slabs, and not of a later shard's."""
@@ -89,7 +94,7 @@ class Link:
         self._forget_shard()
 
     def _same_epoch(self, grant: Grant) -> Grant:
-        if self._greeting is None or grant.epoch != self._greeting.epoch:
+        if grant.epoch != self.epoch:
             raise ShardError("the shard was replaced")
         return grant
 

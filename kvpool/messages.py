@@ -14,7 +14,9 @@ class Ticket(NamedTuple):
 
 
 class Found(NamedTuple):
-    num_chunks: int
+    epoch: str
+    slots: list[Slot]
+    """Where the chunks lie at this moment. Nothing keeps them there."""
     more_coming: bool
     """The next chunk is being written at this moment."""
 

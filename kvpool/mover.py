@@ -28,11 +28,11 @@ class Copier(Device, Protocol):
     def store(self, slab: Buffer, offsets: Sequence[int], block_ids: Sequence[int], after: object) -> None: ...
 
 
-def count_chunks(link: Link, keys: Sequence[Key]) -> int | None:
-    """How many of `keys`, from the first, the pool holds. None if the shard is away."""
+def find_chunks(link: Link, keys: Sequence[Key]) -> Found | None:
+    """Those of `keys`, from the first, that the pool holds. None if the shard is away."""
     try:
         with link.use():
-            return _after_other_writers(lambda: link.shard.lookup(keys)).num_chunks
+            return _after_other_writers(lambda: link.shard.lookup(keys))
     except ShardError:
         return None
 
@@ -43,7 +43,7 @@ class Mover:
         self._shard, self._copier, self._blocks_per_chunk = shard, copier, blocks_per_chunk
         self._process = Process.current()
 
-    def load(self, keys: Sequence[Key], block_ids: Sequence[int | None], after: object = None) -> int:
+    def load(self, keys: Sequence[Key], found: Found, block_ids: Sequence[int | None], after: object = None) -> int:
         """Fill the blocks of each chunk, bar those given as None. Returns how many chunks, from the first, are sound.
 
         The blocks of the other chunks may hold anything.
@@ -51,10 +51,11 @@ class Mover:
         ticket = Ticket(self._process, next(_serials))
         try:
             with self.link.use() as same_epoch:
+                # Chunks nearly always lie where the lookup saw them, and a call costs as much as copying 30 MB.
+                if found.epoch == self.link.epoch and self._read(found.slots, block_ids, after) == len(keys):
+                    return len(keys)
                 try:
-                    slots = same_epoch(self._shard.lease(ticket, keys)).slots
-                    self._copy(self._copier.load, slots, block_ids, after)
-                    return sum(1 for _ in itertools.takewhile(self._is_unchanged, slots))
+                    return self._read(same_epoch(self._shard.lease(ticket, keys)).slots, block_ids, after)
                 finally:
                     self._shard.release(ticket)
         except ShardError:
@@ -76,6 +77,11 @@ class Mover:
                     self._shard.finish_write(ticket, written)
         except ShardError:
             pass  # A lost store is a later miss, and the link has logged the cause.
+
+    def _read(self, slots: Sequence[Slot], block_ids: Sequence[int | None], after: object) -> int:
+        slots = list(itertools.takewhile(self._is_unchanged, slots))
+        self._copy(self._copier.load, slots, block_ids, after)
+        return sum(1 for _ in itertools.takewhile(self._is_unchanged, slots))
 
     def _copy(self, copy: _Copy, slots: Sequence[Slot], block_ids: Sequence[int | None], after: object) -> None:
         block_bytes = self._copier.block_bytes

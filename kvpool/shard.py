@@ -48,7 +48,8 @@ class Shard:
         """How many of `keys`, from the first, can be read. That counts as a use of them."""
         held = self._published_prefix(keys, now_s)
         following = self._chunks.get(keys[len(held)]) if len(held) < len(keys) else None
-        return Found(len(held), following is not None and now_s - following.used_s < STALLED_WRITE_S)
+        more_coming = following is not None and now_s - following.used_s < STALLED_WRITE_S
+        return Found(self.epoch, [chunk.slot for chunk in held], more_coming)
 
     def lease(self, ticket: Ticket, keys: Sequence[Key], *, now_s: float) -> Grant:
         """Keep the readable prefix of `keys` in place until `release`, or for LEASE_S."""
@@ -71,10 +72,10 @@ class Shard:
         """
         path = [parent, *keys] if parent else keys
         found = self.lookup(path, now_s=now_s)
-        first = found.num_chunks - (len(path) - len(keys))
+        first = len(found.slots) - (len(path) - len(keys))
         if first < 0:
             return Grant(self.epoch, 0, [], found.more_coming)
-        previous = self._chunks[path[found.num_chunks - 1]] if found.num_chunks else None
+        previous = self._chunks[path[len(found.slots) - 1]] if found.slots else None
         reserved: list[_Chunk] = []
         for key in keys[first:]:
             if key in self._chunks or not (previous := self._add(key, previous, slot_bytes(chunk_bytes), now_s)):

@@ -10,11 +10,13 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 
 from memplane.kvpool.keys import Key
+from memplane.kvpool.messages import Found
 
 
 class Load(NamedTuple):
     request_id: str
     keys: list[Key]
+    found: Found
     block_ids: list[int | None]
     """The blocks of those chunks. None stands for one that the engine already has."""
 

@@ -14,7 +14,8 @@ from memplane.engine.connector.jobs import Jobs, Load, Store
 from memplane.engine.reuse import MissCause
 from memplane.kvpool.keys import KeyChain, Media
 from memplane.kvpool.link import Link
-from memplane.kvpool.mover import count_chunks
+from memplane.kvpool.messages import Found
+from memplane.kvpool.mover import find_chunks
 
 STALE_LOOKUP_S = 1.0
 LOOKUP_THREADS = 4  # One that waits for another engine's store should not hold up the rest.
@@ -24,7 +25,7 @@ LOOKUP_THREADS = 4  # One that waits for another engine's store should not hold 
 class _Pooled:
     request: Request
     chain: KeyChain
-    lookup: Future[int | None] | None = None
+    lookup: Future[Found | None] | None = None
     arrival_s: float | None = None
     """When the request came, until the scheduler first considers it."""
     load_span: range = range(0)
@@ -72,7 +73,8 @@ class SchedulerHalf:
         assert pooled.lookup
         if not pooled.lookup.done():
             return None
-        pooled.load_span = range(num_engine_tokens, (pooled.lookup.result() or 0) * self._format.chunk_tokens)
+        found = pooled.lookup.result()
+        pooled.load_span = range(num_engine_tokens, len(found.slots if found else ()) * self._format.chunk_tokens)
         return len(pooled.load_span)
 
     def load(self, request: Request, block_ids: list[int]) -> None:
@@ -82,8 +84,11 @@ class SchedulerHalf:
         first_block, end_block = pooled.load_span.start // size.block_tokens, pooled.load_span.stop // size.block_tokens
         first_chunk, num_present = divmod(first_block, size.blocks_per_chunk)
         keys = pooled.chain.keys[first_chunk : end_block // size.blocks_per_chunk]
+        found = pooled.lookup.result() if pooled.lookup else None
+        assert found
+        targets = [*[None] * num_present, *block_ids[first_block:end_block]]
         self._jobs.loads.append(
-            Load(request.request_id, keys, [*[None] * num_present, *block_ids[first_block:end_block]])
+            Load(request.request_id, keys, found._replace(slots=found.slots[first_chunk:]), targets)
         )
 
     def miss_cause(self, request: Request) -> MissCause:
@@ -131,7 +136,7 @@ class SchedulerHalf:
     def _look_up(self, pooled: _Pooled) -> None:
         pooled.chain.extend(pooled.request.all_token_ids)
         keys = pooled.chain.keys[: self._reusable_chunks(pooled.request)]
-        pooled.lookup = self._lookups.submit(count_chunks, self._link, keys) if keys else None
+        pooled.lookup = self._lookups.submit(find_chunks, self._link, keys) if keys else None
 
     def _store(self, pooled: _Pooled, num_tokens: int, block_ids: list[int]) -> None:
         """Offer every chunk from the prompt's start, hit or not: the shard takes those that it lacks."""

@@ -30,7 +30,8 @@ class WorkerHalf:
             return
         after = self._copier.fence()
         for load in jobs.loads:
-            self._loads.append((load, self._loader.submit(self._mover.load, load.keys, load.block_ids, after)))
+            loading = self._loader.submit(self._mover.load, load.keys, load.found, load.block_ids, after)
+            self._loads.append((load, loading))
         for serial, parent, keys, block_ids in jobs.stores:
             self._stores.append((serial, self._storer.submit(self._mover.store, parent, keys, block_ids, after)))
 

@@ -30,7 +30,7 @@ _ACTIVATIONS = {
 
 
 def prepack_moe_weight(weight: Tensor, packed: Tensor, isa: str) -> None:
-    packed.set_(weight)  # Our experts read the checkpoint's own layout, so share it.
+    packed.set_(weight)  # type: ignore[call-overload]  # Our experts read the checkpoint's own layout, so share it.
 
 
 def cpu_fused_moe(

@@ -14,7 +14,7 @@ _TYPICAL_ROWS = 32
 def use_onednn(model: torch.nn.Module) -> None:
     """Set the `cpu_linear` that vLLM calls for each layer. A packed weight replaces its original, which is emptied."""
     for layer in model.modules():
-        if not hasattr(layer, "cpu_linear") or not _supported(layer.weight):
+        if not hasattr(layer, "cpu_linear") or not _supported(layer.get_parameter("weight")):
             continue
         if isinstance(layer, ParallelLMHead):
             layer.cpu_linear = _vocabulary_product

@@ -34,7 +34,7 @@ def store(shard, keys, now_s=0, **options):
 
 
 def held(shard, keys, now_s=0):
-    return shard.lookup(keys, now_s=now_s).num_chunks
+    return len(shard.lookup(keys, now_s=now_s).slots)
 
 
 def test_a_chunk_is_seen_only_once_published_and_is_written_once(shard):

@@ -132,38 +132,46 @@ def test_with_the_cache_off_nothing_is_left_anywhere(engine):
     assert not any(block.block_hash for block in engine.blocks.blocks)
 
 
-@pytest.mark.parametrize(("fault", "num_loaded"), [("stops", 0), ("restarts", 0), ("loses a chunk", 128)])
+@pytest.mark.parametrize(("fault", "num_loaded"), [("stops", 0), ("restarts", 0), ("loses a chunk", 128), (None, 192)])
 def test_a_fault_between_lookup_and_load_costs_only_time(engine, fault, num_loaded, monkeypatch):
     prompt = new_tokens(200)
     expected, _ = engine.run(prompt)
     engine.forget()
-    shard, lease, attempts = engine.shard, engine.shard.lease, []
+    shard, lookup, lease, attempts = engine.shard, engine.shard.lookup, engine.shard.lease, []
+
+    def lookup_that_goes_stale(keys):
+        found = lookup(keys)
+        return found._replace(slots=[slot._replace(generation=-1) for slot in found.slots])
 
     def faulty_lease(ticket, keys):
         attempts.append(keys)
         shard.is_down = fault == "stops"
         if fault == "restarts":
             shard.restart()
-        return lease(ticket, keys[:-1])
+        return lease(ticket, keys[:-1] if fault else keys)
 
+    monkeypatch.setattr(shard, "lookup", lookup_that_goes_stale)
     monkeypatch.setattr(shard, "lease", faulty_lease)
     assert engine.run(prompt) == (expected, num_loaded)
     assert len(attempts) == 1
 
 
 def test_a_slot_given_away_during_a_load_is_noticed(engine, monkeypatch):
+    from memplane.kernels.block_copy import HostBlockCopier
+
     prompt = new_tokens(200)
     expected, _ = engine.run(prompt)
     engine.forget()
-    lease = engine.shard.lease
+    load, stolen = HostBlockCopier.load, []
 
-    def lease_that_expires(ticket, keys):
-        grant, slab = lease(ticket, keys), engine.shard.shard._slabs[0]
-        slab.set_generation(grant.slots[1].offset, 0)
-        slab.data[grant.slots[1].offset :][: 2 * BLOCK_BYTES] = 255  # NaN.
-        return grant
+    def load_while_a_slot_is_given_away(copier, data, offsets, *rest):
+        if not stolen:
+            stolen.append(offsets[2])  # The second chunk's.
+            engine.shard.shard._slabs[0].set_generation(stolen[0], 0)
+            data[stolen[0] :][: 2 * BLOCK_BYTES] = 255  # NaN.
+        load(copier, data, offsets, *rest)
 
-    monkeypatch.setattr(engine.shard, "lease", lease_that_expires)
+    monkeypatch.setattr(HostBlockCopier, "load", load_while_a_slot_is_given_away)
     assert engine.run(prompt) == (expected, CHUNK_TOKENS)
     for _ in range(3):  # Nor does the garbage reach whoever has those blocks next.
         other = new_tokens(450)
