@@ -21,7 +21,7 @@ check: .venv/installed build/typecheck/memplane
 	$(BIN)/ruff format --check .
 	$(BIN)/ruff check .
 	$(BIN)/mypy
-	cd build/typecheck && ../../$(BIN)/lint-imports --config ../../pyproject.toml
+	cd build/typecheck && ../../$(BIN)/lint-imports ../../pyproject.toml
 
 lock: $(BIN)/uv
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate --extra dev \
@@ -49,5 +49,4 @@ $(BIN)/uv:
 # mypy and import-linter need the folders under their installed names.
 build/typecheck/memplane:
 	mkdir -p $@
-	touch $@/__init__.py
 	for folder in $(FOLDERS); do ln -s ../../../$$folder $@/$$folder; done
