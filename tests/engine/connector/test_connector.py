@@ -210,7 +210,9 @@ def test_hits_in_the_engine_alone_take_no_lease(engine):
     assert not leases
 
 
-def test_a_request_preempted_during_its_own_store_publishes_only_sound_chunks(engine):
+def test_a_request_preempted_during_its_own_store_publishes_only_sound_chunks(engine, monkeypatch):
+    # Left to itself, the scheduler would wait for the store.
+    monkeypatch.setattr(engine.scheduler.connector, "has_pending_block_frees", lambda: False)
     prompts = [new_tokens(130) for _ in range(3)]
     expected = [engine.run(prompt, max_tokens=170, cache="off")[0] for prompt in prompts]
     may_store = threading.Event()
