@@ -1,6 +1,6 @@
 """The workflow worker: the actor through which the ingress reaches the workflow service."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from functools import cached_property, wraps
 from pathlib import Path
 from typing import Any
@@ -35,10 +35,10 @@ class WorkflowWorker:
         # On first use, since after a restart Ray runs only the constructor.
         return WorkflowService(self._config, self._state_dir, self._default_model, self._chat)
 
-    async def start(self) -> str | None:
+    async def start(self, tenants: Collection[str] = ()) -> str | None:
         """Open the state, start the tool servers and check the templates. Returns the problem, if there is one."""
         try:
-            return await first_problem(self._config, self._service.toolbox)
+            return await first_problem(self._config, self._service.toolbox, tenants)
         except Refusal as refusal:
             return refusal.message
 

@@ -44,10 +44,13 @@ class Pipeline:
         plan = await self._plan()
         for tool in plan.get("read", []):
             await self._execute(await self._draft(tool, f"Give the arguments for {tool}."))
+        done: list[Call] = []
         for tool in plan.get("act", []):
             call = await self._draft(tool, f"Give the arguments for {tool}, using what you read. {quoted(task)}")
-            await self._validate(call)
-            await self._execute(call)
+            if call not in done:  # Small models pad their plans, and would pay one bill four times.
+                await self._validate(call)
+                await self._execute(call)
+                done.append(call)
         answer = await self.conversation.ask("executor", "Report the outcome in one sentence.", {"report": _text(400)})
         return answer["report"]
 

@@ -2,8 +2,9 @@
 
 import asyncio
 import difflib
+import itertools
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 import cedarpy
 
@@ -11,7 +12,7 @@ from memplane.agents.config import WorkflowsConfig
 from memplane.agents.tools import Tool, Toolbox, ToolUnavailable
 
 
-async def first_problem(config: WorkflowsConfig, toolbox: Toolbox) -> str | None:
+async def first_problem(config: WorkflowsConfig, toolbox: Toolbox, tenants: Collection[str]) -> str | None:
     listings = await asyncio.gather(*(server.tools() for server in toolbox.servers.values()), return_exceptions=True)
     tools: dict[str, Tool] = {}
     for server, listing in zip(toolbox.servers, listings, strict=True):
@@ -20,7 +21,7 @@ async def first_problem(config: WorkflowsConfig, toolbox: Toolbox) -> str | None
         if isinstance(listing, BaseException):
             raise listing
         tools |= {f"{server}.{name}": tool for name, tool in listing.items()}
-    return next(_problems(config, tools), None)
+    return next(itertools.chain(_problems(config, tools), _misspellings(config, tools, tenants)), None)
 
 
 def _problems(config: WorkflowsConfig, tools: Mapping[str, Tool]) -> Iterator[str]:
@@ -47,13 +48,16 @@ def _problems(config: WorkflowsConfig, tools: Mapping[str, Tool]) -> Iterator[st
             for argument in schema.get("required", []):
                 if argument not in rule.arguments:
                     yield f"{where} leaves out '{argument}', which the tool requires. Add it under `arguments`."
-    # A `forbid` of a misspelt tool would forbid nothing.
-    for tool in _policy_actions(config.policy_text):
-        if tool.partition(".")[0] in config.tools and tool not in tools:
-            yield unknown("The policy", tool)
 
 
-def _policy_actions(policy: str) -> list[str]:
+def _misspellings(config: WorkflowsConfig, tools: Collection[str], tenants: Collection[str]) -> Iterator[str]:
+    """A `forbid` of a misspelt name forbids nothing. A name like no other may be meant for another cluster."""
+    known = {"Action": tools, "Template": config.templates, "Tenant": tenants}
     objects: list[dict[str, str]] = []
-    json.loads(cedarpy.policies_to_json_str(policy), object_hook=objects.append)
-    return [found["id"] for found in objects if found.get("type") == "Action" and "id" in found]
+    json.loads(cedarpy.policies_to_json_str(config.policy_text), object_hook=objects.append)
+    for kind, name in ((found.get("type"), found["id"]) for found in objects if isinstance(found.get("id"), str)):
+        if kind in known and name not in known[kind]:
+            on_known_server = kind == "Action" and name.partition(".")[0] in config.tools
+            near = [each for each in known[kind] if name.lower() in (each.lower(), each.partition(".")[2])]
+            if near := near or difflib.get_close_matches(name, known[kind], 1, 0 if on_known_server else 0.8):
+                yield f'The policy names {kind}::"{name}", which does not exist. Did you mean {near[0]}?'

@@ -1,6 +1,7 @@
 """JSON Schema as templates use it: a keyword is enforced or refused, never ignored."""
 
 import difflib
+import json
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 from jsonschema import Draft202012Validator, SchemaError, ValidationError, validators
 from jsonschema.exceptions import best_match
 from referencing import Registry
+from referencing.exceptions import Unresolvable
 from referencing.jsonschema import DRAFT202012
 
 Schema = dict[str, Any]
@@ -19,10 +21,17 @@ _FORMATS = Draft202012Validator.FORMAT_CHECKER
 _ESCAPE_CLASS_OR_END = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]|\$")
 
 
-def _pattern(validator: Any, pattern: str, value: Any, schema: Schema) -> Iterator[ValidationError]:
+def _compile(pattern: str) -> re.Pattern[str]:
     # As the standard has it. Left to Python, `$` admits a trailing newline and `\d` the digits of any script.
     exact = _ESCAPE_CLASS_OR_END.sub(lambda part: r"\Z" if part[0] == "$" else part[0], pattern)
-    if isinstance(value, str) and not re.search(exact, value, re.ASCII):
+    try:
+        return re.compile(exact, re.ASCII)
+    except (re.error, ValueError) as error:
+        raise re.error(f"the pattern {pattern!r} cannot be checked ({error})") from None
+
+
+def _pattern(validator: Any, pattern: str, value: Any, schema: Schema) -> Iterator[ValidationError]:
+    if isinstance(value, str) and not _compile(pattern).search(value):
         yield ValidationError(f"{value!r} does not match {pattern!r}")
 
 
@@ -33,7 +42,10 @@ def check_schema(schema: Schema) -> Schema:
     """Return the operator's schema, or raise ValueError if some part of it would not be enforced."""
     _check_keywords(schema)
     try:
+        json.dumps(schema, allow_nan=False)
         Draft202012Validator.check_schema(schema)
+    except (TypeError, ValueError):
+        raise ValueError("A schema holds a date, NaN or another value that JSON lacks. Put it in quotes.") from None
     except SchemaError as error:
         raise ValueError(f"Not a valid JSON Schema at {error.json_path}: {error.message}. Correct it.") from None
     parts: list[Any] = [schema]
@@ -42,6 +54,10 @@ def check_schema(schema: Schema) -> Schema:
             _check_keywords(part)
             if "format" in part and part["format"] not in _FORMATS.checkers:
                 raise ValueError(f"The format '{part['format']}' cannot be checked. Use a pattern instead.")
+            try:
+                _compile(part.get("pattern", ""))
+            except re.error as error:
+                raise ValueError(f"In a schema, {error}. Write it another way.") from None
             parts += DRAFT202012.subresources_of(part)
     return schema
 
@@ -57,7 +73,10 @@ def _check_keywords(schema: Schema) -> None:
 def violation(schema: Schema, value: Any) -> str | None:
     """How the value breaks the schema, or None if it fits."""
     # With an empty registry, a `$ref` in a tool's schema is never fetched from the network.
-    error = best_match(_Validator(schema, format_checker=_FORMATS, registry=Registry()).iter_errors(value))
+    try:
+        error = best_match(_Validator(schema, format_checker=_FORMATS, registry=Registry()).iter_errors(value))
+    except (re.error, Unresolvable) as problem:  # Only in a tool's own schema, which `check_schema` has not seen.
+        return str(problem)[:200]
     if error is None:
         return None
     message = error.message if len(error.message) <= 200 else f"{error.message[:60]} ... {error.message[-120:]}"

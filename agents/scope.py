@@ -1,5 +1,6 @@
 """A workflow's authority: the operator's template, filled with the caller's parameters."""
 
+import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -63,10 +64,18 @@ class Scope:
 
 
 def _found(source: Source, results: Results) -> list[Any]:
-    values = results(source.tool)
+    values = list(map(_structured, results(source.tool)))
     for step in source.path.replace("[*]", ".*").split(".")[1:]:
         if step == "*":
             values = [item for value in values if isinstance(value, list) for item in value]
         else:
             values = [value[step] for value in values if isinstance(value, dict) and step in value]
     return [value for value in values if value is not None]
+
+
+def _structured(result: Any) -> Any:
+    """Many servers send their JSON as text."""
+    try:
+        return json.loads(result) if isinstance(result, str) and result.startswith(("{", "[")) else result
+    except (ValueError, RecursionError):
+        return result

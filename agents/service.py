@@ -39,7 +39,7 @@ class WorkflowService:
         self._runs: dict[Owner, asyncio.Task[None]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._pipeline_slots = asyncio.Semaphore(MAX_PIPELINES)
-        self._closing = False
+        self._closing = self._closed = False
         with ExitStack() as resources:
             try:
                 state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -108,6 +108,8 @@ class WorkflowService:
         with suppress(TimeoutError):
             async with asyncio.timeout(wait_s):
                 while not (page := self.ledger.events(owner, after)).events and not page.ended:
+                    if self._closed:  # Or this stream would hold up the drain.
+                        self._refuse_if_closing()
                     await self._next_change(owner)
         return page
 
@@ -119,6 +121,9 @@ class WorkflowService:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
         self.ledger.fail_interrupted("The cluster stopped")
+        self._closed = True
+        for owner in list(self._changed):
+            self._wake(owner)
         await self.toolbox.close()
         self._resources.close()
 

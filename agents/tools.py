@@ -3,6 +3,7 @@
 import asyncio
 import json
 import sys
+import time
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +21,7 @@ from memplane.agents.workflow import Call
 CONNECT_TIMEOUT_S = 60
 MAX_RESULT_BYTES = 256 * 1024
 MAX_TOOL_PAGES = 100
+RESTART_SILENT_SERVER_S = 600
 
 
 class ToolUnavailable(Exception):
@@ -46,12 +48,18 @@ class ToolServer:
         self._holder: asyncio.Task[None] | None = None
         self._release = asyncio.Event()
         self._connecting = asyncio.Lock()
+        self._silent_since_s: float | None = None
 
     async def tools(self) -> dict[str, Tool]:
         """Asks the server each time, which shows a dead connection before a call is spent on it."""
         if stale := self._client:
             try:
                 return await self._list(stale)
+            except TimeoutError:
+                # It may be busy with another's call, which a restart would cut in half.
+                self._silent_since_s = self._silent_since_s or time.monotonic()
+                if time.monotonic() - self._silent_since_s < RESTART_SILENT_SERVER_S:
+                    raise ToolUnavailable(f"The tool server '{self._name}' is busy, and does not answer.") from None
             except Exception:  # noqa: BLE001 - Whatever the transport raised, the cure is a new connection.
                 pass
         try:
@@ -125,6 +133,7 @@ class ToolServer:
                 tools |= {tool.name: Tool(tool.description or "", tool.input_schema) for tool in page.tools}
                 if not (cursor := page.next_cursor):
                     break
+        self._silent_since_s = None
         return tools
 
     def _explain(self, error: BaseException) -> str:

@@ -1,5 +1,6 @@
 """The HTTP calls of client commands."""
 
+import json
 import os
 from typing import Any, Self
 
@@ -12,6 +13,8 @@ DEFAULT_URL = "http://127.0.0.1:8000"
 
 class Api:
     def __init__(self, url: str, key: str | None = None) -> None:
+        if key and not key.isprintable():
+            raise CommandError("MEMPLANE_API_KEY holds a line break or a control character. Set it again.")
         self._url = url.rstrip("/")
         self._client = httpx.Client(
             headers={b"authorization": f"Bearer {key}".encode()} if key else {},
@@ -26,8 +29,10 @@ class Api:
     def call(self, path: str, body: object = None) -> Any:
         """POST `body`, or GET without one."""
         method = "GET" if body is None else "POST"
+        # Whatever is not plain JSON is left for the server to name.
+        content, headers = None if body is None else json.dumps(body), {"content-type": "application/json"}
         try:
-            reply = self._client.request(method, self._url + path, json=body)
+            reply = self._client.request(method, self._url + path, content=content, headers=headers)
             value = reply.json()
             if reply.is_error:
                 hint = " Set MEMPLANE_API_KEY." if reply.status_code == 401 else ""

@@ -29,8 +29,16 @@ def parse_parameters(words: list[str]) -> dict[str, Any]:
 
 
 def follow(api: Api, submission: dict[str, Any]) -> None:
-    """Print each step and action as it is settled, and then the result."""
+    """Print each step and action as it is settled, and then the result. Ctrl-C cancels the workflow."""
     workflow = api.call("/v1/workflows", submission)
+    try:
+        _show(api, workflow)
+    except KeyboardInterrupt:
+        status = api.call(f"/v1/workflows/{workflow['id']}/cancel", {})["status"]
+        raise CommandError(f"Interrupted. Workflow {workflow['id']} is {status}; calls already sent stand.") from None
+
+
+def _show(api: Api, workflow: dict[str, Any]) -> None:
     shown: set[str] = set()
     while True:
         lines = {f"step {index}": _step_line(step) for index, step in enumerate(workflow["steps"])}

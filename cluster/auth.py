@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Literal, get_args
 
-from pydantic import BaseModel, Field, SecretStr
+from pydantic import BaseModel, BeforeValidator, Field, SecretStr
 from starlette.datastructures import Headers
 
 from memplane.cluster.errors import ApiError
@@ -14,9 +14,13 @@ Role = Literal["use", "curate", "approve", "admin"]
 OPEN_TENANT = "default"
 
 
+def _trimmed(secret: object) -> object:
+    return secret.strip() if isinstance(secret, str) else secret  # No header could carry the spaces.
+
+
 class KeyConfig(BaseModel, extra="forbid", frozen=True):
     name: str = Field(min_length=1)
-    secret: Annotated[SecretStr, Field(min_length=1)]
+    secret: Annotated[SecretStr, Field(min_length=1), BeforeValidator(_trimmed)]
     roles: frozenset[Role] = frozenset({"use"})
 
 

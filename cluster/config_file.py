@@ -38,7 +38,7 @@ def load_config(path: Path | None) -> Config:
         raise ConfigError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except RecursionError:
         raise ConfigError(f"{path}: it nests deeper than {MAX_DEPTH} levels. Flatten it.") from None
-    except (ConfigError, ValueError) as error:
+    except (ConfigError, ValueError, RuntimeError) as error:  # The last is from a path such as ~nobody.
         raise ConfigError(f"{path}: {error}") from None
 
 

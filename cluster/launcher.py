@@ -19,6 +19,7 @@ from memplane.actors.shard import NAMESPACE, all_shards, ensure_shard
 from memplane.actors.start_errors import find_reason
 from memplane.cluster import preflight
 from memplane.cluster.application import APP_NAME, DRAIN_S, WORKER_NAME, build_application
+from memplane.cluster.auth import OPEN_TENANT
 from memplane.cluster.config import Config, ConfigError
 from memplane.cluster.ray_environment import EVERY_ACTOR, private_home
 from memplane.engine.config import count_gpus
@@ -53,10 +54,7 @@ def running_cluster(config: Config, progress: Progress, *, address: str | None =
         if address is None:
             _open_shard(config)
         _deploy(config, progress)
-        worker = serve.get_deployment_handle(WORKER_NAME, APP_NAME)
-        stack.callback(_drain, worker, progress)
-        if problem := worker.start.remote().result():
-            raise ConfigError(problem)
+        stack.callback(_drain, serve.get_deployment_handle(WORKER_NAME, APP_NAME), progress)
         _warn_of_unpooled_models(config, progress)
         yield
 
@@ -142,8 +140,14 @@ def _deploy(config: Config, progress: Progress) -> None:
     serve.run_many([target], wait_for_ingress_deployment_creation=False, wait_for_applications_running=False)
     started_s, reported_s = time.monotonic(), 0.0
     logs = (config.state_dir / "logs").resolve()
-    while (status := serve.status().applications[APP_NAME]).status != "RUNNING":
+    tools_checked = False
+    while (status := serve.status().applications[APP_NAME]).status != "RUNNING" or not tools_checked:
         parts = status.deployments
+        if not tools_checked and WORKER_NAME in parts and parts[WORKER_NAME].status == "HEALTHY":
+            tools_checked = True  # While the engines start, so that a typo is told in seconds.
+            worker = serve.get_deployment_handle(WORKER_NAME, APP_NAME)
+            if problem := worker.start.remote(list(config.tenants) or [OPEN_TENANT]).result():
+                raise ConfigError(problem)
         if status.status in ("DEPLOY_FAILED", "UNHEALTHY"):
             failures = [part.message for part in parts.values() if part.status in ("DEPLOY_FAILED", "UNHEALTHY")]
             raise ConfigError(f"{find_reason(next(iter(failures), status.message))} Logs: {logs}")

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pydantic import BaseModel
 
 from memplane.cluster.request_fields import Options
+from memplane.engine.generation import Refusal
 from memplane.engine.reuse import Miss, Report, Reused
 
 
@@ -28,6 +29,7 @@ class ModelCall:
     options: Options
     reports: list[tuple[str, Report]] = field(default_factory=list)
     """One for each prompt, with the replica that served it."""
+    refusal: Refusal | None = None
 
     def salt(self, callers_salt: str | None) -> str:
         """The only handle on vLLM's own prefix cache, and the root of the pool's keys."""

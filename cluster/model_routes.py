@@ -75,9 +75,13 @@ class _Forwarder:
         inner = {key: value for key, value in scope.items() if key in _ASGI_KEYS}
         MutableHeaders(scope=inner)["content-length"] = str(len(content))
         CURRENT_CALL.set(call)
-        await app(
-            inner, replay(content, receive), Annotator(send, call, self._path, usage_chunk_wanted=usage_chunk_wanted)
-        )
+        annotator = Annotator(send, call, self._path, usage_chunk_wanted=usage_chunk_wanted)
+        try:
+            await app(inner, replay(content, receive), annotator)
+        except Exception:
+            if not (call.refusal and annotator.is_streaming):
+                raise
+            await annotator.end_with(call.refusal)  # vLLM's /v1/responses would just drop the connection.
 
 
 _ASGI_KEYS = {"type", "asgi", "http_version", "method", "scheme", "path", "query_string", "headers", "client", "server"}

@@ -1,5 +1,6 @@
 """Checks that a cluster on this machine can start, made before anything slow."""
 
+import fcntl
 import os
 import shutil
 import socket
@@ -40,6 +41,10 @@ def check_state_dir(folder: Path) -> None:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         if not os.access(folder, os.W_OK):
             raise PermissionError(0, "Permission denied")
+        with (folder / "workflows.lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise ConfigError(f"Another memplane uses {folder}. Stop it, or set another state_dir.") from None
     except OSError as error:
         raise ConfigError(f"Cannot write to {folder} ({error.strerror}). Set state_dir to a writable folder.") from None
 

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator
+from contextlib import aclosing
 from dataclasses import replace
 from typing import Any
 
@@ -9,7 +10,7 @@ from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
-from memplane.cluster.model_call import CURRENT_CALL
+from memplane.cluster.model_call import CURRENT_CALL, ModelCall
 from memplane.engine.generation import Accepted, Generation, Refusal, Tokens
 
 ACCEPT_DEADLINE_S = 120.0  # Long enough for a dead engine to be replaced.
@@ -23,6 +24,13 @@ class ReplicaSet:
     async def generate(self, generation: Generation) -> AsyncGenerator[Tokens | Refusal, None]:
         """Run one prompt of the current call on a replica. Closing the generator aborts it there."""
         call = CURRENT_CALL.get()
+        async with aclosing(self._messages(call, generation)) as messages:
+            async for message in messages:
+                if isinstance(message, Refusal):
+                    call.refusal = message
+                yield message
+
+    async def _messages(self, call: ModelCall, generation: Generation) -> AsyncGenerator[Tokens | Refusal, None]:
         prompt = {**generation.prompt, "cache_salt": call.salt(generation.prompt.get("cache_salt"))}
         generation = replace(generation, prompt=prompt, use_cache=call.options.cache == "on")
         stream = self._streaming.remote(generation, replica=call.options.replica)

@@ -8,6 +8,7 @@ from starlette.types import Message, Send
 
 from memplane.cluster.errors import ApiError
 from memplane.cluster.model_call import ModelCall
+from memplane.engine.generation import Refusal
 
 # Inside a JSON string every quote is escaped, and so is a line break, so a model's text can match none of these.
 _FINISHED_CHOICE, _USAGE_CHUNK = b'"finish_reason":"', b'"choices":[]'
@@ -26,12 +27,19 @@ class Annotator:
         self._send, self._call, self._path, self._usage_chunk_wanted = send, call, path, usage_chunk_wanted
         self._start: Message | None = None
         self._held = b""
+        self.is_streaming = False
+
+    async def end_with(self, refusal: Refusal) -> None:
+        error = {"code": str(refusal.status), "message": refusal.message, "param": refusal.param}
+        event = b"event: error\ndata: %s\n\n" % _dump({"type": "error", **error, "error": error})
+        await self._send({"type": "http.response.body", "body": event})
 
     async def __call__(self, message: Message) -> None:
         if message["type"] == "http.response.start":
             if MutableHeaders(scope=message).get("content-type", "").startswith("application/json"):
                 self._start = message  # Its length is about to change.
                 return
+            self.is_streaming = True
         elif self._start:
             self._held += message.get("body", b"")
             if message.get("more_body"):
@@ -41,6 +49,7 @@ class Annotator:
             await self._send(self._start)
         else:
             message = {**message, "body": self._event(message.get("body", b""))}
+            self.is_streaming = message.get("more_body", False)
         await self._send(message)
 
     def _whole(self, status: int, body: bytes) -> bytes:

@@ -31,6 +31,8 @@ def with_rule(**rule):
         (with_rule(arguments={"a": {"decimal": 2, "minimum": "0.01"}}), "'decimal' is not a supported"),
         (with_rule(arguments={"a": {"from": {"tool": "shop.list", "path": "$.id"}}}), "does not allow"),
         (with_rule(arguments={"a": {"from": {"tool": "shop.refund", "path": "$..id"}}}), "Use only .name"),
+        (with_rule(arguments={"a": {"pattern": "(?u)a"}}), "cannot be checked"),
+        (with_rule(arguments={"a": {"maximum": float("nan")}}), "JSON lacks"),
         (with_rule(approval=True), "`approval` is not supported"),
         (with_rule(totals={}), "`totals` is not supported"),
         ({"templates": {"t": {"capsules": []}}}, "`capsules` is not supported"),
@@ -60,6 +62,17 @@ def test_a_policy_is_found_beside_the_configuration_and_read_as_windows_saves_it
 @pytest.mark.parametrize(("value", "fits"), [("T-1$", True), ("T-1$\n", False), ("T-\u0661$", False)])
 def test_a_pattern_means_what_the_standard_says(value, fits):
     assert (violation({"pattern": r"^T-\d[$]\$?$"}, value) is None) == fits
+
+
+@pytest.mark.parametrize("schema", [{"pattern": r"\p{L}"}, {"not": {"pattern": r"\p{L}"}}, {"$ref": "urn:absent"}])
+def test_nothing_fits_a_tools_schema_that_cannot_be_checked(schema):
+    assert violation(schema, "a")
+
+
+def test_a_value_is_found_in_json_that_a_tool_sends_as_text():
+    rule = {"tool": "s.t", "arguments": {"a": {"from": {"tool": "s.t", "path": "$.ids[*]"}}}}
+    schemas = Scope(TemplateConfig(allow=[rule]), {}).argument_schemas("s.t", lambda tool: ['{"ids": [7]}', "{"])
+    assert schemas == {"a": {"enum": [7]}}
 
 
 JSON = st.recursive(

@@ -45,6 +45,26 @@ async def test_the_roles_do_the_task_on_one_growing_prompt(shop):
     assert draft["properties"]["order_id"] == {"enum": ["ann-1", "ann-2"]}
 
 
+async def test_a_plan_that_repeats_a_side_effect_has_it_once(shop):
+    model = ScriptedModel(PLAN | {"act": ["shop.refund"] * 2}, *SCRIPT[1:4], REFUND, SCRIPT[4])
+    assert ((await shop.run(shop.worker(model), task="Refund.")).status, shop.effects) == ("succeeded", [REFUND])
+
+
+async def test_a_server_that_is_busy_with_one_call_is_not_restarted_for_another(shop):
+    worker = shop.worker(timeout_s=1)
+    workflow = await shop.run(worker, ("about", {}), ("misbehave", {"how": "freeze"}), LIST)
+    assert statuses(workflow) == ["executed", "in_doubt", "failed"]
+    assert not is_gone(workflow.actions[0].result["pid"])
+
+
+async def test_closing_ends_the_wait_for_an_open_workflows_events(shop):
+    worker = shop.worker()
+    workflow_id = await shop.submit(worker, open=True)
+    following = asyncio.create_task(worker.events("acme", workflow_id, 1000, 600))
+    await worker.close(1)
+    assert (await asyncio.wait_for(following, 60)).status == 503
+
+
 async def test_every_way_a_model_goes_wrong_ends_in_a_clear_failure_and_no_effect(shop):
     model = ScriptedModel()
     worker = shop.worker(model, policy='permit(principal, action == Action::"shop.list_orders", resource);')
@@ -182,7 +202,9 @@ async def test_a_killed_worker_leaves_its_call_in_doubt_its_open_workflow_usable
         ({"allow": [{"tool": "shop.refnud"}]}, "Did you mean shop.refund?"),
         ({"allow": [{"tool": "shop.refund", "arguments": {"order_id": {}}}]}, "leaves out 'amount'"),
         ({"allow": [{"tool": "shop.about", "arguments": {"colour": {}}}]}, "lists 'colour'"),
-        ({"policy": 'forbid(principal, action == Action::"shop.refnud", resource);'}, "The policy names shop.refnud"),
+        ({"policy": 'forbid(principal, action == Action::"shop.refnud", resource);'}, "mean shop.refund?"),
+        ({"policy": 'forbid(principal, action == Action::"refund", resource);'}, "mean shop.refund?"),
+        ({"policy": 'forbid(principal, action, resource == Template::"refunds");'}, "mean refund?"),
     ],
 )
 async def test_a_mistake_about_tools_is_one_line_at_start(shop, settings, problem):

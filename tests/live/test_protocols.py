@@ -138,3 +138,8 @@ def test_a_disconnect_aborts_the_request_in_the_engine(cluster, stream):
         connection.sendall(f"{head}content-length: {len(json.dumps(body))}\r\n\r\n{json.dumps(body)}".encode())
         until(num_running)
     until(lambda: num_running() == 0, 30)
+
+
+def test_a_streamed_response_that_the_replica_refuses_ends_with_the_reason(cluster):
+    body = {"model": "small", "input": "Hi", "stream": True, "memplane": {"replica": "absent"}}
+    assert "No such replica" in cluster.http.post("/v1/responses", json=body).text.rpartition("event: error")[2]
