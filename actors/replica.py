@@ -29,13 +29,14 @@ class Replica:
         if num_threads:
             os.environ["OMP_NUM_THREADS"] = str(num_threads)
         self._id, self._model = serve.get_replica_context().replica_id.unique_id, model
+        self._node = ray.get_runtime_context().get_node_id()
         self._shard = ensure_shard(pool)
         with explained(model.alias[0]):
             from memplane.engine.host import EngineHost  # Not at the top: the launcher imports this file too.
 
             client = f"{RayShardClient.__module__}:{RayShardClient.__name__}"
             try:
-                self._host = EngineHost(model, client, local_shard_arguments())
+                self._host = EngineHost(model, pool.codec, client, local_shard_arguments())
             except RuntimeError as error:
                 raise ModelError(_last_logged_error() or str(error)) from error
             self._why_not_pooled = await self._host.warm_up()
@@ -46,7 +47,7 @@ class Replica:
         if replica not in (None, self._id):
             yield Refusal(404, "No such replica serves this model. Take an id from /v1/cluster.", "memplane.replica")
             return
-        yield Accepted(self._id)
+        yield Accepted(self._id, self._node)
         async for message in self._host.generate(call):
             yield message
 
@@ -54,7 +55,7 @@ class Replica:
         return {
             "id": self._id,
             "model": self._model.alias[0],
-            "node": ray.get_runtime_context().get_node_id(),
+            "node": self._node,
             "pid": os.getpid(),
             "running": self._host.num_running,
             "why_not_pooled": self._why_not_pooled,

@@ -1,9 +1,12 @@
-"""The shard actor: one on each node that has a replica. It owns that node's slabs."""
+"""The shard actor: one on each node that has a replica. It owns that node's slabs and disks."""
 
+import asyncio
+import functools
+import gc
 import os
-import time
+import uuid
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import ray
 from ray.actor import ActorHandle
@@ -13,13 +16,16 @@ from memplane.actors.object_store import SlabError, create_slab
 from memplane.kvpool.config import PoolConfig
 from memplane.kvpool.keys import Key
 from memplane.kvpool.link import Greeting
-from memplane.kvpool.messages import Found, Grant, Ticket
-from memplane.kvpool.process import Process
-from memplane.kvpool.shard import Shard
-from memplane.kvpool.slab import Slab
+from memplane.kvpool.messages import Found, Grant, Offer, Ticket
+from memplane.kvpool.policy import Turn
+from memplane.kvpool.slab import Buffer
+
+if TYPE_CHECKING:
+    from memplane.kvpool.live_shard import LiveShard
 
 NAMESPACE = "memplane"
 MAX_SLAB_BYTES = 4 << 30
+FLUSH_CALL_DEADLINE_S = 30.0
 
 
 class ShardActor:
@@ -28,60 +34,64 @@ class ShardActor:
     def __init__(self, config: PoolConfig) -> None:
         self._config = config
         self._refs: list[ray.ObjectRef] = []
-        self._slabs: list[Slab] = []
-        self._opened: Shard | None = None
+        self._buffers: list[Buffer] = []
+        self._opened: LiveShard | None = None
 
     def greet(self) -> Greeting:
-        """Allocates the slabs. After a restart this fails until the engines have let go of the old ones."""
+        """Opens the tiers. After a restart this fails until the engines have let go of the old slabs."""
+        from memplane.kvpool.live_shard import LiveShard  # Its callers import this file too, and need no Arrow.
+
         if self._opened is None:
             num_slabs = -(-self._config.dram // MAX_SLAB_BYTES)
-            while len(self._slabs) < num_slabs:
+            while len(self._buffers) < num_slabs:
                 ref, buffer = create_slab(self._config.dram // num_slabs)
                 self._refs.append(ref)
-                self._slabs.append(Slab(buffer))
-            self._opened = Shard(self._slabs)
-        return Greeting(self._opened.epoch, Process.current())
+                self._buffers.append(buffer)
+            self._opened = LiveShard(self._config, self._buffers)
+            gc.freeze()  # Or each full collection would search every chunk that was recovered.
+        return self._opened.greet()
 
     @property
-    def _shard(self) -> Shard:
+    def _shard(self) -> "LiveShard":
         if self._opened is None:
             raise SlabError("The shard is waiting for room in the object store.")
         return self._opened
 
     def slab_refs(self) -> tuple[str, list[ray.ObjectRef]]:
         """Only this node may get these. Another would receive a copy."""
-        return self._shard.epoch, self._refs
+        return self._shard.greet().epoch, self._refs
 
     def lookup(self, keys: Sequence[Key]) -> Found:
-        return self._shard.lookup(keys, now_s=time.monotonic())
+        return self._shard.lookup(keys)
 
     def lease(self, ticket: Ticket, keys: Sequence[Key]) -> Grant:
-        return self._shard.lease(ticket, keys, now_s=time.monotonic())
+        return self._shard.lease(ticket, keys)
+
+    def reserve(self, ticket: Ticket, offer: Offer) -> Grant:
+        return self._shard.reserve(ticket, offer)
 
     def release(self, ticket: Ticket) -> None:
         if self._opened:
             self._opened.release(ticket)
 
-    def reserve(self, ticket: Ticket, parent: Key | None, keys: Sequence[Key], chunk_bytes: int) -> Grant:
-        self._shard.reap(Process.is_alive, now_s=time.monotonic())
-        return self._shard.reserve(ticket, parent, keys, chunk_bytes, now_s=time.monotonic())
-
     def finish_write(self, ticket: Ticket, publish: bool) -> None:
         if self._opened:
-            self._opened.finish_write(ticket, publish=publish)
+            self._opened.finish_write(ticket, publish)
+
+    def end_turn(self, request: str, turn: Turn) -> None:
+        if self._opened:
+            self._opened.end_turn(request, turn)
+
+    def note_tool_call(self, request: str) -> None:
+        if self._opened:
+            self._opened.note_tool_call(request)
+
+    def flush(self, name: str) -> int | None:
+        return self._shard.flush(name)
 
     def describe(self) -> dict[str, Any]:
-        self._shard.reap(Process.is_alive, now_s=time.monotonic())
-        usage = self._shard.usage()
-        dram = {"name": "dram", "bytes": usage.used_bytes, "chunks": usage.num_chunks, "capacity": usage.capacity_bytes}
-        return {
-            "node": ray.get_runtime_context().get_node_id(),
-            "pid": os.getpid(),
-            "transport": "local",
-            "pending_writes": usage.num_pending_writes,
-            "leases": usage.num_leases,
-            "tiers": [dram],
-        }
+        node = ray.get_runtime_context().get_node_id()
+        return {"node": node, "pid": os.getpid(), "transport": "local", **self._shard.describe()}
 
 
 def shard_name(node_id: str) -> str:
@@ -111,3 +121,20 @@ def all_shards() -> list[ActorHandle]:
     actors = ray.util.list_named_actors(all_namespaces=True)
     names = [actor["name"] for actor in actors if actor["namespace"] == NAMESPACE]
     return [ray.get_actor(name, NAMESPACE) for name in names if name.startswith(shard_name(""))]
+
+
+@functools.lru_cache(4096)
+def shard_on(node_id: str) -> ActorHandle:
+    return ray.get_actor(shard_name(node_id), NAMESPACE)
+
+
+async def flush_shards() -> int:
+    """Write every shard's DRAM to its disks. Returns how many chunks found no place. Raises RayError, TimeoutError."""
+
+    async def flush(shard: ActorHandle) -> int:
+        name = uuid.uuid4().hex
+        while (unwritten := await asyncio.wait_for(shard.flush.remote(name), FLUSH_CALL_DEADLINE_S)) is None:
+            await asyncio.sleep(0.05)
+        return unwritten
+
+    return sum(await asyncio.gather(*map(flush, await asyncio.to_thread(all_shards))))

@@ -11,7 +11,8 @@ from memplane.actors.object_store import map_slab
 from memplane.actors.shard import NAMESPACE, shard_name
 from memplane.kvpool.keys import Key
 from memplane.kvpool.link import Greeting, ShardError
-from memplane.kvpool.messages import Found, Grant, Ticket
+from memplane.kvpool.messages import Found, Grant, Offer, Ticket
+from memplane.kvpool.policy import Turn
 from memplane.kvpool.slab import Buffer
 
 CALL_DEADLINE_S = 2.0
@@ -51,11 +52,14 @@ class RayShardClient:
     def release(self, ticket: Ticket) -> None:
         self._actor.release.remote(ticket)
 
-    def reserve(self, ticket: Ticket, parent: Key | None, keys: Sequence[Key], chunk_bytes: int) -> Grant:
-        return _result(self._actor.reserve.remote(ticket, parent, keys, chunk_bytes))
+    def reserve(self, ticket: Ticket, offer: Offer) -> Grant:
+        return _result(self._actor.reserve.remote(ticket, offer))
 
     def finish_write(self, ticket: Ticket, publish: bool) -> None:
         self._actor.finish_write.remote(ticket, publish)
+
+    def end_turn(self, request: str, turn: Turn) -> None:
+        self._actor.end_turn.remote(request, turn)
 
 
 def _result(ref: ray.ObjectRef, deadline_s: float = CALL_DEADLINE_S) -> Any:

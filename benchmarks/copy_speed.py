@@ -11,7 +11,9 @@ import numpy as np
 import torch
 
 from memplane.benchmarks.data import BenchmarkError
+from memplane.kernels.block_codec import CodedBlockCopier
 from memplane.kernels.block_copy import block_copier
+from memplane.kvpool.config import Codec
 from memplane.kvpool.keys import KEY_BYTES
 from memplane.kvpool.link import ShardClient
 from memplane.kvpool.mover import Mover
@@ -31,7 +33,7 @@ QWEN3_8B_AT_32K = Shape(512, (36, 8, 64, 256), torch.bfloat16)
 
 
 class Speeds(NamedTuple):
-    """Medians. The first three are in GB/s."""
+    """Medians. The first three are in GB/s of the engine's blocks."""
 
     load: float
     store: float
@@ -39,11 +41,11 @@ class Speeds(NamedTuple):
     lookup_s: float
 
 
-def measure_copies(shard: ShardClient, shape: Shape, device: str) -> Speeds:
+def measure_copies(shard: ShardClient, shape: Shape, device: str, codec: Codec = "exact") -> Speeds:
     """As in an engine, a lookup comes before each load, and a check after it. The blocks lie scattered in the cache."""
     cache = torch.ones(2 * shape.num_blocks, *shape.block, dtype=shape.dtype, device=device)
-    copier = block_copier(cache.unbind(1))
-    num_bytes = copier.block_bytes * shape.num_blocks
+    copier = block_copier(cache.unbind(1)) if codec == "exact" else CodedBlockCopier(cache.unbind(1), codec)
+    num_bytes = cache[0].nbytes * shape.num_blocks
     plain_copy = _plain_copy(num_bytes, device)
     mover, rng = Mover(shard, copier, 1), random.Random(0)
     times_s: list[list[float]] = []
@@ -51,7 +53,7 @@ def measure_copies(shard: ShardClient, shape: Shape, device: str) -> Speeds:
         for _ in range(NUM_ROUNDS):
             keys = [os.urandom(KEY_BYTES) for _ in range(shape.num_blocks)]
             sources, targets = (rng.sample(range(len(cache)), shape.num_blocks) for _ in range(2))
-            store_s, _ = _timed(mover.store, None, keys, sources)
+            store_s, _ = _timed(mover.store, "", None, keys, sources)
             lookup_s, found = _timed(shard.lookup, keys)
             plain_s, _ = _timed(plain_copy)  # In between, so that it also drives the slots out of the CPU's caches.
             load_s, num_loaded = _timed(mover.load, keys, found, targets)

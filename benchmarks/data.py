@@ -2,13 +2,14 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 MLPERF_FILE = "mlperf-edge-agentic/agentic_coding_2.5h.jsonl"
 MLPERF_SOURCE = "github.com/mlcommons/endpoints, under examples/11_Edge_Agentic_Example"
 MAX_TEXT_BYTES = 256 << 20
+_MAX_CHARS_PER_TOKEN = 24
 _TEXT_KEYS = ("content", "reasoning_content", "text", "prompt")
 
 
@@ -45,6 +46,17 @@ def read_text(path: Path) -> str:
         except (ValueError, RecursionError):
             raise BenchmarkError(f"{path}, line {number}, is not JSON. Give one JSON object on each line.") from None
     return "\n".join(messages)
+
+
+def spread_cuts(path: Path, text: str, encode: Callable[[str], list[int]], count: int, length: int) -> list[list[int]]:
+    """Runs of `length` tokens, which start at places spread evenly through the text."""
+    window, cuts = length * _MAX_CHARS_PER_TOKEN, []
+    for index in range(count):
+        start = index * max(len(text) - window, 0) // count
+        cuts.append(encode(text[start : start + window])[:length])
+        if len(cuts[-1]) < length:
+            raise BenchmarkError(f"{path} holds too little text. Give at least {length} tokens of it.")
+    return cuts
 
 
 def _messages(value: Any) -> Iterator[str]:

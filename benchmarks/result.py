@@ -4,18 +4,24 @@ import json
 import os
 import platform
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import psutil
 
+from memplane.engine.config import count_gpus
+
 
 def describe_hardware() -> str:
-    import torch
-
     name = re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text())
     cpu = f"{len(os.sched_getaffinity(0))} cores of {name[1] if name else platform.machine()}"
-    gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
+    gpu = "no GPU"
+    if count_gpus():
+        import torch
+
+        gpu = torch.cuda.get_device_name()
     return f"{cpu}, {psutil.virtual_memory().total / 2**30:.0f} GiB, {gpu}"
 
 
@@ -24,8 +30,8 @@ class Result:
     name: str
     method: str
     figures: dict[str, float]
-    samples_s: dict[str, list[float]]
-    """The times behind the figures, by what was timed."""
+    draw: Callable[[Any], None]
+    """Draws on a Matplotlib Axes."""
     hardware: str = field(default_factory=describe_hardware)
 
     def to_json(self) -> str:
@@ -34,12 +40,22 @@ class Result:
     def plot(self, path: Path) -> None:
         from matplotlib.figure import Figure
 
-        figure = Figure(figsize=(8, 1.2 + 0.5 * len(self.samples_s)), layout="constrained")
+        figure = Figure(figsize=(8, 4.5), layout="constrained")
         axes = figure.subplots()
-        for label, samples in self.samples_s.items():
-            axes.plot(samples, [label] * len(samples), "o", alpha=0.6)
-        axes.set(xscale="log", xlabel="seconds; a dot for each prompt", title=f"{self.name}: {self.hardware}")
+        axes.set_title(f"{self.name}: {self.hardware}")
+        axes.grid(which="both", alpha=0.3)
+        self.draw(axes)
+        figure.savefig(path, dpi=120)
+
+
+def dots(samples: dict[str, list[float]], label: str, scale: str = "log") -> Callable[[Any], None]:
+    """A row of dots for each thing measured."""
+
+    def draw(axes: Any) -> None:
+        for name, values in samples.items():
+            axes.plot(values, [name] * len(values), "o", alpha=0.6)
+        axes.set(xscale=scale, xlabel=label)
         axes.invert_yaxis()
         axes.margins(y=0.2)
-        axes.grid(axis="x", which="both", alpha=0.3)
-        figure.savefig(path, dpi=120)
+
+    return draw

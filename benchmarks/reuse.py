@@ -5,13 +5,14 @@ import random
 import statistics
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import httpx
 from tokenizers import Tokenizer
 
-from memplane.benchmarks.data import MLPERF_FILE, MLPERF_SOURCE, BenchmarkError, published_file, read_text
+from memplane.benchmarks.data import MLPERF_FILE, MLPERF_SOURCE, BenchmarkError, published_file, read_text, spread_cuts
 from memplane.benchmarks.plain_vllm import plain_vllm
-from memplane.benchmarks.result import Result
+from memplane.benchmarks.result import Result, dots
 from memplane.benchmarks.timing import Timed, time_chat
 from memplane.cluster.config import Config
 from memplane.cluster.preflight import free_port
@@ -21,12 +22,11 @@ from memplane.engine.download import model_folder
 CPU_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # Its cheap prefill is the hardest case for the ratios.
 PROMPT_TOKENS = range(1900, 2061)  # A chat template adds up to 40.
 NUM_OUTPUT_TOKENS = 8
-_MAX_CHARS_PER_TOKEN = 24
 
 
-def cluster_config(model_name: str | None, state_dir: Path) -> Config:
+def cluster_config(model_name: str | None, state_dir: Path, num_replicas: int = 2) -> Config:
     on_gpu = count_gpus() > 0
-    model = default_model(model_name or (None if on_gpu else CPU_MODEL), replicas=2)
+    model = default_model(model_name or (None if on_gpu else CPU_MODEL), replicas=num_replicas)
     if on_gpu:  # Two replicas and the baseline share one card.
         model.engine_args.update(gpu_memory_utilization=0.28, max_model_len=4096)
     pool = {"dram": "6GiB" if on_gpu else "1GiB"}
@@ -36,22 +36,27 @@ def cluster_config(model_name: str | None, state_dir: Path) -> Config:
 
 
 def cut_prompts(config: Config, path: Path | None, rounds: int) -> list[str]:
-    """One more than `rounds`, to warm up with. They start at places spread evenly through the text."""
+    """One more than `rounds`, to warm up with."""
     path = path or published_file(MLPERF_FILE, MLPERF_SOURCE)
     text = read_text(path)
     tokenizer_file = model_folder(config.models[0].name) / "tokenizer.json"
     if not tokenizer_file.exists():
         raise BenchmarkError(f"{tokenizer_file} is missing. Choose a model that has one.")
     tokenizer, rng = Tokenizer.from_file(str(tokenizer_file)), random.Random(0)
-    window = PROMPT_TOKENS.stop * _MAX_CHARS_PER_TOKEN
-    prompts = []
-    for index in range(rounds + 1):
-        start = index * max(len(text) - window, 0) // (rounds + 1)
-        ids = tokenizer.encode(text[start : start + window], add_special_tokens=False).ids
-        if len(ids) < PROMPT_TOKENS.stop:
-            raise BenchmarkError(f"{path} holds too little text. Give at least {PROMPT_TOKENS.stop} tokens of it.")
-        prompts.append(tokenizer.decode(ids[: rng.choice(PROMPT_TOKENS)]))
-    return prompts
+    cuts = spread_cuts(
+        path, text, lambda part: tokenizer.encode(part, add_special_tokens=False).ids, rounds + 1, PROMPT_TOKENS.stop
+    )
+    return [tokenizer.decode(ids[: rng.choice(PROMPT_TOKENS)]) for ids in cuts]
+
+
+def request_body(prompt: str, index: int) -> dict[str, Any]:
+    return {
+        "messages": [{"role": "user", "content": prompt}],
+        "max_tokens": NUM_OUTPUT_TOKENS,
+        "ignore_eos": True,
+        "temperature": 0,
+        "cache_salt": f"round-{index}",  # No round reuses another's start.
+    }
 
 
 def measure(config: Config, prompts: list[str], progress: Callable[[str], None]) -> Result:
@@ -88,19 +93,13 @@ def measure(config: Config, prompts: list[str], progress: Callable[[str], None])
         "compares whole requests. dram_over_memcpy is a 93 MB load into scattered blocks, after the lookup that "
         "lookup_s times."
     )
-    return Result("reuse", method, figures, {f"first token, {kind}": times for kind, times in ttfts_s.items()})
+    return Result("reuse", method, figures, dots(ttfts_s, "seconds to the first token; a dot for each prompt"))
 
 
 def _run_round(
     client: httpx.Client, url: str, plain_url: str, replicas: list[str], prompt: str, index: int
 ) -> dict[str, Timed]:
-    body = {
-        "messages": [{"role": "user", "content": prompt}],
-        "max_tokens": NUM_OUTPUT_TOKENS,
-        "ignore_eos": True,
-        "temperature": 0,
-        "cache_salt": f"round-{index}",  # No round reuses another's start.
-    }
+    body = request_body(prompt, index)
     first, second = replicas if index % 2 else replicas[::-1]
     order = [("recompute", first, None), ("pool", second, "dram"), ("engine", first, "engine")]
     order.insert(0 if index % 2 else len(order), ("plain", "", None))  # Drift in the machine's speed favours neither.

@@ -13,6 +13,8 @@ bench = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Measure t
 app.add_typer(bench, name="bench")
 ModelOption = Annotated[str | None, typer.Option(help="A hub name or a folder, in place of the default model.")]
 JsonOption = Annotated[Path | None, typer.Option("--json", help="Also write the figures to this file.")]
+PromptsOption = Annotated[Path | None, typer.Option(help="Cut the prompts from this text or JSON Lines file.")]
+RoundsOption = Annotated[int, typer.Option(min=1, max=100, help="How many prompts to measure.")]
 
 
 @app.callback()
@@ -68,13 +70,54 @@ def status() -> None:
 def reuse(
     json_file: JsonOption = None,
     model: ModelOption = None,
-    prompts: Annotated[Path | None, typer.Option(help="Cut the prompts from this text or JSON Lines file.")] = None,
-    rounds: Annotated[int, typer.Option(min=1, max=100, help="Prompts for each median.")] = 9,
+    prompts: PromptsOption = None,
+    rounds: RoundsOption = 9,
 ) -> None:
     """Time to first token: cold, from the pool, from vLLM's own cache, and on plain `vllm serve`."""
     from memplane.cli.bench import bench_reuse
 
     bench_reuse(json_file, model, prompts, rounds)
+
+
+@bench.command()
+def policy(
+    json_file: JsonOption = None,
+    trace: Annotated[Path | None, typer.Option(help="A Mooncake-format trace, or Claude Code sessions.")] = None,
+    capacity_blocks: Annotated[
+        int | None, typer.Option(min=1, max=10**9, help="By default, 2% of the trace's distinct blocks.")
+    ] = None,
+    dram_blocks: Annotated[
+        int | None, typer.Option(min=1, max=10**9, help="For the SSD figures: the DRAM in front of that capacity.")
+    ] = None,
+) -> None:
+    """Replay a trace through the eviction policies: hit rate against capacity, and SSD writes."""
+    from memplane.cli.bench import bench_policy
+
+    bench_policy(json_file, trace, capacity_blocks, dram_blocks)
+
+
+@bench.command()
+def tiers(
+    json_file: JsonOption = None,
+    folder: Annotated[Path, typer.Option(help="On the disk to be measured. It needs 2 GB free.")] = Path(),
+    model: ModelOption = None,
+    prompts: PromptsOption = None,
+    rounds: RoundsOption = 5,
+) -> None:
+    """Disk reads, time to first token after a restart, and the cost of a million chunks' index."""
+    from memplane.cli.bench import bench_tiers
+
+    bench_tiers(json_file, folder, model, prompts, rounds)
+
+
+@bench.command()
+def codec(
+    json_file: JsonOption = None, model: ModelOption = None, prompts: PromptsOption = None, rounds: RoundsOption = 8
+) -> None:
+    """Size, perplexity and load speed of int8 and fp8 KV, against exact KV."""
+    from memplane.cli.bench import bench_codec
+
+    bench_codec(json_file, model, prompts, rounds)
 
 
 def main() -> None:

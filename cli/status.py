@@ -23,7 +23,7 @@ def show_status() -> None:
     )
     print()
     print_table(
-        ("Shard on node", "Transport", "Tier", "Chunks", "Used", "Capacity"),
+        ("Shard on node", "Transport", "Tier", "Chunks", "Used", "Capacity", "Faults"),
         [
             (
                 shard["node"][:8],
@@ -32,6 +32,7 @@ def show_status() -> None:
                 tier["chunks"],
                 _size(tier["bytes"]),
                 _size(tier["capacity"]),
+                sum(tier.get(name, 0) for name in ("failed_reads", "failed_writes", "stalls")),
             )
             for shard in cluster["shards"]
             for tier in shard["tiers"]

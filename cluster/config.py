@@ -8,7 +8,7 @@ from typing import Self
 from pydantic import BaseModel, Field, ValidationInfo, field_validator, model_validator
 
 from memplane.agents.config import WorkflowsConfig
-from memplane.cluster.auth import TenantConfig
+from memplane.cluster.auth import OPEN_TENANT, TenantConfig
 from memplane.engine.config import ModelConfig, default_model
 from memplane.kvpool.config import PoolConfig
 
@@ -57,6 +57,9 @@ class Config(WorkflowsConfig, extra="forbid", frozen=True):
                 raise ValueError(
                     f"The template '{name}' uses the unknown model '{template.model}'. Use one of {aliases}."
                 )
+        tenants = list(self.tenants) or [OPEN_TENANT]
+        if unknown := [tenant for tenant in self.pool.quotas if tenant not in tenants]:
+            raise ValueError(f"pool.quotas names the unknown tenant '{unknown[0]}'. Use one of {tenants}.")
         secrets = [key.secret.get_secret_value() for tenant in self.tenants.values() for key in tenant.keys]
         if len(set(secrets)) < len(secrets):
             raise ValueError("Two keys under `tenants` have the same secret. Give each its own.")

@@ -32,7 +32,8 @@ class Ingress:
         listen_on_node_address()
         self._config, self._worker = config, worker
         self._models = {
-            model.alias[0]: ReplicaSet(handle) for model, handle in zip(config.models, replicas, strict=True)
+            model.alias[0]: ReplicaSet(handle, config.pool.codec)
+            for model, handle in zip(config.models, replicas, strict=True)
         }
 
     async def __serve_build_asgi_app__(self) -> FastAPI:
@@ -48,7 +49,7 @@ class Ingress:
 
         app = _application()
         app.add_middleware(Gateway, keyring=Keyring(self._config.tenants))
-        for routes in (generating, workflow_routes(self._worker), status_routes(self._models)):
+        for routes in (generating, workflow_routes(self._worker), status_routes(self._models, self._config.pool)):
             app.include_router(routes)
         _document_model_routes(app, next(iter(apps.values())), REQUEST_TYPES)
         return app

@@ -1,5 +1,6 @@
 """Starts a cluster, and later drains it and leaves nothing running."""
 
+import asyncio
 import logging
 import os
 import signal
@@ -12,10 +13,11 @@ from pathlib import Path
 import psutil
 import ray
 from ray import serve
+from ray.actor import ActorHandle
 from ray.serve.exceptions import RayServeException
 
 from memplane.actors.object_store import SlabError
-from memplane.actors.shard import NAMESPACE, all_shards, ensure_shard
+from memplane.actors.shard import NAMESPACE, all_shards, ensure_shard, flush_shards
 from memplane.actors.start_errors import find_reason
 from memplane.cluster import preflight
 from memplane.cluster.application import APP_NAME, DRAIN_S, WORKER_NAME, build_application
@@ -24,6 +26,7 @@ from memplane.cluster.config import Config, ConfigError
 from memplane.cluster.ray_environment import EVERY_ACTOR, private_home
 from memplane.engine.config import count_gpus
 from memplane.engine.download import model_folder
+from memplane.kvpool.manifest import DiskError
 
 START_DEADLINE_S = 1800.0
 PROGRESS_PERIOD_S = 10.0
@@ -32,6 +35,10 @@ _RAY_SETTINGS = {
     "automatic_object_spilling_enabled": False,  # The store is meant to be nearly full of slabs.
     "enable_worker_prestart": False,  # Those workers would lack our environment, and never be used.
     "prestart_worker_first_driver": False,
+    # Nothing reads these, and their timers run in every process.
+    "enable_metrics_collection": False,
+    "event_stats": False,
+    "task_events_report_interval_ms": 0,
 }
 
 
@@ -52,8 +59,12 @@ def running_cluster(config: Config, progress: Progress, *, address: str | None =
         stack.enter_context(_joined_ray(address) if address else _own_ray(config))
         stack.callback(_stop_serve, own_cluster=address is None)
         if address is None:
-            _open_shard(config)
+            _open(ensure_shard(config.pool))
         _deploy(config, progress)
+        for shard in all_shards():
+            _open(shard)
+        if config.pool.disks:
+            stack.callback(_flush, progress)
         stack.callback(_drain, serve.get_deployment_handle(WORKER_NAME, APP_NAME), progress)
         _warn_of_unpooled_models(config, progress)
         yield
@@ -125,10 +136,10 @@ def _init_ray(address: str, worker_env: dict[str, str], **options: object) -> ra
     return context
 
 
-def _open_shard(config: Config) -> None:
+def _open(shard: ActorHandle) -> None:
     try:
-        ray.get(ensure_shard(config.pool).greet.remote())
-    except SlabError as error:
+        ray.get(shard.greet.remote())
+    except (SlabError, DiskError) as error:
         raise ConfigError(str(getattr(error, "cause", error))) from None
 
 
@@ -182,6 +193,15 @@ def _drain(worker: serve.handle.DeploymentHandle, progress: Progress) -> None:
     deadline_s = time.monotonic() + DRAIN_S + 10
     while APP_NAME in serve.status().applications and time.monotonic() < deadline_s:
         time.sleep(0.1)
+
+
+def _flush(progress: Progress) -> None:
+    progress("Writing the pool to disk")
+    try:
+        if num_unwritten := asyncio.run(flush_shards()):
+            progress(f"Warning: the disks had no place for {num_unwritten} chunks. They will be computed again.")
+    except (ray.exceptions.RayError, TimeoutError):
+        progress("Warning: a shard did not answer. What it held only in DRAM will be computed again.")
 
 
 def _stop_serve(*, own_cluster: bool) -> None:

@@ -3,12 +3,14 @@
 import json
 import time
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from typing import Any
 
 from fastapi import APIRouter, FastAPI, Request
 from starlette.datastructures import MutableHeaders
 from starlette.types import Receive, Scope, Send
 
+from memplane.actors.shard import shard_on
 from memplane.cluster.errors import ApiError
 from memplane.cluster.gateway import replay
 from memplane.cluster.model_call import CURRENT_CALL, ModelCall
@@ -82,6 +84,9 @@ class _Forwarder:
             if not (call.refusal and annotator.is_streaming):
                 raise
             await annotator.end_with(call.refusal)  # vLLM's /v1/responses would just drop the connection.
+        for accepted, report in call.reports if call.called_tool else ():
+            with suppress(ValueError):  # Its node has gone.
+                shard_on(accepted.node).note_tool_call.remote(report.ticket)
 
 
 _ASGI_KEYS = {"type", "asgi", "http_version", "method", "scheme", "path", "query_string", "headers", "client", "server"}

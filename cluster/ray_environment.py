@@ -23,6 +23,7 @@ EVERY_ACTOR = EVERY_CLUSTER | {"RAY_SERVE_THROUGHPUT_OPTIMIZED": "1", "RAY_SERVE
 _ONE_NODE = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Loopback, with no probe of a public address to find our own.
     "RAY_AUTH_MODE": "token",
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",  # At the default, an idle controller takes a twentieth of a core.
 }
 
 

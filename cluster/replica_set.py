@@ -18,7 +18,8 @@ DESCRIBE_DEADLINE_S = 5.0
 
 
 class ReplicaSet:
-    def __init__(self, handle: DeploymentHandle) -> None:
+    def __init__(self, handle: DeploymentHandle, codec: str) -> None:
+        self._codec = codec
         self._handle, self._streaming = handle, handle.options(stream=True, method_name="generate")
 
     async def generate(self, generation: Generation) -> AsyncGenerator[Tokens | Refusal, None]:
@@ -31,8 +32,8 @@ class ReplicaSet:
                 yield message
 
     async def _messages(self, call: ModelCall, generation: Generation) -> AsyncGenerator[Tokens | Refusal, None]:
-        prompt = {**generation.prompt, "cache_salt": call.salt(generation.prompt.get("cache_salt"))}
-        generation = replace(generation, prompt=prompt, use_cache=call.options.cache == "on")
+        prompt = {**generation.prompt, "cache_salt": call.salt(self._codec, generation.prompt.get("cache_salt"))}
+        generation = replace(generation, prompt=prompt, use_cache=call.options.cache == "on", tenant=call.tenant)
         stream = self._streaming.remote(generation, replica=call.options.replica)
         try:
             async with asyncio.timeout(ACCEPT_DEADLINE_S):
@@ -42,7 +43,7 @@ class ReplicaSet:
                 return
             async for message in stream:
                 if isinstance(message, Tokens) and message.report:
-                    call.reports.append((first.replica, message.report))
+                    call.reports.append((first, message.report))
                 yield message
         except TimeoutError:
             yield Refusal(503, f"No replica took the request in {ACCEPT_DEADLINE_S:.0f} s. Retry, or add replicas.")

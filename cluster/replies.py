@@ -1,6 +1,7 @@
 """Adds the `memplane` field to vLLM's replies as they leave, whole or streamed."""
 
 import json
+import re
 from typing import Any
 
 from starlette.datastructures import MutableHeaders
@@ -12,6 +13,7 @@ from memplane.engine.generation import Refusal
 
 # Inside a JSON string every quote is escaped, and so is a line break, so a model's text can match none of these.
 _FINISHED_CHOICE, _USAGE_CHUNK = b'"finish_reason":"', b'"choices":[]'
+_TOOL_CALL = re.compile(rb'"tool_calls":\[\{|"type":"(?:tool_use|function_call)"')
 _LAST_EVENTS = (
     b"event: message_delta",
     b"event: message_stop",
@@ -35,6 +37,7 @@ class Annotator:
         await self._send({"type": "http.response.body", "body": event})
 
     async def __call__(self, message: Message) -> None:
+        self._call.called_tool |= bool(_TOOL_CALL.search(message.get("body", b"")))
         if message["type"] == "http.response.start":
             if MutableHeaders(scope=message).get("content-type", "").startswith("application/json"):
                 self._start = message  # Its length is about to change.

@@ -5,13 +5,15 @@ from collections.abc import Mapping
 from typing import Any
 
 from fastapi import APIRouter, Request
+from ray.exceptions import RayError
 
-from memplane.actors.shard import all_shards
+from memplane.actors.shard import all_shards, flush_shards
 from memplane.cluster.errors import ApiError
 from memplane.cluster.replica_set import DESCRIBE_DEADLINE_S, ReplicaSet
+from memplane.kvpool.config import PoolConfig
 
 
-def status_routes(models: Mapping[str, ReplicaSet]) -> APIRouter:
+def status_routes(models: Mapping[str, ReplicaSet], pool: PoolConfig) -> APIRouter:
     router = APIRouter()
 
     async def replicas_by_model() -> dict[str, list[dict[str, Any]]]:
@@ -34,6 +36,17 @@ def status_routes(models: Mapping[str, ReplicaSet]) -> APIRouter:
         request.state.caller.require("admin")
         replicas, shards = await asyncio.gather(replicas_by_model(), _describe_shards())
         return {"replicas": [replica for group in replicas.values() for replica in group], "shards": shards}
+
+    @router.post("/v1/cluster/flush")
+    async def flush(request: Request) -> dict[str, int]:
+        """Answers once what DRAM holds is also on disk, but for the chunks that no disk could take."""
+        request.state.caller.require("admin")
+        if not pool.disks:
+            raise ApiError(409, "The pool has no disk to flush to. Add one under pool.disks.")
+        try:
+            return {"unwritten_chunks": await flush_shards()}
+        except (RayError, TimeoutError):
+            raise ApiError(503, "A shard is not answering, so its DRAM may not be on disk. Retry.") from None
 
     return router
 

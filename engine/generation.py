@@ -15,6 +15,7 @@ class Generation:
     request_id: str
     options: dict[str, Any]
     use_cache: bool = True
+    tenant: str = ""
 
 
 @dataclass
@@ -22,6 +23,7 @@ class Accepted:
     """A replica's first message."""
 
     replica: str
+    node: str
 
 
 @dataclass

@@ -20,14 +20,15 @@ from memplane.engine.connector.pool_connector import transfer_config
 from memplane.engine.download import ModelError
 from memplane.engine.generation import Generation, Refusal, Tokens
 from memplane.engine.reuse import REPORT_HEADER, Report
+from memplane.kvpool.config import Codec
 
 COALESCE_S = 0.01  # A message to the ingress costs about a millisecond of CPU, so a fast engine's tokens share one.
 
 
 class EngineHost:
-    def __init__(self, model: ModelConfig, shard_client: str, shard_arguments: dict[str, str]) -> None:
+    def __init__(self, model: ModelConfig, codec: Codec, shard_client: str, shard_arguments: dict[str, str]) -> None:
         engine_args = AsyncEngineArgs.from_cli_args(parse_arguments(model))
-        engine_args.kv_transfer_config = transfer_config(shard_client, shard_arguments)
+        engine_args.kv_transfer_config = transfer_config(shard_client, shard_arguments, codec)
         config = engine_args.create_engine_config(UsageContext.OPENAI_API_SERVER)
         self._engine = AsyncLLM.from_vllm_config(config, disable_log_stats=engine_args.disable_log_stats)
         self._reports: dict[str, Report | None] = {}
@@ -56,7 +57,7 @@ class EngineHost:
         """Closing the iterator aborts the request."""
         ticket = uuid.uuid4().hex
         params = call.sampling_params
-        transfer = {"ticket": ticket, "cache": "on" if call.use_cache else "off"}
+        transfer = {"ticket": ticket, "tenant": call.tenant, "cache": "on" if call.use_cache else "off"}
         params.extra_args = {**(params.extra_args or {}), "kv_transfer_params": transfer}
         self._reports[ticket] = None
         try:

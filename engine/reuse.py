@@ -39,5 +39,6 @@ class Report(BaseModel):
 
     ticket: str
     reused: Reused
+    exact: bool
     miss: Miss
     why_not_pooled: str | None = None

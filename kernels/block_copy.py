@@ -2,7 +2,8 @@
 
 import ctypes
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Protocol
 
 import numpy as np
@@ -11,6 +12,8 @@ from numpy.typing import NDArray
 
 from memplane.kernels.block_copy_cuda import CudaBlockCopier
 from memplane.kernels.block_layout import BlockLayout, Runs, check_slab
+
+_OPENMP = ctypes.PyDLL(torch._C.__file__)  # Finds the OpenMP that torch links. Its calls keep the GIL.
 
 
 class BlockCopier(Protocol):
@@ -69,7 +72,6 @@ class HostBlockCopier:
         self.block_bytes = layout.block_bytes
         self._layout = layout
         self._loading, self._storing = threading.Lock(), threading.Lock()
-        self._openmp = ctypes.PyDLL(torch._C.__file__)  # Finds the OpenMP that torch links. Its calls keep the GIL.
 
     def attach(self, slab: NDArray[np.uint8]) -> None:
         check_slab(slab)
@@ -97,14 +99,20 @@ class HostBlockCopier:
         if not len(runs.sizes):
             return
         sources, targets, sizes = (column.tolist() for column in runs.merged())
-        # Stay on this thread: a second team of OpenMP threads would compete with the engine's for its cores.
-        num_threads = torch.get_num_threads()
-        self._openmp.omp_set_num_threads(1)
-        try:
+        with on_this_thread():
             # One call for all runs. Every call gives up the GIL, and winning it back from a busy engine takes 5 ms.
             torch._foreach_copy_(list(map(_bytes_at, targets, sizes)), list(map(_bytes_at, sources, sizes)))
-        finally:
-            self._openmp.omp_set_num_threads(num_threads)
+
+
+@contextmanager
+def on_this_thread() -> Iterator[None]:
+    """A second team of OpenMP threads would compete with the engine's for its cores."""
+    num_threads = torch.get_num_threads()
+    _OPENMP.omp_set_num_threads(1)
+    try:
+        yield
+    finally:
+        _OPENMP.omp_set_num_threads(num_threads)
 
 
 def _bytes_at(address: int, size: int) -> torch.Tensor:

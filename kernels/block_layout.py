@@ -55,17 +55,23 @@ class BlockLayout:
 
     def load_runs(self, slab: NDArray[np.uint8], offsets: Sequence[int], block_ids: Sequence[int]) -> Runs:
         """Return the runs that lead from slots to blocks. Raise ValueError if one would leave the slab or the cache."""
-        check_slab(slab)
-        if len(offsets) != len(block_ids):
-            raise ValueError(f"Got {len(offsets)} offsets for {len(block_ids)} blocks; each block needs one.")
-        for offset, block_id in zip(offsets, block_ids, strict=True):
-            if not 0 <= offset <= len(slab) - self.block_bytes:
-                raise ValueError(f"{self.block_bytes} bytes at offset {offset} do not fit a slab of {len(slab)} bytes.")
-            if not 0 <= block_id < self.num_blocks:
-                raise ValueError(f"Block {block_id} is outside the cache, which has {self.num_blocks} blocks.")
+        check_pairs(slab, offsets, block_ids, self.block_bytes, self.num_blocks)
         slots = slab.ctypes.data + np.array(offsets, np.int64)[:, None] + self._slot_starts
         blocks = self._addresses + np.array(block_ids, np.int64)[:, None] * self._steps
         return Runs(slots.ravel(), blocks.ravel(), np.tile(self.run_sizes, len(offsets)))
+
+
+def check_pairs(
+    slab: NDArray[np.uint8], offsets: Sequence[int], block_ids: Sequence[int], block_bytes: int, num_blocks: int
+) -> None:
+    check_slab(slab)
+    if len(offsets) != len(block_ids):
+        raise ValueError(f"Got {len(offsets)} offsets for {len(block_ids)} blocks; each block needs one.")
+    for offset, block_id in zip(offsets, block_ids, strict=True):
+        if not 0 <= offset <= len(slab) - block_bytes:
+            raise ValueError(f"{block_bytes} bytes at offset {offset} do not fit a slab of {len(slab)} bytes.")
+        if not 0 <= block_id < num_blocks:
+            raise ValueError(f"Block {block_id} is outside the cache, which has {num_blocks} blocks.")
 
 
 def check_slab(slab: NDArray[np.uint8]) -> None:

@@ -1,7 +1,10 @@
-"""Free space in the slabs, shared by models whose chunks differ in size."""
+"""Free space in a tier's slabs or files, shared by models whose chunks differ in size."""
 
 from bisect import bisect_left, insort
 from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
 
 Place = tuple[int, int]  # A slab and an offset in it.
 
@@ -15,8 +18,19 @@ class Allocator:
         self._start_of_end: dict[Place, int] = {}
         self._places_of_size: dict[int, dict[Place, None]] = {}
         self._sizes: list[int] = []
-        for slab, size in enumerate(slab_bytes):
+        for slab, size in reversed(list(enumerate(slab_bytes))):  # The first is used first.
             self._add(slab, 0, size)
+
+    def exclude(self, slabs: NDArray[np.int64], starts: NDArray[np.int64], ends: NDArray[np.int64]) -> None:
+        """Before any other call: mark as taken these extents, which are in order and do not overlap."""
+        for slab, first, count in zip(*np.unique(slabs, return_index=True, return_counts=True), strict=True):
+            gap_starts = np.append(0, ends[first : first + count])
+            gap_sizes = np.append(starts[first : first + count], self._take(int(slab), 0)) - gap_starts
+            for gap in np.flatnonzero(gap_sizes):
+                self._add(int(slab), int(gap_starts[gap]), int(gap_sizes[gap]))
+
+    def fits(self, size: int) -> bool:
+        return bool(self._sizes) and self._sizes[-1] >= size
 
     def allocate(self, size: int) -> Place | None:
         index = bisect_left(self._sizes, size)

@@ -1,20 +1,69 @@
 """The `pool` section of the configuration."""
 
-from typing import Literal
+from pathlib import Path
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, ByteSize, field_validator
+from pydantic import AfterValidator, BaseModel, ByteSize, Field, ValidationInfo, field_validator
 
-MIN_DRAM_BYTES = 16 << 20
+MIN_TIER_BYTES = 16 << 20
+MAX_DISK_BYTES = 1 << 48
+Codec = Literal["exact", "fp8", "int8"]
+
+
+def _holds_some_chunks(size: ByteSize) -> ByteSize:
+    if size < MIN_TIER_BYTES:
+        raise ValueError(f"{size.human_readable()} is too small; give at least 16MiB, with its unit, as in 1GiB")
+    if size > MAX_DISK_BYTES:
+        raise ValueError(f"{size.human_readable()} is too large; give at most 256TiB")
+    return size
+
+
+def _has_its_unit(size: ByteSize) -> ByteSize:
+    if size < 0 or 0 < size < 1 << 20:
+        raise ValueError(f"{size.human_readable()} is less than a chunk; give 0 or a size with its unit, as in 1GiB")
+    return size
+
+
+TierSize = Annotated[ByteSize, AfterValidator(_holds_some_chunks)]
+Allowance = Annotated[ByteSize, AfterValidator(_has_its_unit)]
+
+
+class DiskConfig(BaseModel, extra="forbid", frozen=True):
+    path: Path
+    capacity: TierSize
+    """For all the files in the folder, the manifest included."""
+    daily_writes: Allowance | None = None
+
+    @field_validator("path")
+    @classmethod
+    def _from_config_folder(cls, path: Path, info: ValidationInfo) -> Path:
+        return Path((info.context or {}).get("folder", "."), path.expanduser()).absolute()
+
+
+class QuotaConfig(BaseModel, extra="forbid", frozen=True):
+    """What one tenant may hold on each node."""
+
+    dram: Allowance | None = None
+    disk: Allowance | None = None
+    """On each disk."""
+    pinned: Allowance | None = None
 
 
 class PoolConfig(BaseModel, extra="forbid", frozen=True):
-    dram: ByteSize = ByteSize(1 << 30)
+    dram: TierSize = ByteSize(1 << 30)
     """Shared memory for KV on each node, bookkeeping included."""
-    codec: Literal["exact"] = "exact"
+    disks: list[DiskConfig] = Field(default=[], max_length=64)
+    """Fastest first."""
+    codec: Codec = "exact"
+    policy: Literal["lifetime", "lru"] = "lifetime"
+    quotas: dict[str, QuotaConfig] = {}
 
-    @field_validator("dram")
+    @field_validator("disks")
     @classmethod
-    def _holds_some_chunks(cls, dram: ByteSize) -> ByteSize:
-        if dram < MIN_DRAM_BYTES:
-            raise ValueError(f"{dram.human_readable()} is too small; give at least 16MiB, with its unit, as in 1GiB")
-        return dram
+    def _each_has_its_folder(cls, disks: list[DiskConfig]) -> list[DiskConfig]:
+        if len({disk.path.resolve() for disk in disks}) < len(disks):
+            raise ValueError("Two disks have the same path. Give each its own folder")
+        return disks
+
+    def quotas_of(self, kind: Literal["dram", "disk", "pinned"]) -> dict[str, int]:
+        return {tenant: size for tenant, quota in self.quotas.items() if (size := getattr(quota, kind)) is not None}

@@ -1,7 +1,9 @@
 """What a shard and its clients say to each other. No KV travels in these."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
+from memplane.kvpool.keys import Key
 from memplane.kvpool.process import Process
 from memplane.kvpool.slab import Slot
 
@@ -16,7 +18,9 @@ class Ticket(NamedTuple):
 class Found(NamedTuple):
     epoch: str
     slots: list[Slot]
-    """Where the chunks lie at this moment. Nothing keeps them there."""
+    """Where the chunks in DRAM lie at this moment. Nothing keeps them there."""
+    num_chunks: int
+    """With those that follow on disk."""
     more_coming: bool
     """The next chunk is being written at this moment."""
 
@@ -30,9 +34,10 @@ class Grant(NamedTuple):
     more_coming: bool = False
 
 
-class Usage(NamedTuple):
-    capacity_bytes: int
-    used_bytes: int
-    num_chunks: int
-    num_leases: int
-    num_pending_writes: int
+class Offer(NamedTuple):
+    """Chunks that an engine could write. They follow `parent`."""
+
+    tenant: str
+    parent: Key | None
+    keys: Sequence[Key]
+    chunk_bytes: int

@@ -7,15 +7,18 @@ import itertools
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Protocol, TypeVar
 
 from memplane.kvpool.keys import Key
 from memplane.kvpool.link import Device, Link, ShardClient, ShardError
-from memplane.kvpool.messages import Found, Grant, Ticket
+from memplane.kvpool.messages import Found, Grant, Offer, Ticket
+from memplane.kvpool.policy import Turn
 from memplane.kvpool.process import Process
-from memplane.kvpool.slab import Buffer, Slot
+from memplane.kvpool.slab import PENDING, Buffer, Slot
 
-WAIT_FOR_WRITER_S = 0.5
+WAIT_FOR_WRITER_S = 1.0
+WAIT_FOR_DISK_S = 3.0  # For any one chunk.
 _serials = itertools.count()
 _Reply = TypeVar("_Reply", Found, Grant)
 _Copy = Callable[[Buffer, Sequence[int], Sequence[int], object], None]
@@ -48,40 +51,56 @@ class Mover:
 
         The blocks of the other chunks may hold anything.
         """
-        ticket = Ticket(self._process, next(_serials))
-        try:
-            with self.link.use() as same_epoch:
-                # Chunks nearly always lie where the lookup saw them, and a call costs as much as copying 30 MB.
-                if found.epoch == self.link.epoch and self._read(found.slots, block_ids, after) == len(keys):
-                    return len(keys)
+        num_sound, ticket = 0, Ticket(self._process, next(_serials))
+        with suppress(ShardError), self.link.use() as same_epoch:
+            # Chunks nearly always lie where the lookup saw them, and a call costs as much as copying 30 MB.
+            if found.epoch == self.link.epoch and len(found.slots) == len(keys):
+                num_sound = self._read(found.slots, 0, block_ids, after)
+            if num_sound < len(keys):
                 try:
-                    return self._read(same_epoch(self._shard.lease(ticket, keys)).slots, block_ids, after)
+                    grant = same_epoch(_after_other_writers(lambda: self._shard.lease(ticket, keys)))
+                    num_sound = self._read(grant.slots, num_sound, block_ids, after)
                 finally:
                     self._shard.release(ticket)
-        except ShardError:
-            return 0
+        return num_sound
 
-    def store(self, parent: Key | None, keys: Sequence[Key], block_ids: Sequence[int], after: object = None) -> None:
+    def store(
+        self, tenant: str, parent: Key | None, keys: Sequence[Key], block_ids: Sequence[int], after: object = None
+    ) -> None:
         """Publish those of the chunks that the pool lacks and has room for."""
-        ticket = Ticket(self._process, next(_serials))
-        chunk_bytes = self._copier.block_bytes * self._blocks_per_chunk
-        try:
-            with self.link.use() as same_epoch:
-                written = False
-                try:
-                    grant = _after_other_writers(lambda: self._shard.reserve(ticket, parent, keys, chunk_bytes))
-                    missing = block_ids[same_epoch(grant).first * self._blocks_per_chunk :]
-                    self._copy(self._copier.store, grant.slots, missing, after)
-                    written = True
-                finally:
-                    self._shard.finish_write(ticket, written)
-        except ShardError:
-            pass  # A lost store is a later miss, and the link has logged the cause.
+        offer = Offer(tenant, parent, keys, self._copier.block_bytes * self._blocks_per_chunk)
 
-    def _read(self, slots: Sequence[Slot], block_ids: Sequence[int | None], after: object) -> int:
-        slots = list(itertools.takewhile(self._is_unchanged, slots))
-        self._copy(self._copier.load, slots, block_ids, after)
-        return sum(1 for _ in itertools.takewhile(self._is_unchanged, slots))
+        def write_some() -> Grant:
+            ticket, written = Ticket(self._process, next(_serials)), False
+            try:
+                grant = same_epoch(self._shard.reserve(ticket, offer))
+                self._copy(self._copier.store, grant.slots, block_ids[grant.first * self._blocks_per_chunk :], after)
+                written = True
+                return grant
+            finally:
+                self._shard.finish_write(ticket, written)
+
+        # A lost store is a later miss, and the link has logged the cause.
+        with suppress(ShardError), self.link.use() as same_epoch:
+            _after_other_writers(write_some)
+
+    def end_turn(self, request: str, turn: Turn) -> None:
+        with suppress(ShardError), self.link.use():
+            self._shard.end_turn(request, turn)
+
+    def _read(self, slots: Sequence[Slot], first: int, block_ids: Sequence[int | None], after: object) -> int:
+        """Copy the chunks from `first` on, as they land. Returns the index of the first that is not sound."""
+        while first < len(slots):
+            deadline_s = time.monotonic() + WAIT_FOR_DISK_S
+            while self._generation(slots[first]) == slots[first].generation | PENDING and time.monotonic() < deadline_s:
+                time.sleep(0.0005)
+            landed = self._unchanged(slots[first:])
+            self._copy(self._copier.load, landed, block_ids[first * self._blocks_per_chunk :], after)
+            num_sound = len(self._unchanged(landed))
+            first += num_sound
+            if not landed or num_sound < len(landed):
+                break
+        return first
 
     def _copy(self, copy: _Copy, slots: Sequence[Slot], block_ids: Sequence[int | None], after: object) -> None:
         block_bytes = self._copier.block_bytes
@@ -95,13 +114,17 @@ class Mover:
         for slab, (offsets, ids) in batches.items():
             copy(self.link.slabs[slab].data, offsets, ids, after)
 
-    def _is_unchanged(self, slot: Slot) -> bool:
-        return self.link.slabs[slot.slab].generation(slot.offset) == slot.generation
+    def _generation(self, slot: Slot) -> int:
+        return self.link.slabs[slot.slab].generation(slot.offset)
+
+    def _unchanged(self, slots: Sequence[Slot]) -> list[Slot]:
+        return list(itertools.takewhile(lambda slot: self._generation(slot) == slot.generation, slots))
 
 
 def _after_other_writers(ask: Callable[[], _Reply]) -> _Reply:
-    """An agent's next turn can arrive while its last is still being stored. A short wait beats computing it again."""
-    deadline_s = time.monotonic() + WAIT_FOR_WRITER_S
+    """An agent's last turn may still be being stored, or room being made. A short wait beats computing it again."""
+    deadline_s, pause_s = time.monotonic() + WAIT_FOR_WRITER_S, 0.002
     while (reply := ask()).more_coming and time.monotonic() < deadline_s:
-        time.sleep(0.002)
+        time.sleep(pause_s)
+        pause_s = min(1.5 * pause_s, 0.02)
     return reply

@@ -1,100 +1,132 @@
-"""A node's share of the pool: which chunk lies in which slot, and who is reading or writing it.
+"""A node's share of the pool, as engines see it: lookups, leases, reservations and pins over its tiers."""
 
-Chunks form a tree, each under the chunk before it, and only leaves are evicted. So every prefix held is whole, tails
-leave before heads, and a lease on a chunk protects all that precede it.
-"""
-
-import itertools
 import uuid
-from collections import OrderedDict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections import OrderedDict, deque
+from collections.abc import Callable, Mapping, Sequence
 
-from memplane.kvpool.allocator import Allocator
+from memplane.kvpool.dram import Dram
 from memplane.kvpool.keys import Key
-from memplane.kvpool.lru import Lru
-from memplane.kvpool.messages import Found, Grant, Ticket, Usage
+from memplane.kvpool.messages import Found, Grant, Offer, Ticket
+from memplane.kvpool.pins import PinRefused, Pins
+from memplane.kvpool.placement import Placement
+from memplane.kvpool.policy import Run, Turn, Visit
 from memplane.kvpool.process import Process
-from memplane.kvpool.slab import Slab, Slot, slot_bytes
+from memplane.kvpool.slab import slot_bytes
+from memplane.kvpool.tree import Chunk
 
 LEASE_S = 30.0
 STALLED_WRITE_S = 2.0  # Nobody is told to wait for a write older than this.
-
-
-@dataclass(slots=True, eq=False)
-class _Chunk:
-    key: Key
-    parent: "_Chunk | None"
-    slot: Slot
-    num_bytes: int
-    used_s: float
-    published: bool = False
-    num_holds: int = 1  # Its writer, its children and its leases. At zero it may be evicted.
+TOOL_CALL_NEWS_S = 0.25  # Only the ingress can tell a tool call. Its word and the engine's arrive within about this.
+_MAX_TOOL_CALLS = 4096
 
 
 class Shard:
-    def __init__(self, slabs: Sequence[Slab]) -> None:
+    def __init__(self, placement: Placement, pin_quotas: Mapping[str, int]) -> None:
+        assert isinstance(placement.dram, Dram)
         self.epoch = uuid.uuid4().hex
-        self._slabs = slabs
-        self._allocator = Allocator([len(slab.data) for slab in slabs])
-        self._policy = Lru()
-        self._chunks: dict[Key, _Chunk] = {}
-        self._leases: OrderedDict[Ticket, tuple[_Chunk, float]] = OrderedDict()  # Soonest to expire first.
-        self._writes: dict[Ticket, list[_Chunk]] = {}
-        self._generations = itertools.count(1)
-        self._used_bytes = 0
+        self.placement, self.dram = placement, placement.dram
+        self.pins = Pins(self.dram, pin_quotas)
+        self._leases: OrderedDict[Ticket, tuple[Chunk, float]] = OrderedDict()  # Soonest to expire first.
+        self._writes: dict[Ticket, list[Chunk]] = {}
+        self._ended_turns: deque[tuple[float, str, Turn]] = deque()
+        self._tool_calls: OrderedDict[str, None] = OrderedDict()
 
     def lookup(self, keys: Sequence[Key], *, now_s: float) -> Found:
         """How many of `keys`, from the first, can be read. That counts as a use of them."""
-        held = self._published_prefix(keys, now_s)
-        following = self._chunks.get(keys[len(held)]) if len(held) < len(keys) else None
-        more_coming = following is not None and now_s - following.used_s < STALLED_WRITE_S
-        return Found(self.epoch, [chunk.slot for chunk in held], more_coming)
+        ready, is_being_written = self._use(keys, now_s)
+        num_chunks = max(len(ready), self.placement.count_on_disk(keys))
+        slots = list(map(self.dram.slot, ready))
+        return Found(self.epoch, slots, num_chunks, is_being_written and num_chunks == len(ready))
 
     def lease(self, ticket: Ticket, keys: Sequence[Key], *, now_s: float) -> Grant:
-        """Keep the readable prefix of `keys` in place until `release`, or for LEASE_S."""
-        held = self._published_prefix(keys, now_s)
-        if held:
-            self._hold(held[-1])
-            self._leases[ticket] = held[-1], now_s + LEASE_S
-        return Grant(self.epoch, 0, [chunk.slot for chunk in held])
+        """Bring the pool's prefix of `keys` into DRAM, and keep it there until `release`, or for LEASE_S.
+
+        The slots of chunks that are on their way are granted too. Their generations tell when they have landed.
+        """
+        self.release(ticket)
+        chunks = self._bring(keys, now_s)
+        if chunks:
+            self.dram.hold(chunks[-1])
+            self._leases[ticket] = chunks[-1], now_s + LEASE_S
+        more_coming = len(chunks) < self.placement.count_on_disk(keys) and self.placement.is_making_room(now_s)
+        return Grant(self.epoch, 0, list(map(self.dram.slot, chunks)), more_coming)
 
     def release(self, ticket: Ticket) -> None:
         if lease := self._leases.pop(ticket, None):
-            self._let_go(lease[0])
+            self.dram.let_go(lease[0])
 
-    def reserve(
-        self, ticket: Ticket, parent: Key | None, keys: Sequence[Key], chunk_bytes: int, *, now_s: float
-    ) -> Grant:
-        """Give slots to those of `keys` that are missing, as far as there is room. They follow `parent`.
+    def reserve(self, ticket: Ticket, offer: Offer, *, now_s: float) -> Grant:
+        """Give slots to those of the offered chunks that DRAM lacks, as far as there is room.
 
-        No timeout ends a reservation, since none could stop the writer: only `finish_write` and `reap` do.
+        No timeout ends a reservation, since none could stop the writer: only `finish_write` or its death.
         """
-        path = [parent, *keys] if parent else keys
-        found = self.lookup(path, now_s=now_s)
-        first = len(found.slots) - (len(path) - len(keys))
-        if first < 0:
-            return Grant(self.epoch, 0, [], found.more_coming)
-        previous = self._chunks[path[len(found.slots) - 1]] if found.slots else None
-        reserved: list[_Chunk] = []
-        for key in keys[first:]:
-            if key in self._chunks or not (previous := self._add(key, previous, slot_bytes(chunk_bytes), now_s)):
+        path = [offer.parent, *offer.keys] if offer.parent else offer.keys
+        ready, is_being_written = self._use(path, now_s)
+        first = len(ready) - (len(path) - len(offer.keys))
+        if first < 0 or is_being_written:
+            return Grant(self.epoch, 0, [], is_being_written)
+        last, visit, size = ready[-1] if ready else None, Visit(now_s, running=True), slot_bytes(offer.chunk_bytes)
+        reserved: list[Chunk] = []
+        for key in offer.keys[first:]:
+            if key in self.dram.chunks or not (last := self.placement.add(key, last, visit, offer.tenant, size, now_s)):
                 break
-            reserved.append(previous)
+            self.dram.view(last)[offer.chunk_bytes :] = 0  # Or the end of an earlier chunk would go to disk with it.
+            reserved.append(last)
         if reserved:
             self._writes[ticket] = reserved
-        return Grant(self.epoch, first, [chunk.slot for chunk in reserved], found.more_coming)
+        more_coming = first + len(reserved) < len(offer.keys) and self.placement.is_making_room(now_s)
+        return Grant(self.epoch, first, list(map(self.dram.slot, reserved)), more_coming)
 
     def finish_write(self, ticket: Ticket, *, publish: bool) -> None:
         """The writer has stopped writing. Publish its chunks, or take their slots back."""
-        for chunk in reversed(self._writes.pop(ticket, [])):
-            if publish:
-                chunk.published = True
-                self._let_go(chunk)
-            else:
-                self._remove(chunk)
+        for chunk in self._writes.pop(ticket, []):
+            self.dram.end_write(chunk, is_sound=publish)
 
-    def reap(self, is_alive: Callable[[Process], bool], *, now_s: float) -> None:
+    def end_turn(self, request: str, turn: Turn, *, now_s: float) -> None:
+        self._ended_turns.append((now_s, request, turn))
+
+    def note_tool_call(self, request: str) -> None:
+        self._tool_calls[request] = None
+        if len(self._tool_calls) > _MAX_TOOL_CALLS:
+            self._tool_calls.popitem(last=False)
+
+    def pin(self, keys: Sequence[Key], ttl_s: float, *, now_s: float) -> Key:
+        """Pin the pool's prefix of `keys`, or raise PinRefused. Returns the key by which `pins.release` knows it."""
+        if not (chunks := self._bring(keys, now_s)):
+            raise PinRefused("The pool holds none of this prefix. Send it in a request first.")
+        self.pins.pin(chunks[-1], ttl_s, now_s)
+        return chunks[-1].key
+
+    def tend(self, is_alive: Callable[[Process], bool], *, now_s: float) -> None:
+        """Call a few times a second."""
+        while self._ended_turns and self._ended_turns[0][0] + TOOL_CALL_NEWS_S <= now_s:
+            ended_s, request, turn = self._ended_turns.popleft()
+            self.placement.record(turn._replace(tool_call=request in self._tool_calls), ended_s)
+        self._reap(is_alive, now_s)
+        self.pins.expire(now_s)
+        self.placement.tend(now_s)
+
+    def describe(self) -> dict[str, object]:
+        tiers = [self.dram.describe() | {"pinned_bytes": self.pins.tenant_bytes.total()}]
+        tiers += [disk.describe() | self.placement.copies.describe(disk) for disk in self.placement.disks]
+        pending = sum(map(len, self._writes.values())) + sum(len(disk.unready) for disk in self.placement.disks)
+        return {"pending_writes": pending, "leases": len(self._leases), "tiers": tiers}
+
+    def _use(self, keys: Sequence[Key], now_s: float) -> tuple[list[Chunk], bool]:
+        """The prefix that is ready in DRAM, and whether the next chunk will be in a moment."""
+        count = self.dram.count_ready(keys)
+        self.dram.touch(keys, [Run(count, Visit(now_s, running=True))] if count else [])
+        following = self.dram.chunks.get(keys[count]) if count < len(keys) else None
+        is_fresh = following is not None and now_s - following.visit.used_s < STALLED_WRITE_S
+        return [self.dram.chunks[key] for key in keys[:count]], is_fresh
+
+    def _bring(self, keys: Sequence[Key], now_s: float) -> list[Chunk]:
+        ready, _ = self._use(keys, now_s)
+        self.placement.stage(keys, Visit(now_s, running=True), now_s)
+        count = min(self.dram.count_prefix(keys), max(len(ready), self.placement.count_on_disk(keys)))
+        return [self.dram.chunks[key] for key in keys[:count]]
+
+    def _reap(self, is_alive: Callable[[Process], bool], now_s: float) -> None:
         """End the leases that have expired, and all that dead processes held."""
         while self._leases and next(iter(self._leases.values()))[1] <= now_s:
             self.release(next(iter(self._leases)))
@@ -104,56 +136,3 @@ class Shard:
             if ticket.owner in dead:
                 self.release(ticket)
                 self.finish_write(ticket, publish=False)
-
-    def usage(self) -> Usage:
-        pending = sum(map(len, self._writes.values()))
-        capacity = sum(len(slab.data) for slab in self._slabs)
-        return Usage(capacity, self._used_bytes, len(self._chunks) - pending, len(self._leases), pending)
-
-    def _published_prefix(self, keys: Sequence[Key], now_s: float) -> list[_Chunk]:
-        held = []
-        for key in keys:
-            chunk = self._chunks.get(key)
-            if chunk is None or not chunk.published:
-                break
-            held.append(chunk)
-        if held:  # Its ancestors inherit the time when it leaves.
-            self._hold(held[-1])
-            held[-1].used_s = now_s
-            self._let_go(held[-1])
-        return held
-
-    def _add(self, key: Key, parent: _Chunk | None, num_bytes: int, now_s: float) -> _Chunk | None:
-        if num_bytes > self._allocator.largest_bytes:
-            return None
-        if parent:
-            self._hold(parent)
-        while (place := self._allocator.allocate(num_bytes)) is None:
-            if (victim := self._policy.pop_victim()) is None:
-                if parent:
-                    self._let_go(parent)
-                return None
-            self._remove(self._chunks[victim])
-        slot = Slot(*place, next(self._generations))
-        self._slabs[slot.slab].set_generation(slot.offset, slot.generation)
-        self._used_bytes += num_bytes
-        self._chunks[key] = _Chunk(key, parent, slot, num_bytes, now_s)
-        return self._chunks[key]
-
-    def _remove(self, chunk: _Chunk) -> None:
-        del self._chunks[chunk.key]
-        self._slabs[chunk.slot.slab].set_generation(chunk.slot.offset, 0)
-        self._allocator.free(chunk.slot.slab, chunk.slot.offset, chunk.num_bytes)
-        self._used_bytes -= chunk.num_bytes
-        if chunk.parent:
-            chunk.parent.used_s = max(chunk.parent.used_s, chunk.used_s)
-            self._let_go(chunk.parent)
-
-    def _hold(self, chunk: _Chunk) -> None:
-        chunk.num_holds += 1
-        self._policy.withdraw(chunk.key)
-
-    def _let_go(self, chunk: _Chunk) -> None:
-        chunk.num_holds -= 1
-        if chunk.num_holds == 0:
-            self._policy.offer(chunk.key, used_s=chunk.used_s)

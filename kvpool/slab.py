@@ -3,7 +3,8 @@
     | padding to a page | generations: 8 bytes for each 64 KiB | slot | slot | free | slot | ...
 
 The shard changes a slot's generation before it lets anyone write there again. A reader that finds the generation
-unchanged after its copy has therefore read one chunk, whole, and learns so without a call.
+unchanged after its copy has therefore read one chunk, whole, and learns so without a call. In the same way it learns
+when a chunk that is being read from disk has landed: until then, its generation has the PENDING bit.
 """
 
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from numpy.typing import NDArray
 
 PAGE_BYTES = 4096
 MIN_SLOT_BYTES = 64 << 10
+PENDING = 1 << 63
 Buffer = NDArray[np.uint8]
 
 

@@ -11,6 +11,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 
 from memplane.kvpool.keys import Key
 from memplane.kvpool.messages import Found
+from memplane.kvpool.policy import Turn
 
 
 class Load(NamedTuple):
@@ -18,11 +19,12 @@ class Load(NamedTuple):
     keys: list[Key]
     found: Found
     block_ids: list[int | None]
-    """The blocks of those chunks. None stands for one that the engine already has."""
+    """The blocks of those chunks, from the first of the prompt. None stands for one that the engine already has."""
 
 
 class Store(NamedTuple):
     serial: int
+    tenant: str
     parent: Key | None
     keys: list[Key]
     block_ids: list[int]
@@ -32,6 +34,8 @@ class Store(NamedTuple):
 class Jobs(KVConnectorMetadata):
     loads: list[Load] = field(default_factory=list)
     stores: list[Store] = field(default_factory=list)
+    turns: list[tuple[str, Turn]] = field(default_factory=list)
+    """Requests that have ended, by ticket. They go this way so as to reach the shard after their stores."""
 
 
 @dataclass
@@ -48,4 +52,5 @@ class WorkerCache(KVConnectorHandshakeMetadata):
 
     block_bytes: int = 0
     layout: object = None
+    is_lossy: bool = False
     why_not_pooled: str | None = None

@@ -21,18 +21,20 @@ from memplane.engine.connector.reporter import Reporter, options
 from memplane.engine.connector.scheduler_half import SchedulerHalf
 from memplane.engine.connector.worker_half import WorkerHalf
 from memplane.engine.reuse import MissCause
+from memplane.kernels.block_codec import CodedBlockCopier
 from memplane.kernels.block_copy import block_copier
+from memplane.kvpool.config import Codec
 from memplane.kvpool.link import Link, ShardClient
 
 
-def transfer_config(shard_client: str, shard_arguments: dict[str, str]) -> KVTransferConfig:
+def transfer_config(shard_client: str, shard_arguments: dict[str, str], codec: Codec = "exact") -> KVTransferConfig:
     """`shard_client` is the dotted name of a ShardClient, which is made in the engine's process."""
     return KVTransferConfig(
         kv_connector=PoolConnector.__name__,
         kv_connector_module_path=__name__,
         kv_role="kv_both",
         kv_load_failure_policy="recompute",
-        kv_connector_extra_config={"shard_client": shard_client, "shard_arguments": shard_arguments},
+        kv_connector_extra_config={"shard_client": shard_client, "shard_arguments": shard_arguments, "codec": codec},
     )
 
 
@@ -91,7 +93,7 @@ class PoolConnector(KVConnectorBase_V1, SupportsHMA):
             self._scheduler.load(request, blocks.get_block_ids()[0])
 
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> Jobs:
-        self._reporter.report(scheduler_output.num_scheduled_tokens, self._miss_cause, self._cache.why_not_pooled)
+        self._reporter.report(scheduler_output.num_scheduled_tokens, self._cache, self._miss_cause, self._dram_tokens)
         return self._scheduler.take_jobs(scheduler_output) if self._scheduler else Jobs()
 
     def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
@@ -117,22 +119,29 @@ class PoolConnector(KVConnectorBase_V1, SupportsHMA):
             return MissCause.CACHE_OFF
         return self._scheduler.miss_cause(request) if self._scheduler else MissCause.NOT_POOLED
 
+    def _dram_tokens(self, request: Request) -> int:
+        return self._scheduler.dram_tokens(request) if self._scheduler else 0
+
     # In the worker.
 
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
         if self._cache.why_not_pooled:
             return
         layers = [kv_caches[name] for name in self._kv_cache_config.kv_cache_groups[0].layer_names]
+        # A cache that vLLM has quantised itself is stored as it is.
+        is_wide = all(layer.is_floating_point() and layer.element_size() > 1 for layer in layers)
+        codec: Codec = self._kv_transfer_config.kv_connector_extra_config["codec"] if is_wide else "exact"
         try:
             if any(len(layer) != self._kv_cache_config.num_blocks for layer in layers):
                 raise ValueError("its attention backend divides the blocks")
-            copier = block_copier(layers)
+            copier = block_copier(layers) if codec == "exact" else CodedBlockCopier(layers, codec)
         except ValueError as error:
             self._cache = WorkerCache(why_not_pooled=str(error))
             return
         backends = sorted(backend.get_name() for backend in get_current_attn_backends(self._vllm_config))
         shapes = [[str(layer.dtype), *layer.shape[1:], *layer.stride()[1:]] for layer in layers]
-        self._cache = WorkerCache(copier.block_bytes, {"backends": backends, "layers": shapes})
+        layout = {"backends": backends, "layers": shapes, "codec": codec}
+        self._cache = WorkerCache(copier.block_bytes, layout, is_lossy=codec != "exact")
         self._worker = WorkerHalf(self._shard_client(), copier)
 
     def get_handshake_metadata(self) -> WorkerCache:

@@ -11,11 +11,13 @@ from vllm.v1.request import Request, RequestStatus
 
 from memplane.engine.connector.identity import ChunkFormat
 from memplane.engine.connector.jobs import Jobs, Load, Store
+from memplane.engine.connector.reporter import options
 from memplane.engine.reuse import MissCause
 from memplane.kvpool.keys import KeyChain, Media
 from memplane.kvpool.link import Link
 from memplane.kvpool.messages import Found
 from memplane.kvpool.mover import find_chunks
+from memplane.kvpool.policy import Turn
 
 STALE_LOOKUP_S = 1.0
 LOOKUP_THREADS = 4  # One that waits for another engine's store should not hold up the rest.
@@ -25,11 +27,12 @@ LOOKUP_THREADS = 4  # One that waits for another engine's store should not hold 
 class _Pooled:
     request: Request
     chain: KeyChain
+    arrival_s: float
+    was_considered: bool = False
     lookup: Future[Found | None] | None = None
-    arrival_s: float | None = None
-    """When the request came, until the scheduler first considers it."""
     load_span: range = range(0)
     """The tokens last offered to the scheduler."""
+    dram_tokens: int = 0
     loaded_at_preemption: int | None = None
     num_offered_chunks: int = 0
 
@@ -45,7 +48,7 @@ class SchedulerHalf:
 
     @property
     def is_storing(self) -> bool:
-        return bool(self._held_blocks)
+        return bool(self._held_blocks or self._jobs.turns)
 
     def admit(self, request: Request) -> None:
         if request.lora_request or request.prompt_embeds is not None:
@@ -67,14 +70,15 @@ class SchedulerHalf:
         if num_engine_tokens >= self._reusable_chunks(request) * self._format.chunk_tokens:
             return 0
         # While a request waits in the queue, its chunks can come and go.
-        if pooled.lookup is None or (pooled.arrival_s and time.monotonic() - pooled.arrival_s > STALE_LOOKUP_S):
+        is_stale = not pooled.was_considered and time.monotonic() - pooled.arrival_s > STALE_LOOKUP_S
+        if pooled.lookup is None or is_stale:
             self._look_up(pooled)
-        pooled.arrival_s = None
+        pooled.was_considered = True
         assert pooled.lookup
         if not pooled.lookup.done():
             return None
         found = pooled.lookup.result()
-        pooled.load_span = range(num_engine_tokens, len(found.slots if found else ()) * self._format.chunk_tokens)
+        pooled.load_span = range(num_engine_tokens, (found.num_chunks if found else 0) * self._format.chunk_tokens)
         return len(pooled.load_span)
 
     def load(self, request: Request, block_ids: list[int]) -> None:
@@ -82,14 +86,16 @@ class SchedulerHalf:
         pooled, size = self._requests[request.request_id], self._format
         pooled.loaded_at_preemption = request.num_preemptions
         first_block, end_block = pooled.load_span.start // size.block_tokens, pooled.load_span.stop // size.block_tokens
-        first_chunk, num_present = divmod(first_block, size.blocks_per_chunk)
-        keys = pooled.chain.keys[first_chunk : end_block // size.blocks_per_chunk]
         found = pooled.lookup.result() if pooled.lookup else None
         assert found
-        targets = [*[None] * num_present, *block_ids[first_block:end_block]]
-        self._jobs.loads.append(
-            Load(request.request_id, keys, found._replace(slots=found.slots[first_chunk:]), targets)
-        )
+        pooled.dram_tokens = len(found.slots) * size.chunk_tokens
+        targets = [*[None] * first_block, *block_ids[first_block:end_block]]
+        self._jobs.loads.append(Load(request.request_id, pooled.chain.keys[: found.num_chunks], found, targets))
+
+    def dram_tokens(self, request: Request) -> int:
+        """Where in the prompt the chunks that were in DRAM end, and those from disk begin."""
+        pooled = self._requests.get(request.request_id)
+        return pooled.dram_tokens if pooled else 0
 
     def miss_cause(self, request: Request) -> MissCause:
         """Why a request that is about to run for the first time reuses no more than it does."""
@@ -122,6 +128,11 @@ class SchedulerHalf:
             num_tokens = min(request.num_computed_tokens - request.num_in_flight_tokens, request.num_tokens - 1)
             if num_tokens // self._format.chunk_tokens > pooled.num_offered_chunks:
                 self._store(pooled, num_tokens, block_ids)
+        if pooled and pooled.num_offered_chunks:
+            keys, size = pooled.chain.keys[: pooled.num_offered_chunks], self._format.chunk_tokens
+            num_prompt_chunks = min(request.num_prompt_tokens // size, len(keys))
+            turn = Turn(keys, num_prompt_chunks, size, request.num_output_tokens, time.monotonic() - pooled.arrival_s)
+            self._jobs.turns.append((options(request).get("ticket", ""), turn))
 
     def end_store(self, serial: int) -> None:
         self._blocks.free_blocks(self._blocks.blocks[block_id] for block_id in reversed(self._held_blocks.pop(serial)))
@@ -145,6 +156,7 @@ class SchedulerHalf:
         keys, per_chunk = pooled.chain.keys, self._format.blocks_per_chunk
         store = Store(
             next(self._serials),
+            options(pooled.request).get("tenant", ""),
             keys[first - 1] if first else None,
             keys[first:end],
             block_ids[first * per_chunk : end * per_chunk],

@@ -11,34 +11,37 @@ from memplane.kvpool.link import ShardClient
 from memplane.kvpool.mover import Mover
 
 logger = logging.getLogger(__name__)
+DISK_LOAD_THREADS = 4
 
 
 class WorkerHalf:
-    """A request waits for its load and nothing waits for a store, so each kind has a thread of its own."""
+    """Loads from DRAM wait neither for stores nor for loads from disk: each kind has its own threads."""
 
     def __init__(self, shard: ShardClient, copier: BlockCopier) -> None:
         self._copier, self._blocks_per_chunk = copier, blocks_per_chunk(copier.block_bytes)
         self._mover = Mover(shard, copier, self._blocks_per_chunk)
         self._loader, self._storer = ThreadPoolExecutor(1, "memplane-load"), ThreadPoolExecutor(1, "memplane-store")
-        self._loads: deque[tuple[Load, Future[int]]] = deque()
+        self._disk_loaders = ThreadPoolExecutor(DISK_LOAD_THREADS, "memplane-disk-load")
+        self._loads: dict[Future[int], Load] = {}
         self._stores: deque[tuple[int, Future[None]]] = deque()
         self._failed_blocks: set[int] = set()
 
     def start(self, jobs: Jobs) -> None:
         """Call once the step's forward pass is queued: the copies wait for it."""
-        if not jobs.loads and not jobs.stores:
-            return
-        after = self._copier.fence()
+        after = self._copier.fence() if jobs.loads or jobs.stores else None
         for load in jobs.loads:
-            loading = self._loader.submit(self._mover.load, load.keys, load.found, load.block_ids, after)
-            self._loads.append((load, loading))
-        for serial, parent, keys, block_ids in jobs.stores:
-            self._stores.append((serial, self._storer.submit(self._mover.store, parent, keys, block_ids, after)))
+            threads = self._loader if len(load.found.slots) == len(load.keys) else self._disk_loaders
+            self._loads[threads.submit(self._mover.load, load.keys, load.found, load.block_ids, after)] = load
+        for serial, tenant, parent, keys, block_ids in jobs.stores:
+            storing = self._storer.submit(self._mover.store, tenant, parent, keys, block_ids, after)
+            self._stores.append((serial, storing))
+        for request, turn in jobs.turns:
+            self._storer.submit(self._mover.end_turn, request, turn)
 
     def take_finished_loads(self) -> set[str]:
         request_ids = set()
-        while self._loads and self._loads[0][1].done():
-            load, future = self._loads.popleft()
+        for future in [future for future in self._loads if future.done()]:
+            load = self._loads.pop(future)
             num_chunks = 0 if _raised(future) else future.result()
             unsound = load.block_ids[num_chunks * self._blocks_per_chunk :]
             self._failed_blocks.update(block_id for block_id in unsound if block_id is not None)
@@ -58,8 +61,8 @@ class WorkerHalf:
         return serials
 
     def close(self) -> None:
-        self._loader.shutdown(cancel_futures=True)
-        self._storer.shutdown(cancel_futures=True)
+        for threads in (self._loader, self._disk_loaders, self._storer):
+            threads.shutdown(cancel_futures=True)
         self._mover.link.close()
 
 

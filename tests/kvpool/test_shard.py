@@ -1,82 +1,65 @@
-import itertools
+"""The shard with DRAM alone."""
+
 import subprocess
 
-import numpy as np
 import pytest
+from stepped_pool import CHUNK, ME, SteppedPool, chain
 
 from memplane.kvpool.messages import Ticket
+from memplane.kvpool.pins import PinRefused
+from memplane.kvpool.policy import Lru, Turn
 from memplane.kvpool.process import Process, _stat
-from memplane.kvpool.shard import LEASE_S, Shard
-from memplane.kvpool.slab import MIN_SLOT_BYTES, Slab
+from memplane.kvpool.shard import LEASE_S
 
-ME, OTHER = Process(1, 1), Process(2, 2)
-serials = itertools.count()
-
-
-def chain(name, length):
-    return [f"{name}{index}".encode() for index in range(length)]
+OTHER = Process(2, 2)
 
 
 @pytest.fixture
-def shard():
-    return Shard([Slab(np.zeros(6 * MIN_SLOT_BYTES + 10_000, np.uint8))])  # Six chunks.
+def pool():
+    return SteppedPool(6)
 
 
-def reserve(shard, keys, now_s=0, parent=None, owner=ME, num_bytes=MIN_SLOT_BYTES):
-    ticket = Ticket(owner, next(serials))
-    return ticket, shard.reserve(ticket, parent, keys, num_bytes, now_s=now_s)
+def test_a_chunk_is_seen_only_once_published_and_is_written_once(pool):
+    ticket, _ = pool.reserve(chain("a", 2))
+    assert pool.shard.lookup(chain("a", 2), now_s=pool.now_s).more_coming
+    assert (pool.held(chain("a", 2)), pool.store(chain("a", 3))) == (0, 0)
+    pool.shard.finish_write(ticket, publish=True)
+    assert (pool.held(chain("a", 3)), pool.store(chain("a", 3))) == (2, 1)
 
 
-def store(shard, keys, now_s=0, **options):
-    ticket, grant = reserve(shard, keys, now_s, **options)
-    shard.finish_write(ticket, publish=True)
-    return len(grant.slots)
+def test_tails_of_the_least_recently_used_prefix_leave_first(pool):
+    pool.store(chain("a", 3))
+    pool.store(chain("b", 3))
+    pool.held(chain("a", 3))
+    pool.store(chain("c", 2))
+    assert [pool.held(chain(name, 3)) for name in "abc"] == [3, 1, 2]
 
 
-def held(shard, keys, now_s=0):
-    return len(shard.lookup(keys, now_s=now_s).slots)
+def test_a_prompt_longer_than_the_pool_keeps_its_head(pool):
+    assert pool.store(chain("a", 9)) == pool.held(chain("a", 9)) == 6
 
 
-def test_a_chunk_is_seen_only_once_published_and_is_written_once(shard):
-    ticket, _ = reserve(shard, chain("a", 2))
-    assert shard.lookup(chain("a", 2), now_s=0).more_coming
-    assert (held(shard, chain("a", 2)), store(shard, chain("a", 3))) == (0, 0)
-    shard.finish_write(ticket, publish=True)
-    assert (held(shard, chain("a", 3)), store(shard, chain("a", 3))) == (2, 1)
+def test_a_chunk_whose_parent_is_gone_or_that_fits_no_slab_evicts_nothing(pool):
+    pool.store(chain("a", 6))
+    assert pool.store(chain("b", 2), parent=b"gone") == pool.store([b"c"], num_bytes=1 << 30) == 0
+    assert pool.held(chain("a", 6)) == 6
 
 
-def test_tails_of_the_least_recently_used_prefix_leave_first(shard):
-    store(shard, chain("a", 3), 0)
-    store(shard, chain("b", 3), 1)
-    held(shard, chain("a", 3), 2)
-    store(shard, chain("c", 2), 3)
-    assert [held(shard, chain(name, 3), 4) for name in "abc"] == [3, 1, 2]
+def test_a_lease_keeps_a_prefix_until_it_expires(pool):
+    pool.store(chain("a", 6))
+    pool.shard.lease(Ticket(ME, -1), chain("a", 4), now_s=pool.now_s)
+    assert pool.store(chain("b", 6)) == 2
+    pool.wait(LEASE_S)
+    assert pool.store(chain("c", 6)) == 6
 
 
-def test_a_prompt_longer_than_the_pool_keeps_its_head(shard):
-    assert store(shard, chain("a", 9)) == held(shard, chain("a", 9)) == 6
-
-
-def test_a_chunk_whose_parent_is_gone_or_that_fits_no_slab_evicts_nothing(shard):
-    store(shard, chain("a", 6))
-    assert store(shard, chain("b", 2), parent=b"gone") == store(shard, [b"c"], num_bytes=1 << 30) == 0
-    assert held(shard, chain("a", 6)) == 6
-
-
-def test_a_lease_keeps_a_prefix_until_it_expires(shard):
-    store(shard, chain("a", 6))
-    shard.lease(Ticket(ME, -1), chain("a", 4), now_s=0)
-    assert store(shard, chain("b", 6), 1) == 2
-    shard.reap(lambda process: True, now_s=LEASE_S)
-    assert store(shard, chain("c", 6), LEASE_S) == 6
-
-
-def test_only_its_writers_death_ends_a_reservation(shard):
-    reserve(shard, chain("a", 6), owner=OTHER)
-    shard.reap(lambda process: True, now_s=1e9)
-    assert store(shard, chain("b", 1), 1e9) == 0
-    shard.reap(lambda process: process != OTHER, now_s=1e9)
-    assert shard.usage().used_bytes == held(shard, chain("a", 6), 1e9) == 0
+def test_only_its_writers_death_ends_a_reservation(pool):
+    pool.reserve(chain("a", 6), owner=OTHER)
+    pool.wait(1e6)
+    assert pool.store(chain("b", 1)) == 0
+    pool.is_alive = lambda process: process != OTHER
+    pool.wait(1)
+    assert pool.dram.used_bytes == pool.held(chain("a", 6)) == 0
 
 
 def test_a_stopped_process_is_alive_and_a_dead_one_is_not():
@@ -87,3 +70,59 @@ def test_a_stopped_process_is_alive_and_a_dead_one_is_not():
         assert not Process(child.pid, process.start_tick + 1).is_alive()
         child.kill()
     assert not process.is_alive()
+
+
+def test_a_tenant_at_its_quota_evicts_only_its_own_chunks():
+    pool = SteppedPool(6, dram={"noisy": 3 * CHUNK, "banned": 0})
+    pool.store(chain("a", 3))
+    assert [pool.store(chain(number, 4), tenant="noisy") for number in range(3)] == [3, 3, 3]
+    assert pool.store(chain("b", 1), tenant="banned") == 0
+    assert (pool.held(chain("a", 3)), pool.held(chain(2, 4))) == (3, 3)
+
+
+def test_a_pin_outlasts_a_flood_and_frees_its_room_when_it_expires():
+    pool = SteppedPool(12)
+    pool.store(keys := chain("a", 3))
+    pool.shard.pin(keys, 30, now_s=pool.now_s)
+    pool.shard.pin(keys, 60, now_s=pool.now_s)
+    pool.wait(45)
+    assert (pool.store(chain("flood", 12)), pool.load(keys)) == (9, 3)
+    pool.wait(16)
+    assert (pool.store(chain("later", 12)), pool.held(keys), pool.tier(0)["pinned_bytes"]) == (12, 0, 0)
+
+
+def test_a_pin_past_the_quota_is_refused_and_shared_chunks_count_once():
+    pool = SteppedPool(12, pinned={"acme": 4 * CHUNK, "globex": 12 * CHUNK})
+    branches = [chain(name, 1, after=chain("head", 2)) for name in "abc"]
+    for keys in branches:
+        pool.store(keys)
+    first, _ = (pool.shard.pin(keys, 60, now_s=pool.now_s) for keys in branches[:2])
+    pool.store(other := chain("other", 3), tenant="globex")
+    for keys, ttl_s, message in [
+        (branches[2], 60, "raise pool.quotas.acme.pinned"),
+        (other, 60, "half of DRAM"),
+        (chain("absent", 1), 60, "holds none"),
+        (branches[0], 1e9, "TTL"),
+    ]:
+        with pytest.raises(PinRefused, match=message):
+            pool.shard.pin(keys, ttl_s, now_s=pool.now_s)
+    pool.shard.pins.release(first)
+    pool.shard.pin(branches[2], 60, now_s=pool.now_s)
+    assert pool.tier(0)["pinned_bytes"] == 4 * CHUNK
+
+
+def test_the_policy_hears_of_a_tool_call_whichever_word_comes_first():
+    heard = []
+
+    class Listening(Lru):
+        def record(self, turn, now_s):
+            heard.append(turn.tool_call)
+            return super().record(turn, now_s)
+
+    pool = SteppedPool(6, policy=Listening)
+    pool.shard.note_tool_call("early")
+    for request in ("early", "late", "none"):
+        pool.shard.end_turn(request, Turn(chain("a", 1), 1, 32, 5), now_s=pool.now_s)
+    pool.shard.note_tool_call("late")
+    pool.wait(1)
+    assert heard == [True, True, False]

@@ -29,7 +29,7 @@ def cluster(tmp_path_factory, tiny_model):
             {"name": str(tiny_model), "alias": ["tiny", "org/tiny"], "engine_args": args},
             {"name": str(windowed), "alias": "windowed", "engine_args": args},
         ],
-        "pool": {"dram": "128MiB"},
+        "pool": {"dram": "128MiB", "disks": [{"path": "kv", "capacity": "2GiB"}]},
         "tenants": {
             tenant: {
                 "keys": [{"name": key, "secret": f"{tenant}-{key}", "roles": roles} for key, roles in keys.items()]

@@ -4,6 +4,7 @@ import os
 import signal
 from pathlib import Path
 
+import pyarrow as pa
 import pytest
 from live_cluster import new_tokens, reused
 from waiting import until
@@ -12,14 +13,8 @@ from waiting import until
 @pytest.fixture
 def pair(cluster):
     """The two replicas of the real model, once what one computes reaches the other."""
-    first, second = cluster.replicas("small")
-
-    def shares(writer, reader):
-        cluster.complete(writer, prompt := new_tokens(40), 1)
-        return reused(cluster.complete(reader, prompt, 1)[1])
-
-    until(lambda: shares(first, second) and shares(second, first))
-    return first, second
+    wait_until_shared(cluster, *(replicas := cluster.replicas("small")))
+    return replicas
 
 
 @pytest.mark.parametrize("length", [127, 128, 129])
@@ -67,9 +62,62 @@ def test_the_pool_never_holds_more_than_its_size(cluster):
     (tiny,) = cluster.replicas("tiny")
     for _ in range(12):  # 30 MiB each.
         cluster.complete(tiny, new_tokens(1921), 1)
-        (dram,) = cluster.shard()["tiers"]
+        dram, _ = cluster.shard()["tiers"]
         assert dram["bytes"] <= dram["capacity"] <= 128 << 20
     assert dram["bytes"] > 112 << 20
+
+
+def flood(cluster):
+    for _ in range(6):  # 30 MiB each.
+        cluster.complete(cluster.replicas("tiny")[0], new_tokens(1921), 1)
+
+
+def flush(cluster):
+    assert cluster.http.post("/v1/cluster/flush").json() == {"unwritten_chunks": 0}
+
+
+def kill_shard(cluster):
+    os.kill(old := cluster.shard()["pid"], signal.SIGKILL)
+    return until(lambda: (shard := cluster.shard()) and shard["pid"] != old and shard, 120)
+
+
+def wait_until_shared(cluster, first, second):
+    def shares(writer, reader):
+        cluster.complete(writer, prompt := new_tokens(40), 1)
+        return reused(cluster.complete(reader, prompt, 1)[1])
+
+    until(lambda: shares(first, second) and shares(second, first))
+
+
+def test_a_prompt_that_was_pushed_out_of_dram_comes_back_from_disk(cluster, pair):
+    expected, _ = cluster.complete(pair[0], prompt := new_tokens(200))
+    for _ in range(10):
+        flood(cluster)
+        tokens, account = cluster.complete(pair[1], prompt)
+        assert tokens == expected
+        if "disk" in reused(account):
+            break
+        expected, _ = cluster.complete(pair[0], prompt := new_tokens(200))  # The policy chose to keep that one.
+    assert "disk" in reused(account) and sum(reused(account).values()) == 192
+
+
+def test_what_was_flushed_outlives_the_shard_and_a_flipped_byte_costs_only_time(cluster, pair):
+    prompts = [new_tokens(100), new_tokens(100)]
+    expected = [cluster.complete(pair[0], prompt)[0] for prompt in prompts]
+    assert cluster.http.post("/v1/cluster/flush", headers={"x-api-key": "acme-app"}).status_code == 403
+    flush(cluster)
+    rows = pa.ipc.open_stream((cluster.folder / "kv/manifest.arrows").read_bytes()).read_all().to_pylist()
+    last = rows[-1]  # A flush writes the newest prefix last.
+    with (cluster.folder / f"kv/chunks-{last['file']:04}.kv").open("r+b") as file:
+        byte = os.pread(file.fileno(), 1, last["offset"] + 5)[0]
+        os.pwrite(file.fileno(), bytes([byte ^ 1]), last["offset"] + 5)
+    kill_shard(cluster)
+    wait_until_shared(cluster, *pair)
+    (first, whole), (second, cut) = (cluster.complete(pair[1], prompt) for prompt in prompts)
+    assert [first, second] == expected
+    assert (reused(whole), whole["exact"], reused(cut)) == ({"disk": 96}, True, {"disk": 64})
+    assert cut["miss"] == {"cause": "load_failed", "at_token": 64}
+    assert cluster.shard()["tiers"][1]["failed_reads"] == 1
 
 
 def test_a_frozen_shard_costs_only_time(cluster, pair):

@@ -11,6 +11,7 @@ import psutil
 import pytest
 import yaml
 from live_cluster import ENVIRONMENT, MEMPLANE, LiveCluster, is_running, new_tokens, reused
+from tiny_models import BLOCK_BYTES
 from waiting import until
 
 from memplane.cluster import ray_environment
@@ -59,6 +60,27 @@ def test_sigterm_lets_an_open_stream_finish_and_leaves_nothing_running(tmp_path,
         assert cluster.process.wait(180) == 0
         assert not cluster.survivors()
         assert "Traceback" not in cluster.output
+
+
+def test_a_drain_writes_8_bit_kv_to_disk_and_the_next_start_hits_it_and_says_it_is_inexact(tmp_path, config):
+    config["pool"] |= {"codec": "int8", "disks": [{"path": "kv", "capacity": "64MiB"}]}
+    prompt = new_tokens(1100)
+
+    def top_logprobs(cluster):
+        body = {"prompt": prompt, "max_tokens": 1, "logprobs": 1, "temperature": 0}
+        reply = cluster.http.post("/v1/completions", json=body).raise_for_status().json()
+        return reply["choices"][0]["logprobs"]["token_logprobs"][0], reply["memplane"]
+
+    with LiveCluster(tmp_path, config) as cluster:
+        exact, account = top_logprobs(cluster)
+        assert account["exact"]
+    with LiveCluster(tmp_path, config) as cluster:
+        close, account = top_logprobs(cluster)
+        assert (reused(account), account["exact"]) == ({"disk": 1024}, False)
+        assert close != exact and close == pytest.approx(exact, abs=0.2)
+        assert not top_logprobs(cluster)[1]["exact"]  # Nor is the engine's own copy of it.
+        assert cluster.shard()["tiers"][1]["bytes"] < 1024 // 32 * BLOCK_BYTES / 3
+        assert cluster.complete(cluster.replicas("tiny")[0], prompt, cache="off")[1]["exact"]
 
 
 @pytest.mark.parametrize(

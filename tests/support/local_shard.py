@@ -1,16 +1,15 @@
-"""A real Shard on plain memory, called in this process, with a place to make it misbehave."""
+"""A real shard on plain memory, called in this process, with a place to make it misbehave."""
 
-import threading
-import time
+from types import SimpleNamespace
 
 import numpy as np
 
-from memplane.kvpool.link import Greeting, ShardError
-from memplane.kvpool.process import Process
-from memplane.kvpool.shard import Shard
-from memplane.kvpool.slab import Slab
+from memplane.kvpool.config import PoolConfig
+from memplane.kvpool.link import ShardError
+from memplane.kvpool.live_shard import LiveShard
 
 RUNNING = {}
+_ANSWERED = ("greet", "lookup", "lease", "reserve")
 
 
 def connect(name):
@@ -19,47 +18,27 @@ def connect(name):
 
 
 class LocalShard:
-    def __init__(self, num_bytes):
-        self._num_bytes, self._lock = num_bytes, threading.RLock()
+    def __init__(self, num_bytes, **pool):
+        self._num_bytes, self._config = num_bytes, PoolConfig.model_validate(pool)
         self.before = {}  # By method: a function to run first.
         self.is_down = False
+        self.live = None
         self.restart()
 
     def restart(self):
-        with self._lock:
-            self.buffer = np.zeros(self._num_bytes, np.uint8)
-            self.shard = Shard([Slab(self.buffer)])
-
-    def greet(self):
-        return self._call("greet", lambda: Greeting(self.shard.epoch, Process.current()))
-
-    def map_slabs(self, epoch):
-        return [self.buffer]
-
-    def lookup(self, keys):
-        return self._call("lookup", lambda: self.shard.lookup(keys, now_s=time.monotonic()))
-
-    def lease(self, ticket, keys):
-        return self._call("lease", lambda: self.shard.lease(ticket, keys, now_s=time.monotonic()))
-
-    def reserve(self, ticket, *request):
-        return self._call("reserve", lambda: self.shard.reserve(ticket, *request, now_s=time.monotonic()))
-
-    def release(self, ticket):
-        with self._lock:
-            self.shard.release(ticket)
-
-    def finish_write(self, ticket, publish):
-        with self._lock:
-            self.shard.finish_write(ticket, publish=publish)
+        if self.live:
+            self.live.close()
+        self.buffer = np.zeros(self._num_bytes, np.uint8)
+        self.live = LiveShard(self._config, [self.buffer])
 
     def usage(self):
-        with self._lock:
-            return self.shard.usage()
+        return SimpleNamespace(**self.live.describe())
 
-    def _call(self, method, call):
-        self.before.get(method, lambda: None)()
-        if self.is_down:
-            raise ShardError("down")
-        with self._lock:
-            return call()
+    def __getattr__(self, method):
+        def call(*arguments):
+            self.before.get(method, lambda: None)()
+            if self.is_down and method in _ANSWERED:
+                raise ShardError("down")
+            return getattr(self.live, method)(*arguments)
+
+        return call

@@ -43,7 +43,7 @@ class Engine:
 
     def is_at_baseline(self):
         usage = self.shard.usage()
-        return (self.blocks.get_num_free_blocks(), usage.num_leases, usage.num_pending_writes) == (NUM_BLOCKS - 1, 0, 0)
+        return (self.blocks.get_num_free_blocks(), usage.leases, usage.pending_writes) == (NUM_BLOCKS - 1, 0, 0)
 
     def result(self, request_id):
         """The tokens, and how many of the prompt's were reused."""
@@ -124,6 +124,14 @@ def test_generated_tokens_are_stored_for_the_next_turn(engine):
     assert engine.run(turn) == (engine.run(turn, cache="off")[0], 128)
 
 
+def test_the_shard_hears_of_each_turn_once_it_has_ended(engine, monkeypatch):
+    turns = []
+    monkeypatch.setattr(engine.shard, "end_turn", lambda request, turn: turns.append(turn))
+    engine.run(new_tokens(100), max_tokens=40)
+    (turn,) = until(lambda: turns)
+    assert (len(turn.keys), turn.num_prompt_chunks, turn.output_tokens) == (2, 1, 40)
+
+
 def test_with_the_cache_off_nothing_is_left_anywhere(engine):
     engine.forget()
     engine.shard.before["reserve"] = (stores := []).append
@@ -167,7 +175,7 @@ def test_a_slot_given_away_during_a_load_is_noticed(engine, monkeypatch):
     def load_while_a_slot_is_given_away(copier, data, offsets, *rest):
         if not stolen:
             stolen.append(offsets[2])  # The second chunk's.
-            engine.shard.shard._slabs[0].set_generation(stolen[0], 0)
+            engine.shard.live.shard.dram._slabs[0].set_generation(stolen[0], 0)
             data[stolen[0] :][: 2 * BLOCK_BYTES] = 255  # NaN.
         load(copier, data, offsets, *rest)
 

@@ -1,0 +1,120 @@
+"""A block copier whose slots hold 8-bit KV. Blocks are coded on their own device, so half the bytes cross the bus.
+
+    cache <── encode, decode ──> staging, on the same device <── a plain block copier ──> slots
+
+On a GPU, loads alternate between two staging areas: one is decoded while the other fills.
+"""
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from memplane.kernels import quantise
+from memplane.kernels.block_copy import block_copier, on_this_thread
+from memplane.kernels.block_layout import check_pairs
+from memplane.kernels.quantise import Codec
+
+_AREA_BYTES = {"cpu": 2 << 20, "cuda": 64 << 20}  # What stays in a CPU's cache; what keeps a bus busy between calls.
+_STORE_AREA = 2
+
+
+class CodedBlockCopier:
+    def __init__(self, layers: Sequence[torch.Tensor], codec: Codec) -> None:
+        """Raises ValueError for a cache that it cannot code."""
+        self._cache, self._codec = _stacked(layers), codec
+        self._device = device = self._cache.device
+        self.block_bytes = quantise.coded_bytes(self._cache.shape[1:])
+        self._area_blocks = max(1, _AREA_BYTES[device.type] // self.block_bytes)
+        self._staging = torch.zeros(3 * self._area_blocks, self.block_bytes, dtype=torch.uint8, device=device)
+        self._plain = block_copier([self._staging])
+        self._loading, self._storing = _Side(device), _Side(device)
+        self._encode, self._decode = quantise.encode, quantise.decode
+        if device.type == "cuda":
+            from memplane.kernels import quantise_triton
+
+            self._encode, self._decode = quantise_triton.encode, quantise_triton.decode
+
+    def attach(self, slab: NDArray[np.uint8]) -> None:
+        self._plain.attach(slab)
+
+    def detach(self, slab: NDArray[np.uint8]) -> None:
+        self._plain.detach(slab)
+
+    def fence(self) -> object | None:
+        return self._plain.fence()
+
+    def load(
+        self, slab: NDArray[np.uint8], offsets: Sequence[int], block_ids: Sequence[int], after: object | None
+    ) -> None:
+        check_pairs(slab, offsets, block_ids, self.block_bytes, len(self._cache))
+        with self._loading.running(after):
+            decoded: list[object | None] = [None, None]
+            for index, (part, ids) in enumerate(self._batches(block_ids)):
+                rows = self._rows(index % 2, len(ids))
+                self._plain.load(slab, offsets[part], rows, decoded[index % 2])
+                self._decode(self._cache, ids, self._staging[rows.start : rows.stop], self._codec)
+                decoded[index % 2] = self._plain.fence()
+
+    def store(
+        self, slab: NDArray[np.uint8], offsets: Sequence[int], block_ids: Sequence[int], after: object | None
+    ) -> None:
+        check_pairs(slab, offsets, block_ids, self.block_bytes, len(self._cache))
+        with self._storing.running(after):
+            for part, ids in self._batches(block_ids):
+                rows = self._rows(_STORE_AREA, len(ids))
+                self._encode(self._cache, ids, self._staging[rows.start : rows.stop], self._codec)
+                self._plain.store(slab, offsets[part], rows, self._plain.fence())
+
+    def _batches(self, block_ids: Sequence[int]) -> Iterator[tuple[slice, torch.Tensor]]:
+        ids = torch.tensor(block_ids, dtype=torch.int64, device=self._device)
+        for first in range(0, len(block_ids), self._area_blocks):
+            part = slice(first, first + self._area_blocks)
+            yield part, ids[part]
+
+    def _rows(self, area: int, count: int) -> range:
+        return range(area * self._area_blocks, area * self._area_blocks + count)
+
+
+class _Side:
+    """Where one direction's coding runs, one call at a time: a side stream, or on a CPU the calling thread."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._lock = threading.Lock()
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+
+    @contextmanager
+    def running(self, after: object | None) -> Iterator[None]:
+        place: AbstractContextManager[object] = self._on_stream(after) if self._stream else on_this_thread()
+        with self._lock, torch.inference_mode(), place:
+            yield
+
+    @contextmanager
+    def _on_stream(self, after: object | None) -> Iterator[None]:
+        assert self._stream
+        torch.cuda.set_device(self._stream.device)
+        if isinstance(after, torch.cuda.Event):
+            self._stream.wait_event(after)
+        try:
+            with torch.cuda.stream(self._stream):
+                yield
+        finally:
+            self._stream.synchronize()
+
+
+def _stacked(layers: Sequence[torch.Tensor]) -> torch.Tensor:
+    """All layers as one view: [blocks, layers, heads, tokens, channels]."""
+    first = layers[0]
+    step = layers[1].storage_offset() - first.storage_offset() if len(layers) > 1 else 0
+    is_regular = step >= 0 and all(
+        (layer.shape, layer.stride(), layer.dtype) == (first.shape, first.stride(), first.dtype)
+        and layer.untyped_storage().data_ptr() == first.untyped_storage().data_ptr()
+        and layer.storage_offset() == first.storage_offset() + index * step
+        for index, layer in enumerate(layers)
+    )
+    if not is_regular or first.ndim != 4 or first.shape[3] % 2 or first.stride(3) != 1:
+        raise ValueError("pool.codec needs layers of one shape in one allocation; set it to exact")
+    return first.as_strided((len(first), len(layers), *first.shape[1:]), (first.stride(0), step, *first.stride()[1:]))

@@ -1,0 +1,140 @@
+"""A disk's threads: several that read, and one that writes chunks and manifest in order."""
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from typing import NamedTuple
+
+from memplane.kvpool.copies import Unreadable
+from memplane.kvpool.disk_files import DiskFiles
+from memplane.kvpool.keys import Key
+from memplane.kvpool.manifest import Manifest, Row
+from memplane.kvpool.slab import Buffer
+from memplane.kvpool.write_budget import WriteBudget
+
+NUM_READERS = 8
+BATCH_BYTES = 64 << 20  # These share one sync.
+YIELD_TO_READS_S = 0.1  # For each write, so that endless reads only slow them.
+
+
+class _Write(NamedTuple):
+    row: Row
+    content: Callable[[], Buffer] | None = None
+    future: Future[None] | None = None
+
+
+class DiskIo:
+    def __init__(self, files: DiskFiles, manifest: Manifest, budget: WriteBudget | None) -> None:
+        self._files, self._manifest, self._budget = files, manifest, budget
+        self._readers = ThreadPoolExecutor(NUM_READERS, "memplane-read")
+        self._reads: set[Future[None]] = set()
+        self._no_reads = threading.Event()
+        self._no_reads.set()
+        self._writes: deque[_Write] = deque()
+        self._unlogged: set[Key] = set()  # Removals that the manifest has yet to take.
+        self._changed = threading.Condition()
+        self._closing = False
+        self._was_full = False  # From then on, freed room goes back to the file system, where the manifest can use it.
+        self._writer = threading.Thread(target=self._write_for_ever, name="memplane-write", daemon=True)
+        self._writer.start()
+
+    def read(self, key: Key, file: int, offset: int, into: Buffer) -> Future[None]:
+        def read() -> None:
+            self._files.read(key, file, offset, into)
+
+        with self._changed:
+            self._reads.add(future := self._readers.submit(read))
+            self._no_reads.clear()
+        future.add_done_callback(self._end_read)
+        return future
+
+    def write(self, row: Row, content: Callable[[], Buffer]) -> Future[None]:
+        """Done once chunk and row would both outlast a power cut."""
+        future: Future[None] = Future()
+        self._queue(_Write(row, content, future))
+        return future
+
+    def remove(self, row: Row) -> None:
+        self._queue(_Write(row))
+
+    def close(self) -> None:
+        self._readers.shutdown(cancel_futures=True)
+        with self._changed:
+            self._closing = True
+            self._changed.notify()
+        self._writer.join()
+
+    def _end_read(self, future: Future[None]) -> None:
+        with self._changed:
+            self._reads.remove(future)
+            if not self._reads:
+                self._no_reads.set()
+
+    def _queue(self, write: _Write) -> None:
+        with self._changed:
+            self._writes.append(write)
+            self._changed.notify()
+
+    def _write_for_ever(self) -> None:
+        while self._write_next():
+            pass
+
+    def _write_next(self) -> bool:
+        if not (batch := self._next_batch()):
+            return False
+        try:
+            self._write_batch(batch)
+        except Exception as error:  # noqa: BLE001 - Every write must end, or its chunks are held for ever.
+            self._was_full = True
+            for _, _, future in batch:
+                if future and not future.done() and (future.running() or future.set_running_or_notify_cancel()):
+                    future.set_exception(error)
+        return True
+
+    def _next_batch(self) -> list[_Write]:
+        batch: list[_Write] = []
+        keys, num_bytes = set(), 0
+        with self._changed:
+            self._changed.wait_for(lambda: self._writes or self._closing)
+            # A batch logs its removals first, so one that undoes a write of this batch must wait for the next.
+            while self._writes and num_bytes < BATCH_BYTES and self._writes[0].row.key not in keys:
+                batch.append(write := self._writes.popleft())
+                if write.future:
+                    num_bytes += write.row.num_bytes
+                    keys.add(write.row.key)
+        return batch
+
+    def _write_batch(self, batch: list[_Write]) -> None:
+        for row in (row for row, _, future in batch if not future):
+            self._unlogged.add(row.key)
+            if self._was_full and row.num_bytes:
+                self._files.give_back(row.file, row.offset, row.num_bytes)
+        if (
+            self._unlogged
+        ):  # Before their room is written over, so that a crash leaves no row that speaks of other bytes.
+            self._manifest.append(list(map(Row, self._unlogged)))
+            self._unlogged.clear()
+        if self._budget:
+            self._budget.save()
+        written = []
+        for row, content, future in batch:
+            if content and future:
+                self._no_reads.wait(YIELD_TO_READS_S)
+                if future.set_running_or_notify_cancel():
+                    try:
+                        self._files.write(row.key, row.file, row.offset, content())
+                        written.append((row, future))
+                    except (OSError, Unreadable) as error:
+                        self._was_full |= isinstance(error, OSError)
+                        self._files.give_back(row.file, row.offset, row.num_bytes)
+                        future.set_exception(error)
+        for file in {row.file for row, _ in written}:
+            self._files.sync(file)
+        if written:
+            self._manifest.append([row for row, _ in written])
+        for _, future in written:
+            future.set_result(None)
+        with suppress(OSError):
+            self._manifest.compact_if_long()

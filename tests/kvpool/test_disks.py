@@ -1,0 +1,229 @@
+"""Disk tiers on real files, stepped by hand."""
+
+import os
+import random
+import shutil
+from pathlib import Path
+
+import pyarrow as pa
+import pytest
+from stepped_pool import CHUNK, ME, SteppedPool, chain, disk_config
+
+from memplane.kvpool import manifest
+from memplane.kvpool.copies import STALL_S
+from memplane.kvpool.manifest import DiskError
+from memplane.kvpool.messages import Ticket
+from memplane.kvpool.placement import IDLE_S
+from memplane.kvpool.slab import PAGE_BYTES
+
+A, B = chain("a", 4), chain("b", 4)
+ON_DISK = CHUNK + PAGE_BYTES
+
+
+@pytest.fixture
+def pool(tmp_path):
+    """It has just restarted, with A and B on its disk."""
+    pool = SteppedPool(8, [disk_config(tmp_path, 24)])
+    for keys in (A, B):
+        pool.store(keys)
+        assert pool.flush() == 0
+    pool.restart()
+    return pool
+
+
+def folder_bytes(folder):
+    return sum(path.stat().st_size for path in folder.iterdir())
+
+
+def test_chunks_that_leave_dram_come_back_from_disk(tmp_path):
+    pool = SteppedPool(6, [disk_config(tmp_path, 24)])
+    for number in range(5):
+        assert pool.store(chain(number, 4)) == 4
+    assert not pool.shard.lookup(chain(0, 4), now_s=pool.now_s).slots
+    assert [pool.load(chain(number, 4)) for number in range(5)] == [4] * 5
+    assert pool.tier(1)["bytes_written"] == 20 * CHUNK  # Each only once.
+
+
+def test_a_restart_finds_its_chunks_without_reading_them(pool):
+    assert (pool.held(A), pool.held(B), pool.tier(1)["bytes_read"]) == (4, 4, 0)
+    assert (pool.load(A), pool.load(B)) == (4, 4)
+
+
+def test_an_idle_chunk_reaches_a_disk_with_room_before_any_crash(tmp_path):
+    pool = SteppedPool(32, [disk_config(tmp_path, 24)])
+    pool.store(A)
+    pool.wait(IDLE_S / 2)
+    assert pool.shard.describe()["pending_writes"] == 0
+    pool.wait(IDLE_S)
+    pool.settle()
+    pool.restart()
+    assert pool.load(A) == 4
+
+
+def test_chunks_sink_to_the_slow_disk_and_rise_when_read_twice(tmp_path):
+    pool = SteppedPool(4, [disk_config(tmp_path / "fast", 16), disk_config(tmp_path / "slow", 64)])
+
+    def flood(name, count):
+        for number in range(count):
+            pool.store(chain((name, number), 4))
+            pool.wait(1)
+            pool.settle()
+
+    pool.store(A)
+    flood("x", 8)
+    fast, slow = pool.disks
+    for reads_so_far in range(2):
+        assert (fast.count_ready(A), slow.count_ready(A), pool.load(A)) == (0, 4, 4), reads_so_far
+        pool.wait(1)
+        pool.settle()
+        flood(reads_so_far, 1)
+    assert fast.count_ready(A) == 4
+
+
+def flip(path, offset):
+    with path.open("r+b") as file:
+        file.seek(offset)
+        byte = file.read(1)[0]
+        file.seek(offset)
+        file.write(bytes([byte ^ 1]))
+
+
+@pytest.mark.parametrize(
+    ("damage", "num_left"),
+    [
+        (lambda path: flip(path, 2 * ON_DISK + 777), 2),
+        (lambda path: flip(path, ON_DISK - 1), 0),
+        (lambda path: os.truncate(path, ON_DISK + 100), 1),
+        (Path.unlink, 0),
+    ],
+)
+@pytest.mark.parametrize("while_stopped", [False, True])
+def test_a_damaged_file_is_a_miss_and_the_chunks_are_stored_again(pool, tmp_path, damage, num_left, while_stopped):
+    damage(tmp_path / "chunks-0000.kv")
+    if while_stopped:
+        pool.restart()
+    assert (pool.load(A), pool.held(A)) == (num_left, num_left)
+    assert while_stopped or pool.tier(1)["failed_reads"]
+    pool.store(A)
+    assert pool.flush() == 0
+    pool.restart()
+    assert pool.load(A) == 4
+
+
+def test_a_stalled_read_is_a_counted_miss_and_its_late_bytes_land_in_no_reused_slot(pool):
+    grant = pool.shard.lease(ticket := Ticket(ME, 0), A, now_s=pool.now_s)
+    stuck, read = pool.disks[0]._io._readers.queue.pop(0)
+    stuck.set_running_or_notify_cancel()
+    pool.shard.release(ticket)
+    pool.wait(STALL_S["read"] + 1)
+    assert (pool.read(grant.slots, A), pool.held(B), pool.tier(1)["stalls"]) == (0, 0, 1)
+    assert pool.store(other := chain("c", 8)) == 7
+    stuck.set_result(read())
+    pool.settle()
+    assert (pool.load(other[:7]), pool.load(A)) == (7, 4)
+
+
+def test_behind_a_stalled_writer_dram_goes_on_taking_chunks(pool):
+    for number in range(8):
+        pool.wait(STALL_S["write"] / 2)
+        if (writes := pool.copies.writes()) and not writes[0].running():
+            writes[0].set_running_or_notify_cancel()  # And it never returns.
+        ticket, grant = pool.reserve(chain(number, 4))
+        pool.shard.finish_write(ticket, publish=True)
+    assert (len(grant.slots), pool.tier(1)["stalls"], pool.shard.describe()["pending_writes"]) == (4, 1, 0)
+
+
+def test_three_times_the_capacity_keeps_the_cap_and_every_advertised_key_reads_back(tmp_path, monkeypatch):
+    monkeypatch.setattr(manifest, "_SLACK_BYTES", 2000)
+    pool = SteppedPool(8, [config := disk_config(tmp_path, 24)])
+    prefixes = [chain(number, 3) for number in range(60)]
+    for number, keys in enumerate(prefixes):
+        assert pool.store(keys) == 3
+        assert folder_bytes(tmp_path) <= config.capacity
+        if number % 25 == 24:
+            pool.restart()
+    assert (tmp_path / "manifest.arrows").stat().st_size < 10_000
+    pool.restart()
+    advertised = [pool.held(keys) for keys in prefixes]
+    assert sum(advertised) == 24
+    assert [pool.load(keys) for keys in prefixes] == advertised
+
+
+def test_a_smaller_capacity_keeps_what_still_fits(pool, tmp_path):
+    pool.disk_configs = [config := disk_config(tmp_path, 6)]
+    pool.restart()
+    assert (pool.load(A), pool.load(B)) == (4, 2)
+    assert (tmp_path / "chunks-0000.kv").stat().st_size <= config.capacity - (1 << 20)
+
+
+def test_a_flush_says_what_did_not_fit_and_keeps_the_newest(tmp_path):
+    pool = SteppedPool(32, [disk_config(tmp_path, 5)])
+    pool.store(A)
+    pool.store(B)
+    assert pool.flush() == 3
+    pool.restart()
+    assert (pool.load(A), pool.load(B)) == (1, 4)
+
+
+def test_the_daily_budget_holds_across_a_restart_and_renews_the_next_day(tmp_path):
+    pool = SteppedPool(32, [disk_config(tmp_path, 24, daily_writes=6 * ON_DISK)])
+    pool.store(A)
+    assert pool.flush() == 0
+    pool.restart()
+    pool.store(B)
+    assert pool.flush() == 2
+    pool.wait(24 * 3600)
+    assert pool.flush() == 0
+
+
+def test_a_tenants_disk_quota_spares_the_others(tmp_path):
+    pool = SteppedPool(4, [disk_config(tmp_path, 12)], disk={"noisy": 4 * CHUNK})
+    pool.store(A)
+    for number in range(6):
+        pool.store(chain(number, 4), tenant="noisy")
+    pool.restart()
+    assert pool.disks[0].tenant_bytes == {"acme": 4 * CHUNK, "noisy": 4 * CHUNK}
+
+
+def test_two_shards_cannot_open_one_folder(pool, tmp_path):
+    with pytest.raises(DiskError, match="Another shard is using"):
+        SteppedPool(4, [disk_config(tmp_path, 24)])
+    assert pool.load(A) == 4
+
+
+def test_a_newer_format_is_refused_and_left_as_it_is(pool, tmp_path):
+    pool.close()
+    newer = pa.schema([("other", pa.int8())], {"memplane.disk.version": "2"}).serialize().to_pybytes()
+    (tmp_path / "manifest.arrows").write_bytes(newer)
+    before = folder_bytes(tmp_path)
+    with pytest.raises(DiskError, match="newer memplane"):
+        SteppedPool(4, [disk_config(tmp_path, 1)])
+    assert folder_bytes(tmp_path) == before
+
+
+def test_the_manifest_opens_with_arrow_alone(pool, tmp_path):
+    table = pa.ipc.open_stream((tmp_path / "manifest.arrows").read_bytes()).read_all()
+    assert (table["key"].to_pylist(), table["parent"].to_pylist()[:2]) == (A + B, [None, A[0]])
+
+
+def test_a_folder_of_format_version_1_opens(tmp_path):
+    shutil.unpack_archive(Path(__file__).with_name("disk_v1.tar.gz"), tmp_path)
+    assert SteppedPool(4, [disk_config(tmp_path, 24)]).load(A) == 4
+
+
+def test_a_manifest_cut_or_damaged_anywhere_opens_and_yields_no_wrong_bytes(pool, tmp_path):
+    path, rng, totals = tmp_path / "manifest.arrows", random.Random(0), set()
+    sound = path.read_bytes()
+    for trial in range(300):
+        path.write_bytes(sound[: rng.randrange(len(sound))] if trial % 3 == 0 else sound)
+        if trial % 3:
+            flip(path, rng.randrange(len(sound)))
+        pool.restart()
+        totals.add(pool.load(A) + pool.load(B))
+    assert totals > {0, 4, 8}
+    path.write_bytes(sound[:-20])
+    pool.restart()
+    pool.store(other := chain("c", 2))
+    pool.flush()
+    pool.restart()
+    assert (pool.load(A), pool.load(other)) == (4, 2)
