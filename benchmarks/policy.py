@@ -9,7 +9,7 @@ from memplane.benchmarks.result import Result
 from memplane.benchmarks.simulator import Optimum, replay, replay_tiered
 from memplane.benchmarks.traces import MOONCAKE_FILE, MOONCAKE_SOURCE, read_trace
 from memplane.kvpool.lifetime import Lifetime
-from memplane.kvpool.policy import Lru
+from memplane.kvpool.policy import Lru, Policy
 
 DEFAULT_SHARE = 0.02
 _SCALES = (0.25, 0.5, 1, 2, 4, 8)
@@ -25,8 +25,9 @@ def measure(
     capacity = capacity or max(int(num_distinct * DEFAULT_SHARE), 1)
     dram_blocks = dram_blocks or max(capacity // 4, *(len(turn.keys) for _, turn in trace))
     capacities = sorted({dram_blocks, *(max(int(capacity * scale), 1) for scale in _SCALES)})
+    policies: dict[str, Policy] = {"lru": Lru(), "lifetime": Lifetime(), "optimum": Optimum(trace)}
     hits, rates = {}, {}
-    for name, policy in {"lru": Lru(), "lifetime": Lifetime(), "optimum": Optimum(trace)}.items():
+    for name, policy in policies.items():
         progress(f"Replaying {len(trace)} requests under {name}")
         hits[name] = dict(zip(capacities, replay(trace, policy, capacities), strict=True))
         rates[name] = {size: sum(counts) / num_blocks for size, counts in hits[name].items()}

@@ -24,7 +24,7 @@ BLOCK_TOKENS = 512
 MAX_LINE_CHARS, MAX_SESSION_BYTES = 16 << 20, 256 << 20
 MAX_LINES, MAX_BLOCKS = 5_000_000, 50_000_000
 _SESSION_STARTS_S = 3600
-_OPENERS: dict[str, Callable[..., IO[Any]]] = {".gz": gzip.open, ".xz": lzma.open, ".bz2": bz2.open}  # type: ignore[dict-item]
+_OPENERS: dict[str, Callable[..., IO[Any]]] = {".gz": gzip.open, ".xz": lzma.open, ".bz2": bz2.open}
 _Count = Annotated[int, Field(ge=0, le=1 << 40)]
 _Time = Annotated[float, Field(ge=0, le=1e15)]
 

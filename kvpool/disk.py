@@ -1,5 +1,6 @@
 """A disk tier. It finds its chunks again from the manifest, without reading them."""
 
+import ctypes
 import gc
 from collections.abc import Mapping
 from concurrent.futures import Future
@@ -41,7 +42,8 @@ class Disk(Tier):
         self._bounce = aligned_buffer(PAGE_BYTES)
         self._recover(rows, file_bytes, now_s)
         del rows
-        pa.default_memory_pool().release_unused()
+        pa.default_memory_pool().release_unused()  # Reading took memory that Arrow and the C library would keep.
+        ctypes.CDLL(None).malloc_trim(0)
 
     def may_write(self, num_bytes: int, now_s: float) -> bool:
         return self._budget is None or self._budget.allows(num_bytes + self.overhead_bytes, now_s)

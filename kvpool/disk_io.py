@@ -111,9 +111,8 @@ class DiskIo:
             self._unlogged.add(row.key)
             if self._was_full and row.num_bytes:
                 self._files.give_back(row.file, row.offset, row.num_bytes)
-        if (
-            self._unlogged
-        ):  # Before their room is written over, so that a crash leaves no row that speaks of other bytes.
+        # Before their room is written over, so that a crash leaves no row that speaks of other bytes.
+        if self._unlogged:
             self._manifest.append(list(map(Row, self._unlogged)))
             self._unlogged.clear()
         if self._budget:

@@ -175,7 +175,9 @@ def test_a_slot_given_away_during_a_load_is_noticed(engine, monkeypatch):
     def load_while_a_slot_is_given_away(copier, data, offsets, *rest):
         if not stolen:
             stolen.append(offsets[2])  # The second chunk's.
-            engine.shard.live.shard.dram._slabs[0].set_generation(stolen[0], 0)
+            dram = engine.shard.live.shard.dram
+            with engine.shard.live._lock:
+                dram.remove(next(chunk for chunk in dram.chunks.values() if chunk.address == stolen[0]))
             data[stolen[0] :][: 2 * BLOCK_BYTES] = 255  # NaN.
         load(copier, data, offsets, *rest)
 
