@@ -49,6 +49,7 @@ def running_cluster(config: Config, progress: Progress, *, address: str | None =
     if address is None:
         preflight.check_port(config.http)
         preflight.check_shared_memory(config)
+        preflight.check_disks(config)
     progress("Finding the models")
     folders = [model_folder(model.name, model.revision) for model in config.models]
     if address is None:

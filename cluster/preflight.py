@@ -12,6 +12,8 @@ from pydantic import ByteSize
 from memplane.cluster.config import Config, ConfigError, HttpConfig
 from memplane.engine.config import ModelConfig
 from memplane.engine.download import weight_files
+from memplane.kvpool.disk_files import DiskFiles
+from memplane.kvpool.manifest import DiskError
 
 SPARE_STORE_BYTES = 256 << 20  # For Ray's other objects.
 # Measured with small models, whose runtimes outweigh their weights.
@@ -47,6 +49,14 @@ def check_state_dir(folder: Path) -> None:
         raise ConfigError(f"Another memplane uses {folder}. Stop it, or set another state_dir.") from None
     except OSError as error:
         raise ConfigError(f"Cannot write to {folder} ({error.strerror}). Set state_dir to a writable folder.") from None
+
+
+def check_disks(config: Config) -> None:
+    try:
+        for disk in config.pool.disks:
+            DiskFiles(disk.path, disk.capacity).close()
+    except DiskError as error:
+        raise ConfigError(str(error)) from None
 
 
 def check_shared_memory(config: Config) -> None:

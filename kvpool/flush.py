@@ -3,32 +3,55 @@
 from concurrent.futures import Future
 
 from memplane.kvpool.placement import Placement
+from memplane.kvpool.tier import Tier
+from memplane.kvpool.tree import Chunk
+
+WAIT_FOR_WRITERS_S = 2.0  # The last reply's chunks may still be on their way from the engine.
 
 
 class Flush:
-    """Of the chunks that were ready when it began."""
+    """Of the chunks that were there when it began. The newest go first, in case the disks are too small for all."""
 
-    def __init__(self, placement: Placement) -> None:
-        self._placement, dram = placement, placement.dram
-        self._chunks = [chunk for chunk in dram.chunks.values() if chunk not in dram.unready]
-        tails = (chunk for chunk in self._chunks if all(child in dram.unready for child in chunk.each_child()))
-        # Oldest out first: if the disks are too small, the newest are those that stay.
-        self._tails = sorted(tails, key=lambda chunk: chunk.visit.used_s, reverse=True)
+    def __init__(self, placement: Placement, now_s: float) -> None:
+        self._placement, self._began_s = placement, now_s
+        self._chunks = set(placement.dram.chunks.values())
+        self._tails: list[Chunk] | None = None
+        self._held: list[tuple[Tier, Chunk]] = []  # Or a full disk would make room for one tail by evicting another.
         self._last_writes: set[Future[None]] | None = None
 
     def advance(self, now_s: float) -> bool:
-        """Returns whether it has ended."""
+        """Call until it returns True."""
         placement, dram = self._placement, self._placement.dram
+        if self._tails is None:
+            if not self._chunks.isdisjoint(dram.unready) and now_s - self._began_s < WAIT_FOR_WRITERS_S:
+                return False
+            ready = self._chunks - dram.unready
+            tails = (chunk for chunk in ready if ready.isdisjoint(chunk.each_child()))
+            self._tails = sorted(tails, key=lambda chunk: (chunk.visit.used_s, chunk.key))
         while self._tails:
             if tail := next(filter(dram.has, self._tails[-1].to_root()), None):
                 placement.demote(dram, tail, now_s, forced=True)
                 if not placement.is_below(dram, tail) and placement.copies.writes():
                     return False
+                self._hold_longest_copy(tail)
             self._tails.pop()
         if self._last_writes is None:
             self._last_writes = set(placement.copies.writes())
-        return self._last_writes.isdisjoint(placement.copies.writes())
+        if not self._last_writes.isdisjoint(placement.copies.writes()):
+            return False
+        while self._held:
+            disk, chunk = self._held.pop()
+            disk.let_go(chunk)
+        return True
 
     def count_unwritten(self) -> int:
         dram = self._placement.dram
         return sum(dram.has(chunk) and not self._placement.is_below(dram, chunk) for chunk in self._chunks)
+
+    def _hold_longest_copy(self, tail: Chunk) -> None:
+        for chunk in tail.to_root():
+            for disk in self._placement.disks:
+                if copy := disk.chunks.get(chunk.key):
+                    disk.hold(copy)
+                    self._held.append((disk, copy))
+                    return

@@ -87,7 +87,7 @@ class LiveShard:
         """The first call with a name begins a flush. None until it has ended; then how many chunks it left out."""
         with self._lock:
             if name not in self._flushes:
-                self._flushes[name] = Flush(self.shard.placement)
+                self._flushes[name] = Flush(self.shard.placement, self._now_s())
                 self._advance_flushes()
             if isinstance(outcome := self._flushes[name], Flush):
                 return None

@@ -11,9 +11,11 @@ from stepped_pool import CHUNK, ME, SteppedPool, chain, disk_config
 
 from memplane.kvpool import manifest
 from memplane.kvpool.copies import STALL_S
+from memplane.kvpool.flush import Flush
 from memplane.kvpool.manifest import DiskError
 from memplane.kvpool.messages import Ticket
 from memplane.kvpool.placement import IDLE_S
+from memplane.kvpool.policy import Lru
 from memplane.kvpool.slab import PAGE_BYTES
 
 A, B = chain("a", 4), chain("b", 4)
@@ -163,6 +165,35 @@ def test_a_flush_says_what_did_not_fit_and_keeps_the_newest(tmp_path):
     assert pool.flush() == 3
     pool.restart()
     assert (pool.load(A), pool.load(B)) == (1, 4)
+
+
+def test_a_flush_to_a_full_disk_does_not_evict_its_own_writes(tmp_path):
+    class NewestFirst(Lru):
+        def worth(self, visit, now_s):
+            return -visit.used_s
+
+    pool = SteppedPool(32, [disk_config(tmp_path, 8)], NewestFirst)
+    pool.store(chain("old", 8))
+    pool.flush()
+    pool.restart()
+    pool.store(A)
+    pool.store(B)
+    assert pool.flush() == 0
+    assert not any(chunk.num_holds for chunk in pool.disks[0].chunks.values())
+    pool.restart()
+    assert (pool.load(A), pool.load(B)) == (4, 4)
+
+
+def test_a_flush_waits_for_a_store_that_is_under_way(tmp_path):
+    pool = SteppedPool(32, [disk_config(tmp_path, 8)])
+    ticket, grant = pool.reserve(A)
+    flush = Flush(pool.shard.placement, pool.now_s)
+    assert not flush.advance(pool.now_s)
+    pool.fill(grant, A)
+    pool.shard.finish_write(ticket, publish=True)
+    while not flush.advance(pool.now_s):
+        pool.settle()
+    assert (flush.count_unwritten(), pool.tier(1)["chunks"]) == (0, 4)
 
 
 def test_the_daily_budget_holds_across_a_restart_and_renews_the_next_day(tmp_path):

@@ -67,11 +67,6 @@ def test_the_pool_never_holds_more_than_its_size(cluster):
     assert dram["bytes"] > 112 << 20
 
 
-def flood(cluster):
-    for _ in range(6):  # 30 MiB each.
-        cluster.complete(cluster.replicas("tiny")[0], new_tokens(1921), 1)
-
-
 def flush(cluster):
     assert cluster.http.post("/v1/cluster/flush").json() == {"unwritten_chunks": 0}
 
@@ -89,25 +84,23 @@ def wait_until_shared(cluster, first, second):
     until(lambda: shares(first, second) and shares(second, first))
 
 
-def test_a_prompt_that_was_pushed_out_of_dram_comes_back_from_disk(cluster, pair):
-    expected, _ = cluster.complete(pair[0], prompt := new_tokens(200))
-    for _ in range(10):
-        flood(cluster)
-        tokens, account = cluster.complete(pair[1], prompt)
-        assert tokens == expected
-        if "disk" in reused(account):
-            break
-        expected, _ = cluster.complete(pair[0], prompt := new_tokens(200))  # The policy chose to keep that one.
-    assert "disk" in reused(account) and sum(reused(account).values()) == 192
+def test_prompts_that_were_pushed_out_of_dram_come_back_from_disk(cluster):
+    (replica,), prompts = cluster.replicas("tiny"), [new_tokens(1921) for _ in range(10)]  # 30 MiB each.
+    expected = [cluster.complete(replica, prompt)[0] for prompt in prompts]
+    tokens, accounts = zip(*(cluster.complete(replica, prompt) for prompt in prompts), strict=True)
+    assert list(tokens) == expected
+    assert sum(account["reused"]["disk"] for account in accounts) >= 4 * 1920
 
 
 def test_what_was_flushed_outlives_the_shard_and_a_flipped_byte_costs_only_time(cluster, pair):
-    prompts = [new_tokens(100), new_tokens(100)]
-    expected = [cluster.complete(pair[0], prompt)[0] for prompt in prompts]
+    prompts, expected = [new_tokens(100), new_tokens(100)], []
+    for prompt in prompts:
+        expected.append(cluster.complete(pair[0], prompt)[0])
+        cluster.complete(pair[0], [*prompt[:97], 7], 1)  # By its end, the first has been stored.
+        flush(cluster)
     assert cluster.http.post("/v1/cluster/flush", headers={"x-api-key": "acme-app"}).status_code == 403
-    flush(cluster)
     rows = pa.ipc.open_stream((cluster.folder / "kv/manifest.arrows").read_bytes()).read_all().to_pylist()
-    last = rows[-1]  # A flush writes the newest prefix last.
+    last = rows[-1]
     with (cluster.folder / f"kv/chunks-{last['file']:04}.kv").open("r+b") as file:
         byte = os.pread(file.fileno(), 1, last["offset"] + 5)[0]
         os.pwrite(file.fileno(), bytes([byte ^ 1]), last["offset"] + 5)

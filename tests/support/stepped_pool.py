@@ -146,8 +146,9 @@ class SteppedPool:
         return count
 
     def flush(self):
-        flush = Flush(self.shard.placement)
+        flush = Flush(self.shard.placement, self.now_s)
         while not flush.advance(self.now_s):
+            self.now_s += 0.1
             self.settle()
         return flush.count_unwritten()
 
