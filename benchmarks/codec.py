@@ -97,7 +97,7 @@ def _continue(model: Any, blocks: torch.Tensor, ids: torch.Tensor) -> torch.Tens
     cache = DynamicCache()
     for index, layer in enumerate(blocks.movedim(0, 2).flatten(2, 3).float()):
         cache.update(*layer[None].chunk(2, -1), index)
-    return model(ids[None], past_key_values=cache).logits[0]
+    return model(ids[None], cache=cache).logits[0]
 
 
 def _through_slots(blocks: torch.Tensor, codec: Codec) -> tuple[torch.Tensor, int]:
