@@ -2,9 +2,11 @@ PYTHON ?= $(firstword $(shell for p in python3.12 python3.11 python3; do \
 	$$p -c 'import sys; sys.exit(sys.version_info[:2] not in ((3, 11), (3, 12)))' 2>/dev/null && echo $$p; done))
 BIN := .venv/bin
 FOLDERS := cli benchmarks cluster actors agents memory engine kvpool kernels examples
+IN_NAMESPACE := $(BIN)/python -m memplane.benchmarks.namespaces
+BENCH ?= reuse
 TEST_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: setup demo test test-slow check lock
+.PHONY: setup demo test test-slow test-cluster test-rdma bench-cluster check lock
 
 setup: .venv/test-model .venv/demo-model
 
@@ -12,10 +14,19 @@ demo: .venv/installed
 	$(BIN)/memplane demo
 
 test: .venv/test-model
-	$(BIN)/pytest -m "not slow"
+	$(BIN)/pytest -m "not slow and not nodes"
 
 test-slow: setup
 	$(BIN)/pytest -m slow
+
+test-cluster: .venv/test-model
+	$(IN_NAMESPACE) $(BIN)/pytest -m nodes
+
+test-rdma: .venv/installed
+	tests/rdma/run
+
+bench-cluster: .venv/test-model
+	$(IN_NAMESPACE) $(BIN)/memplane bench $(BENCH) $(if $(JSON),--json "$(JSON)")
 
 check: .venv/installed build/typecheck/memplane
 	$(BIN)/ruff format --check .

@@ -4,6 +4,9 @@ import asyncio
 import os
 import re
 import sys
+import threading
+import time
+from collections import Counter, defaultdict
 from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Any
@@ -12,25 +15,30 @@ import ray
 from ray import serve
 
 from memplane.actors.listening import listen_on_node_address
-from memplane.actors.shard import ensure_shard
+from memplane.actors.shard import ensure_shard, keep_shard
 from memplane.actors.shard_client import RayShardClient, local_shard_arguments
 from memplane.actors.start_errors import explained
+from memplane.engine.backlog import Backlog
 from memplane.engine.config import ModelConfig
 from memplane.engine.download import ModelError
-from memplane.engine.generation import Accepted, Generation, Message, Refusal
+from memplane.engine.generation import Generation, Pulse, Refusal, Tokens
 from memplane.kvpool.config import PoolConfig
 
 WATCH_PERIOD_S = 0.25
 
 
 class Replica:
-    async def __init__(self, model: ModelConfig, pool: PoolConfig, num_threads: int | None) -> None:  # type: ignore[misc]
+    async def __init__(self, model: ModelConfig, pool: PoolConfig, num_threads: int | None, is_alone: bool) -> None:  # type: ignore[misc]
         listen_on_node_address()
         if num_threads:
             os.environ["OMP_NUM_THREADS"] = str(num_threads)
         self._id, self._model = serve.get_replica_context().replica_id.unique_id, model
         self._node = ray.get_runtime_context().get_node_id()
-        self._shard = ensure_shard(pool)
+        self._backlogs: dict[str, Backlog] = defaultdict(Backlog)  # By ingress.
+        self._num_running: Counter[str] = Counter()
+        if not is_alone:
+            ensure_shard(pool, is_alone=False)
+            threading.Thread(target=keep_shard, args=(pool,), daemon=True).start()
         with explained(model.alias[0]):
             from memplane.engine.host import EngineHost  # Not at the top: the launcher imports this file too.
 
@@ -39,26 +47,36 @@ class Replica:
                 self._host = EngineHost(model, pool.codec, client, local_shard_arguments())
             except RuntimeError as error:
                 raise ModelError(_last_logged_error() or str(error)) from error
-            self._why_not_pooled = await self._host.warm_up()
+            self._card = await self._host.warm_up(self._node)
         self._watcher = asyncio.create_task(self._exit_with_engine())
 
-    async def generate(self, call: Generation, *, replica: str | None = None) -> AsyncIterator[Message]:
-        """`replica` is the one that the caller insists on, if any."""
-        if replica not in (None, self._id):
-            yield Refusal(404, "No such replica serves this model. Take an id from /v1/cluster.", "memplane.replica")
-            return
-        yield Accepted(self._id, self._node)
-        async for message in self._host.generate(call):
-            yield message
+    # The `replica` of these calls is for the handle's router.
 
-    async def describe(self) -> dict[str, Any]:
+    async def generate(self, call: Generation, *, replica: str) -> AsyncIterator[Tokens | Refusal]:
+        backlog, request = self._backlogs[call.ingress], object()
+        backlog.add(request, call.work_s, time.monotonic())
+        self._num_running[call.ingress] += 1
+        try:
+            async for message in self._host.generate(call):
+                backlog.remove(request, time.monotonic())
+                yield message
+        finally:
+            backlog.remove(request, time.monotonic())
+            self._num_running[call.ingress] -= 1
+
+    async def pulse(self, ingress: str, *, replica: str) -> Pulse:
+        work_s = sum(backlog.left_s(time.monotonic()) for name, backlog in self._backlogs.items() if name != ingress)
+        num_running = self._num_running.total() - self._num_running[ingress]
+        return Pulse(self._card, self._host.tokens_per_s, self._host.is_well_timed, num_running, work_s)
+
+    async def describe(self, *, replica: str | None = None) -> dict[str, Any]:
         return {
             "id": self._id,
             "model": self._model.alias[0],
             "node": self._node,
             "pid": os.getpid(),
             "running": self._host.num_running,
-            "why_not_pooled": self._why_not_pooled,
+            "why_not_pooled": self._card.cache.why_not_pooled,
         }
 
     async def _exit_with_engine(self) -> None:

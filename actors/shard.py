@@ -1,11 +1,13 @@
 """The shard actor: one on each node that has a replica. It owns that node's slabs and disks."""
 
 import asyncio
-import functools
 import gc
 import os
+import threading
+import time
 import uuid
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import ray
@@ -13,26 +15,34 @@ from ray.actor import ActorHandle
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from memplane.actors.object_store import SlabError, create_slab
+from memplane.actors.peers import NAMESPACE, RayPeers, shard_name
 from memplane.kvpool.config import PoolConfig
+from memplane.kvpool.journal import News
 from memplane.kvpool.keys import Key
 from memplane.kvpool.link import Greeting
-from memplane.kvpool.messages import Found, Grant, Offer, Ticket
+from memplane.kvpool.messages import Found, Grant, Offer, Remote, Speeds, Ticket
 from memplane.kvpool.policy import Turn
 from memplane.kvpool.slab import Buffer
 
 if TYPE_CHECKING:
     from memplane.kvpool.live_shard import LiveShard
 
-NAMESPACE = "memplane"
 MAX_SLAB_BYTES = 4 << 30
 FLUSH_CALL_DEADLINE_S = 30.0
+KEEP_PERIOD_S, LINGER_S = 5.0, 45.0
+_THREADS = {"finding": 32, "lending": 32, "news": 128}  # These calls wait, and none may wait behind another kind.
 
 
 class ShardActor:
-    """Ray runs its calls one at a time, and each caller's in order."""
+    """Ray runs its calls one at a time, and each caller's in order, but for those of a concurrency group."""
 
-    def __init__(self, config: PoolConfig) -> None:
-        self._config = config
+    def __init__(self, config: PoolConfig, is_alone: bool) -> None:
+        self._config, self._is_alone = config, is_alone
+        self._unkept_s = 0.0
+        if not is_alone:
+            threading.Thread(
+                target=self._retire_when_unused, args=(ray.get_runtime_context().current_actor,), daemon=True
+            ).start()
         self._refs: list[ray.ObjectRef] = []
         self._buffers: list[Buffer] = []
         self._opened: LiveShard | None = None
@@ -47,7 +57,7 @@ class ShardActor:
                 ref, buffer = create_slab(self._config.dram // num_slabs)
                 self._refs.append(ref)
                 self._buffers.append(buffer)
-            self._opened = LiveShard(self._config, self._buffers)
+            self._opened = LiveShard(self._config, self._buffers, None if self._is_alone else RayPeers())
             gc.freeze()  # Or each full collection would search every chunk that was recovered.
         return self._opened.greet()
 
@@ -64,8 +74,24 @@ class ShardActor:
     def lookup(self, keys: Sequence[Key]) -> Found:
         return self._shard.lookup(keys)
 
-    def lease(self, ticket: Ticket, keys: Sequence[Key]) -> Grant:
-        return self._shard.lease(ticket, keys)
+    @ray.method(concurrency_group="finding")
+    def find_remote(self, keys: Sequence[Key], nodes: Sequence[str]) -> Remote | None:
+        return self._shard.find_remote(keys, nodes)
+
+    @ray.method(concurrency_group="lending")
+    def lender(self, method: str, *arguments: object) -> object:
+        return getattr(self._shard.lender, method)(*arguments)
+
+    @ray.method(concurrency_group="news")
+    def news(self, epoch: str | None, serial: int) -> tuple[News, Speeds]:
+        return self._shard.news(epoch, serial)
+
+    @ray.method(concurrency_group="news")
+    def keep(self) -> None:
+        self._unkept_s = 0.0
+
+    def lease(self, ticket: Ticket, keys: Sequence[Key], remote: Remote | None) -> Grant:
+        return self._shard.lease(ticket, keys, remote)
 
     def reserve(self, ticket: Ticket, offer: Offer) -> Grant:
         return self._shard.reserve(ticket, offer)
@@ -91,18 +117,27 @@ class ShardActor:
 
     def describe(self) -> dict[str, Any]:
         node = ray.get_runtime_context().get_node_id()
-        return {"node": node, "pid": os.getpid(), "transport": "local", **self._shard.describe()}
+        return {"node": node, "pid": os.getpid(), **self._shard.describe()}
+
+    def _retire_when_unused(self, own_handle: ActorHandle) -> None:
+        """Ray's autoscaler removes no node that has an actor on it."""
+        while self._unkept_s < LINGER_S:
+            while self._unkept_s < LINGER_S:
+                time.sleep(1)
+                self._unkept_s += 1
+            while self._opened and self._config.disks and self._opened.flush("last") is None:
+                time.sleep(0.05)
+        ray.kill(own_handle)
 
 
-def shard_name(node_id: str) -> str:
-    return f"shard-{node_id}"
+def ensure_shard(config: PoolConfig, *, is_alone: bool) -> ActorHandle:
+    """This node's shard, started if need be. It outlives the caller, and Ray restarts it if it dies.
 
-
-def ensure_shard(config: PoolConfig) -> ActorHandle:
-    """This node's shard, started if need be. It outlives the caller, and Ray restarts it if it dies."""
+    `is_alone`: the cluster can have no other node.
+    """
     node_id = ray.get_runtime_context().get_node_id()
     return (
-        ray.remote(ShardActor)
+        ray.remote(concurrency_groups=_THREADS)(ShardActor)
         .options(
             name=shard_name(node_id),
             namespace=NAMESPACE,
@@ -113,19 +148,25 @@ def ensure_shard(config: PoolConfig) -> ActorHandle:
             enable_task_events=False,
             scheduling_strategy=NodeAffinitySchedulingStrategy(node_id, soft=False),
         )
-        .remote(config)
+        .remote(config, is_alone)
     )
+
+
+def keep_shard(config: PoolConfig) -> None:
+    """Have a shard on this node for as long as this process lives. Run it on a thread."""
+    while True:
+        with suppress(ray.exceptions.RayError):
+            shard = ensure_shard(config, is_alone=False)
+            while True:
+                ray.get(shard.keep.remote())
+                time.sleep(KEEP_PERIOD_S)
+        time.sleep(1)
 
 
 def all_shards() -> list[ActorHandle]:
     actors = ray.util.list_named_actors(all_namespaces=True)
     names = [actor["name"] for actor in actors if actor["namespace"] == NAMESPACE]
     return [ray.get_actor(name, NAMESPACE) for name in names if name.startswith(shard_name(""))]
-
-
-@functools.lru_cache(4096)
-def shard_on(node_id: str) -> ActorHandle:
-    return ray.get_actor(shard_name(node_id), NAMESPACE)
 
 
 async def flush_shards() -> int:

@@ -8,10 +8,10 @@ from typing import Any
 import ray
 
 from memplane.actors.object_store import map_slab
-from memplane.actors.shard import NAMESPACE, shard_name
+from memplane.actors.peers import NAMESPACE, find_shard
 from memplane.kvpool.keys import Key
 from memplane.kvpool.link import Greeting, ShardError
-from memplane.kvpool.messages import Found, Grant, Offer, Ticket
+from memplane.kvpool.messages import Found, Grant, Offer, Remote, Ticket
 from memplane.kvpool.policy import Turn
 from memplane.kvpool.slab import Buffer
 
@@ -29,9 +29,15 @@ class RayShardClient:
     def __init__(self, address: str, node_ip: str, node_id: str) -> None:
         if not ray.is_initialized():
             _join(address, node_ip)
-        self._actor = ray.get_actor(shard_name(node_id), NAMESPACE)
+        self._node_id = node_id
+        self._actor: Any = None
 
     def greet(self) -> Greeting:
+        """Comes before any other call."""
+        try:
+            self._actor = find_shard(self._node_id)
+        except (ValueError, ray.exceptions.RayError):
+            raise ShardError("this node has no shard") from None
         return _result(self._actor.greet.remote(), GREET_DEADLINE_S)
 
     def map_slabs(self, epoch: str) -> list[Buffer]:
@@ -46,8 +52,11 @@ class RayShardClient:
     def lookup(self, keys: Sequence[Key]) -> Found:
         return _result(self._actor.lookup.remote(keys))
 
-    def lease(self, ticket: Ticket, keys: Sequence[Key]) -> Grant:
-        return _result(self._actor.lease.remote(ticket, keys))
+    def find_remote(self, keys: Sequence[Key], nodes: Sequence[str]) -> Remote | None:
+        return _result(self._actor.find_remote.remote(keys, nodes), 2 * CALL_DEADLINE_S)
+
+    def lease(self, ticket: Ticket, keys: Sequence[Key], remote: Remote | None = None) -> Grant:
+        return _result(self._actor.lease.remote(ticket, keys, remote))
 
     def release(self, ticket: Ticket) -> None:
         self._actor.release.remote(ticket)

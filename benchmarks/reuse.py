@@ -59,35 +59,37 @@ def request_body(prompt: str, index: int) -> dict[str, Any]:
     }
 
 
-def measure(config: Config, prompts: list[str], progress: Callable[[str], None]) -> Result:
-    """Needs the cluster of `config` running in this process."""
+def measure(config: Config, prompts: list[str], progress: Callable[[str], None], *, is_local: bool) -> Result:
+    """Needs the cluster of `config` running in this process. `is_local`: it has only this node."""
     model = config.models[0]
     num_threads = max(1, len(os.sched_getaffinity(0)) // model.replicas.min)
     progress("Starting plain vllm serve")
     with plain_vllm(model, num_threads) as plain_url, httpx.Client(timeout=600, trust_env=False) as client:
-        replicas = [replica["id"] for replica in client.get(f"{config.http.url}/v1/cluster").json()["replicas"]]
+        nodes = {each["id"]: each["node"] for each in client.get(f"{config.http.url}/v1/cluster").json()["replicas"]}
+        tier = "dram" if len(set(nodes.values())) == 1 else "remote"
         rounds = []
         for index, prompt in enumerate(prompts):
             progress(f"Prompt {index} of {len(prompts) - 1}" if index else "Warming up")
-            rounds.append(_run_round(client, config.http.url, plain_url, replicas, prompt, index))
+            rounds.append(_run_round(client, config.http.url, plain_url, list(nodes), tier, prompt, index))
     del rounds[0]
 
     ttfts_s = {kind: [each[kind].first_token_s for each in rounds] for kind in ("recompute", "plain", "pool", "engine")}
     ttft_s = {kind: statistics.median(times) for kind, times in ttfts_s.items()}
     total_s = {kind: statistics.median(each[kind].total_s for each in rounds) for kind in ("recompute", "plain")}
-    progress("Timing copies")
+    source = "pool" if tier == "dram" else "remote"
     figures = {
-        "recompute_over_pool": ttft_s["recompute"] / ttft_s["pool"],
-        "pool_over_engine": ttft_s["pool"] / ttft_s["engine"],
+        f"recompute_over_{source}": ttft_s["recompute"] / ttft_s["pool"],
+        f"{source}_over_engine": ttft_s["pool"] / ttft_s["engine"],
         "no_reuse_overhead": total_s["recompute"] / total_s["plain"] - 1,
-        **_copy_figures(),
+        **(_copy_figures() if is_local else {}),
         "equal_tokens_share": statistics.mean(each["pool"].token_ids == each["recompute"].token_ids for each in rounds),
         **{f"{kind}_ttft_s": time_s for kind, time_s in ttft_s.items()},
         **{f"{kind}_total_s": time_s for kind, time_s in total_s.items()},
     }
     lengths = [each["pool"].last_chunk["usage"]["prompt_tokens"] for each in rounds]
     method = (
-        f"{model.name}, dtype {model.engine_args.get('dtype', 'auto')}; two replicas and plain vllm serve, with "
+        f"{model.name}, dtype {model.engine_args.get('dtype', 'auto')}; two replicas on "
+        f"{len(set(nodes.values()))} node(s) and plain vllm serve, with "
         f"{num_threads} CPU thread(s) each. Medians over {len(rounds)} prompts of {min(lengths)} to {max(lengths)} "
         f"tokens, streamed one at a time over HTTP, with {NUM_OUTPUT_TOKENS} greedy tokens out. no_reuse_overhead "
         "compares whole requests. dram_over_memcpy is a 93 MB load into scattered blocks, after the lookup that "
@@ -97,11 +99,11 @@ def measure(config: Config, prompts: list[str], progress: Callable[[str], None])
 
 
 def _run_round(
-    client: httpx.Client, url: str, plain_url: str, replicas: list[str], prompt: str, index: int
+    client: httpx.Client, url: str, plain_url: str, replicas: list[str], tier: str, prompt: str, index: int
 ) -> dict[str, Timed]:
     body = request_body(prompt, index)
     first, second = replicas if index % 2 else replicas[::-1]
-    order = [("recompute", first, None), ("pool", second, "dram"), ("engine", first, "engine")]
+    order = [("recompute", first, None), ("pool", second, tier), ("engine", first, "engine")]
     order.insert(0 if index % 2 else len(order), ("plain", "", None))  # Drift in the machine's speed favours neither.
     timed = {}
     for kind, replica, expected_tier in order:
@@ -110,7 +112,7 @@ def _run_round(
             continue
         timed[kind] = time_chat(client, url, body | {"memplane": {"replica": replica}})
         account = timed[kind].last_chunk["memplane"]
-        if [tier for tier, count in account["reused"].items() if count] != ([expected_tier] if expected_tier else []):
+        if [name for name, count in account["reused"].items() if count] != ([expected_tier] if expected_tier else []):
             raise BenchmarkError(f"The '{kind}' request reported {account}. Choose a model that the pool can carry.")
     return timed
 
@@ -120,6 +122,7 @@ def _copy_figures() -> dict[str, float]:
     from memplane.benchmarks.copy_speed import QWEN3_8B_AT_32K, SMOLLM2_135M_AT_2K, measure_copies
 
     shard = RayShardClient(**local_shard_arguments())
+    shard.greet()
     host = measure_copies(shard, SMOLLM2_135M_AT_2K, "cpu")
     figures = {
         "dram_over_memcpy": host.load / host.plain,

@@ -2,31 +2,36 @@
 
 import bz2
 import gzip
+import io
+import itertools
 import json
 import lzma
 import math
+import re
 import statistics
 import tarfile
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Annotated, Any, NamedTuple
 
 from pydantic import BaseModel, Field, StrictInt, ValidationError, model_validator
 
-from memplane.benchmarks.data import BenchmarkError
+from memplane.benchmarks.data import BenchmarkError, published_file
 from memplane.kvpool.keys import Key
 from memplane.kvpool.policy import Turn
 
 MOONCAKE_FILE = "mooncake/conversation_trace.jsonl"
 MOONCAKE_SOURCE = "github.com/kvcache-ai/Mooncake, under FAST25-release/traces"
+SESSIONS_FILE = "claude-code-sessions/sessions.tar.xz"
+SESSIONS_SOURCE = "github.com/callanjfox/kv-cache-tester, under traces"
 BLOCK_TOKENS = 512
 MAX_LINE_CHARS, MAX_SESSION_BYTES = 16 << 20, 256 << 20
 MAX_LINES, MAX_BLOCKS = 5_000_000, 50_000_000
 _SESSION_STARTS_S = 3600
 _OPENERS: dict[str, Callable[..., IO[Any]]] = {".gz": gzip.open, ".xz": lzma.open, ".bz2": bz2.open}
 _Count = Annotated[int, Field(ge=0, le=1 << 40)]
-_Time = Annotated[float, Field(ge=0, le=1e15)]
+_Time = Annotated[float, Field(ge=0, le=1e15, strict=True)]
 
 
 class Request(NamedTuple):
@@ -80,47 +85,57 @@ class _Keys:
         return keys
 
 
+def published_traces() -> dict[str, Path]:
+    return {
+        "mooncake": published_file(MOONCAKE_FILE, MOONCAKE_SOURCE),
+        "claude": published_file(SESSIONS_FILE, SESSIONS_SOURCE),
+    }
+
+
 def read_trace(path: Path) -> list[Request]:
     """In order of time, with no two at the same moment."""
     try:
-        requests = _read_sessions(path) if _holds_sessions(path) else _read_lines(path)
-    except UnicodeDecodeError:
-        raise BenchmarkError(f"{path} is not UTF-8 text. Save it so, or name it .gz, .xz or .bz2.") from None
+        requests = (
+            _read_sessions(path, _session_files(path)) if path.is_dir() or _is_archive(path) else _read_file(path)
+        )
     except (OSError, EOFError, lzma.LZMAError, zlib.error, tarfile.TarError) as error:
         cause = getattr(error, "strerror", None) or error
         raise BenchmarkError(f"{path} cannot be read: {cause}. Check the path, and that the file is whole.") from None
     if not (requests := sorted((each for each in requests if each.turn.keys), key=lambda each: each.time_s)):
-        raise BenchmarkError(f"{path} holds no request with a block. Give a Mooncake trace or Claude Code sessions.")
+        raise BenchmarkError(
+            f"{path} holds no request with a block. Give a Mooncake trace, not in a tar, or Claude Code sessions."
+        )
     first_s = requests[0].time_s
     return [Request(time_s - first_s + index * 1e-6, turn) for index, (time_s, turn) in enumerate(requests)]
 
 
 def _open_text(path: Path) -> IO[str]:
-    return _OPENERS.get(path.suffix.lower(), open)(path, "rt", encoding="utf-8-sig")
-
-
-def _holds_sessions(path: Path) -> bool:
-    if path.is_dir() or _is_archive(path):
-        return True
-    with _open_text(path) as file:
-        return '"requests"' in file.read(4096).lower()
+    return _OPENERS.get(path.suffix.lower(), open)(path, "rt", encoding="utf-8-sig", errors="replace")
 
 
 def _is_archive(path: Path) -> bool:
-    return any(suffix.lower() in (".tar", ".tgz") for suffix in path.suffixes[-2:])
+    return bool(re.search(r"\.(tgz|tar(\.(gz|xz|bz2))?)$", path.name.lower()))
 
 
-def _read_lines(path: Path) -> list[Request]:
-    keys, lines = _Keys(path), []
+def _read_file(path: Path) -> list[Request]:
+    """It is opened once, since it may be a pipe."""
     with _open_text(path) as file:
-        for number, text in enumerate(iter(lambda: file.readline(MAX_LINE_CHARS), ""), 1):
-            where = f"{path}, line {number}"
-            if len(text) == MAX_LINE_CHARS or number > MAX_LINES:
-                limits = f"{MAX_LINES:,} lines of {MAX_LINE_CHARS >> 20} MiB"
-                raise BenchmarkError(f"{where}: a trace holds at most {limits}. Give a part of it.")
-            if text.strip():
-                line = _parse(_Line, text, where, "Give timestamp, input_length, output_length and hash_ids as JSON.")
-                lines.append((line.timestamp, line.input_length, line.output_length, keys.chain(None, line.hash_ids)))
+        start = file.read(4096) + file.readline(MAX_LINE_CHARS)
+        if re.search(r'"requests"\s*:\s*\[', start[:4096].lower().partition('"input_length"')[0]):
+            return _read_sessions(path, [(str(path), start + file.read(MAX_SESSION_BYTES + 1))])
+        return _read_lines(path, itertools.chain(io.StringIO(start), iter(lambda: file.readline(MAX_LINE_CHARS), "")))
+
+
+def _read_lines(path: Path, texts: Iterable[str]) -> list[Request]:
+    keys, lines = _Keys(path), []
+    for number, text in enumerate(texts, 1):
+        where = f"{path}, line {number}"
+        if len(text) >= MAX_LINE_CHARS or number > MAX_LINES:
+            limits = f"{MAX_LINES:,} lines of {MAX_LINE_CHARS >> 20} MiB"
+            raise BenchmarkError(f"{where}: a trace holds at most {limits}. Give a part of it.")
+        if text.strip():
+            line = _parse(_Line, text, where, "Give timestamp, input_length, output_length and hash_ids as JSON.")
+            lines.append((line.timestamp, line.input_length, line.output_length, keys.chain(None, line.hash_ids)))
     # Mooncake's blocks hold 512 tokens. Others who use its format choose their own size, and do not record it.
     sizes = [max(num_in / len(blocks), 1) for _, num_in, _, blocks in lines if blocks]
     size = 2 ** math.ceil(math.log2(statistics.median(sizes)) - 0.25) if sizes else BLOCK_TOKENS
@@ -130,10 +145,10 @@ def _read_lines(path: Path) -> list[Request]:
     ]
 
 
-def _read_sessions(path: Path) -> list[Request]:
+def _read_sessions(path: Path, files: Iterable[tuple[str, str]]) -> list[Request]:
     """Their starts are spread over an hour, and their blocks are joined into blocks of 512 tokens."""
     keys, sessions = _Keys(path), []
-    for name, content in _session_files(path):
+    for name, content in files:
         if len(content) > MAX_SESSION_BYTES:
             raise BenchmarkError(f"{name} is larger than {MAX_SESSION_BYTES >> 20} MiB. Give a part of it.")
         session = _parse(_Session, content, name, "Give a session in the published form.")
@@ -154,13 +169,13 @@ def _session_files(path: Path) -> Iterator[tuple[str, str]]:
     def is_session(name: str) -> bool:
         return name.lower().endswith(".json") and not Path(name).name.startswith(".")
 
-    if not path.is_dir() and _is_archive(path):
+    if not path.is_dir():
         with tarfile.open(path) as archive:
             for member in archive:
                 if member.isfile() and is_session(member.name) and (content := archive.extractfile(member)):
-                    yield f"{path}/{member.name}", content.read(MAX_SESSION_BYTES + 1).decode("utf-8-sig")
+                    yield f"{path}/{member.name}", content.read(MAX_SESSION_BYTES + 1).decode("utf-8-sig", "replace")
     else:
-        for each in sorted(each for each in path.iterdir() if is_session(each.name)) if path.is_dir() else [path]:
+        for each in sorted(each for each in path.iterdir() if is_session(each.name)):
             with _open_text(each) as file:
                 yield str(each), file.read(MAX_SESSION_BYTES + 1)
 
@@ -178,6 +193,8 @@ def _parse(kind: Any, text: str, where: str, fix: str) -> Any:
         problem = error.errors()[0]
         cause = f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}" if problem["loc"] else "not an object"
     except json.JSONDecodeError as error:
+        if "\ufffd" in text or "\0" in text:
+            raise BenchmarkError(f"{where}: not UTF-8 text. Save it so, or name it .gz, .xz or .bz2.") from None
         cause = f"not JSON ({error.msg}" + (f", line {error.lineno})" if kind is _Session else ")")
     except (RecursionError, ValueError):
         cause = "nested too deeply, or a number is too long"

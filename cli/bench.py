@@ -1,25 +1,60 @@
 """`memplane bench`."""
 
 import os
+import signal
+import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from memplane.benchmarks import namespaces
 from memplane.benchmarks.data import BenchmarkError
 from memplane.benchmarks.result import Result
 from memplane.cli.output import CommandError, print_table, progress
 from memplane.cli.up import cluster, explaining_errors
+from memplane.cluster.preflight import SPARE_STORE_BYTES
+from memplane.cluster.ray_environment import prepare_process
+from memplane.engine.download import model_folder
 
 
-def bench_reuse(json_file: Path | None, model: str | None, prompts_file: Path | None, rounds: int) -> None:
+def bench_reuse(
+    json_file: Path | None, model: str | None, prompts_file: Path | None, rounds: int, address: str | None
+) -> None:
     from memplane.benchmarks import reuse
 
     with _benchmarking(json_file), tempfile.TemporaryDirectory(prefix="memplane-bench-") as state_dir:
         config = reuse.cluster_config(model, Path(state_dir))
         prompts = reuse.cut_prompts(config, prompts_file, rounds)
-        with cluster(config):
-            _report(reuse.measure(config, prompts, progress), json_file)
+        with _nodes(address, config.pool.dram) as address, cluster(config, address):
+            _report(reuse.measure(config, prompts, progress, is_local=address is None), json_file)
+
+
+def bench_transfer(json_file: Path | None, rounds: int, address: str | None) -> None:
+    with _benchmarking(json_file):
+        _need_nodes(address)
+        prepare_process(own_cluster=False)
+        from memplane.benchmarks import transfer
+        from memplane.cluster.launcher import joined_ray
+
+        with _nodes(address, transfer.STORE_BYTES) as address, joined_ray(str(address)):
+            _report(transfer.measure(rounds, progress), json_file)
+
+
+def bench_routing(json_file: Path | None, trace: Path | None, model: str | None, address: str | None) -> None:
+    from memplane.benchmarks import live_routing, reuse, routing, traces
+
+    with _benchmarking(json_file):
+        paths = {"trace": trace} if trace else traces.published_traces()
+        requests = live_routing.excerpt(traces.read_trace(next(iter(paths.values()))))
+        model_folder(model := model or reuse.CPU_MODEL)
+        _need_nodes(address)
+        with tempfile.TemporaryDirectory(prefix="memplane-bench-") as state_dir:
+            config = reuse.cluster_config(model, Path(state_dir))
+            config.models[0].engine_args.update(live_routing.ENGINE_ARGS)
+            with _nodes(address, config.pool.dram) as address, cluster(config, address):
+                rates, live = routing.check_live(config.http.url, requests, progress)
+        _report(routing.measure(paths, rates, live, progress), json_file)
 
 
 def bench_policy(json_file: Path | None, trace: Path | None, capacity: int | None, dram_blocks: int | None) -> None:
@@ -45,6 +80,24 @@ def bench_codec(json_file: Path | None, model: str | None, prompts: Path | None,
         _report(codec.measure(model, prompts, rounds, progress), json_file)
 
 
+def _need_nodes(address: str | None) -> None:
+    """With no cluster to join, start this command again where it can make one."""
+    if not address and not namespaces.is_inside():
+        namespaces.enter([sys.executable, *sys.orig_argv[1:]])
+
+
+@contextmanager
+def _nodes(address: str | None, pool_bytes: int) -> Iterator[str | None]:
+    """The address of the Ray cluster to use. None stands for one of a single node, started as `up` does."""
+    if address or not namespaces.is_inside():
+        yield address
+    else:
+        progress("Starting three Ray nodes in network namespaces")
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        with namespaces.NamespaceCluster(2, pool_bytes + SPARE_STORE_BYTES) as nodes:
+            yield nodes.address
+
+
 @contextmanager
 def _benchmarking(json_file: Path | None) -> Iterator[None]:
     _check_writable(json_file)
@@ -57,9 +110,9 @@ def _benchmarking(json_file: Path | None) -> Iterator[None]:
 
 def _check_writable(json_file: Path | None) -> None:
     folder = json_file.parent if json_file else Path.cwd()
-    if not os.access(folder, os.W_OK) or (json_file and json_file.is_dir()):
+    if not os.access(folder, os.W_OK) or (json_file and (json_file.is_dir() or json_file.suffix == ".png")):
         raise CommandError(
-            f"The results cannot be written to {json_file or folder}. Give --json a file in a writable folder."
+            f"The results cannot be written to {json_file or folder}. Give --json a .json file in a writable folder."
         )
 
 

@@ -14,6 +14,8 @@ app.add_typer(bench, name="bench")
 ModelOption = Annotated[str | None, typer.Option(help="A hub name or a folder, in place of the default model.")]
 JsonOption = Annotated[Path | None, typer.Option("--json", help="Also write the figures to this file.")]
 PromptsOption = Annotated[Path | None, typer.Option(help="Cut the prompts from this text or JSON Lines file.")]
+TraceOption = Annotated[Path | None, typer.Option(help="A Mooncake-format trace, or Claude Code sessions.")]
+AddressOption = Annotated[str | None, typer.Option(help="A running Ray cluster to measure, from its head node.")]
 RoundsOption = Annotated[int, typer.Option(min=1, max=100, help="How many prompts to measure.")]
 
 
@@ -72,17 +74,36 @@ def reuse(
     model: ModelOption = None,
     prompts: PromptsOption = None,
     rounds: RoundsOption = 9,
+    address: AddressOption = None,
 ) -> None:
     """Time to first token: cold, from the pool, from vLLM's own cache, and on plain `vllm serve`."""
     from memplane.cli.bench import bench_reuse
 
-    bench_reuse(json_file, model, prompts, rounds)
+    bench_reuse(json_file, model, prompts, rounds, address)
+
+
+@bench.command()
+def transfer(json_file: JsonOption = None, rounds: RoundsOption = 9, address: AddressOption = None) -> None:
+    """One shard's reads of another, against a bare socket and `ray.get`."""
+    from memplane.cli.bench import bench_transfer
+
+    bench_transfer(json_file, rounds, address)
+
+
+@bench.command()
+def routing(
+    json_file: JsonOption = None, trace: TraceOption = None, model: ModelOption = None, address: AddressOption = None
+) -> None:
+    """Simulate our router and the usual ones at 8 and 64 replicas, and check the simulator on two live nodes."""
+    from memplane.cli.bench import bench_routing
+
+    bench_routing(json_file, trace, model, address)
 
 
 @bench.command()
 def policy(
     json_file: JsonOption = None,
-    trace: Annotated[Path | None, typer.Option(help="A Mooncake-format trace, or Claude Code sessions.")] = None,
+    trace: TraceOption = None,
     capacity_blocks: Annotated[
         int | None, typer.Option(min=1, max=10**9, help="By default, 2% of the trace's distinct blocks.")
     ] = None,

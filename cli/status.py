@@ -32,7 +32,8 @@ def show_status() -> None:
                 tier["chunks"],
                 _size(tier["bytes"]),
                 _size(tier["capacity"]),
-                sum(tier.get(name, 0) for name in ("failed_reads", "failed_writes", "stalls")),
+                sum(tier.get(name, 0) for name in ("failed_reads", "failed_writes", "stalls"))
+                + (shard.get("remote", {}).get("failed_reads", 0) if tier["name"] == "dram" else 0),
             )
             for shard in cluster["shards"]
             for tier in shard["tiers"]

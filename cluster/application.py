@@ -1,7 +1,7 @@
 """The Ray Serve application: an ingress, a workflow worker, and replicas for each model."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 from ray import serve
 from ray.serve.config import RequestRouterConfig
@@ -11,13 +11,13 @@ from memplane.actors.replica import Replica
 from memplane.actors.worker import WorkflowWorker
 from memplane.cluster.config import Config, ConfigError
 from memplane.cluster.ingress import Ingress
-from memplane.cluster.router import LeastBusyRouter
+from memplane.cluster.routing.serve_handle import NamedReplica
 from memplane.engine.config import ModelConfig
 
 APP_NAME = "memplane"
 WORKER_NAME = "workflows"
 DRAIN_S = 120.0
-MAX_REQUESTS_PER_REPLICA = 1024  # The engine queues what it cannot run yet.
+MAX_REQUESTS_PER_REPLICA = 1 << 16  # Our own queue holds them back long before.
 MAX_REQUESTS_PER_INGRESS = 8192
 _COMMON: dict[str, Any] = {
     "graceful_shutdown_timeout_s": DRAIN_S,
@@ -27,15 +27,27 @@ _COMMON: dict[str, Any] = {
 }
 
 
-def build_application(config: Config, *, num_gpus: int, num_cores: int) -> serve.Application:
-    """`num_gpus` is the cluster's, and `num_cores` one node's."""
-    replicas = [_replicas(index, config, num_gpus, num_cores) for index in range(len(config.models))]
-    plain = _COMMON | {"max_ongoing_requests": MAX_REQUESTS_PER_INGRESS, "ray_actor_options": {"num_cpus": 0}}
+class Hardware(NamedTuple):
+    num_gpus: int
+    cores: list[int]
+    """Of each node that has any."""
+    is_alone: bool
+    """No other node can join."""
+
+
+def build_application(config: Config, hardware: Hardware) -> serve.Application:
+    replicas = [_replicas(index, config, hardware) for index in range(len(config.models))]
+    # On the head, which the cluster cannot outlive anyway, so that losing any other node costs only its replicas.
+    on_head = {"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}}
+    plain = _COMMON | {"max_ongoing_requests": MAX_REQUESTS_PER_INGRESS, "ray_actor_options": on_head}
     worker = serve.deployment(_Worker, name=WORKER_NAME, **plain).bind(config)
-    return serve.deployment(Ingress, name="ingress", **plain).bind(config, replicas, worker)
+    return serve.deployment(Ingress, name="ingress", num_replicas=config.http.replicas, **plain).bind(
+        config, replicas, worker
+    )
 
 
-def _replicas(index: int, config: Config, num_gpus: int, num_cores: int) -> serve.Application:
+def _replicas(index: int, config: Config, hardware: Hardware) -> serve.Application:
+    num_gpus = hardware.num_gpus
     model, total = config.models[index], sum(each.replicas.min * _num_workers(each) for each in config.models)
     gpus: float = _num_workers(model) if num_gpus else 0
     if total > num_gpus > 0:
@@ -45,6 +57,11 @@ def _replicas(index: int, config: Config, num_gpus: int, num_cores: int) -> serv
             )
         gpus = math.floor(100 / math.ceil(total / num_gpus)) / 100
         model = model.model_copy(update={"engine_args": {"gpu_memory_utilization": 0.85 * gpus} | model.engine_args})
+    # Claiming its share of a node spreads the replicas, and makes Ray's autoscaler add a node for one more.
+    cores = min(hardware.cores, default=1) / math.ceil(total / max(len(hardware.cores), 1))
+    cpus = (
+        0 if num_gpus or hardware.is_alone else math.floor(cores) * _num_workers(model) or math.floor(100 * cores) / 100
+    )
     count = model.replicas
     scaling: dict[str, Any] = {"num_replicas": count.min}
     if count.max > count.min:
@@ -60,11 +77,11 @@ def _replicas(index: int, config: Config, num_gpus: int, num_cores: int) -> serv
         Replica,
         name=f"model-{index}",
         max_ongoing_requests=MAX_REQUESTS_PER_REPLICA,
-        ray_actor_options={"num_cpus": 0, "num_gpus": gpus},
-        request_router_config=RequestRouterConfig(request_router_class=LeastBusyRouter),
+        ray_actor_options={"num_cpus": min(cpus, min(hardware.cores, default=1)), "num_gpus": gpus},
+        request_router_config=RequestRouterConfig(request_router_class=NamedReplica),
         **scaling,
         **_COMMON,
-    ).bind(model, config.pool, None if num_gpus else max(1, num_cores // total))
+    ).bind(model, config.pool, None if num_gpus else max(1, int(cores)), hardware.is_alone)
 
 
 def _num_workers(model: ModelConfig) -> int:

@@ -20,6 +20,10 @@ class ConfigError(Exception):
 class HttpConfig(BaseModel, extra="forbid", frozen=True):
     host: str = Field(default="127.0.0.1", min_length=1)
     port: int = Field(default=8000, ge=1, le=65535)
+    replicas: int = Field(default=1, ge=1, le=64)
+    """Of the ingress."""
+    max_queued: int = Field(default=256, ge=0, le=4096)
+    """Requests that wait for one model's replicas, in each ingress."""
 
     @property
     def is_loopback(self) -> bool:
@@ -49,9 +53,11 @@ class Config(WorkflowsConfig, extra="forbid", frozen=True):
 
     @model_validator(mode="after")
     def _check_cluster(self) -> Self:
-        aliases = [alias for model in self.models for alias in model.alias]
+        aliases = [alias for model in self.models for alias in model.served_names]
         if twice := [alias for alias, count in Counter(aliases).items() if count > 1]:
-            raise ValueError(f"Two models are called '{twice[0]}'. Give each an `alias` of its own.")
+            raise ValueError(
+                f"Two models are called '{twice[0]}'. Give each an `alias`, and each adapter a name, of its own."
+            )
         for name, template in self.templates.items():
             if template.model not in (None, *aliases):
                 raise ValueError(

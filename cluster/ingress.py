@@ -20,8 +20,10 @@ from memplane.cluster.errors import ApiError
 from memplane.cluster.gateway import Gateway
 from memplane.cluster.model_call import ReplyField
 from memplane.cluster.model_routes import model_routes
-from memplane.cluster.replica_set import ReplicaSet
 from memplane.cluster.request_fields import Options
+from memplane.cluster.request_log import RequestLog, RequestRecord, request_routes
+from memplane.cluster.routing.replica_set import ReplicaSet
+from memplane.cluster.routing.shard_watch import ShardWatch
 from memplane.cluster.status_routes import status_routes
 from memplane.cluster.workflow_routes import workflow_routes
 
@@ -30,26 +32,32 @@ from memplane.cluster.workflow_routes import workflow_routes
 class Ingress:
     def __init__(self, config: Config, replicas: list[DeploymentHandle], worker: DeploymentHandle) -> None:
         listen_on_node_address()
-        self._config, self._worker = config, worker
-        self._models = {
-            model.alias[0]: ReplicaSet(handle, config.pool.codec)
-            for model, handle in zip(config.models, replicas, strict=True)
-        }
+        self._config, self._replicas, self._worker = config, replicas, worker
+        self._log = RequestLog()
+        self._ingresses: DeploymentHandle | None = None
 
     async def __serve_build_asgi_app__(self) -> FastAPI:
         from memplane.engine.protocols import REQUEST_TYPES, protocol_app  # Not at the top: it imports vLLM.
 
         apps: dict[str, FastAPI] = {}
-        for model in self._config.models:
+        models, shards = [], ShardWatch()
+        for model, handle in zip(self._config.models, self._replicas, strict=True):
+            models.append(ReplicaSet(handle, self._config, shards))
             with explained(model.alias[0]):
-                apps |= dict.fromkeys(model.alias, await protocol_app(model, self._models[model.alias[0]].generate))
-        generating = model_routes(apps, {path: kind.model_fields for path, kind in REQUEST_TYPES.items()})
+                apps |= dict.fromkeys(model.served_names, await protocol_app(model, models[-1].generate))
+        fields = {path: kind.model_fields for path, kind in REQUEST_TYPES.items()}
+        generating = model_routes(apps, fields, self._log, shards)
         self._own_calls = _application()
         self._own_calls.include_router(generating)
 
         app = _application()
         app.add_middleware(Gateway, keyring=Keyring(self._config.tenants))
-        for routes in (generating, workflow_routes(self._worker), status_routes(self._models, self._config.pool)):
+        for routes in (
+            generating,
+            workflow_routes(self._worker),
+            request_routes(self._all_requests),
+            status_routes(models, self._config.pool),
+        ):
             app.include_router(routes)
         _document_model_routes(app, next(iter(apps.values())), REQUEST_TYPES)
         return app
@@ -63,6 +71,24 @@ class Ingress:
 
         async with httpx.AsyncClient(transport=httpx.ASGITransport(as_tenant), trust_env=False) as client:
             return (await client.post("http://ingress/v1/chat/completions", json={})).json()
+
+    async def requests(self, tenant: str) -> list[RequestRecord]:
+        return self._log.of(tenant)
+
+    async def _all_requests(self, tenant: str) -> list[RequestRecord]:
+        if self._config.http.replicas == 1:
+            return self._log.of(tenant)
+        context = serve.get_replica_context()
+        self._ingresses = self._ingresses or serve.get_deployment_handle(
+            context.deployment, context.app_name, _check_exists=False
+        )
+        try:
+            logs = await self._ingresses.broadcast("requests", tenant).results_async(
+                timeout_s=5, return_exceptions=True
+            )
+        except TimeoutError:
+            raise ApiError(503, "An ingress replica is not answering. Retry.") from None
+        return [record for log in logs if isinstance(log, list) for record in log]
 
 
 def _application() -> FastAPI:

@@ -17,10 +17,11 @@ from ray.actor import ActorHandle
 from ray.serve.exceptions import RayServeException
 
 from memplane.actors.object_store import SlabError
-from memplane.actors.shard import NAMESPACE, all_shards, ensure_shard, flush_shards
+from memplane.actors.peers import NAMESPACE
+from memplane.actors.shard import all_shards, ensure_shard, flush_shards
 from memplane.actors.start_errors import find_reason
 from memplane.cluster import preflight
-from memplane.cluster.application import APP_NAME, DRAIN_S, WORKER_NAME, build_application
+from memplane.cluster.application import APP_NAME, DRAIN_S, WORKER_NAME, Hardware, build_application
 from memplane.cluster.auth import OPEN_TENANT
 from memplane.cluster.config import Config, ConfigError
 from memplane.cluster.ray_environment import EVERY_ACTOR, private_home
@@ -57,11 +58,11 @@ def running_cluster(config: Config, progress: Progress, *, address: str | None =
 
     with ExitStack() as stack:
         progress("Joining Ray" if address else "Starting Ray")
-        stack.enter_context(_joined_ray(address) if address else _own_ray(config))
+        stack.enter_context(joined_ray(address) if address else _own_ray(config))
         stack.callback(_stop_serve, own_cluster=address is None)
         if address is None:
-            _open(ensure_shard(config.pool))
-        _deploy(config, progress)
+            _open(ensure_shard(config.pool, is_alone=True))
+        _deploy(config, _hardware(is_alone=address is None), progress)
         for shard in all_shards():
             _open(shard)
         if config.pool.disks:
@@ -108,7 +109,7 @@ def _family(root: psutil.Process) -> list[psutil.Process]:
 
 
 @contextmanager
-def _joined_ray(address: str) -> Iterator[None]:
+def joined_ray(address: str) -> Iterator[None]:
     try:
         _init_ray(address, {})
     except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
@@ -144,9 +145,8 @@ def _open(shard: ActorHandle) -> None:
         raise ConfigError(str(getattr(error, "cause", error))) from None
 
 
-def _deploy(config: Config, progress: Progress) -> None:
-    num_gpus, num_cores = int(ray.cluster_resources().get("GPU", 0)), _cores_per_node()
-    application = build_application(config, num_gpus=num_gpus, num_cores=num_cores)
+def _deploy(config: Config, hardware: Hardware, progress: Progress) -> None:
+    application, device = build_application(config, hardware), "GPU" if hardware.num_gpus else "CPU"
     serve.start(http_options={"host": config.http.host, "port": config.http.port})
     target = serve.RunTarget(application, name=APP_NAME)
     serve.run_many([target], wait_for_ingress_deployment_creation=False, wait_for_applications_running=False)
@@ -169,14 +169,16 @@ def _deploy(config: Config, progress: Progress) -> None:
             reported_s = time.monotonic()
             ready = sum(part.replica_states.get("RUNNING", 0) for name, part in parts.items() if "model" in name)
             wanted = sum(model.replicas.min for model in config.models)
-            progress(f"Starting engines on {'GPU' if num_gpus else 'CPU'}: {ready} of {wanted} ready, {waited_s:.0f} s")
+            progress(f"Starting engines on {device}: {ready} of {wanted} ready, {waited_s:.0f} s")
         time.sleep(0.25)
     serve.context._get_global_client().wait_for_proxies_serving()
 
 
-def _cores_per_node() -> int:
-    cores = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
-    return min(max(cores), len(os.sched_getaffinity(0))) if len(cores) == 1 else max(cores)
+def _hardware(*, is_alone: bool) -> Hardware:
+    cores = [count for node in ray.nodes() if node["Alive"] and (count := int(node["Resources"].get("CPU", 0)))]
+    if is_alone:
+        cores = [min(count, len(os.sched_getaffinity(0))) for count in cores]
+    return Hardware(int(ray.cluster_resources().get("GPU", 0)), cores, is_alone)
 
 
 def _warn_of_unpooled_models(config: Config, progress: Progress) -> None:

@@ -2,14 +2,16 @@
 
 import hashlib
 import json
+import time
 import uuid
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from pydantic import BaseModel
 
 from memplane.cluster.request_fields import Options
-from memplane.engine.generation import Accepted, Refusal
+from memplane.engine.generation import Refusal
 from memplane.engine.reuse import Miss, Report, Reused
 
 
@@ -23,14 +25,31 @@ class ReplyField(BaseModel):
     capsules: list[dict[str, str | int]] = []
 
 
+class Served(NamedTuple):
+    replica: str
+    node: str
+    report: Report
+    attempts: int
+
+
 @dataclass
 class ModelCall:
+    id: str
     tenant: str
     options: Options
-    reports: list[tuple[Accepted, Report]] = field(default_factory=list)
-    """One for each prompt, with the replica that served it."""
+    may_be_refused: bool
+    """For overload. A workflow has been accepted already, so its calls wait."""
+    began_s: float = field(default_factory=time.monotonic)
+    first_token_s: float = 0.0
+    num_prompts: int = 0
+    served: list[Served] = field(default_factory=list)
+    """One for each prompt that has its first token."""
     refusal: Refusal | None = None
     called_tool: bool = False
+
+    def note_served(self, served: Served) -> None:
+        self.first_token_s = self.first_token_s or time.monotonic()
+        self.served.append(served)
 
     def salt(self, codec: str, callers_salt: str | None) -> str:
         """The only handle on vLLM's own prefix cache, and the root of the pool's keys."""
@@ -39,12 +58,11 @@ class ModelCall:
 
     def reply_field(self) -> ReplyField | None:
         """For several prompts, `reused` is their sum and the rest speaks of the first to answer."""
-        if not self.reports:
+        if not (reports := [each.report for each in self.served]):
             return None
-        accepted, first = self.reports[0]
-        sums = {tier: sum(getattr(report.reused, tier) for _, report in self.reports) for tier in Reused.model_fields}
-        exact = all(report.exact for _, report in self.reports)
-        return ReplyField(replica=accepted.replica, reused=Reused(**sums), exact=exact, miss=first.miss)
+        sums = {tier: sum(getattr(report.reused, tier) for report in reports) for tier in Reused.model_fields}
+        exact = all(report.exact for report in reports)
+        return ReplyField(replica=self.served[0].replica, reused=Reused(**sums), exact=exact, miss=reports[0].miss)
 
 
 CURRENT_CALL: ContextVar[ModelCall] = ContextVar("model_call")

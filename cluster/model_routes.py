@@ -2,29 +2,33 @@
 
 import json
 import time
+import uuid
 from collections.abc import Collection, Mapping
-from contextlib import suppress
 from typing import Any
 
 from fastapi import APIRouter, FastAPI, Request
 from starlette.datastructures import MutableHeaders
 from starlette.types import Receive, Scope, Send
 
-from memplane.actors.shard import shard_on
 from memplane.cluster.errors import ApiError
 from memplane.cluster.gateway import replay
 from memplane.cluster.model_call import CURRENT_CALL, ModelCall
 from memplane.cluster.replies import Annotator
 from memplane.cluster.request_fields import check_fields, take_options
+from memplane.cluster.request_log import RequestLog
+from memplane.cluster.routing.shard_watch import ShardWatch
 
+MAX_ID_CHARS = 200
 _OPTIONAL_USAGE_PATHS = ("/v1/chat/completions", "/v1/completions")
 
 
-def model_routes(apps: Mapping[str, FastAPI], fields: Mapping[str, Collection[str]]) -> APIRouter:
+def model_routes(
+    apps: Mapping[str, FastAPI], fields: Mapping[str, Collection[str]], log: RequestLog, shards: ShardWatch
+) -> APIRouter:
     """`apps` is by alias; `fields` holds each path's request fields."""
     router, started = APIRouter(), int(time.time())
     for path, known in fields.items():
-        router.add_route(path, _Forwarder(apps, path, known), methods=["POST"], include_in_schema=False)  # type: ignore[arg-type]
+        router.add_route(path, _Forwarder(apps, path, known, log, shards), methods=["POST"], include_in_schema=False)  # type: ignore[arg-type]
 
     def card(alias: str) -> dict[str, Any]:
         length = _find(apps, alias).state.max_model_len
@@ -50,15 +54,23 @@ def _find(apps: Mapping[str, FastAPI], alias: object) -> FastAPI:
 
 
 class _Forwarder:
-    def __init__(self, apps: Mapping[str, FastAPI], path: str, fields: Collection[str]) -> None:
-        self._apps, self._path, self._fields = apps, path, fields
+    def __init__(
+        self, apps: Mapping[str, FastAPI], path: str, fields: Collection[str], log: RequestLog, shards: ShardWatch
+    ) -> None:
+        self._apps, self._path, self._fields, self._log, self._shards = apps, path, fields, log, shards
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        state = Request(scope).state
+        state = (request := Request(scope)).state
         state.caller.require("use")
         if not isinstance(body := state.json, dict):
             raise ApiError(400, 'The body must be a JSON object, such as {"model": ..., "messages": [...]}.')
-        call = ModelCall(state.caller.tenant, take_options(body))
+        request_id = request.headers.get("x-request-id")  # Only a workflow's own calls have none.
+        call = ModelCall(
+            (request_id or uuid.uuid4().hex)[:MAX_ID_CHARS],
+            state.caller.tenant,
+            take_options(body),
+            request_id is not None,
+        )
         if call.options.replica is not None:
             state.caller.require("admin")
         check_fields(body, self._fields)
@@ -81,12 +93,14 @@ class _Forwarder:
         try:
             await app(inner, replay(content, receive), annotator)
         except Exception:
-            if not (call.refusal and annotator.is_streaming):
+            if not call.refusal:
                 raise
-            await annotator.end_with(call.refusal)  # vLLM's /v1/responses would just drop the connection.
-        for accepted, report in call.reports if call.called_tool else ():
-            with suppress(ValueError):  # Its node has gone.
-                shard_on(accepted.node).note_tool_call.remote(report.ticket)
+        finally:
+            if call.num_prompts:
+                self._log.add(call, body["model"], is_whole=annotator.is_whole)
+        await annotator.finish()
+        for served in call.served if call.called_tool else ():
+            self._shards.note_tool_call(served.node, served.report.ticket)
 
 
 _ASGI_KEYS = {"type", "asgi", "http_version", "method", "scheme", "path", "query_string", "headers", "client", "server"}

@@ -23,26 +23,54 @@ _LAST_EVENTS = (
 
 
 class Annotator:
-    """An ASGI `send`. vLLM writes one server-sent event to a message."""
+    """An ASGI `send`. vLLM writes one server-sent event to a message.
+
+    Nothing is sent before a replica's first token, so that a refusal has its own status even in a stream.
+    """
 
     def __init__(self, send: Send, call: ModelCall, path: str, *, usage_chunk_wanted: bool) -> None:
         self._send, self._call, self._path, self._usage_chunk_wanted = send, call, path, usage_chunk_wanted
         self._start: Message | None = None
         self._held = b""
-        self.is_streaming = False
+        self._early: list[Message] | None = []
+        self._is_streaming = self.is_whole = False
 
-    async def end_with(self, refusal: Refusal) -> None:
+    async def finish(self) -> None:
+        """Call once vLLM's application has returned or raised."""
+        if refusal := self._call.refusal:
+            if self._early is not None:
+                await self._refuse(refusal)
+            elif self._is_streaming:  # vLLM's /v1/responses would just drop the connection.
+                await self._end_stream(refusal)
+
+    async def __call__(self, message: Message) -> None:
+        if self._early is None:
+            return await self._pass_on(message)
+        self._early.append(message)
+        is_last = message["type"] == "http.response.body" and not message.get("more_body")
+        if not self._call.refusal and (self._call.served or is_last):
+            early, self._early = self._early, None
+            for each in early:
+                await self._pass_on(each)
+
+    async def _refuse(self, refusal: Refusal) -> None:
+        error = ApiError(refusal.status, refusal.message, param=refusal.param, retry_after_s=refusal.retry_after_s)
+        response = error.response(self._path)
+        await self._send({"type": "http.response.start", "status": refusal.status, "headers": response.raw_headers})
+        await self._send({"type": "http.response.body", "body": response.body})
+
+    async def _end_stream(self, refusal: Refusal) -> None:
         error = {"code": str(refusal.status), "message": refusal.message, "param": refusal.param}
         event = b"event: error\ndata: %s\n\n" % _dump({"type": "error", **error, "error": error})
         await self._send({"type": "http.response.body", "body": event})
 
-    async def __call__(self, message: Message) -> None:
+    async def _pass_on(self, message: Message) -> None:
         self._call.called_tool |= bool(_TOOL_CALL.search(message.get("body", b"")))
         if message["type"] == "http.response.start":
             if MutableHeaders(scope=message).get("content-type", "").startswith("application/json"):
                 self._start = message  # Its length is about to change.
                 return
-            self.is_streaming = True
+            self._is_streaming = True
         elif self._start:
             self._held += message.get("body", b"")
             if message.get("more_body"):
@@ -52,7 +80,8 @@ class Annotator:
             await self._send(self._start)
         else:
             message = {**message, "body": self._event(message.get("body", b""))}
-            self.is_streaming = message.get("more_body", False)
+            self._is_streaming = message.get("more_body", False)
+        self.is_whole = message["type"] == "http.response.body" and not message.get("more_body")
         await self._send(message)
 
     def _whole(self, status: int, body: bytes) -> bytes:

@@ -1,7 +1,7 @@
 """The routes that say how the cluster is."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Any
 
 from fastapi import APIRouter, Request
@@ -9,15 +9,12 @@ from ray.exceptions import RayError
 
 from memplane.actors.shard import all_shards, flush_shards
 from memplane.cluster.errors import ApiError
-from memplane.cluster.replica_set import DESCRIBE_DEADLINE_S, ReplicaSet
+from memplane.cluster.routing.replica_set import DESCRIBE_DEADLINE_S, ReplicaSet
 from memplane.kvpool.config import PoolConfig
 
 
-def status_routes(models: Mapping[str, ReplicaSet], pool: PoolConfig) -> APIRouter:
+def status_routes(models: Sequence[ReplicaSet], pool: PoolConfig) -> APIRouter:
     router = APIRouter()
-
-    async def replicas_by_model() -> dict[str, list[dict[str, Any]]]:
-        return dict(zip(models, await asyncio.gather(*(model.describe() for model in models.values())), strict=True))
 
     @router.get("/healthz")
     async def health() -> dict[str, str]:
@@ -26,7 +23,7 @@ def status_routes(models: Mapping[str, ReplicaSet], pool: PoolConfig) -> APIRout
     @router.get("/readyz")
     async def readiness() -> dict[str, str]:
         """Ready means that every model can answer."""
-        if not all((await replicas_by_model()).values()):
+        if not all(await asyncio.gather(*(model.is_ready() for model in models))):
             raise ApiError(503, "A model has no running replica. Wait for one to start.")
         return {"status": "ready"}
 
@@ -34,8 +31,10 @@ def status_routes(models: Mapping[str, ReplicaSet], pool: PoolConfig) -> APIRout
     async def cluster(request: Request) -> dict[str, list[dict[str, Any]]]:
         """The replicas and shards that answer."""
         request.state.caller.require("admin")
-        replicas, shards = await asyncio.gather(replicas_by_model(), _describe_shards())
-        return {"replicas": [replica for group in replicas.values() for replica in group], "shards": shards}
+        replicas, shards = await asyncio.gather(
+            asyncio.gather(*(model.describe() for model in models)), _describe_shards()
+        )
+        return {"replicas": [replica for group in replicas for replica in group], "shards": shards}
 
     @router.post("/v1/cluster/flush")
     async def flush(request: Request) -> dict[str, int]:

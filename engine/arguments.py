@@ -31,6 +31,7 @@ class _Parser(FlexibleArgumentParser):
 
 def parse_arguments(model: ModelConfig) -> argparse.Namespace:
     options = _DEFAULTS | {"enable_auto_tool_choice": bool(model.engine_args.get("tool_call_parser"))}
+    options["enable_lora"] = bool(model.engine_args.get("lora_modules"))
     options |= model.engine_args | _FIXED | {"served_model_name": list(model.alias)}
     options.pop("revision", None)  # It chooses the folder.
     parser = cli_args.make_arg_parser(_Parser())

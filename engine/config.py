@@ -10,7 +10,6 @@ CPU_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 GPU_MODEL = "Qwen/Qwen3-4B-Instruct-2507"
 
 _OWN_SERVER = "memplane runs the HTTP server, under `http`"
-_NO_ADAPTERS = "LoRA adapters are not served in this version"
 _REFUSED_ARGS = {
     "model": "`name` gives the model",
     "served_model_name": "`alias` gives the names",
@@ -20,8 +19,6 @@ _REFUSED_ARGS = {
     "data_parallel_size": "`replicas` gives the number of engines",
     "config": "options are written here, and not in a file of vLLM's",
     "tool_server": "its tools would run unchecked; declare them under `tools`",
-    "enable_lora": _NO_ADAPTERS,
-    "lora_modules": _NO_ADAPTERS,
     **dict.fromkeys(
         ("host", "port", "uds", "root_path", "ssl_keyfile", "ssl_certfile", "api_server_count", "headless"), _OWN_SERVER
     ),
@@ -57,6 +54,12 @@ class ModelConfig(BaseModel, extra="forbid", frozen=True):
         revision = self.engine_args.get("revision")
         return None if revision is None else str(revision)
 
+    @property
+    def served_names(self) -> list[str]:
+        """Its aliases, and the names of its adapters."""
+        adapters: Any = self.engine_args.get("lora_modules") or []
+        return [*self.alias, *(adapter["name"] for adapter in adapters)]
+
     @model_validator(mode="before")
     @classmethod
     def _name_and_alias(cls, given: Any, info: ValidationInfo) -> Any:
@@ -83,7 +86,20 @@ class ModelConfig(BaseModel, extra="forbid", frozen=True):
             if key in ("chat_template", "tokenizer", "tool_parser_plugin") and isinstance(value, str):
                 path = Path((info.context or {}).get("folder", "."), value).absolute()
                 args[key] = str(path) if os.path.exists(path) else value  # noqa: PTH110 (it may be a long template)
+            if key == "lora_modules" and value is not None:
+                modules = value if isinstance(value, list) else [value]
+                args[key] = [_adapter(module, Path((info.context or {}).get("folder", "."))) for module in modules]
         return args
+
+
+def _adapter(given: JsonValue, folder: Path) -> JsonValue:
+    if isinstance(given, str):
+        given = dict(zip(("name", "path"), given.split("=", 1), strict=False))
+    if not isinstance(given, dict) or not all(
+        isinstance(given.get(key), str) and given[key] for key in ("name", "path")
+    ):
+        raise ValueError("Each of `lora_modules` needs a name and a folder. Write it as NAME=FOLDER.")
+    return given | {"path": str((folder / Path(str(given["path"])).expanduser()).absolute())}
 
 
 def count_gpus() -> int:

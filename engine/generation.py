@@ -1,9 +1,11 @@
-"""What the ingress and a replica say to each other about one prompt. It imports neither vLLM nor torch."""
+"""What the ingress and a replica say to each other. It imports neither vLLM nor torch."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from memplane.engine.reuse import Report
+from memplane.engine.reuse import CacheShape, Report
+from memplane.kvpool.keys import Media
 
 
 @dataclass
@@ -16,14 +18,53 @@ class Generation:
     options: dict[str, Any]
     use_cache: bool = True
     tenant: str = ""
+    holders: Sequence[str] = ()
+    """Nodes that may hold more of the prompt than the replica's own."""
+    ingress: str = ""
+    work_s: float = 0.0
+    """The prefill that the ingress expects. The replica tells the other ingresses."""
+
+    @property
+    def tokens(self) -> Sequence[int]:
+        return self.prompt.get("prompt_token_ids") or ()
+
+    @property
+    def adapter(self) -> str | None:
+        return request.lora_name if (request := self.options.get("lora_request")) else None
+
+    @property
+    def media(self) -> list[Media]:
+        return [
+            Media(digest, place.offset, place.length)
+            for kind, places in self.prompt.get("mm_placeholders", {}).items()
+            for digest, place in zip(self.prompt["mm_hashes"][kind], places, strict=True)
+        ]
 
 
 @dataclass
-class Accepted:
-    """A replica's first message."""
+class Card:
+    """What a router must know of a replica, and that never changes."""
 
-    replica: str
     node: str
+    cache: CacheShape
+    adapters: Mapping[str, str]
+    """Digests, by name."""
+    seats: int
+    """How many requests it runs at once."""
+    step_s: float
+    """The time to the first token when there is nothing to prefill."""
+
+
+@dataclass
+class Pulse:
+    card: Card
+    tokens_per_s: float
+    """In prefill."""
+    is_well_timed: bool = True
+    """Lately, and at length. If not, it counts as fast as the rest, or a slow start would never be corrected."""
+    others_running: int = 0
+    """Requests from other ingresses."""
+    others_work_s: float = 0.0
 
 
 @dataclass
@@ -41,6 +82,4 @@ class Refusal:
     status: int
     message: str
     param: str | None = None
-
-
-Message = Accepted | Tokens | Refusal
+    retry_after_s: int | None = None

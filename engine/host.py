@@ -1,6 +1,7 @@
 """Runs one vLLM engine, with our connector, for a replica."""
 
 import asyncio
+import time
 import uuid
 from collections.abc import AsyncIterator
 from contextlib import aclosing
@@ -14,23 +15,30 @@ from vllm.sampling_params import SamplingParams
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 
+from memplane.engine.adapters import adapter_digest, adapter_requests
 from memplane.engine.arguments import parse_arguments
 from memplane.engine.config import ModelConfig
 from memplane.engine.connector.pool_connector import transfer_config
 from memplane.engine.download import ModelError
-from memplane.engine.generation import Generation, Refusal, Tokens
+from memplane.engine.generation import Card, Generation, Refusal, Tokens
 from memplane.engine.reuse import REPORT_HEADER, Report
 from memplane.kvpool.config import Codec
+from memplane.kvpool.rate import Rate
 
 COALESCE_S = 0.01  # A message to the ingress costs about a millisecond of CPU, so a fast engine's tokens share one.
+TIMED_TOKENS = 256  # A shorter prefill says little of the engine's speed.
 
 
 class EngineHost:
     def __init__(self, model: ModelConfig, codec: Codec, shard_client: str, shard_arguments: dict[str, str]) -> None:
-        engine_args = AsyncEngineArgs.from_cli_args(parse_arguments(model))
+        engine_args = AsyncEngineArgs.from_cli_args(args := parse_arguments(model))
+        self._adapter_requests = adapter_requests(args)
+        self._adapters = {request.lora_name: adapter_digest(request, args) for request in self._adapter_requests}
+        self._prefill, self._last_first_token_s = Rate(memory_s=20), 0.0
         engine_args.kv_transfer_config = transfer_config(shard_client, shard_arguments, codec)
         config = engine_args.create_engine_config(UsageContext.OPENAI_API_SERVER)
         self._engine = AsyncLLM.from_vllm_config(config, disable_log_stats=engine_args.disable_log_stats)
+        self._timed_tokens = min(TIMED_TOKENS, self._engine.model_config.max_model_len - 1)
         self._reports: dict[str, Report | None] = {}
         self._process_outputs = self._engine.output_processor.process_outputs
         self._engine.output_processor.process_outputs = self._collect_reports
@@ -43,28 +51,51 @@ class EngineHost:
     def num_running(self) -> int:
         return self._engine.get_num_unfinished_requests()
 
-    async def warm_up(self) -> str | None:
-        """Prove that the engine answers. Returns why its KV is not pooled, if it is not."""
-        prompt = tokens_input([0], cache_salt=uuid.uuid4().hex)
-        call = Generation(prompt, SamplingParams(max_tokens=1), "warm-up", {}, use_cache=False)
-        first, *_ = [message async for message in self.generate(call)]
-        if isinstance(first, Refusal):
-            raise ModelError(f"The engine started but cannot generate: {first.message}")
-        assert first.report
-        return first.report.why_not_pooled
+    @property
+    def tokens_per_s(self) -> float:
+        """In prefill."""
+        return self._prefill.per_s or 1.0
 
-    async def generate(self, call: Generation) -> AsyncIterator[Tokens | Refusal]:
+    @property
+    def is_well_timed(self) -> bool:
+        return self._prefill.is_known(time.monotonic())
+
+    async def warm_up(self, node: str) -> Card:
+        """Prove that the engine answers, and time it."""
+        for request in self._adapter_requests:
+            try:
+                await self._engine.add_lora(request)
+            except Exception as error:  # noqa: BLE001 - It comes from another process, as a plain Exception.
+                raise ModelError(f"The adapter '{request.lora_name}' did not load: {error}") from None
+        config = self._engine.vllm_config
+        first = await self._try_prompt(1)
+        await self._try_prompt(self._timed_tokens)
+        step = await self._try_prompt(1)
+        assert first.cache
+        return Card(node, first.cache, self._adapters, config.scheduler_config.max_num_seqs, step.prefill_s)
+
+    async def generate(self, call: Generation, *, describe: bool = False) -> AsyncIterator[Tokens | Refusal]:
         """Closing the iterator aborts the request."""
         ticket = uuid.uuid4().hex
         params = call.sampling_params
-        transfer = {"ticket": ticket, "tenant": call.tenant, "cache": "on" if call.use_cache else "off"}
+        transfer = {
+            "ticket": ticket,
+            "tenant": call.tenant,
+            "cache": "on" if call.use_cache else "off",
+            "adapter": self._adapters.get(call.adapter or ""),
+            "holders": list(call.holders),
+            "tokens_per_s": self.tokens_per_s,
+            "describe": describe,
+        }
         params.extra_args = {**(params.extra_args or {}), "kv_transfer_params": transfer}
         self._reports[ticket] = None
         try:
             async with aclosing(self._engine.generate(call.prompt, params, call.request_id, **call.options)) as outputs:
                 async for output in outputs:
                     output.prompt_token_ids = None  # Or the whole prompt would cross with every token.
-                    yield Tokens(output, self._reports.pop(ticket, None))
+                    if report := self._reports.pop(ticket, None):
+                        self._time_prefill(report, len(call.tokens) - report.reused.total)
+                    yield Tokens(output, report)
                     if not output.finished:
                         await asyncio.sleep(COALESCE_S)
         except VLLMError as error:
@@ -75,6 +106,22 @@ class EngineHost:
 
     def close(self) -> None:
         self._engine.shutdown()
+
+    async def _try_prompt(self, num_tokens: int) -> Report:
+        prompt = tokens_input([0] * num_tokens, cache_salt=uuid.uuid4().hex)
+        call = Generation(prompt, SamplingParams(max_tokens=1), "warm-up", {}, use_cache=False)
+        first, *_ = [message async for message in self.generate(call, describe=True)]
+        if isinstance(first, Refusal):
+            raise ModelError(f"The engine started but cannot generate: {first.message}")
+        assert first.report
+        return first.report
+
+    def _time_prefill(self, report: Report, num_tokens: int) -> None:
+        now_s = time.monotonic()
+        report.prefill_s = now_s - report.scheduled_s
+        if num_tokens >= self._timed_tokens:  # Time that prompts share in a batch is counted once.
+            self._prefill.add(num_tokens, now_s - max(report.scheduled_s, self._last_first_token_s), now_s)
+            self._last_first_token_s = now_s
 
     def _collect_reports(self, outputs: list[Any], *args: Any, **kwargs: Any) -> Any:
         for output in outputs:

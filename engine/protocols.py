@@ -63,6 +63,9 @@ class _RemoteEngine:
     def check_admission(self, n: int = 1, request_id: str | None = None) -> None:
         """The replica's engine checks its own queue."""
 
+    async def add_lora(self, request: object) -> None:
+        """Each replica loads the adapters as it starts."""
+
     async def generate(
         self, prompt: dict[str, Any], sampling_params: SamplingParams, request_id: str, **options: Any
     ) -> AsyncIterator[RequestOutput]:

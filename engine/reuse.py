@@ -2,7 +2,7 @@
 
 from enum import StrEnum
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 REPORT_HEADER = "memplane-reuse"
 
@@ -10,6 +10,9 @@ REPORT_HEADER = "memplane-reuse"
 class MissCause(StrEnum):
     END_OF_PROMPT = "end_of_prompt"
     NOT_CACHED = "not_cached"
+    DIVERGED = "diverged"
+    EVICTED = "evicted"
+    SLOWER_TO_LOAD = "slower_to_load"
     CACHE_OFF = "cache_off"
     NOT_POOLED = "not_pooled"
     POOL_UNAVAILABLE = "pool_unavailable"
@@ -32,6 +35,19 @@ class Reused(BaseModel):
 class Miss(BaseModel):
     cause: MissCause
     at_token: int
+    diverged_at_token: int | None = Field(default=None, exclude_if=lambda value: value is None)
+
+
+class CacheShape(BaseModel, frozen=True):
+    """An engine's cache. Engines with the same root share their KV."""
+
+    root: str = ""
+    """In hexadecimal. Empty if the cache is not pooled."""
+    chunk_tokens: int
+    chunk_bytes: int = 0
+    """With all its parts."""
+    capacity_tokens: int
+    why_not_pooled: str | None = None
 
 
 class Report(BaseModel):
@@ -41,4 +57,9 @@ class Report(BaseModel):
     reused: Reused
     exact: bool
     miss: Miss
-    why_not_pooled: str | None = None
+    load_s: float = 0.0
+    scheduled_s: float
+    """When its prefill began, on the node's monotonic clock."""
+    prefill_s: float = 0.0
+    cache: CacheShape | None = None
+    """Only if the request asked."""

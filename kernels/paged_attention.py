@@ -54,6 +54,14 @@ def paged_attention(query_TQD: Tensor, cache_PHNC: Tensor, blocks_B: Tensor, seq
     return torch.cat(results)
 
 
+def paged_latent_attention(
+    query_TQC: Tensor, cache_PNC: Tensor, blocks_B: Tensor, seq_len: int, scale: float
+) -> Tensor:
+    """Attend for one sequence, over one head whose keys are also its values."""
+    latent_1SC = _gather(cache_PNC[:, None], blocks_B, 0, seq_len)
+    return _attend_causally(query_TQC, torch.cat((latent_1SC, latent_1SC), -1), scale)
+
+
 def _gather(cache_PHNC: Tensor, blocks_B: Tensor, first: int, end: int) -> Tensor:
     """Copy tokens `first:end` of a sequence out of the cache, as [H, S, C].
 

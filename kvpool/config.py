@@ -1,5 +1,6 @@
 """The `pool` section of the configuration."""
 
+import os
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -37,7 +38,9 @@ class DiskConfig(BaseModel, extra="forbid", frozen=True):
     @field_validator("path")
     @classmethod
     def _from_config_folder(cls, path: Path, info: ValidationInfo) -> Path:
-        return Path((info.context or {}).get("folder", "."), path.expanduser()).absolute()
+        if path == Path():
+            raise ValueError("It is empty, or the configuration's own folder. Give the disk a folder of its own")
+        return Path((info.context or {}).get("folder", "."), os.path.expanduser(path)).absolute()  # noqa: PTH111 - Path's raises.
 
 
 class QuotaConfig(BaseModel, extra="forbid", frozen=True):

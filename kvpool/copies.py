@@ -8,6 +8,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from memplane.kvpool.rate import Rate
 from memplane.kvpool.tier import Tier
 from memplane.kvpool.tree import Chunk
 
@@ -19,6 +20,10 @@ RETRY_FULL_DISK_S = 60.0
 
 class Unreadable(Exception):
     """A chunk's bytes are missing, or are not what was written."""
+
+
+class Lost(Exception):
+    """A restart would find none of a disk's chunks."""
 
 
 class Copy(NamedTuple):
@@ -36,6 +41,8 @@ class _Lane:
     busy_since_s: float = 0.0
     moved_s: float = 0.0
     """When its oldest copy became the oldest."""
+    timed_s: float = 0.0
+    """Until when its time has been counted in a rate."""
     is_stalled: bool = False
 
 
@@ -47,6 +54,8 @@ class Copies:
         self._counts: dict[Tier, Counter[str]] = defaultdict(Counter)
         self.outgoing_bytes: Counter[Tier] = Counter()
         """By source, in writes."""
+        self.read_rates: dict[Tier, Rate] = defaultdict(Rate)
+        """By disk, in bytes."""
         self._dram, self._start, self._wake = dram, start, wake
         self._lanes: dict[tuple[Tier, Direction], _Lane] = defaultdict(_Lane)
         self._finished: deque[tuple[_Lane, Future[None]]] = deque()
@@ -58,7 +67,7 @@ class Copies:
         if copy.target is not self._dram:
             self.outgoing_bytes[copy.source] += copy.original.num_bytes
         if not lane.copies:
-            lane.busy_since_s = lane.moved_s = now_s
+            lane.busy_since_s = lane.moved_s = lane.timed_s = now_s
         future = self._start(copy)
         lane.copies[future] = copy
         future.add_done_callback(lambda _: self._note_finished(lane, future))
@@ -90,6 +99,11 @@ class Copies:
                 self._fail(copy, error, now_s)
             if copy.target is self._dram:
                 self._counts[copy.source]["bytes_read"] += is_sound * copy.original.num_bytes
+                if is_sound:
+                    self.read_rates[copy.source].add(
+                        copy.original.num_bytes, min(now_s - lane.timed_s, STALL_S["read"]), now_s
+                    )
+                lane.timed_s = now_s
             else:
                 self._counts[copy.target]["bytes_written"] += is_sound * copy.original.num_bytes
                 self.outgoing_bytes[copy.source] -= copy.original.num_bytes
@@ -121,7 +135,13 @@ class Copies:
 
     def _fail(self, copy: Copy, error: BaseException, now_s: float) -> None:
         source, original, target, _ = copy
-        if target is self._dram or isinstance(error, Unreadable):
+        if isinstance(error, Lost):
+            if target.has(copy.duplicate):
+                logger.warning("%s starts again empty: %s", target.name, error)
+                for root in [chunk for chunk in target.chunks.values() if chunk.parent is None]:
+                    target.remove(root)
+            self._counts[target]["failed_writes"] += 1
+        elif target is self._dram or isinstance(error, Unreadable):
             if source.has(original):
                 logger.warning("A chunk on %s is lost, with those that follow it: %s", source.name, error)
                 source.remove(original)

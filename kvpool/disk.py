@@ -41,6 +41,10 @@ class Disk(Tier):
         self._io = DiskIo(self.files, manifest, self._budget)
         self._bounce = aligned_buffer(PAGE_BYTES)
         self._recover(rows, file_bytes, now_s)
+        self._noted_s = now_s
+        for tenant in quotas:  # They may have been larger before.
+            while self.is_over_quota(tenant, 0) and (victim := self.leaves.coldest(now_s, tenant)):
+                self.remove(victim)
         del rows
         pa.default_memory_pool().release_unused()  # Reading took memory that Arrow and the C library would keep.
         ctypes.CDLL(None).malloc_trim(0)
@@ -63,6 +67,10 @@ class Disk(Tier):
         if self._budget:
             self._budget.spend(chunk.num_bytes + self.overhead_bytes)
         return self._io.write(_row(chunk), content)
+
+    def note_uses(self, now_s: float) -> list[Future[None]]:
+        since_s, self._noted_s = self._noted_s, now_s - 1  # Turns are recorded a little late.
+        return [self._io.write(_row(leaf), None) for leaf in self.leaves if leaf.visit.used_s > since_s]
 
     def describe(self) -> dict[str, object]:
         return super().describe() | {"path": str(self.files.folder), "direct_io": self.files.is_direct}

@@ -1,8 +1,6 @@
 """A disk's folder: files of up to a gibibyte, read and written with direct I/O.
 
-    chunks-0000.kv   | chunk | page: XXH3-128 of key and chunk | chunk | page | free | chunk | page | ...
-
-The checksum covers the key, so room that has since been given to another chunk fails it too.
+chunks-0000.kv   | chunk | page: XXH3-128 of key and chunk | chunk | page | free | chunk | page | ...
 """
 
 import ctypes
@@ -16,11 +14,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
-import xxhash
 
 from memplane.kvpool.copies import Unreadable
-from memplane.kvpool.keys import Key
-from memplane.kvpool.manifest import DiskError
+from memplane.kvpool.keys import Key, checksum
+from memplane.kvpool.manifest import DiskError, Manifest, sync_folder
 from memplane.kvpool.slab import PAGE_BYTES, Buffer
 
 FILE_BYTES = 1 << 30
@@ -40,6 +37,8 @@ class DiskFiles:
         num_whole, rest = divmod(room_bytes // PAGE_BYTES * PAGE_BYTES, FILE_BYTES)
         self.file_bytes = [FILE_BYTES] * num_whole + [rest] * bool(rest)
         self._lock = -1
+        self._named_durably: set[int] = set()
+        Manifest(folder).check_version()
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._lock = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
@@ -74,14 +73,13 @@ class DiskFiles:
                 num_read = os.preadv(descriptor, [into.data, page.data], offset)
         except OSError as error:
             raise Unreadable(f"{self.path(file)}: {error.strerror}") from None
-        checksum = _checksum(key, into)
-        if num_read != len(into) + PAGE_BYTES or page.tobytes() != checksum.ljust(PAGE_BYTES, b"\0"):
+        if num_read != len(into) + PAGE_BYTES or page.tobytes() != checksum(key, into).ljust(PAGE_BYTES, b"\0"):
             raise Unreadable(f"{self.path(file)} fails its checksum at byte {offset}")
         return into
 
     def write(self, key: Key, file: int, offset: int, content: Buffer) -> None:
-        page, checksum = _new_page(), _checksum(key, content)
-        page.data[: len(checksum)] = checksum
+        page, digest = _new_page(), checksum(key, content)
+        page.data[: len(digest)] = digest
         with self._opened(self.path(file), os.O_WRONLY | os.O_CREAT) as descriptor:
             if os.pwritev(descriptor, [content.data, page.data], offset) != len(content) + PAGE_BYTES:
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
@@ -94,6 +92,9 @@ class DiskFiles:
     def sync(self, file: int) -> None:
         with self._opened(self.path(file), os.O_WRONLY) as descriptor:
             os.fdatasync(descriptor)
+        if file not in self._named_durably:
+            sync_folder(self.folder)
+            self._named_durably.add(file)
 
     def close(self) -> None:
         if self._lock >= 0:
@@ -123,9 +124,3 @@ def _new_page() -> Buffer:
     # Mapping a page for each chunk would interrupt every core of this process.
     room = np.zeros(2 * PAGE_BYTES, np.uint8)
     return room[-room.ctypes.data % PAGE_BYTES :][:PAGE_BYTES]
-
-
-def _checksum(key: Key, content: Buffer) -> bytes:
-    state = xxhash.xxh3_128(key)
-    state.update(content.data)
-    return state.digest()

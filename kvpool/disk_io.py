@@ -50,8 +50,8 @@ class DiskIo:
         future.add_done_callback(self._end_read)
         return future
 
-    def write(self, row: Row, content: Callable[[], Buffer]) -> Future[None]:
-        """Done once chunk and row would both outlast a power cut."""
+    def write(self, row: Row, content: Callable[[], Buffer] | None) -> Future[None]:
+        """Done once chunk and row would both outlast a power cut. With no `content`, only the row is renewed."""
         future: Future[None] = Future()
         self._queue(_Write(row, content, future))
         return future
@@ -102,7 +102,7 @@ class DiskIo:
             while self._writes and num_bytes < BATCH_BYTES and self._writes[0].row.key not in keys:
                 batch.append(write := self._writes.popleft())
                 if write.future:
-                    num_bytes += write.row.num_bytes
+                    num_bytes += write.row.num_bytes if write.content else 0
                     keys.add(write.row.key)
         return batch
 
@@ -118,6 +118,7 @@ class DiskIo:
         if self._budget:
             self._budget.save()
         written = []
+        renewed = [(row, future) for row, content, future in batch if future and not content]
         for row, content, future in batch:
             if content and future:
                 self._no_reads.wait(YIELD_TO_READS_S)
@@ -131,9 +132,9 @@ class DiskIo:
                         future.set_exception(error)
         for file in {row.file for row, _ in written}:
             self._files.sync(file)
-        if written:
-            self._manifest.append([row for row, _ in written])
-        for _, future in written:
+        if logged := renewed + written:  # Recovery needs each parent's last row before its children's.
+            self._manifest.append([row for row, _ in logged], has_chunks=bool(written))
+        for _, future in logged:
             future.set_result(None)
         with suppress(OSError):
             self._manifest.compact_if_long()

@@ -4,15 +4,19 @@
     chain root = H(model root, tenant's salt, adapter)
     key[i]     = H(key[i - 1], the tokens of chunk i, the media that overlap it)
 
-H is BLAKE3, cut to 16 bytes.
+H is BLAKE3, cut to 16 bytes. Where a cache comes in several parts, each has a chain of its own, told apart by a number
+that lies outside the hash.
 """
 
 import json
-import struct
+from array import array
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import xxhash
 from blake3 import blake3
+
+from memplane.kvpool.slab import Buffer
 
 Key = bytes
 KEY_BYTES = 16
@@ -31,6 +35,20 @@ def model_root(identity: Mapping[str, object]) -> Key:
     return _hash_json(["model", KEY_VERSION, identity])
 
 
+def part_keys(keys: Sequence[Key], part: int, group: int = 0) -> Sequence[Key]:
+    """The keys of one tensor-parallel part of one cache group. Those of the first part are the chain's own."""
+    if not (mask := (group << 16 | part) << 8 * (KEY_BYTES - 4)):
+        return keys
+    return [(int.from_bytes(key) ^ mask).to_bytes(KEY_BYTES) for key in keys]
+
+
+def checksum(key: Key, content: Buffer) -> bytes:
+    """It covers the key, so room that has since been given to another chunk fails it too."""
+    state = xxhash.xxh3_128(key)
+    state.update(content.data)
+    return state.digest()
+
+
 class KeyChain:
     """The keys of one sequence of tokens, extended as it grows."""
 
@@ -40,22 +58,22 @@ class KeyChain:
         self.keys: list[Key] = []
         self._last = _hash_json(["chain", model.hex(), salt, adapter])
         self._chunk_tokens = chunk_tokens
-        self._packer = struct.Struct(f"<{chunk_tokens}I")
         self._media: dict[int, list[Media]] = {}
-        for item in media:
+        for item in sorted(media, key=lambda item: item.first_token):
             last_token = item.first_token + item.num_tokens - 1
             for index in range(item.first_token // chunk_tokens, last_token // chunk_tokens + 1):
                 self._media.setdefault(index, []).append(item)
 
     def extend(self, tokens: Sequence[int]) -> None:
         """Add a key for each whole chunk of `tokens`, the sequence from its start, that has none yet."""
-        size = self._chunk_tokens
-        for index in range(len(self.keys), len(tokens) // size):
-            content = self._last + self._packer.pack(*tokens[index * size : (index + 1) * size])
-            if index in self._media:
-                content += json.dumps(self._media[index]).encode()
-            self._last = blake3(content).digest(KEY_BYTES)
-            self.keys.append(self._last)
+        first, size, keys, media, last = len(self.keys), self._chunk_tokens, self.keys, self._media, self._last
+        packed = array("I", tokens[first * size :]).tobytes()
+        for index, end in enumerate(range(4 * size, len(packed) + 1, 4 * size), first):
+            content = last + packed[end - 4 * size : end]
+            if index in media:
+                content += json.dumps(media[index]).encode()
+            keys.append(last := blake3(content).digest(KEY_BYTES))
+        self._last = last
 
 
 def _hash_json(value: object) -> Key:

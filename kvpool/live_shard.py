@@ -6,15 +6,19 @@ import time
 from collections.abc import Sequence
 from contextlib import ExitStack
 
+from memplane.kvpool.borrower import Borrower, Peers
 from memplane.kvpool.config import PoolConfig
 from memplane.kvpool.copies import Copies
 from memplane.kvpool.disk import Disk, start_copy
 from memplane.kvpool.dram import Dram
+from memplane.kvpool.fabric import Fabric, FabricError
 from memplane.kvpool.flush import Flush
+from memplane.kvpool.journal import Journal, News
 from memplane.kvpool.keys import Key
+from memplane.kvpool.lender import Lender
 from memplane.kvpool.lifetime import Lifetime
 from memplane.kvpool.link import Greeting, ShardError
-from memplane.kvpool.messages import Found, Grant, Offer, Ticket
+from memplane.kvpool.messages import Found, Grant, Offer, Remote, Speeds, Ticket
 from memplane.kvpool.placement import Placement
 from memplane.kvpool.policy import Lru, Policy, Turn
 from memplane.kvpool.process import Process
@@ -23,13 +27,14 @@ from memplane.kvpool.slab import Buffer, Slab
 
 logger = logging.getLogger(__name__)
 TEND_PERIOD_S = 0.25
+NEWS_PERIOD_S, WAIT_FOR_NEWS_S = 0.05, 2.0
 
 
 class LiveShard:
     """It is a ShardClient of itself, for callers in its own process."""
 
-    def __init__(self, config: PoolConfig, buffers: list[Buffer]) -> None:
-        """Raises DiskError."""
+    def __init__(self, config: PoolConfig, buffers: list[Buffer], peers: Peers | None = None) -> None:
+        """Without `peers` it is alone, and listens on no port. Raises DiskError."""
         self._epoch_offset_s = time.time() - time.monotonic()
         self._buffers = buffers
         self._lock, self._wake = threading.RLock(), threading.Event()
@@ -44,6 +49,12 @@ class LiveShard:
             self._opened = opened.pop_all()
         self._copies = Copies(dram, start_copy, self._wake.set)
         self.shard = Shard(Placement(dram, disks, policy, self._copies), config.quotas_of("pinned"))
+        self._journal: Journal | None = None
+        self.lender: Lender | None = None
+        self._borrower: Borrower | None = None
+        self._transport = "local"
+        if peers:
+            self._join(peers)
         self._tender = threading.Thread(target=self._tend, name="memplane-shard", daemon=True)
         self._tender.start()
 
@@ -59,9 +70,12 @@ class LiveShard:
         with self._lock:
             return self.shard.lookup(keys, now_s=self._now_s())
 
-    def lease(self, ticket: Ticket, keys: Sequence[Key]) -> Grant:
+    def find_remote(self, keys: Sequence[Key], nodes: Sequence[str]) -> Remote | None:
+        return self._borrower.find(keys, nodes) if self._borrower else None
+
+    def lease(self, ticket: Ticket, keys: Sequence[Key], remote: Remote | None = None) -> Grant:
         with self._lock:
-            return self.shard.lease(ticket, keys, now_s=self._now_s())
+            return self.shard.lease(ticket, keys, remote if self._borrower else None, now_s=self._now_s())
 
     def release(self, ticket: Ticket) -> None:
         with self._lock:
@@ -94,15 +108,40 @@ class LiveShard:
             del self._flushes[name]
             return outcome
 
+    def news(self, epoch: str | None, serial: int) -> tuple[News, Speeds]:
+        """What has changed since then. It waits a while for something to."""
+        deadline_s, placement = time.monotonic() + WAIT_FOR_NEWS_S, self.shard.placement
+        while True:
+            with self._lock:
+                self._journal = self._journal or Journal(self.shard.epoch, [placement.dram, *placement.disks])
+                news = self._journal.since(epoch, serial)
+            if news.changes or time.monotonic() > deadline_s:
+                disks = [self._copies.read_rates[disk].per_s for disk in placement.disks]
+                return news, Speeds(disks, self._borrower.rate.per_s if self._borrower else None)
+            time.sleep(NEWS_PERIOD_S)
+
     def describe(self) -> dict[str, object]:
         with self._lock:
-            return self.shard.describe()
+            remote = self._borrower.describe() if self._borrower else {"transport": self._transport}
+            return remote | self.shard.describe()
 
     def close(self) -> None:
         self._is_closed = True
         self._wake.set()
         self._tender.join()
         self._opened.close()
+
+    def _join(self, peers: Peers) -> None:
+        try:
+            fabric = Fabric(self.shard.epoch, self._buffers)
+        except FabricError as error:
+            logger.error("This node shares no KV with others: %s.", error)
+            self._transport = "failed"
+            return
+        self.lender = Lender(self.shard, fabric.card, self._lock, self._now_s)
+        self._borrower = Borrower(self.shard.dram, fabric, peers, self._lock)
+        self._opened.callback(self._borrower.close)
+        self.shard.fetch = self._borrower.fetch
 
     def _now_s(self) -> float:
         """Unix time, but for any step of the clock since the start."""
@@ -120,6 +159,10 @@ class LiveShard:
                     if now_s - tended_s >= TEND_PERIOD_S:
                         tended_s = now_s
                         self.shard.tend(Process.is_alive, now_s=now_s)
+                        if self._borrower:
+                            self._borrower.tend()
+                        if self._journal:
+                            self._journal.publish()
                     self._advance_flushes()
                 except Exception:
                     logger.exception("The shard failed to tend its tiers.")

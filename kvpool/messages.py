@@ -1,11 +1,14 @@
 """What a shard and its clients say to each other. No KV travels in these."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+import time
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
 
 from memplane.kvpool.keys import Key
 from memplane.kvpool.process import Process
 from memplane.kvpool.slab import Slot
+
+WAIT_FOR_WRITER_S = 1.0
 
 
 class Ticket(NamedTuple):
@@ -13,6 +16,27 @@ class Ticket(NamedTuple):
 
     owner: Process
     serial: int
+
+
+class Holding(NamedTuple):
+    """What a shard tells another of a prompt."""
+
+    num_chunks: int
+    tenant: str
+    chunk_bytes: int
+    disk_chunk_s: float
+    """The mean time to read a chunk from its disks. 0 for those in DRAM, or if it is not known."""
+    more_coming: bool
+
+
+class Remote(NamedTuple):
+    """The prefix that another node holds."""
+
+    node: str
+    num_chunks: int
+    tenant: str
+    chunk_bytes: int
+    chunk_s: float
 
 
 class Found(NamedTuple):
@@ -23,6 +47,8 @@ class Found(NamedTuple):
     """With those that follow on disk."""
     more_coming: bool
     """The next chunk is being written at this moment."""
+    disk_chunk_s: float = 0.0
+    remote: Remote | None = None
 
 
 class Grant(NamedTuple):
@@ -34,6 +60,13 @@ class Grant(NamedTuple):
     more_coming: bool = False
 
 
+class Speeds(NamedTuple):
+    """Bytes a second into a shard's DRAM. None until measured."""
+
+    disks: Sequence[float | None] = ()
+    remote: float | None = None
+
+
 class Offer(NamedTuple):
     """Chunks that an engine could write. They follow `parent`."""
 
@@ -41,3 +74,15 @@ class Offer(NamedTuple):
     parent: Key | None
     keys: Sequence[Key]
     chunk_bytes: int
+
+
+_Reply = TypeVar("_Reply", Found, Grant, Holding)
+
+
+def patiently(ask: Callable[[], _Reply]) -> _Reply:
+    """An agent's last turn may still be being stored, or room being made. A short wait beats computing it again."""
+    deadline_s, pause_s = time.monotonic() + WAIT_FOR_WRITER_S, 0.002
+    while (reply := ask()).more_coming and time.monotonic() < deadline_s:
+        time.sleep(pause_s)
+        pause_s = min(1.5 * pause_s, 0.02)
+    return reply

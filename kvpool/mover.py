@@ -1,4 +1,4 @@
-"""Finds chunks, and moves them between an engine's blocks and the shard's slots with one copy.
+"""Moves chunks between an engine's blocks and the shard's slots with one copy.
 
 These calls block, so engines make them on background threads.
 """
@@ -8,19 +8,17 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 from memplane.kvpool.keys import Key
 from memplane.kvpool.link import Device, Link, ShardClient, ShardError
-from memplane.kvpool.messages import Found, Grant, Offer, Ticket
+from memplane.kvpool.messages import Found, Grant, Offer, Ticket, patiently
 from memplane.kvpool.policy import Turn
 from memplane.kvpool.process import Process
 from memplane.kvpool.slab import PENDING, Buffer, Slot
 
-WAIT_FOR_WRITER_S = 1.0
-WAIT_FOR_DISK_S = 3.0  # For any one chunk.
+WAIT_FOR_CHUNK_S = 3.0  # For any one, on its way from a disk or another node.
 _serials = itertools.count()
-_Reply = TypeVar("_Reply", Found, Grant)
 _Copy = Callable[[Buffer, Sequence[int], Sequence[int], object], None]
 
 
@@ -29,15 +27,6 @@ class Copier(Device, Protocol):
     def block_bytes(self) -> int: ...
     def load(self, slab: Buffer, offsets: Sequence[int], block_ids: Sequence[int], after: object) -> None: ...
     def store(self, slab: Buffer, offsets: Sequence[int], block_ids: Sequence[int], after: object) -> None: ...
-
-
-def find_chunks(link: Link, keys: Sequence[Key]) -> Found | None:
-    """Those of `keys`, from the first, that the pool holds. None if the shard is away."""
-    try:
-        with link.use():
-            return _after_other_writers(lambda: link.shard.lookup(keys))
-    except ShardError:
-        return None
 
 
 class Mover:
@@ -54,11 +43,11 @@ class Mover:
         num_sound, ticket = 0, Ticket(self._process, next(_serials))
         with suppress(ShardError), self.link.use() as same_epoch:
             # Chunks nearly always lie where the lookup saw them, and a call costs as much as copying 30 MB.
-            if found.epoch == self.link.epoch and len(found.slots) == len(keys):
-                num_sound = self._read(found.slots, 0, block_ids, after)
+            if found.epoch == self.link.epoch and len(found.slots) >= len(keys):
+                num_sound = self._read(found.slots[: len(keys)], 0, block_ids, after)
             if num_sound < len(keys):
                 try:
-                    grant = same_epoch(_after_other_writers(lambda: self._shard.lease(ticket, keys)))
+                    grant = same_epoch(patiently(lambda: self._shard.lease(ticket, keys, found.remote)))
                     num_sound = self._read(grant.slots, num_sound, block_ids, after)
                 finally:
                     self._shard.release(ticket)
@@ -82,7 +71,7 @@ class Mover:
 
         # A lost store is a later miss, and the link has logged the cause.
         with suppress(ShardError), self.link.use() as same_epoch:
-            _after_other_writers(write_some)
+            patiently(write_some)
 
     def end_turn(self, request: str, turn: Turn) -> None:
         with suppress(ShardError), self.link.use():
@@ -91,7 +80,7 @@ class Mover:
     def _read(self, slots: Sequence[Slot], first: int, block_ids: Sequence[int | None], after: object) -> int:
         """Copy the chunks from `first` on, as they land. Returns the index of the first that is not sound."""
         while first < len(slots):
-            deadline_s = time.monotonic() + WAIT_FOR_DISK_S
+            deadline_s = time.monotonic() + WAIT_FOR_CHUNK_S
             while self._generation(slots[first]) == slots[first].generation | PENDING and time.monotonic() < deadline_s:
                 time.sleep(0.0005)
             landed = self._unchanged(slots[first:])
@@ -119,12 +108,3 @@ class Mover:
 
     def _unchanged(self, slots: Sequence[Slot]) -> list[Slot]:
         return list(itertools.takewhile(lambda slot: self._generation(slot) == slot.generation, slots))
-
-
-def _after_other_writers(ask: Callable[[], _Reply]) -> _Reply:
-    """An agent's last turn may still be being stored, or room being made. A short wait beats computing it again."""
-    deadline_s, pause_s = time.monotonic() + WAIT_FOR_WRITER_S, 0.002
-    while (reply := ask()).more_coming and time.monotonic() < deadline_s:
-        time.sleep(pause_s)
-        pause_s = min(1.5 * pause_s, 0.02)
-    return reply

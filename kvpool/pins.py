@@ -2,7 +2,7 @@
 
 import heapq
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from memplane.kvpool.keys import Key
 from memplane.kvpool.tier import Tier
@@ -24,6 +24,10 @@ class Pins:
         self._expiries: list[tuple[float, Key]] = []
         self._num_pins_on: Counter[Chunk] = Counter()  # A chunk under several pins counts once against the quota.
         self.tenant_bytes: Counter[str] = Counter()
+
+    def __iter__(self) -> Iterator[Chunk]:
+        """The last chunk of each."""
+        return (chunk for chunk, _ in self._pins.values())
 
     def pin(self, last: Chunk, ttl_s: float, now_s: float) -> None:
         """Pinning a prefix again can only lengthen its time."""

@@ -5,7 +5,8 @@ down while it is still cooling, so that by the time its room is needed it can us
 """
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from operator import itemgetter
 
 from memplane.kvpool.copies import Copies, Copy
 from memplane.kvpool.keys import Key
@@ -13,8 +14,9 @@ from memplane.kvpool.policy import Policy, Turn, Visit
 from memplane.kvpool.tier import Tier
 from memplane.kvpool.tree import Chunk
 
-IDLE_S = 5.0  # After this, a chunk is copied to any disk with free room, in case of a crash.
+IDLE_S = 5.0  # After this, a chunk is copied to disk if any has free room, in case of a crash.
 PATIENCE_S = 1.0  # Eviction waits for a short burst of writes. Behind a longer one, it drops what is not yet written.
+NOTE_USES_S = 300.0
 MAX_COOLING_BYTES = 2 << 30
 REMEMBERED_READS = 1 << 14
 
@@ -25,6 +27,7 @@ class Placement:
         self._policy = policy
         self._below = {tier: disks[index:] for index, tier in enumerate([dram, *disks])}
         self._read_before: OrderedDict[Key, None] = OrderedDict()
+        self._noted_s = 0.0
         self._promotions: list[tuple[Chunk, Tier]] = []
 
     def record(self, turn: Turn, now_s: float) -> None:
@@ -33,7 +36,20 @@ class Placement:
             tier.touch(turn.keys, runs)
 
     def count_on_disk(self, keys: Sequence[Key]) -> int:
-        return max((disk.count_ready(keys) for disk in self._readable_disks()), default=0)
+        """As far as they could pass through DRAM."""
+        count, disk = max(
+            ((each.count_ready(keys), each) for each in self._readable_disks()), key=itemgetter(0), default=(0, None)
+        )
+        return min(count, self.dram.most_chunks(disk.chunks[keys[0]])) if count and disk else 0
+
+    def disk_chunk_s(self, keys: Sequence[Key], first: int, now_s: float) -> float:
+        """The mean time to read those of `keys`, from `first` on, that disks hold."""
+        total_s, start = 0.0, first
+        for disk in self._readable_disks():
+            if (end := disk.count_ready(keys)) > start:
+                num_bytes = (end - start) * disk.chunks[keys[0]].num_bytes
+                total_s, start = total_s + self.copies.read_rates[disk].seconds_for(num_bytes, now_s), end
+        return total_s / max(start - first, 1)
 
     def add(self, key: Key, parent: Chunk | None, visit: Visit, tenant: str, size: int, now_s: float) -> Chunk | None:
         """Begin a write to DRAM, if room can be made."""
@@ -65,8 +81,12 @@ class Placement:
     def is_backlogged(self, tier: Tier) -> bool:
         return self.copies.outgoing_bytes[tier] >= _cooling_bytes(tier)
 
-    def tend(self, now_s: float) -> None:
+    def tend(self, now_s: float, pinned: Iterable[Chunk] = ()) -> None:
         """Call a few times a second."""
+        if now_s - self._noted_s > NOTE_USES_S:
+            self._noted_s = now_s
+            for disk in self.disks:
+                disk.note_uses(now_s)
         self.copies.check_disks(now_s)
         promotions, self._promotions = self._promotions, []
         for chunk, slow_disk in promotions:
@@ -78,10 +98,10 @@ class Placement:
         for tier, below in self._below.items():
             if below:
                 self._cool(tier, now_s)
-        for leaf in list(self.dram.leaves) if self.disks else ():
-            if now_s - leaf.visit.used_s > IDLE_S and not self.is_below(self.dram, leaf):
-                roomy = (disk for disk in self.disks if disk.has_room(leaf.tenant, leaf.num_bytes))
-                any(self._copy(self.dram, leaf, disk, now_s) for disk in roomy if not self.is_backlogged(self.dram))
+        for leaf in [*self.dram.leaves, *pinned] if self.disks else ():
+            is_idle = now_s - leaf.visit.used_s > IDLE_S and self.dram.has(leaf)
+            if is_idle and any(disk.has_room(leaf.tenant, leaf.num_bytes) for disk in self.disks):
+                self.demote(self.dram, leaf, now_s)
 
     def _cool(self, tier: Tier, now_s: float) -> None:
         """Demote the chunks that are next to be evicted."""

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from memplane.kvpool.dram import Dram
 from memplane.kvpool.keys import Key
-from memplane.kvpool.messages import Found, Grant, Offer, Ticket
+from memplane.kvpool.messages import Found, Grant, Holding, Offer, Remote, Ticket
 from memplane.kvpool.pins import PinRefused, Pins
 from memplane.kvpool.placement import Placement
 from memplane.kvpool.policy import Run, Turn, Visit
@@ -26,6 +26,8 @@ class Shard:
         self.epoch = uuid.uuid4().hex
         self.placement, self.dram = placement, placement.dram
         self.pins = Pins(self.dram, pin_quotas)
+        self.fetch: Callable[[str, Sequence[Key], Sequence[Chunk]], None] | None = None
+        """A Borrower's, if there are other nodes."""
         self._leases: OrderedDict[Ticket, tuple[Chunk, float]] = OrderedDict()  # Soonest to expire first.
         self._writes: dict[Ticket, list[Chunk]] = {}
         self._ended_turns: deque[tuple[float, str, Turn]] = deque()
@@ -36,19 +38,33 @@ class Shard:
         ready, is_being_written = self._use(keys, now_s)
         num_chunks = max(len(ready), self.placement.count_on_disk(keys))
         slots = list(map(self.dram.slot, ready))
-        return Found(self.epoch, slots, num_chunks, is_being_written and num_chunks == len(ready))
+        disk_chunk_s = self.placement.disk_chunk_s(keys, len(ready), now_s)
+        return Found(self.epoch, slots, num_chunks, is_being_written and num_chunks == len(ready), disk_chunk_s)
 
-    def lease(self, ticket: Ticket, keys: Sequence[Key], *, now_s: float) -> Grant:
+    def holding(self, keys: Sequence[Key], *, now_s: float) -> Holding:
+        """As `lookup`, for another shard, which may only be comparing holders. It does not count as a use."""
+        num_ready = self.dram.count_ready(keys)
+        num_chunks = max(num_ready, self.placement.count_on_disk(keys))
+        more_coming = self._is_being_written(keys, num_chunks, now_s)
+        if not num_chunks:
+            return Holding(0, "", 0, 0.0, more_coming)
+        first = next(tier.chunks[keys[0]] for tier in (self.dram, *self.placement.disks) if keys[0] in tier.chunks)
+        disk_s = self.placement.disk_chunk_s(keys, num_ready, now_s) * (num_chunks - num_ready)
+        return Holding(num_chunks, first.tenant, first.num_bytes, disk_s / num_chunks, more_coming)
+
+    def lease(self, ticket: Ticket, keys: Sequence[Key], remote: Remote | None = None, *, now_s: float) -> Grant:
         """Bring the pool's prefix of `keys` into DRAM, and keep it there until `release`, or for LEASE_S.
 
         The slots of chunks that are on their way are granted too. Their generations tell when they have landed.
         """
         self.release(ticket)
-        chunks = self._bring(keys, now_s)
+        chunks, num_held = self._bring(keys, now_s), self.placement.count_on_disk(keys)
+        if remote and len(chunks) >= num_held:
+            chunks, num_held = self._borrow(keys[: remote.num_chunks], remote, now_s), min(remote.num_chunks, len(keys))
         if chunks:
             self.dram.hold(chunks[-1])
             self._leases[ticket] = chunks[-1], now_s + LEASE_S
-        more_coming = len(chunks) < self.placement.count_on_disk(keys) and self.placement.is_making_room(now_s)
+        more_coming = len(chunks) < num_held and self.placement.is_making_room(now_s)
         return Grant(self.epoch, 0, list(map(self.dram.slot, chunks)), more_coming)
 
     def release(self, ticket: Ticket) -> None:
@@ -104,7 +120,7 @@ class Shard:
             self.placement.record(turn._replace(tool_call=request in self._tool_calls), ended_s)
         self._reap(is_alive, now_s)
         self.pins.expire(now_s)
-        self.placement.tend(now_s)
+        self.placement.tend(now_s, self.pins)
 
     def describe(self) -> dict[str, object]:
         tiers = [self.dram.describe() | {"pinned_bytes": self.pins.tenant_bytes.total()}]
@@ -116,9 +132,27 @@ class Shard:
         """The prefix that is ready in DRAM, and whether the next chunk will be in a moment."""
         count = self.dram.count_ready(keys)
         self.dram.touch(keys, [Run(count, Visit(now_s, running=True))] if count else [])
-        following = self.dram.chunks.get(keys[count]) if count < len(keys) else None
-        is_fresh = following is not None and now_s - following.visit.used_s < STALLED_WRITE_S
-        return [self.dram.chunks[key] for key in keys[:count]], is_fresh
+        return [self.dram.chunks[key] for key in keys[:count]], self._is_being_written(keys, count, now_s)
+
+    def _is_being_written(self, keys: Sequence[Key], index: int, now_s: float) -> bool:
+        chunk = self.dram.chunks.get(keys[index]) if index < len(keys) else None
+        return chunk is not None and now_s - chunk.visit.used_s < STALLED_WRITE_S
+
+    def _borrow(self, keys: Sequence[Key], remote: Remote, now_s: float) -> list[Chunk]:
+        """Begin to read from that node those of `keys` that are neither in DRAM nor on their way."""
+        chunks, visit = (
+            [self.dram.chunks[key] for key in keys[: self.dram.count_prefix(keys)]],
+            Visit(now_s, running=True),
+        )
+        for key in keys[(first := len(chunks)) :]:
+            parent = chunks[-1] if chunks else None
+            if not (chunk := self.placement.add(key, parent, visit, remote.tenant, remote.chunk_bytes, now_s)):
+                break
+            chunks.append(chunk)
+        if chunks[first:]:
+            assert self.fetch
+            self.fetch(remote.node, keys[: len(chunks)], chunks[first:])
+        return chunks
 
     def _bring(self, keys: Sequence[Key], now_s: float) -> list[Chunk]:
         ready, _ = self._use(keys, now_s)

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
 
 from memplane.kvpool.allocator import Allocator
 from memplane.kvpool.keys import Key
@@ -37,6 +38,9 @@ class Tier(Tree):
         largest_bytes = self._allocator.largest_bytes - self.overhead_bytes
         return num_bytes <= min(largest_bytes, self._quotas.get(tenant, math.inf))
 
+    def most_chunks(self, like: Chunk) -> int:
+        return min(self.capacity_bytes, self._quotas.get(like.tenant, self.capacity_bytes)) // like.num_bytes
+
     def is_over_quota(self, tenant: str, num_bytes: int) -> bool:
         """Whether it would be, with this much more."""
         return self.tenant_bytes[tenant] + num_bytes > self._quotas.get(tenant, math.inf)
@@ -47,6 +51,10 @@ class Tier(Tree):
 
     def may_write(self, num_bytes: int, now_s: float) -> bool:
         return True
+
+    def note_uses(self, now_s: float) -> list[Future[None]]:
+        """Make the latest uses outlast a restart, in a tier that does."""
+        return []
 
     def begin_write(self, key: Key, parent: Chunk | None, visit: Visit, tenant: str, num_bytes: int) -> Chunk:
         """There must be room. The chunk is held until `end_write`."""

@@ -4,6 +4,7 @@ Only leaves are evicted. So every prefix held is whole, tails leave before heads
 that precede it.
 """
 
+import itertools
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -11,6 +12,8 @@ from dataclasses import dataclass
 from memplane.kvpool.keys import Key
 from memplane.kvpool.policy import Policy, Run, Visit
 from memplane.kvpool.ranking import Ranking
+
+_LONG_AGO = Visit(0.0)
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -40,6 +43,8 @@ class Tree:
         self.chunks: dict[Key, Chunk] = {}
         self.leaves = Ranking(policy)
         """Those that nothing holds."""
+        self.changed: set[Key] | None = None
+        """For a journal: the keys that have come or gone, and their parents'."""
 
     def count_prefix(self, keys: Sequence[Key]) -> int:
         return bisect_left(keys, True, key=lambda key: key not in self.chunks)
@@ -49,6 +54,8 @@ class Tree:
 
     def insert(self, chunk: Chunk) -> None:
         self.chunks[chunk.key] = chunk
+        if self.changed is not None:
+            self.changed.update((chunk.key, (chunk.parent or chunk).key))
         if parent := chunk.parent:
             if parent.children is None:
                 parent.children = chunk
@@ -64,6 +71,8 @@ class Tree:
         family = [chunk]
         for member in family:
             family += member.each_child()
+        if self.changed is not None:
+            self.changed.update(member.key for member in (chunk.parent or chunk, *family))
         for member in reversed(family):
             del self.chunks[member.key]
             self.leaves.withdraw(member)
@@ -93,6 +102,17 @@ class Tree:
                 self._offer(chunk)
             if end >= num_here:
                 break
+
+    def cool(self, chunk: Chunk) -> None:
+        """If it ends a branch, put that first in line for eviction, as far as it has no fork."""
+        if isinstance(chunk.children, Chunk) and not chunk.children.children:  # The rest of a reply.
+            chunk = chunk.children
+        if chunk.children:
+            return
+        self.leaves.withdraw(chunk)
+        for each in itertools.takewhile(lambda each: not isinstance(each.children, dict), chunk.to_root()):
+            each.visit = _LONG_AGO
+        self._offer(chunk)
 
     def hold(self, chunk: Chunk) -> None:
         """Keep it from eviction; and, even if it is removed, keep its room from being given to another."""

@@ -25,5 +25,6 @@ class WriteBudget:
 
     def save(self) -> None:
         draft = self._path.with_suffix(".draft")
+        draft.touch(mode=0o600)
         draft.write_text(json.dumps({"version": 1, "day": self._day, "bytes": self._spent_bytes}))
         draft.replace(self._path)

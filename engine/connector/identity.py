@@ -22,6 +22,8 @@ class ChunkFormat:
     root: Key
     block_tokens: int
     blocks_per_chunk: int
+    num_parts: int
+    num_workers: int
 
     @property
     def chunk_tokens(self) -> int:
@@ -35,8 +37,9 @@ def blocks_per_chunk(block_bytes: int) -> int:
 def why_not_pooled(config: VllmConfig, cache: KVCacheConfig) -> str | None:
     if [group.manager_cls for group in cache.kv_cache_groups] != [FullAttentionManager]:
         return "its cache has sliding-window, recurrent or mixed layers"
-    if config.parallel_config.world_size > 1:
-        return "its cache is split among several workers"
+    parallel = config.parallel_config
+    if parallel.world_size > parallel.tensor_parallel_size or parallel.decode_context_parallel_size > 1:
+        return "its cache is split by layers or by tokens"
     if config.speculative_config is not None:
         return "it uses speculative decoding"
     if config.model_config.is_multimodal_model and config.model_config.uses_mrope:
@@ -44,11 +47,21 @@ def why_not_pooled(config: VllmConfig, cache: KVCacheConfig) -> str | None:
     return None
 
 
+def count_parts(config: VllmConfig) -> int:
+    """Tensor-parallel ranks that hold the same KV heads, as all do under MLA, share one part."""
+    model = config.model_config
+    return 1 if model.use_mla else min(config.parallel_config.tensor_parallel_size, model.get_total_num_kv_heads())
+
+
 def chunk_format(config: VllmConfig, cache: KVCacheConfig, block_bytes: int, layout: object) -> ChunkFormat:
     """`layout` is the worker's description of a block's bytes."""
     block_tokens, num_blocks = cache.kv_cache_groups[0].block_size, blocks_per_chunk(block_bytes)
-    identity = model_identity(config) | {"layout": layout, "chunk": [block_tokens, num_blocks, block_bytes]}
-    return ChunkFormat(model_root(identity), block_tokens, num_blocks)
+    num_workers = config.parallel_config.tensor_parallel_size
+    identity = model_identity(config) | {
+        "layout": layout,
+        "chunk": [block_tokens, num_blocks, block_bytes, num_workers],
+    }
+    return ChunkFormat(model_root(identity), block_tokens, num_blocks, count_parts(config), num_workers)
 
 
 def model_identity(config: VllmConfig) -> dict[str, Any]:

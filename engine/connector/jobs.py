@@ -17,7 +17,8 @@ from memplane.kvpool.policy import Turn
 class Load(NamedTuple):
     request_id: str
     keys: list[Key]
-    found: Found
+    found: list[Found]
+    """By part."""
     block_ids: list[int | None]
     """The blocks of those chunks, from the first of the prompt. None stands for one that the engine already has."""
 
@@ -41,9 +42,10 @@ class Jobs(KVConnectorMetadata):
 @dataclass
 class FinishedStores(KVConnectorWorkerMetadata):
     serials: list[int]
+    """Each worker gives each once."""
 
     def aggregate(self, other: Self) -> Self:
-        raise NotImplementedError("Only an engine with one worker is pooled.")
+        return type(self)(self.serials + other.serials)
 
 
 @dataclass

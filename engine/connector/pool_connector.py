@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from vllm.config import KVTransferConfig, VllmConfig
+from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.distributed.kv_transfer.kv_connector.utils import get_current_attn_backends
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, KVConnectorRole, SupportsHMA
 from vllm.v1.core.block_pool import BlockPool
@@ -15,16 +16,18 @@ from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
-from memplane.engine.connector.identity import chunk_format, why_not_pooled
+from memplane.engine.connector.identity import chunk_format, count_parts, why_not_pooled
 from memplane.engine.connector.jobs import FinishedStores, Jobs, WorkerCache
-from memplane.engine.connector.reporter import Reporter, options
+from memplane.engine.connector.reporter import NOTHING_LOADED, Loaded, Reporter, options
 from memplane.engine.connector.scheduler_half import SchedulerHalf
 from memplane.engine.connector.worker_half import WorkerHalf
-from memplane.engine.reuse import MissCause
+from memplane.engine.reuse import CacheShape, MissCause
 from memplane.kernels.block_codec import CodedBlockCopier
 from memplane.kernels.block_copy import block_copier
 from memplane.kvpool.config import Codec
 from memplane.kvpool.link import Link, ShardClient
+
+UNPOOLED_CHUNK_TOKENS = 64  # Routers still follow such prompts, for the sake of the engine's own cache.
 
 
 def transfer_config(shard_client: str, shard_arguments: dict[str, str], codec: Codec = "exact") -> KVTransferConfig:
@@ -74,10 +77,22 @@ class PoolConnector(KVConnectorBase_V1, SupportsHMA):
         self._blocks = gpu_block_pool
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], WorkerCache]) -> None:
-        self._cache = cache = metadata[0, 0]
-        if not cache.why_not_pooled and not self._scheduler:
+        self._cache = cache = next((each for each in metadata.values() if each.why_not_pooled), metadata[0, 0])
+        block_tokens = min((group.block_size for group in self._kv_cache_config.kv_cache_groups), default=1)
+        capacity_tokens = self._kv_cache_config.num_blocks * block_tokens
+        if reason := cache.why_not_pooled:
+            self._shape = CacheShape(
+                chunk_tokens=UNPOOLED_CHUNK_TOKENS, capacity_tokens=capacity_tokens, why_not_pooled=reason
+            )
+        elif not self._scheduler:
             chunks = chunk_format(self._vllm_config, self._kv_cache_config, cache.block_bytes, cache.layout)
             self._scheduler = SchedulerHalf(Link(self._shard_client()), chunks, self._blocks)
+            self._shape = CacheShape(
+                root=chunks.root.hex(),
+                chunk_tokens=chunks.chunk_tokens,
+                chunk_bytes=cache.block_bytes * chunks.blocks_per_chunk * chunks.num_parts,
+                capacity_tokens=capacity_tokens,
+            )
 
     def on_new_request(self, request: Request) -> None:
         if self._scheduler and not _cache_is_off(request):
@@ -93,12 +108,16 @@ class PoolConnector(KVConnectorBase_V1, SupportsHMA):
             self._scheduler.load(request, blocks.get_block_ids()[0])
 
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> Jobs:
-        self._reporter.report(scheduler_output.num_scheduled_tokens, self._cache, self._miss_cause, self._dram_tokens)
+        running = scheduler_output.num_scheduled_tokens
+        self._reporter.report(running, self._shape, self._cache.is_lossy, self._miss_cause, self._loaded)
         return self._scheduler.take_jobs(scheduler_output) if self._scheduler else Jobs()
 
     def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
-        if self._scheduler and (finished := connector_output.kv_connector_worker_meta):
-            for serial in finished.serials:
+        if self._scheduler:
+            for request_id in connector_output.finished_recving or ():
+                self._scheduler.end_load(request_id)
+            finished = connector_output.kv_connector_worker_meta
+            for serial in finished.serials if finished else ():
                 self._scheduler.end_store(serial)
 
     def request_finished_all_groups(self, request: Request, block_ids: tuple[list[int], ...]) -> tuple[bool, None]:
@@ -119,8 +138,8 @@ class PoolConnector(KVConnectorBase_V1, SupportsHMA):
             return MissCause.CACHE_OFF
         return self._scheduler.miss_cause(request) if self._scheduler else MissCause.NOT_POOLED
 
-    def _dram_tokens(self, request: Request) -> int:
-        return self._scheduler.dram_tokens(request) if self._scheduler else 0
+    def _loaded(self, request: Request) -> Loaded:
+        return self._scheduler.loaded(request) if self._scheduler else NOTHING_LOADED
 
     # In the worker.
 
@@ -142,7 +161,9 @@ class PoolConnector(KVConnectorBase_V1, SupportsHMA):
         shapes = [[str(layer.dtype), *layer.shape[1:], *layer.stride()[1:]] for layer in layers]
         layout = {"backends": backends, "layers": shapes, "codec": codec}
         self._cache = WorkerCache(copier.block_bytes, layout, is_lossy=codec != "exact")
-        self._worker = WorkerHalf(self._shard_client(), copier)
+        ranks_per_part = self._vllm_config.parallel_config.tensor_parallel_size // count_parts(self._vllm_config)
+        part, place = divmod(get_tensor_model_parallel_rank(), ranks_per_part)
+        self._worker = WorkerHalf(self._shard_client(), copier, part, is_writer=place == 0)
 
     def get_handshake_metadata(self) -> WorkerCache:
         return self._cache

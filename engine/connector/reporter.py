@@ -1,15 +1,27 @@
 """Tells the replica what each request really reused."""
 
+import time
 from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 from vllm.v1.request import Request
 
-from memplane.engine.connector.jobs import WorkerCache
-from memplane.engine.reuse import REPORT_HEADER, Miss, MissCause, Report, Reused
+from memplane.engine.reuse import REPORT_HEADER, CacheShape, Miss, MissCause, Report, Reused
 
 
-def options(request: Request) -> dict[str, str]:
-    """What the replica asked for: `ticket`, which names its report, `tenant` and `cache`."""
+class Loaded(NamedTuple):
+    """Where in the prompt the tokens from each source end. Those after them came from another node."""
+
+    dram_end: int = 0
+    disk_end: int = 0
+    load_s: float = 0.0
+
+
+NOTHING_LOADED = Loaded()
+
+
+def options(request: Request) -> dict[str, Any]:
+    """What `EngineHost.generate` asked for."""
     return request.kv_transfer_params or {}
 
 
@@ -24,26 +36,30 @@ class Reporter:
     def report(
         self,
         running: Iterable[str],
-        cache: WorkerCache,
+        cache: CacheShape,
+        is_lossy: bool,
         cause: Callable[[Request], MissCause],
-        dram_tokens: Callable[[Request], int],
+        loaded: Callable[[Request], Loaded],
     ) -> None:
         """Settle the accounts of requests that run for the first time. Any load of theirs has ended, well or badly."""
         for request_id in self._waiting.keys() & running:
             request, num_engine_tokens = self._waiting.pop(request_id)
             total = request.num_computed_tokens
             engine = total if cache.why_not_pooled else min(num_engine_tokens, total)
-            dram = max(min(dram_tokens(request), total) - engine, 0)
+            *ends, load_s = loaded(request)
+            dram_end, disk_end = (min(max(end, engine), total) for end in ends)
             # vLLM's own count includes loads that failed.
             request.prefill_stats.set(request.num_prompt_tokens, engine, total - engine)
             report = Report(
                 ticket=options(request).get("ticket", ""),
-                reused=Reused(engine=engine, dram=dram, disk=total - engine - dram),
-                exact=not (cache.is_lossy and total),
+                reused=Reused(engine=engine, dram=dram_end - engine, disk=disk_end - dram_end, remote=total - disk_end),
+                exact=not (is_lossy and total),
                 miss=Miss(cause=cause(request), at_token=total),
-                why_not_pooled=cache.why_not_pooled,
+                load_s=load_s,
+                scheduled_s=time.monotonic(),
+                cache=cache if options(request).get("describe") else None,
             )
-            if cache.is_lossy and report.exact:  # So that it stays exact if it is preempted.
+            if is_lossy and report.exact:  # So that it stays exact if it is preempted.
                 request.prefix_cache_hit_limit = 0
             # The one free-form field of a first output. `kv_transfer_params` comes only with the last, and never for
             # a request that ends on a stop string.

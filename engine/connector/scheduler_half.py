@@ -2,6 +2,7 @@
 
 import itertools
 import time
+from collections import Counter
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -11,16 +12,15 @@ from vllm.v1.request import Request, RequestStatus
 
 from memplane.engine.connector.identity import ChunkFormat
 from memplane.engine.connector.jobs import Jobs, Load, Store
-from memplane.engine.connector.reporter import options
+from memplane.engine.connector.reporter import NOTHING_LOADED, Loaded, options
 from memplane.engine.reuse import MissCause
+from memplane.kvpool.hit import Hit, find_chunks
 from memplane.kvpool.keys import KeyChain, Media
 from memplane.kvpool.link import Link
-from memplane.kvpool.messages import Found
-from memplane.kvpool.mover import find_chunks
 from memplane.kvpool.policy import Turn
 
 STALE_LOOKUP_S = 1.0
-LOOKUP_THREADS = 4  # One that waits for another engine's store should not hold up the rest.
+LOOKUP_THREADS = 16  # One that waits for another engine's store, or for another node, should not hold up the rest.
 
 
 @dataclass
@@ -29,10 +29,12 @@ class _Pooled:
     chain: KeyChain
     arrival_s: float
     was_considered: bool = False
-    lookup: Future[Found | None] | None = None
+    lookup: Future[Hit | None] | None = None
     load_span: range = range(0)
     """The tokens last offered to the scheduler."""
-    dram_tokens: int = 0
+    loaded: Loaded = NOTHING_LOADED
+    load_began_s: float = 0.0
+    skipped_some: bool = False
     loaded_at_preemption: int | None = None
     num_offered_chunks: int = 0
 
@@ -44,6 +46,7 @@ class SchedulerHalf:
         self._requests: dict[str, _Pooled] = {}
         self._jobs = Jobs()
         self._held_blocks: dict[int, list[int]] = {}  # By store.
+        self._num_finished: Counter[int] = Counter()
         self._serials = itertools.count()
 
     @property
@@ -51,12 +54,12 @@ class SchedulerHalf:
         return bool(self._held_blocks or self._jobs.turns)
 
     def admit(self, request: Request) -> None:
-        if request.lora_request or request.prompt_embeds is not None:
+        adapter = options(request).get("adapter")
+        if (request.lora_request and not adapter) or request.prompt_embeds is not None:
             return  # The keys would not cover what shapes this KV.
-        media = [
-            Media(item.identifier, item.mm_position.offset, item.mm_position.length) for item in request.mm_features
-        ]
-        chain = KeyChain(self._format.root, self._format.chunk_tokens, salt=request.cache_salt or "", media=media)
+        media = [Media(item.mm_hash, item.mm_position.offset, item.mm_position.length) for item in request.mm_features]
+        size = self._format
+        chain = KeyChain(size.root, size.chunk_tokens, salt=request.cache_salt or "", adapter=adapter, media=media)
         self._requests[request.request_id] = pooled = _Pooled(request, chain, arrival_s=time.monotonic())
         self._look_up(pooled)
 
@@ -77,8 +80,11 @@ class SchedulerHalf:
         assert pooled.lookup
         if not pooled.lookup.done():
             return None
-        found = pooled.lookup.result()
-        pooled.load_span = range(num_engine_tokens, (found.num_chunks if found else 0) * self._format.chunk_tokens)
+        size, end = self._format.chunk_tokens, 0
+        if hit := pooled.lookup.result():
+            end = hit.best_end(num_engine_tokens // size, size / options(request).get("tokens_per_s", 1))
+            pooled.skipped_some = hit.end > max(end, num_engine_tokens // size)
+        pooled.load_span = range(num_engine_tokens, end * size)
         return len(pooled.load_span)
 
     def load(self, request: Request, block_ids: list[int]) -> None:
@@ -86,16 +92,22 @@ class SchedulerHalf:
         pooled, size = self._requests[request.request_id], self._format
         pooled.loaded_at_preemption = request.num_preemptions
         first_block, end_block = pooled.load_span.start // size.block_tokens, pooled.load_span.stop // size.block_tokens
-        found = pooled.lookup.result() if pooled.lookup else None
-        assert found
-        pooled.dram_tokens = len(found.slots) * size.chunk_tokens
-        targets = [*[None] * first_block, *block_ids[first_block:end_block]]
-        self._jobs.loads.append(Load(request.request_id, pooled.chain.keys[: found.num_chunks], found, targets))
+        hit = pooled.lookup.result() if pooled.lookup else None
+        assert hit
+        pooled.loaded = Loaded(hit.dram_end * size.chunk_tokens, hit.local_end * size.chunk_tokens)
+        pooled.load_began_s = time.monotonic()
+        keys = pooled.chain.keys[: pooled.load_span.stop // size.chunk_tokens]
+        self._jobs.loads.append(
+            Load(request.request_id, keys, hit.parts, [*[None] * first_block, *block_ids[first_block:end_block]])
+        )
 
-    def dram_tokens(self, request: Request) -> int:
-        """Where in the prompt the chunks that were in DRAM end, and those from disk begin."""
+    def end_load(self, request_id: str) -> None:
+        if pooled := self._requests.get(request_id):
+            pooled.loaded = pooled.loaded._replace(load_s=time.monotonic() - pooled.load_began_s)
+
+    def loaded(self, request: Request) -> Loaded:
         pooled = self._requests.get(request.request_id)
-        return pooled.dram_tokens if pooled else 0
+        return pooled.loaded if pooled else NOTHING_LOADED
 
     def miss_cause(self, request: Request) -> MissCause:
         """Why a request that is about to run for the first time reuses no more than it does."""
@@ -108,7 +120,7 @@ class SchedulerHalf:
             return MissCause.LOAD_FAILED
         if pooled.lookup and pooled.lookup.done() and pooled.lookup.result() is None:
             return MissCause.POOL_UNAVAILABLE
-        return MissCause.NOT_CACHED
+        return MissCause.SLOWER_TO_LOAD if pooled.skipped_some else MissCause.NOT_CACHED
 
     def take_jobs(self, step: SchedulerOutput) -> Jobs:
         for request_id, num_scheduled in step.num_scheduled_tokens.items():
@@ -135,7 +147,12 @@ class SchedulerHalf:
             self._jobs.turns.append((options(request).get("ticket", ""), turn))
 
     def end_store(self, serial: int) -> None:
-        self._blocks.free_blocks(self._blocks.blocks[block_id] for block_id in reversed(self._held_blocks.pop(serial)))
+        self._num_finished[serial] += 1
+        if self._num_finished[serial] == self._format.num_workers:
+            del self._num_finished[serial]
+            self._blocks.free_blocks(
+                self._blocks.blocks[block_id] for block_id in reversed(self._held_blocks.pop(serial))
+            )
 
     def close(self) -> None:
         self._lookups.shutdown(cancel_futures=True)
@@ -147,7 +164,8 @@ class SchedulerHalf:
     def _look_up(self, pooled: _Pooled) -> None:
         pooled.chain.extend(pooled.request.all_token_ids)
         keys = pooled.chain.keys[: self._reusable_chunks(pooled.request)]
-        pooled.lookup = self._lookups.submit(find_chunks, self._link, keys) if keys else None
+        wanted = self._link, keys, self._format.num_parts, options(pooled.request).get("holders", ())
+        pooled.lookup = self._lookups.submit(find_chunks, *wanted) if keys else None
 
     def _store(self, pooled: _Pooled, num_tokens: int, block_ids: list[int]) -> None:
         """Offer every chunk from the prompt's start, hit or not: the shard takes those that it lacks."""

@@ -5,23 +5,26 @@ from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from memplane.engine.connector.identity import blocks_per_chunk
-from memplane.engine.connector.jobs import Jobs, Load
+from memplane.engine.connector.jobs import Jobs, Load, Store
 from memplane.kernels.block_copy import BlockCopier
+from memplane.kvpool.keys import part_keys
 from memplane.kvpool.link import ShardClient
 from memplane.kvpool.mover import Mover
 
 logger = logging.getLogger(__name__)
-DISK_LOAD_THREADS = 4
+SLOW_LOAD_THREADS = 4
 
 
 class WorkerHalf:
-    """Loads from DRAM wait neither for stores nor for loads from disk: each kind has its own threads."""
+    """Loads from DRAM wait neither for stores nor for slower loads: each kind has its own threads."""
 
-    def __init__(self, shard: ShardClient, copier: BlockCopier) -> None:
+    def __init__(self, shard: ShardClient, copier: BlockCopier, part: int, *, is_writer: bool) -> None:
+        """Of the workers that hold one part, all load it and one stores it."""
+        self._part, self._is_writer = part, is_writer
         self._copier, self._blocks_per_chunk = copier, blocks_per_chunk(copier.block_bytes)
         self._mover = Mover(shard, copier, self._blocks_per_chunk)
         self._loader, self._storer = ThreadPoolExecutor(1, "memplane-load"), ThreadPoolExecutor(1, "memplane-store")
-        self._disk_loaders = ThreadPoolExecutor(DISK_LOAD_THREADS, "memplane-disk-load")
+        self._slow_loaders = ThreadPoolExecutor(SLOW_LOAD_THREADS, "memplane-slow-load")
         self._loads: dict[Future[int], Load] = {}
         self._stores: deque[tuple[int, Future[None]]] = deque()
         self._failed_blocks: set[int] = set()
@@ -30,13 +33,13 @@ class WorkerHalf:
         """Call once the step's forward pass is queued: the copies wait for it."""
         after = self._copier.fence() if jobs.loads or jobs.stores else None
         for load in jobs.loads:
-            threads = self._loader if len(load.found.slots) == len(load.keys) else self._disk_loaders
-            self._loads[threads.submit(self._mover.load, load.keys, load.found, load.block_ids, after)] = load
-        for serial, tenant, parent, keys, block_ids in jobs.stores:
-            storing = self._storer.submit(self._mover.store, tenant, parent, keys, block_ids, after)
-            self._stores.append((serial, storing))
-        for request, turn in jobs.turns:
-            self._storer.submit(self._mover.end_turn, request, turn)
+            keys, found = part_keys(load.keys, self._part), load.found[self._part]
+            threads = self._loader if len(found.slots) >= len(keys) else self._slow_loaders
+            self._loads[threads.submit(self._mover.load, keys, found, load.block_ids, after)] = load
+        for store in jobs.stores:
+            self._stores.append((store.serial, self._storer.submit(self._store, store, after)))
+        for request, turn in jobs.turns if self._is_writer else ():
+            self._storer.submit(self._mover.end_turn, request, turn._replace(keys=part_keys(turn.keys, self._part)))
 
     def take_finished_loads(self) -> set[str]:
         request_ids = set()
@@ -61,9 +64,14 @@ class WorkerHalf:
         return serials
 
     def close(self) -> None:
-        for threads in (self._loader, self._disk_loaders, self._storer):
+        for threads in (self._loader, self._slow_loaders, self._storer):
             threads.shutdown(cancel_futures=True)
         self._mover.link.close()
+
+    def _store(self, store: Store, after: object) -> None:
+        if self._is_writer:
+            parent = part_keys([store.parent], self._part)[0] if store.parent else None
+            self._mover.store(store.tenant, parent, part_keys(store.keys, self._part), store.block_ids, after)
 
 
 def _raised(future: Future[int] | Future[None]) -> bool:

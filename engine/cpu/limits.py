@@ -30,7 +30,6 @@ def refuse_unsupported(config: "VllmConfig") -> None:
         _refuse(
             {
                 f"quantised weights ({model.quantization})": model.quantization is not None,
-                "multi-head latent attention": model.use_mla,
                 "state-space or linear-attention layers": model.is_hybrid or model.is_attention_free,
                 "encoder-decoder models": model.is_encoder_decoder,
             },

@@ -77,6 +77,8 @@ class TorchCpuPlatform(CpuPlatform):
         from memplane.engine.cpu.limits import refuse_unsupported_attention
 
         refuse_unsupported_attention(attn_selector_config)
+        if attn_selector_config.use_mla:
+            return "memplane.engine.cpu.latent_attention.TorchLatentBackend"
         return "memplane.engine.cpu.attention.TorchAttentionBackend"
 
     @classmethod

@@ -5,6 +5,7 @@ import lzma
 import os
 import subprocess
 import tarfile
+import threading
 from pathlib import Path
 
 import pytest
@@ -60,6 +61,14 @@ def test_a_trace_as_people_save_it_gives_the_same_hits(tmp_path, name, content):
 def test_a_malformed_line_is_refused_with_its_number(tmp_path, line, message):
     with pytest.raises(BenchmarkError, match=f"line 6: {message}"):
         read(tmp_path, f"{TEXT}\n{line}\n".encode())
+
+
+def test_a_trace_may_come_through_a_pipe_and_a_bad_byte_is_placed(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    threading.Thread(target=pipe.write_text, args=(TEXT * 100,)).start()
+    assert len(read_trace(pipe)) == 400
+    with pytest.raises(BenchmarkError, match="line 401: not UTF-8"):
+        read(tmp_path, TEXT.encode() * 100 + b"\xff")
 
 
 @given(st.sampled_from(["t", "t.gz", "t.xz", "t.bz2", "t.tar.xz"]), st.binary(max_size=9), st.integers(0, 200))

@@ -40,6 +40,15 @@ def test_paths_start_at_the_file_and_a_variable_stays_text(load, tmp_path):
     assert config.tenants["Acme"].keys[0].secret.get_secret_value() == "s: {3}"
 
 
+def test_adapters_are_named_as_for_vllm_and_found_from_the_file(load, tmp_path):
+    (model,) = load("models: [{name: a/b, engine_args: {lora-modules: [x=one, {name: y, path: /two}]}}]").models
+    assert model.served_names == ["a/b", "x", "y"]
+    assert [module["path"] for module in model.engine_args["lora_modules"]] == [str(tmp_path / "one"), "/two"]
+    for modules, message in (("[x]", "NAME=FOLDER"), ("[a/b=one]", "Two models are called")):
+        with pytest.raises(ConfigError, match=message):
+            load(f"models: [{{name: a/b, engine_args: {{lora_modules: {modules}}}}}]")
+
+
 @pytest.mark.parametrize(
     "content",
     [

@@ -4,6 +4,7 @@ import os
 import random
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pyarrow as pa
 import pytest
@@ -15,7 +16,7 @@ from memplane.kvpool.flush import Flush
 from memplane.kvpool.manifest import DiskError
 from memplane.kvpool.messages import Ticket
 from memplane.kvpool.placement import IDLE_S
-from memplane.kvpool.policy import Lru
+from memplane.kvpool.policy import Lru, Turn
 from memplane.kvpool.slab import PAGE_BYTES
 
 A, B = chain("a", 4), chain("b", 4)
@@ -214,6 +215,78 @@ def test_a_tenants_disk_quota_spares_the_others(tmp_path):
         pool.store(chain(number, 4), tenant="noisy")
     pool.restart()
     assert pool.disks[0].tenant_bytes == {"acme": 4 * CHUNK, "noisy": 4 * CHUNK}
+
+
+def test_a_quota_that_was_lowered_holds_after_the_restart(pool):
+    pool.quotas["disk"] = {"acme": 5 * CHUNK}
+    pool.restart()
+    assert (pool.load(A), pool.load(B)) == (1, 4)
+
+
+def test_a_lookup_promises_no_more_than_a_tenants_dram_can_take(pool):
+    pool.quotas["dram"] = {"acme": 3 * CHUNK}
+    pool.restart()
+    assert pool.held(A) == pool.load(A) == 3
+
+
+def test_a_flush_does_not_wait_for_others_writes_on_behalf_of_a_tenant_with_no_disk(tmp_path):
+    pool = SteppedPool(32, [disk_config(tmp_path, 24)], disk={"none": 0})
+    pool.store(A, tenant="none")
+    flush = Flush(pool.shard.placement, pool.now_s)
+    pool.store(B)
+    pool.wait(IDLE_S + 1)
+    assert not flush.advance(pool.now_s)
+    pool.settle()
+    pool.store(chain("c", 4))
+    pool.wait(IDLE_S + 1)
+    assert pool.copies.writes() and flush.advance(pool.now_s)
+    assert flush.count_unwritten() == 4
+
+
+def test_a_restart_remembers_what_was_used_last(tmp_path):
+    pool = SteppedPool(4, [disk_config(tmp_path, 8)])
+    for keys in (A, B):
+        pool.store(keys)
+        pool.flush()
+    pool.shard.placement.record(Turn(A, 4, 1, 1), pool.now_s + 1)
+    pool.now_s += 2
+    pool.flush()
+    pool.restart()
+    pool.store(chain("c", 4))
+    pool.flush()
+    pool.restart()
+    assert (pool.held(A), pool.held(B)) == (4, 0)
+
+
+def test_a_pinned_prefix_reaches_the_disk_too(tmp_path):
+    pool = SteppedPool(32, [disk_config(tmp_path, 24)])
+    pool.store(A)
+    pool.shard.pin(A, 600, now_s=pool.now_s)
+    pool.wait(IDLE_S + 1)
+    pool.settle()
+    pool.restart()
+    assert pool.load(A) == 4
+
+
+def test_a_manifest_that_is_removed_is_noticed_and_begun_again(pool, tmp_path):
+    pool.load(A)
+    (tmp_path / "manifest.arrows").unlink()
+    pool.store(longer := chain("c", 2, A))
+    assert pool.flush() == 6 and pool.tier(1)["failed_writes"]
+    assert pool.flush() == 0
+    pool.restart()
+    assert pool.load(longer) == 6
+
+
+def test_a_compaction_that_cannot_read_loses_nothing(pool, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(manifest, "_SLACK_BYTES", -(1 << 20))
+        patch.setattr(Path, "read_bytes", mock.Mock(side_effect=OSError("too many open files")))
+        for name in "cd":
+            pool.store(chain(name, 4))
+            pool.flush()
+    pool.restart()
+    assert [pool.load(keys) for keys in (A, B, chain("c", 4), chain("d", 4))] == [4] * 4
 
 
 def test_two_shards_cannot_open_one_folder(pool, tmp_path):

@@ -1,6 +1,7 @@
 """Who may ask what, and what a bad request is told."""
 
 import pytest
+from live_cluster import new_tokens
 from openai.types.chat.completion_create_params import CompletionCreateParamsBase
 
 CHAT = "/v1/chat/completions"
@@ -97,3 +98,19 @@ def test_openapi_describes_every_route(cluster):
     described = cluster.http.get("/openapi.json").json()
     assert {CHAT, "/v1/messages", "/v1/responses", "/v1/workflows", "/v1/cluster"} <= described["paths"].keys()
     assert "memplane" in described["components"]["schemas"]["ChatCompletionRequest"]["properties"]
+
+
+def test_a_tenant_sees_where_its_own_requests_spent_their_time(cluster):
+    body = {"model": "small", "prompt": new_tokens(100), "max_tokens": 8, "ignore_eos": True}
+    replies = [cluster.http.post("/v1/completions", json=body | {"stream": stream}) for stream in (False, True)]
+    ids = [reply.headers["x-request-id"] for reply in replies]
+    record = cluster.http.get(f"/v1/requests/{ids[0]}").json()
+    assert record | replies[0].json()["memplane"] == record
+    assert (record["status"], record["attempts"], record["model"]) == ("succeeded", 1, "small")
+    assert record["ms"]["prefill"] > 0 and record["ms"]["decode"] > 0 and record["ms"]["load"] == 0
+    assert sum(record["ms"].values()) <= 1000 * replies[0].elapsed.total_seconds() + 50
+    first = cluster.http.get("/v1/requests?limit=1").json()
+    assert ([each["id"] for each in first["data"]], first["has_more"]) == (ids[1:], True)
+    assert first["data"][0]["status"] == "succeeded"
+    assert cluster.http.get(f"/v1/requests?limit=1&after={ids[1]}").json()["data"] == [record]
+    assert cluster.http.get(f"/v1/requests/{ids[0]}", headers={"x-api-key": "globex-admin"}).status_code == 404

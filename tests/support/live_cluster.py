@@ -28,7 +28,9 @@ class LiveCluster:
     def __init__(self, folder, config, key=None, command=(MEMPLANE, "up"), environment=None):
         port = free_port()
         self.folder, self.url, self.key = folder, f"http://127.0.0.1:{port}", key
-        (folder / "memplane.yaml").write_text(yaml.safe_dump(config | {"http": {"port": port}}))
+        (folder / "memplane.yaml").write_text(
+            yaml.safe_dump(config | {"http": config.get("http", {}) | {"port": port}})
+        )
         headers = {"x-api-key": key} if key else {}
         self.http = httpx.Client(base_url=self.url, headers=headers, timeout=240, trust_env=False)
         self._command, self._seen = [*command, str(folder / "memplane.yaml")], set()

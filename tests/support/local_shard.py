@@ -9,7 +9,7 @@ from memplane.kvpool.link import ShardError
 from memplane.kvpool.live_shard import LiveShard
 
 RUNNING = {}
-_ANSWERED = ("greet", "lookup", "lease", "reserve")
+_ANSWERED = ("greet", "lookup", "find_remote", "lease", "reserve")
 
 
 def connect(name):

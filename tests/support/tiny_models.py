@@ -23,11 +23,11 @@ def save_tiny_model(folder, model_type="llama", seed=0, **settings):
         num_hidden_layers=4,
         num_attention_heads=4,
         num_key_value_heads=4,
-        head_dim=128,
         max_position_embeddings=2048,
         initializer_range=0.2,  # Large enough that wrong KV changes the tokens.
         bos_token_id=1,
         eos_token_id=2,
+        **({} if "kv_lora_rank" in settings else {"head_dim": 128}),
         **settings,
     )
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)

@@ -22,11 +22,11 @@ class Engine:
         self.blocks = self.scheduler.kv_cache_manager.block_pool
         self.finished = {}
 
-    def add(self, prompt, max_tokens=6, cache="on"):
+    def add(self, prompt, max_tokens=6, cache="on", **options):
         from vllm import SamplingParams
 
         request_id = next(request_ids)
-        transfer = {"kv_transfer_params": {"cache": cache}}
+        transfer = {"kv_transfer_params": {"cache": cache, **options}}
         params = SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=True, extra_args=transfer)
         salt = "shared" if cache == "on" else request_id
         self.llm.add_request(request_id, {"prompt_token_ids": prompt, "cache_salt": salt}, params)
@@ -151,7 +151,7 @@ def test_a_fault_between_lookup_and_load_costs_only_time(engine, fault, num_load
         found = lookup(keys)
         return found._replace(slots=[slot._replace(generation=-1) for slot in found.slots])
 
-    def faulty_lease(ticket, keys):
+    def faulty_lease(ticket, keys, remote):
         attempts.append(keys)
         shard.is_down = fault == "stops"
         if fault == "restarts":
@@ -162,6 +162,21 @@ def test_a_fault_between_lookup_and_load_costs_only_time(engine, fault, num_load
     monkeypatch.setattr(shard, "lease", faulty_lease)
     assert engine.run(prompt) == (expected, num_loaded)
     assert len(attempts) == 1
+
+
+@pytest.mark.parametrize(("tokens_per_s", "num_reused"), [(10, 192), (1000, 64)])
+def test_chunks_that_would_load_slower_than_they_compute_are_computed(engine, monkeypatch, tokens_per_s, num_reused):
+    prompt = new_tokens(200)
+    expected, _ = engine.run(prompt)
+    engine.forget()
+    lookup = engine.shard.lookup
+
+    def mostly_on_a_slow_disk(keys):
+        found = lookup(keys)
+        return found._replace(slots=found.slots[:1], disk_chunk_s=1.0)
+
+    monkeypatch.setattr(engine.shard, "lookup", mostly_on_a_slow_disk)
+    assert engine.run(prompt, tokens_per_s=tokens_per_s) == (expected, num_reused)
 
 
 def test_a_slot_given_away_during_a_load_is_noticed(engine, monkeypatch):

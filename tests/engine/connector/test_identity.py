@@ -3,6 +3,9 @@ import shutil
 import pytest
 from tiny_models import save_tiny_model
 
+from memplane.engine.generation import Generation
+from memplane.kvpool.keys import Media
+
 
 @pytest.fixture(scope="module")
 def root(cpu_environment, tiny_model):
@@ -43,3 +46,11 @@ def test_other_weights_at_the_same_path_have_another_root(root, tmp_path):
 )
 def test_whatever_else_shapes_the_bytes_changes_the_root(root, other):
     assert root(**other) != root()
+
+
+def test_the_router_finds_each_image_in_a_prompt_of_vllms():
+    from vllm.multimodal.inputs import PlaceholderRange
+
+    places = {"image": [PlaceholderRange(3, 40), PlaceholderRange(90, 8)]}
+    prompt = {"mm_placeholders": places, "mm_hashes": {"image": ["cat", "dog"]}}
+    assert Generation(prompt, None, "", {}).media == [Media("cat", 3, 40), Media("dog", 90, 8)]

@@ -1,0 +1,166 @@
+"""Ray nodes in network namespaces of this machine, joined by a bridge with no route out.
+
+    python -m memplane.benchmarks.namespaces COMMAND...
+
+runs COMMAND in the namespace of the bridge, where it may make a `NamespaceCluster`.
+"""
+
+import os
+import secrets
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn, Self
+
+import psutil
+
+from memplane.benchmarks.data import BenchmarkError
+from memplane.cluster.ray_environment import EVERY_CLUSTER
+
+HEAD_IP = "10.77.0.1"
+START_DEADLINE_S = 180.0
+_INSIDE = "MEMPLANE_IN_NAMESPACE"
+# UCX learns of network devices from /sys, and `ip netns` keeps its names in /run.
+_SETUP = f"""
+mount -t sysfs sysfs /sys && mount -t tmpfs tmpfs /run && ip link set lo up &&
+ip link add bridge type bridge && ip address add {HEAD_IP}/24 dev bridge && ip link set bridge up && exec "$@"
+"""
+
+
+def is_inside() -> bool:
+    return _INSIDE in os.environ
+
+
+def enter(command: Sequence[str]) -> NoReturn:
+    """Replace this process. It can download nothing from then on."""
+    os.environ["PATH"] += ":/usr/sbin:/sbin"
+    unshare = ["unshare", "--net", "--mount", *(["--map-root-user"] if os.geteuid() else [])]
+    if not (shutil.which("ip") and shutil.which("unshare")) or subprocess.run([*unshare, "true"]).returncode:
+        raise BenchmarkError("Network namespaces cannot be made. Install iproute2 and run as root, or give --address.")
+    switches = {"HF_HUB_OFFLINE": "1", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1", "RAY_AUTH_MODE": "token"}
+    # Across namespaces UCX would still use shared memory.
+    switches |= {"RAY_AUTH_TOKEN": secrets.token_hex(32), "UCX_TLS": "tcp", _INSIDE: "1"}
+    os.execvpe("unshare", [*unshare, "sh", "-c", _SETUP, "sh", *command], os.environ | EVERY_CLUSTER | switches)
+
+
+class Node:
+    def __init__(self, number: int, folder: Path, ray_options: Sequence[str]) -> None:
+        """Number 1 is the head, which shares the caller's namespace."""
+        self.ip, self.name = f"10.77.0.{number}", f"node{number}"
+        self._prefix = ["ip", "netns", "exec", self.name] if number > 1 else []
+        self._log = folder / f"{self.name}.txt"
+        if self._prefix:
+            for words in (
+                f"netns add {self.name}",
+                f"link add {self.name} mtu 9000 type veth peer name eth0 mtu 9000 netns {self.name}",
+                f"link set {self.name} master bridge up",
+                f"-n {self.name} address add {self.ip}/24 dev eth0",
+                f"-n {self.name} link set eth0 up",
+                f"-n {self.name} link set lo up",
+            ):
+                subprocess.run(["ip", *words.split()], check=True)
+        command = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", f"--node-ip-address={self.ip}"]
+        models = os.environ.get("HF_HOME", str(Path.home() / ".cache/huggingface"))
+        environment = os.environ | {"HOME": str(folder), "HF_HOME": models, "PYTHONUNBUFFERED": "1"}
+        with self._log.open("w") as log:
+            self._process = subprocess.Popen(
+                [*self._prefix, *command, *ray_options], env=environment, stdout=log, stderr=log, start_new_session=True
+            )
+
+    def wait_until_started(self) -> None:
+        deadline_s = time.monotonic() + START_DEADLINE_S
+        while "Ray runtime started" not in self._log.read_text():
+            if self._process.poll() is not None or time.monotonic() > deadline_s:
+                raise BenchmarkError(f"Ray did not start on {self.name}. It said: {self._log.read_text()[-500:]}")
+            time.sleep(0.2)
+
+    def run(self, *command: str) -> None:
+        subprocess.run([*self._prefix, *command], check=True)
+
+    def mount_privately(self, folder: Path) -> None:
+        """Give this node a folder of its own at that path, as if on its own disk."""
+        (own := folder.with_name(f"{folder.name}-{self.name}")).mkdir()
+        folder.mkdir(exist_ok=True)
+        subprocess.run(
+            ["nsenter", f"--target={self._process.pid}", "--mount", "mount", "--bind", own, folder], check=True
+        )
+
+    def pids(self) -> list[int]:
+        if self._prefix:
+            return list(map(int, subprocess.check_output(["ip", "netns", "pids", self.name]).split()))
+        return [self._process.pid, *(child.pid for child in psutil.Process(self._process.pid).children(recursive=True))]
+
+    def send(self, number: signal.Signals) -> None:
+        for pid in self.pids():
+            with suppress(ProcessLookupError):
+                os.kill(pid, number)
+
+    def kill(self) -> None:
+        if self._process.returncode is None:
+            self.send(signal.SIGSTOP)  # So that none starts another.
+            self.send(signal.SIGKILL)
+            self._process.wait()
+
+
+class NamespaceCluster:
+    """A head that runs no replica, and workers of one core each."""
+
+    address = f"{HEAD_IP}:6379"
+
+    def __init__(self, num_workers: int, store_bytes: int) -> None:
+        assert is_inside()
+        self.nodes: list[Node] = []
+        self._num_workers, self._store_bytes = num_workers, store_bytes
+
+    def __enter__(self) -> Self:
+        self._folder = Path(tempfile.mkdtemp(prefix="memplane-"))
+        (self._folder / "ray_bootstrap_config.yaml").write_text("{}")  # Or the head asks cloud metadata services.
+        head = [
+            "--head",
+            "--num-cpus=0",
+            "--num-gpus=0",
+            "--include-dashboard=false",
+            f"--object-store-memory={256 << 20}",
+        ]
+        try:
+            self.nodes.append(Node(1, self._folder, head))
+            self.nodes[0].wait_until_started()
+            for _ in range(self._num_workers):
+                self.add_worker()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        for node in reversed(self.nodes):
+            node.kill()
+        for node in self.nodes[1:]:
+            subprocess.run(["ip", "link", "delete", node.name], check=False)
+            subprocess.run(["ip", "netns", "delete", node.name], check=False)
+        shutil.rmtree(self._folder)
+
+    def add_worker(self) -> Node:
+        """One at a time: nodes that start together choose the same names for their sockets."""
+        options = [
+            f"--address={self.address}",
+            "--num-cpus=1",
+            "--num-gpus=0",
+            f"--object-store-memory={self._store_bytes}",
+        ]
+        self.nodes.append(Node(len(self.nodes) + 1, self._folder, options))
+        self.nodes[-1].wait_until_started()
+        return self.nodes[-1]
+
+
+if __name__ == "__main__":
+    try:
+        enter(sys.argv[1:])
+    except BenchmarkError as error:
+        sys.exit(f"memplane: {error}")

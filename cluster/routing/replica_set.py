@@ -1,0 +1,171 @@
+"""A model's replicas, as the ingress sees them: a prompt waits its turn, is routed, and may be tried again."""
+
+import asyncio
+import math
+import time
+import uuid
+from collections.abc import AsyncGenerator
+from contextlib import aclosing, suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from ray.exceptions import RayError
+from ray.serve.exceptions import RayServeException
+from ray.serve.handle import DeploymentHandle
+
+from memplane.cluster.config import Config
+from memplane.cluster.model_call import CURRENT_CALL, ModelCall, Served
+from memplane.cluster.routing.fair_queue import FairQueue
+from memplane.cluster.routing.fleet import TICK_S, Fleet
+from memplane.cluster.routing.router import Prompt, Route, Router
+from memplane.cluster.routing.serve_handle import Deployment
+from memplane.cluster.routing.shard_watch import ShardWatch
+from memplane.cluster.seen_prompts import SeenPrompts
+from memplane.engine.generation import Card, Generation, Refusal, Tokens
+from memplane.kvpool.keys import Key, KeyChain
+
+NO_REPLICA_DEADLINE_S = 120.0  # Long enough for a dead engine to be replaced.
+DESCRIBE_DEADLINE_S = 5.0
+MAX_ATTEMPTS = 3  # A request that kills engines must not kill them all.
+_STOPPED = Refusal(503, "The replica stopped while it had this request. Retry.")
+
+
+@dataclass(eq=False)
+class _Waiting:
+    prompt: Prompt
+    outcome: Route | Refusal | None = None
+    is_settled: asyncio.Event = field(default_factory=asyncio.Event)
+
+    def settle(self, outcome: Route | Refusal) -> None:
+        self.outcome = outcome
+        self.is_settled.set()
+
+
+class ReplicaSet:
+    def __init__(self, handle: DeploymentHandle, config: Config, shards: ShardWatch) -> None:
+        """Call on the ingress's event loop."""
+        self._codec, self._ingress = config.pool.codec, uuid.uuid4().hex
+        self._deployment, self._router = Deployment(handle), Router(shards.view, shards.speeds)
+        self._queue: FairQueue[_Waiting] = FairQueue(config.http.max_queued)
+        self._seen = SeenPrompts()
+        self._fleet = Fleet(self._deployment, self._router, shards, self._ingress, is_shared=config.http.replicas > 1)
+        self._tender = asyncio.create_task(self._fleet.run(self._dispatch))
+
+    async def generate(self, generation: Generation) -> AsyncGenerator[Tokens | Refusal, None]:
+        """Run one prompt of the current call on a replica. Closing the generator aborts it there."""
+        call = CURRENT_CALL.get()
+        prompt = {**generation.prompt, "cache_salt": call.salt(self._codec, generation.prompt.get("cache_salt"))}
+        use_cache = call.options.cache == "on"
+        generation = replace(generation, prompt=prompt, use_cache=use_cache, tenant=call.tenant, ingress=self._ingress)
+        async with aclosing(self._messages(call, generation)) as messages:
+            async for message in messages:
+                if isinstance(message, Refusal):
+                    call.refusal = message
+                yield message
+
+    async def is_ready(self) -> bool:
+        return bool(self._router.answering() or await self.describe())
+
+    async def describe(self) -> list[dict[str, Any]]:
+        """Those that answer."""
+
+        async def ask(replica: str) -> dict[str, Any]:
+            async with asyncio.timeout(DESCRIBE_DEADLINE_S):
+                return await self._deployment.call(replica, "describe")
+
+        replies = await asyncio.gather(*map(ask, sorted(self._deployment.replicas)), return_exceptions=True)
+        return [reply for reply in replies if isinstance(reply, dict)]
+
+    async def _messages(self, call: ModelCall, generation: Generation) -> AsyncGenerator[Tokens | Refusal, None]:
+        prompt, can_move = (
+            Prompt(len(generation.tokens), lambda card: _keys(generation, card)),
+            call.options.replica is None,
+        )
+        is_first, began_s = not call.num_prompts, time.monotonic()
+        call.num_prompts += 1
+        for attempt in range(MAX_ATTEMPTS if can_move else 1):
+            may_refuse = call.may_be_refused and is_first and not attempt
+            route = await (self._wait_turn(call, prompt, may_refuse) if can_move else self._pin(call, prompt))
+            if isinstance(route, Refusal):
+                yield route
+                return
+            stream = self._deployment.generate(
+                route.replica.id, replace(generation, holders=route.holders, work_s=route.work_s)
+            )
+            try:
+                first = await self._first_message(route, stream, can_move)
+                if first is _STOPPED:
+                    continue
+                if isinstance(first, Tokens) and first.report:
+                    card = route.replica.pulse.card
+                    first.report.miss = self._seen.explain(
+                        generation, first.report.miss, card.cache.chunk_tokens, began_s
+                    )
+                    call.note_served(Served(route.replica.id, card.node, first.report, attempt + 1))
+                yield first
+                async for message in stream:
+                    yield message
+            except (RayError, RayServeException):
+                yield _STOPPED
+            finally:
+                stream.cancel()
+                self._router.end(route, time.monotonic())
+                self._dispatch()
+            return
+        yield _STOPPED
+
+    async def _first_message(self, route: Route, stream: Any, can_move: bool) -> Tokens | Refusal:
+        with suppress(TimeoutError, RayError, RayServeException):
+            async with self._fleet.unless_silent(route.replica.id, can_move=can_move):
+                first: Tokens | Refusal = await anext(stream)
+            if not isinstance(first, Refusal) or first.status != _STOPPED.status:
+                self._router.start(route, time.monotonic())
+                self._dispatch()
+                return first
+        route.replica.is_answering = False  # Until its next pulse.
+        return _STOPPED
+
+    async def _wait_turn(self, call: ModelCall, prompt: Prompt, may_refuse: bool) -> Route | Refusal:
+        self._queue.push(call.tenant, waiting := _Waiting(prompt), prompt.num_tokens + 1, counts=may_refuse)
+        self._dispatch()
+        if unlucky := self._queue.shed():
+            unlucky.settle(self._overloaded())
+        try:
+            with self._deployment.queued():
+                while waiting.outcome is None:
+                    with suppress(TimeoutError):
+                        await asyncio.wait_for(waiting.is_settled.wait(), NO_REPLICA_DEADLINE_S)
+                    if waiting.outcome is None and not self._router.answering():
+                        return Refusal(503, "No replica of this model is running. Retry, and see `memplane status`.")
+        except asyncio.CancelledError:
+            if isinstance(waiting.outcome, Route):
+                self._router.end(waiting.outcome, time.monotonic())
+            raise
+        finally:
+            self._queue.remove(call.tenant, waiting)
+        return waiting.outcome
+
+    async def _pin(self, call: ModelCall, prompt: Prompt) -> Route | Refusal:
+        name, deadline_s = call.options.replica, time.monotonic() + DESCRIBE_DEADLINE_S
+        while name in self._deployment.replicas and time.monotonic() < deadline_s:
+            if name and (replica := self._router.replicas.get(name)):
+                return self._router.assign(prompt, time.monotonic(), [replica])
+            await asyncio.sleep(TICK_S)
+        return Refusal(404, "No such replica serves this model. Take an id from /v1/cluster.", "memplane.replica")
+
+    def _dispatch(self) -> None:
+        while self._router.has_room(now_s := time.monotonic()) and (waiting := self._queue.pop()):
+            waiting.settle(self._router.assign(waiting.prompt, now_s))
+
+    def _overloaded(self) -> Refusal:
+        wait_s = min((replica.wait_s(time.monotonic()) for replica in self._router.answering()), default=10)
+        seconds = min(max(math.ceil(wait_s), 1), 60)
+        return Refusal(429, f"Too many requests are waiting for this model. Retry in {seconds} s.", None, seconds)
+
+
+def _keys(generation: Generation, card: Card) -> list[Key]:
+    adapter = card.adapters.get(generation.adapter or "")
+    root, salt = bytes.fromhex(card.cache.root), generation.prompt["cache_salt"]
+    chain = KeyChain(root, card.cache.chunk_tokens, salt=salt, adapter=adapter, media=generation.media)
+    chain.extend(generation.tokens if generation.use_cache else ())
+    return chain.keys

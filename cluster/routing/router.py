@@ -1,0 +1,206 @@
+"""Chooses the replica where a request will start soonest. It makes no call, and time is an argument.
+
+expected = the prefill queued there + the bytes to load, from each tier + the tokens left to prefill
+"""
+
+import itertools
+import statistics
+from collections import OrderedDict
+from collections.abc import Callable, Collection, Sequence, Set
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from memplane.cluster.routing.engine_caches import EngineCaches
+from memplane.engine.backlog import Backlog
+from memplane.engine.generation import Card, Pulse
+from memplane.kvpool.journal import RUN_CHUNKS
+from memplane.kvpool.keys import Key
+from memplane.kvpool.messages import Speeds
+from memplane.kvpool.view import View
+
+# Until a shard has measured its own. They are hopeful, since only what is tried gets measured.
+DRAM_BYTES_PER_S, DISK_BYTES_PER_S, REMOTE_BYTES_PER_S = 10e9, 3e9, 3e9
+# What a choice costs later requests, in seconds for each second of prefill: that which another replica would be spared,
+# and that which would restore as much KV as a copy pushes out.
+REPEAT_WEIGHT, COPY_WEIGHT = 50.0, 0.5
+STEP_SHARE = 0.1  # How much each running request lengthens a step.
+NEAR = 1.02
+SAME_SPEED = 1.3  # Smaller differences are taken for noise.
+USES_PER_COPY = 4
+REMEMBERED_PREFIXES = 4096
+MAX_HOLDERS = 2
+_UNSHARED: tuple[int, Set[str]] = 0, frozenset()
+QUEUED_S, QUEUED_REQUESTS = 2.0, 2  # For each replica: enough to keep it busy. The rest wait where tenants take turns.
+
+
+class Prompt(NamedTuple):
+    num_tokens: int
+    keys: Callable[[Card], Sequence[Key]]
+
+
+@dataclass(eq=False)
+class Replica:
+    id: str
+    pulse: Pulse
+    pulse_s: float
+    is_answering: bool = True
+    backlog: Backlog = field(default_factory=Backlog)
+    queued_chunks: int = 0
+    num_running: int = 0
+    last_turn: int = 0
+
+    @property
+    def load(self) -> int:
+        return self.num_running + self.pulse.others_running
+
+    def wait_s(self, now_s: float) -> float:
+        return self.backlog.left_s(now_s) + max(self.pulse.others_work_s - (now_s - self.pulse_s), 0)
+
+
+@dataclass(eq=False)
+class Route:
+    replica: Replica
+    holders: list[str]
+    work_s: float
+    expected_s: float
+    queued_chunks: int = 0
+
+
+class _Matches(NamedTuple):
+    """How many chunks of one prompt each place holds."""
+
+    keys: Sequence[Key]
+    engines: dict[str, int]
+    tiers: dict[str, dict[int, int]]
+    """By node."""
+    longest: int
+    """On any tier of any node."""
+    best: int
+    """In engines too, where it may still be in the making."""
+
+
+class Router:
+    def __init__(self, view: View, speeds: dict[str, Speeds], run_chunks: int = RUN_CHUNKS) -> None:
+        """Others keep `view` and `speeds`, which is by node, up to date."""
+        self.replicas: dict[str, Replica] = {}
+        self._view, self._speeds, self._engines = view, speeds, EngineCaches(run_chunks)
+        self._shared: OrderedDict[Key, tuple[int, Set[str]]] = OrderedDict()  # Uses of a prefix, and on which replicas.
+        self._turns = itertools.count(1)
+        self._usual_tokens_per_s = self._step_s = 0.0
+
+    def update(self, replica_id: str, pulse: Pulse, now_s: float) -> None:
+        replica = self.replicas.setdefault(replica_id, Replica(replica_id, pulse, now_s))
+        replica.pulse, replica.pulse_s, replica.is_answering = pulse, now_s, True
+        self._usual_tokens_per_s = statistics.median(each.pulse.tokens_per_s for each in self.replicas.values())
+        self._step_s = statistics.median(each.pulse.card.step_s for each in self.replicas.values())
+
+    def remove(self, replica_id: str) -> None:
+        self.replicas.pop(replica_id, None)
+        self._engines.forget(replica_id)
+
+    def answering(self) -> list[Replica]:
+        return [replica for replica in self.replicas.values() if replica.is_answering]
+
+    def has_room(self, now_s: float) -> bool:
+        replicas = self.answering()
+        if not any(each.num_running for each in replicas):
+            return bool(replicas)
+        seated = (each for each in replicas if each.load < each.pulse.card.seats)
+        return any(len(each.backlog) < QUEUED_REQUESTS or each.wait_s(now_s) < QUEUED_S for each in seated)
+
+    def assign(self, prompt: Prompt, now_s: float, among: Collection[Replica] = ()) -> Route:
+        """Follow with `start` at its first token, and with `end` whatever happens."""
+        among = among or self.answering()
+        by_root: dict[str, _Matches] = {}
+        choices = []
+        for replica in [each for each in among if each.load < each.pulse.card.seats] or among:
+            card = replica.pulse.card
+            matches = by_root.get(card.cache.root) or by_root.setdefault(
+                card.cache.root, self._match(prompt.keys(card))
+            )
+            load_s, work_s, harm_s = self._cost(replica, prompt.num_tokens, matches)
+            expected_s = replica.wait_s(now_s) + load_s + work_s + self._step_s * (1 + STEP_SHARE * replica.load)
+            choices.append((expected_s + harm_s, Route(replica, [], work_s, expected_s), matches))
+        least = min(cost for cost, _, _ in choices)
+        near = (choice for choice in choices if choice[0] <= least * NEAR)
+        _, route, matches = min(near, key=lambda choice: (choice[1].replica.load, choice[1].replica.last_turn))
+        route.holders = self._holders(route.replica, matches)
+        self._note(route, matches, now_s)
+        return route
+
+    def start(self, route: Route, now_s: float) -> None:
+        route.replica.backlog.remove(route, now_s)
+        route.replica.queued_chunks -= route.queued_chunks
+        route.queued_chunks = 0
+
+    def end(self, route: Route, now_s: float) -> None:
+        self.start(route, now_s)
+        route.replica.num_running -= 1
+
+    def _match(self, keys: Sequence[Key]) -> _Matches:
+        held = self._view.holders.match(keys)
+        tiers: dict[str, dict[int, int]] = {}
+        for (node, tier), count in held.items():
+            tiers.setdefault(node, {})[tier] = count
+        engines, longest = self._engines.holders.match(keys), max(held.values(), default=0)
+        return _Matches(keys, engines, tiers, longest, max([longest, *engines.values()]))
+
+    def _cost(self, replica: Replica, num_tokens: int, matches: _Matches) -> tuple[float, float, float]:
+        """The seconds of loading, of prefill, and of harm to later requests."""
+        card, speed = replica.pulse.card, replica.pulse.tokens_per_s
+        if not replica.pulse.is_well_timed or 1 / SAME_SPEED < speed / self._usual_tokens_per_s < SAME_SPEED:
+            speed = self._usual_tokens_per_s
+        chunk_s, in_engine = card.cache.chunk_tokens / speed, matches.engines.get(replica.id, 0)
+        load_s, end = self._best_load(card, in_engine, chunk_s, matches)
+        work_s = max(num_tokens / speed - end * chunk_s, 0)
+        # What many requests share is copied once for them all, so that cost should not keep them on one replica.
+        uses, replicas = self._shared.get(matches.keys[matches.best - 1], _UNSHARED) if matches.best else _UNSHARED
+        harm_s = REPEAT_WEIGHT * (matches.best - end) * chunk_s / max(uses / max(len(replicas), 1), 1)
+        if replica.id in replicas or uses >= USES_PER_COPY * max(len(replicas), 1):
+            return 0, work_s, harm_s
+        num_copied = end - max([in_engine, *matches.tiers.get(card.node, {}).values()])
+        return load_s, work_s, harm_s + COPY_WEIGHT * max(num_copied, 0) * chunk_s
+
+    def _best_load(self, card: Card, in_engine: int, chunk_s: float, matches: _Matches) -> tuple[float, int]:
+        """As the engine will choose it: its time, and where it ends."""
+        best = 0.0, in_engine
+        if in_engine >= matches.longest:
+            return best
+        speeds, tiers = self._speeds.get(card.node) or Speeds(), matches.tiers.get(card.node, {})
+        disks = enumerate([*speeds.disks] or [None] * max(tiers, default=0), 1)
+        sources = [(tiers.get(tier, 0), rate or DISK_BYTES_PER_S) for tier, rate in disks]
+        end, fetch_s = tiers.get(0, 0), 0.0
+        for count, rate in [(end, DRAM_BYTES_PER_S), *sources, (matches.longest, speeds.remote or REMOTE_BYTES_PER_S)]:
+            end, fetch_s = max(end, count), fetch_s + max(count - end, 0) * card.cache.chunk_bytes / rate
+            load_s = max(fetch_s, (end - in_engine) * card.cache.chunk_bytes / DRAM_BYTES_PER_S)  # They overlap.
+            if load_s - best[0] < (end - best[1]) * chunk_s:
+                best = load_s, end
+        return best
+
+    def _holders(self, chosen: Replica, matches: _Matches) -> list[str]:
+        """An engine's prompts count too: its shard's events may be on their way, and they skip most keys."""
+        counts = {node: max(tiers.values()) for node, tiers in matches.tiers.items()}
+        own = counts.get(chosen.pulse.card.node, 0)
+        for replica in map(self.replicas.__getitem__, matches.engines):
+            if replica.is_answering and replica.pulse.card.cache.root:
+                node = replica.pulse.card.node
+                counts[node] = max(counts.get(node, 0), matches.engines[replica.id])
+        counts.pop(chosen.pulse.card.node, None)
+        return sorted((node for node in counts if counts[node] > own), key=lambda node: -counts[node])[:MAX_HOLDERS]
+
+    def _note(self, route: Route, matches: _Matches, now_s: float) -> None:
+        replica, cache = route.replica, route.replica.pulse.card.cache
+        replica.backlog.add(route, route.work_s, now_s)
+        replica.num_running += 1
+        replica.last_turn = next(self._turns)
+        # A prompt that is still queued will be there when the next that shares it has its turn.
+        self._engines.note(
+            replica.id, matches.keys, cache.capacity_tokens // cache.chunk_tokens + replica.queued_chunks
+        )
+        route.queued_chunks = len(matches.keys)
+        replica.queued_chunks += route.queued_chunks
+        if matches.best:
+            uses, replicas = self._shared.pop(key := matches.keys[matches.best - 1], _UNSHARED)
+            self._shared[key] = uses + 1, replicas & self.replicas.keys() | {replica.id}
+            if len(self._shared) > REMEMBERED_PREFIXES:
+                self._shared.popitem(last=False)

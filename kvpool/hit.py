@@ -1,0 +1,54 @@
+"""What the pool holds of a prompt, and how much of that is quicker to load than to compute."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from memplane.kvpool.keys import Key, part_keys
+from memplane.kvpool.link import Link, ShardError
+from memplane.kvpool.messages import Found, patiently
+
+
+class Hit(NamedTuple):
+    """A chunk counts only if every part of it is there. Each end is a number of chunks from the prompt's start."""
+
+    parts: list[Found]
+
+    @property
+    def dram_end(self) -> int:
+        return min(len(found.slots) for found in self.parts)
+
+    @property
+    def local_end(self) -> int:
+        return min(found.num_chunks for found in self.parts)
+
+    @property
+    def end(self) -> int:
+        return min(found.remote.num_chunks if found.remote else found.num_chunks for found in self.parts)
+
+    def best_end(self, num_in_engine: int, compute_chunk_s: float) -> int:
+        """Where to stop loading: at the end of DRAM, of the disks, or of another node's."""
+
+        def saved_s(end: int) -> tuple[float, int]:
+            return max(end - num_in_engine, 0) * compute_chunk_s - sum(_load_s(found, end) for found in self.parts), end
+
+        return max(self.dram_end, self.local_end, self.end, key=saved_s)
+
+
+def find_chunks(link: Link, keys: Sequence[Key], num_parts: int = 1, holders: Sequence[str] = ()) -> Hit | None:
+    """`holders` are nodes to try for what this one lacks. None if the shard is away."""
+
+    def find(own_keys: Sequence[Key]) -> Found:
+        found = patiently(lambda: link.shard.lookup(own_keys))
+        remote = link.shard.find_remote(own_keys, holders) if holders and found.num_chunks < len(keys) else None
+        return found._replace(remote=remote) if remote and remote.num_chunks > found.num_chunks else found
+
+    try:
+        with link.use():
+            return Hit([find(part_keys(keys, part)) for part in range(num_parts)])
+    except ShardError:
+        return None
+
+
+def _load_s(found: Found, end: int) -> float:
+    disk_s = max(min(end, found.num_chunks) - len(found.slots), 0) * found.disk_chunk_s
+    return disk_s + (max(end - found.num_chunks, 0) * found.remote.chunk_s if found.remote else 0)

@@ -1,0 +1,148 @@
+"""One shard's reads of another, through NIXL over TCP on loopback."""
+
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+from peer_shards import OtherProcess, Peers, PeerShard
+from stepped_pool import CHUNK, chain
+from waiting import until
+
+from memplane.kvpool import borrower
+from memplane.kvpool.hit import Hit
+from memplane.kvpool.messages import Found, Remote
+from memplane.kvpool.rate import FORGET_S, Rate
+
+KEYS = chain("a", 150)  # Two batches.
+
+
+@pytest.fixture
+def peers(monkeypatch):
+    monkeypatch.setenv("UCX_TLS", "tcp")
+    monkeypatch.setenv("UCX_NET_DEVICES", "lo")
+    peers = Peers()
+    yield peers
+    for node in peers.nodes.values():
+        node.process.kill() if isinstance(node, OtherProcess) else node.live.close()
+
+
+@pytest.fixture
+def reader(peers):
+    peers.nodes["reader"] = PeerShard(peers)
+    return peers.nodes["reader"]
+
+
+def holding(peers, name, keys, holder=None, **pool):
+    peers.nodes[name] = holder or PeerShard(peers, **pool)
+    peers.nodes[name].store(keys)
+    return peers.nodes[name]
+
+
+def test_it_reads_only_what_it_lacks_from_the_node_that_has_most_and_keeps_a_copy(peers, reader):
+    holding(peers, "less", KEYS[:20])
+    holder = holding(peers, "more", KEYS[:140])
+    reader.store(KEYS[:10])
+    assert reader.load(KEYS, ["less", "gone", "more"]) == 140
+    assert reader.load(KEYS) == 140
+    until(lambda: holder.live.describe()["leases"] == 0)
+    status = reader.live.describe()
+    assert (status["transport"], status["remote"]["bytes_read"]) == ("tcp", 130 * CHUNK)
+    assert reader.live.shard.dram.tenant_bytes == {"acme": 140 * CHUNK}
+
+
+def test_requests_for_one_prefix_at_once_share_one_read(peers, reader):
+    holding(peers, "holder", KEYS)
+    with ThreadPoolExecutor(4) as threads:
+        assert list(threads.map(lambda _: reader.load(KEYS, ["holder"]), range(4))) == [150] * 4
+    assert reader.live.describe()["remote"]["bytes_read"] == 150 * CHUNK
+
+
+def test_the_holder_stages_what_it_has_on_disk(peers, reader, tmp_path):
+    pool = {"disks": [{"path": tmp_path, "capacity": "64MiB"}]}
+    holder = holding(peers, "holder", KEYS, **pool)
+    until(lambda: holder.live.flush("all") == 0)
+    holder.live.close()
+    peers.nodes["holder"] = PeerShard(peers, **pool)
+    assert reader.load(KEYS, ["holder"]) == 150
+
+
+def test_a_byte_that_changes_on_the_way_ends_the_hit_there(peers, reader):
+    holder = holding(peers, "holder", KEYS)
+    dram = holder.live.shard.dram
+    peers.after_lend = lambda loan: dram.view(dram.chunks[KEYS[30]]).put(
+        5, 0 if dram.view(dram.chunks[KEYS[30]])[5] else 1
+    )
+    assert reader.load(KEYS[:60], ["holder"]) == 30
+    until(lambda: reader.live.describe()["remote"]["failed_reads"] == 1)
+    assert reader.live.describe()["tiers"][0]["bytes"] == 30 * CHUNK
+
+
+@pytest.mark.parametrize("ending", [signal.SIGCONT, signal.SIGKILL])
+def test_late_bytes_from_a_frozen_holder_land_in_no_reused_slot(peers, reader, monkeypatch, ending):
+    monkeypatch.setattr(borrower, "STALL_S", 1.0)
+    holder = holding(peers, "holder", KEYS, OtherProcess())
+    assert reader.load(KEYS[:5], ["holder"]) == 5
+
+    def freeze(loan):
+        holder.signal(signal.SIGSTOP)
+        until(lambda: psutil.Process(holder.process.pid).status() == psutil.STATUS_STOPPED, period_s=0.001)
+
+    peers.after_lend = freeze
+    assert reader.load(KEYS[:60], ["holder"]) == 5
+    assert reader.live.describe()["remote"]["quarantined_bytes"] == 55 * CHUNK
+    reader.store(flood := chain("b", 300))
+    assert (num_held := reader.load(flood)) > 150
+
+    holder.signal(ending)
+    until(lambda: reader.live.describe()["remote"]["quarantined_bytes"] == 0)
+    assert reader.load(flood) == num_held
+    assert reader.live.describe()["tiers"][0]["bytes"] == num_held * CHUNK
+
+
+def test_a_holder_that_has_died_and_come_back_is_read_again(peers, reader, monkeypatch):
+    monkeypatch.setattr(borrower, "SHUN_S", 0)
+    holder = holding(peers, "holder", KEYS, OtherProcess())
+    assert reader.load(KEYS[:5], ["holder"]) == 5
+
+    def die(loan):
+        holder.process.kill()
+        holder.process.join()
+
+    peers.after_lend = die
+    assert reader.load(KEYS[:60], ["holder"]) == 5
+    peers.after_lend = lambda loan: None
+    holding(peers, "holder", KEYS)
+    assert reader.load(KEYS, ["holder"]) == 150
+
+
+def test_a_shard_that_is_alone_opens_no_port():
+    before = {each.laddr for each in psutil.Process(os.getpid()).net_connections()}
+    shard = PeerShard(None)
+    assert {each.laddr for each in psutil.Process(os.getpid()).net_connections()} <= before
+    assert shard.live.describe()["transport"] == "local"
+    shard.live.close()
+
+
+@pytest.mark.parametrize(
+    ("disk_chunk_s", "remote_chunk_s", "num_in_engine", "expected"),
+    [(0.1, 0.1, 0, 30), (0.1, 2, 0, 20), (2, 2, 0, 10), (1.5, 0.1, 0, 30), (0.1, 0.5, 28, 10), (0, 0, 0, 30)],
+)
+def test_what_would_load_slower_than_it_computes_is_skipped(disk_chunk_s, remote_chunk_s, num_in_engine, expected):
+    found = Found("", [None] * 10, 20, False, disk_chunk_s, Remote("node", 30, "acme", CHUNK, remote_chunk_s))
+    assert Hit([found]).best_end(num_in_engine, compute_chunk_s=1.0) == expected
+
+
+def test_only_what_every_part_has_is_a_hit():
+    hit = Hit([Found("", [None] * 9, 9, False), Found("", [None] * 4, 6, False)])
+    assert (hit.dram_end, hit.best_end(0, 1.0)) == (4, 6)
+
+
+def test_a_rate_condemns_nothing_on_one_short_read_nor_for_ever():
+    rate = Rate()
+    rate.add(1, 0.1, now_s=0)
+    assert rate.seconds_for(10, now_s=0) == 0
+    rate.add(10, 1, now_s=1)
+    assert rate.seconds_for(10, now_s=1) == pytest.approx(1)
+    assert rate.seconds_for(10, now_s=2 + FORGET_S) == 0
