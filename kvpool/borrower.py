@@ -29,8 +29,9 @@ ASK_DEADLINE_S = 1.5
 STALL_S = 2.5  # For any one batch.
 SHUN_S = 5.0
 NUM_FETCHERS = 8
-BATCH_BYTES = 4 << 20, 32 << 20  # The first, and the largest.
-_POLL_S = 0.0005
+BATCH_BYTES = 4 << 20, 64 << 20  # The first, and the largest.
+GROWTH_S = 0.5  # Batches double for this long, so that on a slow link they stay within STALL_S.
+_POLL_S = 0.0002, 0.004
 
 
 class Peers(Protocol):
@@ -127,9 +128,9 @@ class Borrower:
         self, node: str, serial: int, prefix: Sequence[Key], waiting: deque[Chunk], moving: deque[_Batch]
     ) -> None:
         peer, size, started_s = self._known[node], waiting[0].num_bytes, time.monotonic()
-        tcp_bytes = None if peer.transport else transport.tcp_bytes_received()
+        tcp_bytes = 0 if peer.transport else transport.tcp_bytes_received()
         count, most = (-(-num_bytes // size) for num_bytes in BATCH_BYTES)
-        keys, num_asked, num_bytes = [chunk.key for chunk in waiting], 0, 0
+        keys, num_asked, timed_s = [chunk.key for chunk in waiting], 0, started_s
         lent: Future[Loan] | None = self._peers.call(node, "lend", serial, keys[:count], prefix)
         while lent or moving:
             if lent and len(moving) < 2:
@@ -137,7 +138,7 @@ class Borrower:
                     raise _Failure("it does not answer")
                 loan, lent, num_asked = lent.result(), None, num_asked + count
                 if len(loan.addresses) == count and num_asked < len(keys):
-                    count = min(2 * count, most)
+                    count = min(2 * count, most) if time.monotonic() - started_s < GROWTH_S else count
                     lent = self._peers.call(node, "lend", serial, keys[num_asked : num_asked + count])
                 if peer.card and peer.card.name != loan.card.name:
                     self._fabric.forget(peer.card)
@@ -146,22 +147,22 @@ class Borrower:
                     handle = self._fabric.begin_read(loan.card, loan.addresses, list(map(self._dram.view, chunks)))
                     moving.append(_Batch(handle, [waiting.popleft() for _ in chunks], loan))
             else:
-                num_bytes += self._land(moving)
-        if num_bytes:
-            now_s = time.monotonic()
-            for rate in (peer.rate, self.rate):
-                rate.add(num_bytes, now_s - started_s, now_s)
-            if tcp_bytes is not None:
-                peer.transport = transport.name_transport(num_bytes, transport.tcp_bytes_received() - tcp_bytes)
+                num_bytes, now_s = self._land(moving), time.monotonic()
+                for rate in (peer.rate, self.rate):
+                    rate.add(num_bytes, now_s - timed_s, now_s)
+                timed_s = now_s
+                peer.transport = peer.transport or transport.name_transport(
+                    num_bytes, transport.tcp_bytes_received() - tcp_bytes
+                )
 
     def _land(self, moving: deque[_Batch]) -> int:
         """Wait for the oldest batch, and publish its chunks. Returns their bytes."""
-        deadline_s = time.monotonic() + STALL_S
+        deadline_s, (pause_s, longest_pause_s) = time.monotonic() + STALL_S, _POLL_S
         try:
             while not self._fabric.has_ended(moving[0].handle):
                 if time.monotonic() > deadline_s:
                     raise _Failure("a read has stalled")
-                time.sleep(_POLL_S)
+                time.sleep(pause_s := min(1.5 * pause_s, longest_pause_s))
         except FabricError:
             self._end(moving.popleft().chunks, is_sound=False)
             raise

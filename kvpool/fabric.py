@@ -16,6 +16,7 @@ _UCX_SETTINGS = {
     # Over TCP a read is emulated with messages of this size. At the default it is little more than half as fast.
     "UCX_TCP_TX_SEG_SIZE": "128k",
     "UCX_TCP_RX_SEG_SIZE": "128k",
+    "UCX_BUILTIN_MEMCPY_MAX": "0",  # The C library's is quicker.
     "UCX_TCP_TX_BUFS_GROW": "4",
     "UCX_TCP_RX_BUFS_GROW": "4",
 }

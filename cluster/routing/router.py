@@ -151,15 +151,15 @@ class Router:
         if not replica.pulse.is_well_timed or 1 / SAME_SPEED < speed / self._usual_tokens_per_s < SAME_SPEED:
             speed = self._usual_tokens_per_s
         chunk_s, in_engine = card.cache.chunk_tokens / speed, matches.engines.get(replica.id, 0)
-        load_s, end = self._best_load(card, in_engine, chunk_s, matches)
-        work_s = max(num_tokens / speed - end * chunk_s, 0)
         # What many requests share is copied once for them all, so that cost should not keep them on one replica.
         uses, replicas = self._shared.get(matches.keys[matches.best - 1], _UNSHARED) if matches.best else _UNSHARED
-        harm_s = REPEAT_WEIGHT * (matches.best - end) * chunk_s / max(uses / max(len(replicas), 1), 1)
-        if replica.id in replicas or uses >= USES_PER_COPY * max(len(replicas), 1):
-            return 0, work_s, harm_s
-        num_copied = end - max([in_engine, *matches.tiers.get(card.node, {}).values()])
-        return load_s, work_s, harm_s + COPY_WEIGHT * max(num_copied, 0) * chunk_s
+        uses_each = uses / max(len(replicas), 1)
+        if replica.id in replicas or uses_each >= USES_PER_COPY:
+            in_engine = max(in_engine, matches.longest)
+        load_s, end = self._best_load(card, in_engine, chunk_s, matches)
+        num_copied = max(end - max([in_engine, *matches.tiers.get(card.node, {}).values()]), 0)
+        num_harmed = REPEAT_WEIGHT * (matches.best - end) / max(uses_each, 1) + COPY_WEIGHT * num_copied
+        return load_s, max(num_tokens / speed - end * chunk_s, 0), num_harmed * chunk_s
 
     def _best_load(self, card: Card, in_engine: int, chunk_s: float, matches: _Matches) -> tuple[float, int]:
         """As the engine will choose it: its time, and where it ends."""

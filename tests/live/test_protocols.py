@@ -140,6 +140,7 @@ def test_a_disconnect_aborts_the_request_in_the_engine(cluster, stream):
     until(lambda: num_running() == 0, 30)
 
 
-def test_a_streamed_response_that_the_replica_refuses_ends_with_the_reason(cluster):
+def test_a_stream_that_is_refused_has_the_status_of_the_refusal(cluster):
     body = {"model": "small", "input": "Hi", "stream": True, "memplane": {"replica": "absent"}}
-    assert "No such replica" in cluster.http.post("/v1/responses", json=body).text.rpartition("event: error")[2]
+    reply = cluster.http.post("/v1/responses", json=body)
+    assert reply.status_code == 404 and "No such replica" in reply.json()["error"]["message"]
