@@ -27,7 +27,7 @@ FLEET_SIZES = (8, 64)
 LOADS = (0.2, 0.5, 0.8, 1.0)
 LIVE_LOAD = 0.6
 MEMORY_SHARE = 0.1
-DECISION_TOKENS, DECISION_CHUNK_TOKENS = 100_000, 32
+DECISION_TOKENS = 100_000
 _MEASURES: dict[str, Callable[[list[float]], Any]] = {"mean": np.mean, "p99": lambda times: np.percentile(times, 99)}
 _Ratios = dict[str, dict[str, list[float]]]  # By measure and baseline, one for each load.
 
@@ -48,7 +48,7 @@ def check_live(
 
 
 def measure(traces: dict[str, Path], rates: Rates, live: dict[str, float], progress: Callable[[str], None]) -> Result:
-    figures, ratios = {"decision_s": _time_decision()}, {}
+    figures, ratios = {"decision_s": _time_decision(32), "decision_64_s": _time_decision(64)}, {}
     with ProcessPoolExecutor(len(os.sched_getaffinity(0)), multiprocessing.get_context("spawn")) as processes:
         cases = {
             f"{name}_{size}": processes.submit(_sweep, path, size, rates)
@@ -68,13 +68,14 @@ def measure(traces: dict[str, Path], rates: Rates, live: dict[str, float], progr
         "remote_tokens_per_s": 1 / rates.remote_token_s,
     }
     method = (
-        f"A simulation of {' and '.join(path.name for path in traces.values())} on {FLEET_SIZES} replicas that only "
-        f"prefill, at {LOADS} of the load that saturates session affinity. Each ratio is our time to first token over "
-        f"the baseline's, at the load where that is worst. Every router has {MEMORY_SHARE:.0%} of the distinct blocks "
-        "in memory, or the longest request on each replica if that is more, under LRU. Only ours reads from other "
-        "nodes. longest_prefix is the best of three load guards. The rates and the simulator's error are from "
-        f"{live_routing.NUM_REQUESTS} shortened requests on two live nodes. decision_s is for {DECISION_TOKENS:,} "
-        f"tokens in chunks of {DECISION_CHUNK_TOKENS}, keys included, among {FLEET_SIZES[-1]} replicas."
+        f"A simulation of {' and '.join(path.name for path in traces.values())} on {_listed(FLEET_SIZES)} replicas "
+        f"that only prefill, at {_listed(LOADS)} of the load that saturates session affinity. Each ratio is our time "
+        "to first token over the baseline's, at the load where that is worst. Every router has "
+        f"{MEMORY_SHARE:.0%} of the distinct blocks in memory, or the longest request on each replica if that is "
+        "more, under LRU. Only ours reads from other nodes. longest_prefix is the best of three load guards. The "
+        f"rates and the simulator's error are from {live_routing.NUM_REQUESTS} shortened requests on two live nodes. "
+        f"decision_s is for {DECISION_TOKENS:,} tokens among {FLEET_SIZES[-1]} replicas, keys included, in a CPU's "
+        "chunks of 32 tokens; decision_64_s in a GPU's of 64."
     )
 
     def draw(axes: Any) -> None:
@@ -88,6 +89,10 @@ def measure(traces: dict[str, Path], rates: Rates, live: dict[str, float], progr
         axes.legend(ncols=2)
 
     return Result("routing", method, figures, draw)
+
+
+def _listed(numbers: Sequence[float]) -> str:
+    return f"{', '.join(map(str, numbers[:-1]))} and {numbers[-1]}"
 
 
 def _saturating_scale(trace: Sequence[Request], setting: Setting) -> float:
@@ -109,14 +114,14 @@ def _sweep(path: Path, num_replicas: int, rates: Rates) -> _Ratios:
     return ratios
 
 
-def _time_decision() -> float:
+def _time_decision(chunk_tokens: int) -> float:
     """Every node holds a different share of the prompt, and 20,000 other keys."""
     rng, router = random.Random(0), Router(view := View(), {})
     tokens = rng.choices(range(100_000), k=DECISION_TOKENS)
-    cache = CacheShape(root="00", chunk_tokens=DECISION_CHUNK_TOKENS, chunk_bytes=1 << 20, capacity_tokens=1 << 19)
+    cache = CacheShape(root="00", chunk_tokens=chunk_tokens, chunk_bytes=1 << 20, capacity_tokens=1 << 19)
 
     def keys(card: Card | None = None) -> list[Key]:
-        (chain := KeyChain(bytes(16), DECISION_CHUNK_TOKENS, salt="")).extend(tokens)
+        (chain := KeyChain(bytes(16), chunk_tokens, salt="")).extend(tokens)
         return chain.keys
 
     told = keys()[::RUN_CHUNKS]

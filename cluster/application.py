@@ -60,7 +60,9 @@ def _replicas(index: int, config: Config, hardware: Hardware) -> serve.Applicati
     # Claiming its share of a node spreads the replicas, and makes Ray's autoscaler add a node for one more.
     cores = min(hardware.cores, default=1) / math.ceil(total / max(len(hardware.cores), 1))
     cpus = (
-        0 if num_gpus or hardware.is_alone else math.floor(cores) * _num_workers(model) or math.floor(100 * cores) / 100
+        min(int(cores) * _num_workers(model), *hardware.cores)
+        if cores >= 1 and hardware.cores
+        else int(100 * cores) / 100
     )
     count = model.replicas
     scaling: dict[str, Any] = {"num_replicas": count.min}
@@ -77,7 +79,7 @@ def _replicas(index: int, config: Config, hardware: Hardware) -> serve.Applicati
         Replica,
         name=f"model-{index}",
         max_ongoing_requests=MAX_REQUESTS_PER_REPLICA,
-        ray_actor_options={"num_cpus": min(cpus, min(hardware.cores, default=1)), "num_gpus": gpus},
+        ray_actor_options={"num_cpus": 0 if num_gpus or hardware.is_alone else cpus, "num_gpus": gpus},
         request_router_config=RequestRouterConfig(request_router_class=NamedReplica),
         **scaling,
         **_COMMON,

@@ -29,7 +29,7 @@ ASK_DEADLINE_S = 1.5
 STALL_S = 2.5  # For any one batch.
 SHUN_S = 5.0
 NUM_FETCHERS = 8
-BATCH_BYTES = 4 << 20, 64 << 20  # The first, and the largest.
+BATCH_BYTES = 4 << 20, 64 << 20  # The least, and the most.
 GROWTH_S = 0.5  # Batches double for this long, so that on a slow link they stay within STALL_S.
 _POLL_S = 0.0002, 0.004
 
@@ -129,8 +129,8 @@ class Borrower:
     ) -> None:
         peer, size, started_s = self._known[node], waiting[0].num_bytes, time.monotonic()
         tcp_bytes = 0 if peer.transport else transport.tcp_bytes_received()
-        count, most = (-(-num_bytes // size) for num_bytes in BATCH_BYTES)
-        keys, num_asked, timed_s = [chunk.key for chunk in waiting], 0, started_s
+        least, most = (-(-num_bytes // size) for num_bytes in BATCH_BYTES)
+        keys, count, num_asked, timed_s = [chunk.key for chunk in waiting], least, 0, started_s
         lent: Future[Loan] | None = self._peers.call(node, "lend", serial, keys[:count], prefix)
         while lent or moving:
             if lent and len(moving) < 2:
@@ -139,6 +139,9 @@ class Borrower:
                 loan, lent, num_asked = lent.result(), None, num_asked + count
                 if len(loan.addresses) == count and num_asked < len(keys):
                     count = min(2 * count, most) if time.monotonic() - started_s < GROWTH_S else count
+                    count = min(
+                        count, max((len(keys) - num_asked) * 2 // 3, least)
+                    )  # A small last one is soon checked.
                     lent = self._peers.call(node, "lend", serial, keys[num_asked : num_asked + count])
                 if peer.card and peer.card.name != loan.card.name:
                     self._fabric.forget(peer.card)

@@ -13,6 +13,7 @@ from array import array
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import xxhash
 from blake3 import blake3
 
@@ -66,13 +67,13 @@ class KeyChain:
 
     def extend(self, tokens: Sequence[int]) -> None:
         """Add a key for each whole chunk of `tokens`, the sequence from its start, that has none yet."""
-        first, size, keys, media, last = len(self.keys), self._chunk_tokens, self.keys, self._media, self._last
-        packed = array("I", tokens[first * size :]).tobytes()
-        for index, end in enumerate(range(4 * size, len(packed) + 1, 4 * size), first):
-            content = last + packed[end - 4 * size : end]
-            if index in media:
-                content += json.dumps(media[index]).encode()
-            keys.append(last := blake3(content).digest(KEY_BYTES))
+        first, size, last = len(self.keys), self._chunk_tokens, self._last
+        packed = array("I", tokens[first * size :])
+        pieces = np.frombuffer(packed, f"V{4 * size}", len(packed) // size).tolist()
+        for index, media in self._media.items():
+            if 0 <= index - first < len(pieces):
+                pieces[index - first] += json.dumps(media).encode()
+        self.keys += [last := blake3(last + piece).digest(KEY_BYTES) for piece in pieces]
         self._last = last
 
 

@@ -66,6 +66,10 @@ class Speeds(NamedTuple):
     disks: Sequence[float | None] = ()
     remote: float | None = None
 
+    def of_tier(self, tier: int) -> float | None:
+        """The disks are numbered from 1."""
+        return self.disks[tier - 1] if 0 < tier <= len(self.disks) else None
+
 
 class Offer(NamedTuple):
     """Chunks that an engine could write. They follow `parent`."""

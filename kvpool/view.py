@@ -1,6 +1,7 @@
 """Who holds which prefixes, as far as a router knows. Being wrong costs a miss and nothing else."""
 
 import heapq
+import itertools
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Generic, TypeVar
 
@@ -48,11 +49,11 @@ class Holders(Generic[Holder]):
     def match(self, keys: Sequence[Key]) -> dict[Holder, int]:
         """How many of `keys`, from the first, each holds."""
         counts, seen = {}, 0
-        for index, mask in enumerate(map(self._masks.get, reversed(keys))):
-            if mask and (new := mask & ~seen):
+        for count in itertools.compress(range(len(keys), 0, -1), map(self._masks.get, reversed(keys))):
+            if new := self._masks[keys[count - 1]] & ~seen:
                 seen |= new
                 while new:
-                    counts[self._names[new & -new]] = len(keys) - index
+                    counts[self._names[new & -new]] = count
                     new &= new - 1
         return counts
 

@@ -77,10 +77,8 @@ class ReplicaSet:
         return [reply for reply in replies if isinstance(reply, dict)]
 
     async def _messages(self, call: ModelCall, generation: Generation) -> AsyncGenerator[Tokens | Refusal, None]:
-        prompt, can_move = (
-            Prompt(len(generation.tokens), lambda card: _keys(generation, card)),
-            call.options.replica is None,
-        )
+        prompt = Prompt(len(generation.tokens), lambda card: _keys(generation, card))
+        can_move = call.options.replica is None
         is_first, began_s = not call.num_prompts, time.monotonic()
         call.num_prompts += 1
         for attempt in range(MAX_ATTEMPTS if can_move else 1):
@@ -167,5 +165,6 @@ def _keys(generation: Generation, card: Card) -> list[Key]:
     adapter = card.adapters.get(generation.adapter or "")
     root, salt = bytes.fromhex(card.cache.root), generation.prompt["cache_salt"]
     chain = KeyChain(root, card.cache.chunk_tokens, salt=salt, adapter=adapter, media=generation.media)
-    chain.extend(generation.tokens if generation.use_cache else ())
+    with suppress(OverflowError):  # No model has such a token, and the replica will say so.
+        chain.extend(generation.tokens if generation.use_cache else ())
     return chain.keys

@@ -1,6 +1,7 @@
 """Chooses the replica where a request will start soonest. It makes no call, and time is an argument.
 
-expected = the prefill queued there + the bytes to load, from each tier + the tokens left to prefill
+A replica's cost is the prefill queued there, the bytes to load from each tier, the tokens left to prefill, and the harm
+that the choice would do to later requests.
 """
 
 import itertools
@@ -30,6 +31,7 @@ USES_PER_COPY = 4
 REMEMBERED_PREFIXES = 4096
 MAX_HOLDERS = 2
 _UNSHARED: tuple[int, Set[str]] = 0, frozenset()
+_UNMEASURED = Speeds()
 QUEUED_S, QUEUED_REQUESTS = 2.0, 2  # For each replica: enough to keep it busy. The rest wait where tenants take turns.
 
 
@@ -166,13 +168,13 @@ class Router:
         best = 0.0, in_engine
         if in_engine >= matches.longest:
             return best
-        speeds, tiers = self._speeds.get(card.node) or Speeds(), matches.tiers.get(card.node, {})
-        disks = enumerate([*speeds.disks] or [None] * max(tiers, default=0), 1)
-        sources = [(tiers.get(tier, 0), rate or DISK_BYTES_PER_S) for tier, rate in disks]
-        end, fetch_s = tiers.get(0, 0), 0.0
-        for count, rate in [(end, DRAM_BYTES_PER_S), *sources, (matches.longest, speeds.remote or REMOTE_BYTES_PER_S)]:
-            end, fetch_s = max(end, count), fetch_s + max(count - end, 0) * card.cache.chunk_bytes / rate
-            load_s = max(fetch_s, (end - in_engine) * card.cache.chunk_bytes / DRAM_BYTES_PER_S)  # They overlap.
+        speeds, tiers = self._speeds.get(card.node, _UNMEASURED), matches.tiers.get(card.node, {})
+        end, fetch_s, chunk_bytes = tiers.get(0, 0), 0.0, card.cache.chunk_bytes
+        sources = [(tiers[tier], speeds.of_tier(tier) or DISK_BYTES_PER_S) for tier in sorted(tiers)]
+        for count, rate in (*sources, (matches.longest, speeds.remote or REMOTE_BYTES_PER_S)):
+            if count > end:
+                end, fetch_s = count, fetch_s + (count - end) * chunk_bytes / rate
+            load_s = max(fetch_s, (end - in_engine) * chunk_bytes / DRAM_BYTES_PER_S)  # They overlap.
             if load_s - best[0] < (end - best[1]) * chunk_s:
                 best = load_s, end
         return best

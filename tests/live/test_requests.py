@@ -18,6 +18,7 @@ BODY = {"model": "tiny", "messages": [{"role": "user", "content": "Hello"}], "ma
         ("acme-app", "/v1/cluster", None, 403),
         ("acme-app", CHAT, BODY, 200),
         ("acme-admin", CHAT, BODY | {"memplane": {"replica": "gone"}}, 404),
+        ("acme-app", "/v1/completions", {"model": "tiny", "prompt": [1 << 40] * 70}, 400),
         ("acme-admin", "/invocations", BODY, 404),
         ("acme-admin", "/scale_elastic_ep", {}, 404),
         ("", "/healthz", None, 200),
