@@ -38,7 +38,7 @@ def serve_until_stopped(path: Path | None, address: str | None) -> None:
     with explaining_errors():
         config = load_config(path)
     with cluster(config, address):
-        names = ", ".join(model.alias[0] for model in config.models)
+        names = ", ".join(name for model in config.models for name in model.served_names)
         print(f"Ready at {config.http.url}, serving {names}. Ctrl-C stops.", flush=True)
         try:
             while True:

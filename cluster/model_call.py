@@ -29,10 +29,10 @@ class Served(NamedTuple):
     replica: str
     node: str
     report: Report
-    attempts: int
+    first_token_s: float
 
 
-@dataclass
+@dataclass(eq=False)
 class ModelCall:
     id: str
     tenant: str
@@ -40,16 +40,11 @@ class ModelCall:
     may_be_refused: bool
     """For overload. A workflow has been accepted already, so its calls wait."""
     began_s: float = field(default_factory=time.monotonic)
-    first_token_s: float = 0.0
-    num_prompts: int = 0
+    attempts: int = 0
     served: list[Served] = field(default_factory=list)
     """One for each prompt that has its first token."""
     refusal: Refusal | None = None
     called_tool: bool = False
-
-    def note_served(self, served: Served) -> None:
-        self.first_token_s = self.first_token_s or time.monotonic()
-        self.served.append(served)
 
     def salt(self, codec: str, callers_salt: str | None) -> str:
         """The only handle on vLLM's own prefix cache, and the root of the pool's keys."""

@@ -10,8 +10,8 @@ from fastapi import APIRouter, FastAPI, Request
 from starlette.datastructures import MutableHeaders
 from starlette.types import Receive, Scope, Send
 
+from memplane.cluster.disconnects import run_until_disconnect
 from memplane.cluster.errors import ApiError
-from memplane.cluster.gateway import replay
 from memplane.cluster.model_call import CURRENT_CALL, ModelCall
 from memplane.cluster.replies import Annotator
 from memplane.cluster.request_fields import check_fields, take_options
@@ -84,20 +84,19 @@ class _Forwarder:
             if not usage_chunk_wanted:
                 body["stream_options"] = stream_options | {"include_usage": True, "continuous_usage_stats": False}
 
-        await receive()  # The body as it came.
         content = json.dumps(body).encode()
         inner = {key: value for key, value in scope.items() if key in _ASGI_KEYS}
         MutableHeaders(scope=inner)["content-length"] = str(len(content))
         CURRENT_CALL.set(call)
         annotator = Annotator(send, call, self._path, usage_chunk_wanted=usage_chunk_wanted)
         try:
-            await app(inner, replay(content, receive), annotator)
+            await run_until_disconnect(app, inner, content, receive, annotator)
         except Exception:
             if not call.refusal:
                 raise
         finally:
-            if call.num_prompts:
-                self._log.add(call, body["model"], is_whole=annotator.is_whole)
+            if not self._path.endswith("/count_tokens"):
+                self._log.add(call, body["model"], annotator.status)
         await annotator.finish()
         for served in call.served if call.called_tool else ():
             self._shards.note_tool_call(served.node, served.report.ticket)

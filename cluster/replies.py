@@ -33,7 +33,14 @@ class Annotator:
         self._start: Message | None = None
         self._held = b""
         self._early: list[Message] | None = []
-        self._is_streaming = self.is_whole = False
+        self._is_streaming = self._is_whole = False
+
+    @property
+    def status(self) -> int | None:
+        """How the request ended. None if its client left first."""
+        if self._call.refusal:
+            return self._call.refusal.status
+        return (self._start["status"] if self._start else 200) if self._is_whole else None
 
     async def finish(self) -> None:
         """Call once vLLM's application has returned or raised."""
@@ -81,7 +88,7 @@ class Annotator:
         else:
             message = {**message, "body": self._event(message.get("body", b""))}
             self._is_streaming = message.get("more_body", False)
-        self.is_whole = message["type"] == "http.response.body" and not message.get("more_body")
+        self._is_whole = message["type"] == "http.response.body" and not message.get("more_body")
         await self._send(message)
 
     def _whole(self, status: int, body: bytes) -> bytes:

@@ -32,7 +32,8 @@ class RequestRecord(BaseModel):
     created: float
     model: str
     status: Literal["succeeded", "failed", "cancelled"]
-    attempts: int = 0
+    http_status: int | None
+    attempts: int
     ms: Milliseconds
     replica: str | None = None
     reused: Reused | None = None
@@ -50,12 +51,12 @@ class RequestLog:
     def __init__(self) -> None:
         self._records: dict[str, OrderedDict[str, RequestRecord]] = defaultdict(OrderedDict)
 
-    def add(self, call: ModelCall, model: str, *, is_whole: bool) -> None:
-        """`is_whole`: the reply was sent to its end."""
+    def add(self, call: ModelCall, model: str, status: int | None) -> None:
+        """`status` is None if the client left first."""
         total_s, field = time.monotonic() - call.began_s, call.reply_field()
         times_s = {"queue": total_s}
         if call.served:
-            report, first_s = call.served[0].report, call.first_token_s - call.began_s
+            report, first_s = call.served[0].report, call.served[0].first_token_s - call.began_s
             times_s = {"queue": max(first_s - report.load_s - report.prefill_s, 0), "load": report.load_s}
             times_s |= {"prefill": report.prefill_s, "decode": total_s - first_s}
         records = self._records[call.tenant]
@@ -63,8 +64,9 @@ class RequestLog:
             id=call.id,
             created=time.time() - total_s,
             model=model,
-            status="failed" if call.refusal else "succeeded" if is_whole else "cancelled",
-            attempts=max((each.attempts for each in call.served), default=0),
+            status="cancelled" if status is None else "succeeded" if status < 400 else "failed",
+            http_status=status,
+            attempts=call.attempts,
             ms=Milliseconds(**{name: round(1000 * time_s, 1) for name, time_s in times_s.items()}),
             **dict(field or {}),
         )
@@ -83,7 +85,7 @@ def request_routes(of_every_ingress: Callable[[str], Awaitable[list[RequestRecor
         for index, record in enumerate(records):
             if record.id == request_id:
                 return index
-        raise ApiError(404, "No such request has ended lately. Give the x-request-id of a reply.")
+        raise ApiError(404, "No such model request has ended lately. List those that have at /v1/requests.")
 
     async def newest_first(tenant: str) -> list[RequestRecord]:
         return sorted(await of_every_ingress(tenant), key=lambda record: -record.created)

@@ -70,9 +70,9 @@ class Pulse:
 @dataclass
 class Tokens:
     output: Any
-    """A RequestOutput of vLLM's, less the prompt's tokens."""
+    """A RequestOutput of vLLM's, less the prompt's tokens. None at the first token of a reply that comes whole."""
     report: Report | None
-    """Only with the first tokens."""
+    """Only in the first message."""
 
 
 @dataclass
@@ -83,3 +83,6 @@ class Refusal:
     message: str
     param: str | None = None
     retry_after_s: int | None = None
+
+
+FAILED = Refusal(500, "The engine failed on this request. Its replica's log has the cause.")

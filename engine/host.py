@@ -4,14 +4,13 @@ import asyncio
 import time
 import uuid
 from collections.abc import AsyncIterator
-from contextlib import aclosing
 from typing import Any
 
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.entrypoints.serve.exception_handling.error_response import create_error_response
 from vllm.exceptions import VLLMError
 from vllm.inputs import tokens_input
-from vllm.sampling_params import SamplingParams
+from vllm.sampling_params import RequestOutputKind, SamplingParams
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 
@@ -20,7 +19,7 @@ from memplane.engine.arguments import parse_arguments
 from memplane.engine.config import ModelConfig
 from memplane.engine.connector.pool_connector import transfer_config
 from memplane.engine.download import ModelError
-from memplane.engine.generation import Card, Generation, Refusal, Tokens
+from memplane.engine.generation import FAILED, Card, Generation, Refusal, Tokens
 from memplane.engine.reuse import REPORT_HEADER, Report
 from memplane.kvpool.config import Codec
 from memplane.kvpool.rate import Rate
@@ -39,7 +38,7 @@ class EngineHost:
         config = engine_args.create_engine_config(UsageContext.OPENAI_API_SERVER)
         self._engine = AsyncLLM.from_vllm_config(config, disable_log_stats=engine_args.disable_log_stats)
         self._timed_tokens = min(TIMED_TOKENS, self._engine.model_config.max_model_len - 1)
-        self._reports: dict[str, Report | None] = {}
+        self._reports: dict[str, asyncio.Future[Report]] = {}
         self._process_outputs = self._engine.output_processor.process_outputs
         self._engine.output_processor.process_outputs = self._collect_reports
 
@@ -88,21 +87,36 @@ class EngineHost:
             "describe": describe,
         }
         params.extra_args = {**(params.extra_args or {}), "kv_transfer_params": transfer}
-        self._reports[ticket] = None
+        started = self._reports[ticket] = asyncio.get_running_loop().create_future()
+        outputs = self._engine.generate(call.prompt, params, call.request_id, **call.options)
+        coming = asyncio.ensure_future(anext(outputs))
         try:
-            async with aclosing(self._engine.generate(call.prompt, params, call.request_id, **call.options)) as outputs:
-                async for output in outputs:
-                    output.prompt_token_ids = None  # Or the whole prompt would cross with every token.
-                    if report := self._reports.pop(ticket, None):
-                        self._time_prefill(report, len(call.tokens) - report.reused.total)
-                    yield Tokens(output, report)
-                    if not output.finished:
-                        await asyncio.sleep(COALESCE_S)
+            # A reply that is not streamed has its only output at its end.
+            await asyncio.wait([started, coming], return_when=asyncio.FIRST_COMPLETED)
+            if report := started.result() if started.done() else None:
+                self._time_prefill(report, len(call.tokens) - report.reused.total)
+                if params.output_kind == RequestOutputKind.FINAL_ONLY:
+                    yield Tokens(None, report)
+                    report = None
+            output = await coming
+            while output:
+                output.prompt_token_ids = None  # Or the whole prompt would cross with every token.
+                yield Tokens(output, report)
+                if not output.finished:
+                    await asyncio.sleep(COALESCE_S)
+                output, report = await anext(outputs, None), None
         except VLLMError as error:
-            info = create_error_response(error).error
-            yield Refusal(503 if self.is_dead else info.code, info.message, info.param)
+            yield self._refusal(error)
         finally:
-            self._reports.pop(ticket, None)
+            del self._reports[ticket]
+            if not coming.cancel():  # Either way, vLLM aborts the request.
+                await outputs.aclose()
+
+    def _refusal(self, error: VLLMError) -> Refusal:
+        if isinstance(error.__cause__, OverflowError):
+            return Refusal(400, "A number in the request is too large. Lower it.")
+        info = create_error_response(error).error
+        return Refusal(503 if self.is_dead else info.code, info.message or FAILED.message, info.param)
 
     def close(self) -> None:
         self._engine.shutdown()
@@ -127,6 +141,7 @@ class EngineHost:
         for output in outputs:
             if output.prefill_stats and output.trace_headers:
                 report = Report.model_validate_json(output.trace_headers[REPORT_HEADER])
-                if report.ticket in self._reports:  # With n above 1, the first sequence speaks for the request.
-                    self._reports[report.ticket] = self._reports[report.ticket] or report
+                # With n above 1, the first sequence speaks for the request.
+                if (started := self._reports.get(report.ticket)) and not started.done():
+                    started.set_result(report)
         return self._process_outputs(outputs, *args, **kwargs)

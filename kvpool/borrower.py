@@ -28,6 +28,7 @@ logger = logging.getLogger(__name__)
 ASK_DEADLINE_S = 1.5
 STALL_S = 2.5  # For any one batch.
 SHUN_S = 5.0
+FORGET_PEER_S = 24 * 3600
 NUM_FETCHERS = 8
 BATCH_BYTES = 4 << 20, 64 << 20  # The least, and the most.
 GROWTH_S = 0.5  # Batches double for this long, so that on a slow link they stay within STALL_S.
@@ -50,6 +51,7 @@ class _Peer:
     rate: Rate = field(default_factory=Rate)
     card: Card | None = None
     transport: str | None = None
+    asked_s: float = 0.0
     shunned_until_s: float = -math.inf
 
 
@@ -70,6 +72,8 @@ class Borrower:
         """The one of `nodes` that holds most of `keys`. It blocks."""
         now_s = time.monotonic()
         peers = {node: self._known.setdefault(node, _Peer()) for node in nodes}
+        for peer in peers.values():
+            peer.asked_s = now_s
         asked = {node: self._peers.call(node, "holding", keys) for node in nodes if peers[node].shunned_until_s < now_s}
         wait(asked.values(), ASK_DEADLINE_S)
         found = []
@@ -87,6 +91,11 @@ class Borrower:
         self._fetchers.submit(self._fetch, node, prefix, deque(chunks))
 
     def tend(self) -> None:
+        for node, peer in list(self._known.items()):
+            if 0 < peer.asked_s < time.monotonic() - FORGET_PEER_S and not self._late:
+                del self._known[node]
+                if peer.card:
+                    self._fabric.forget(peer.card)
         for batch in list(self._late):
             try:
                 if not self._fabric.has_ended(batch.handle):
@@ -97,7 +106,7 @@ class Borrower:
             self._end(batch.chunks, is_sound=False)
 
     def describe(self) -> dict[str, object]:
-        used = sorted({peer.transport for peer in self._known.values() if peer.transport})
+        used = sorted({peer.transport for peer in list(self._known.values()) if peer.transport})
         untried = "untried" if transport.has_opened_rdma() else "tcp"
         counts = {name: self._counts[name] for name in ("bytes_read", "failed_reads")}
         late_bytes = sum(chunk.num_bytes for batch in self._late for chunk in batch.chunks)

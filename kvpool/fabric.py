@@ -5,6 +5,7 @@ import os
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from memplane.kvpool.slab import Buffer
@@ -40,8 +41,9 @@ class Fabric:
         """Raises FabricError."""
         for setting, value in _UCX_SETTINGS.items():
             os.environ.setdefault(setting, value)
-        with suppress(OSError):  # The wheel's own copy cannot use the machine's drivers, and silently leaves TCP.
-            ctypes.CDLL("libibverbs.so.1", ctypes.RTLD_GLOBAL)
+        if Path("/dev/infiniband").exists():
+            with suppress(OSError):  # The wheel's own copy cannot use the machine's drivers, and silently leaves TCP.
+                ctypes.CDLL("libibverbs.so.1", ctypes.RTLD_GLOBAL)
         from nixl import _bindings as nixl
 
         self._nixl: Any = nixl
@@ -92,7 +94,7 @@ class Fabric:
         return True
 
     def forget(self, peer: Card) -> None:
-        """Of a shard that has died."""
+        """Of a shard that has died, or from which no read is under way."""
         with self._meeting, suppress(*self._errors):
             self._agent.invalidateRemoteMD(peer.name)
 

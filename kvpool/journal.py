@@ -13,7 +13,7 @@ from memplane.kvpool.keys import Key
 from memplane.kvpool.tree import Chunk, Tree
 
 RUN_CHUNKS = 8
-MAX_KEYS_PER_TIER = 1 << 16  # Past this, those told longest ago are taken back.
+MAX_KEYS_PER_TIER = 1 << 16  # Past this, those used longest ago are taken back.
 KEPT_BATCHES = 256
 
 
@@ -61,9 +61,9 @@ class Journal:
         keys, tier.changed = tier.changed, set()
         for key in keys or ():
             if (chunk := tier.chunks.get(key)) and self._ends_run(chunk):
-                if key not in told:
-                    told[key] = None
+                if told.pop(key, True):
                     change.added.append(key)
+                told[key] = None
             elif key in told:
                 del told[key]
                 change.removed.append(key)

@@ -44,7 +44,7 @@ class Tree:
         self.leaves = Ranking(policy)
         """Those that nothing holds."""
         self.changed: set[Key] | None = None
-        """For a journal: the keys that have come or gone, and their parents'."""
+        """For a journal: the keys that have come, gone or been used, and the parents of the first two."""
 
     def count_prefix(self, keys: Sequence[Key]) -> int:
         return bisect_left(keys, True, key=lambda key: key not in self.chunks)
@@ -100,6 +100,8 @@ class Tree:
                 self.leaves.withdraw(chunk)
                 chunk.visit = visit
                 self._offer(chunk)
+                if self.changed is not None:
+                    self.changed.add(chunk.key)
             if end >= num_here:
                 break
 

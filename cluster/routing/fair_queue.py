@@ -1,6 +1,6 @@
 """A bounded queue in which tenants take turns, by the work that they ask for."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Hashable
 from typing import Generic, NamedTuple, TypeVar
 
@@ -9,22 +9,30 @@ Item = TypeVar("Item", bound=Hashable)
 
 class _Place(NamedTuple):
     cost: float
-    counts: bool
+    request: Hashable | None
 
 
 class FairQueue(Generic[Item]):
     def __init__(self, limit: int) -> None:
+        """`limit` counts requests, each of which may have many items."""
         self._limit = limit
         self._lines: dict[str, dict[Item, _Place]] = {}
-        self._num_counted: Counter[str] = Counter()
+        self._requests: dict[str, dict[Hashable, set[Item]]] = defaultdict(dict)
         self._served: dict[str, float] = {}
         self._clock = 0.0  # Of the tenant served last. One that has been away starts here, with nothing saved up.
 
-    def push(self, tenant: str, item: Item, cost: float, *, counts: bool = True) -> None:
-        """An item that does not count is never shed."""
+    def heads(self) -> list[Item]:
+        """Each tenant's oldest."""
+        return [next(iter(line)) for line in self._lines.values()]
+
+    def push(self, tenant: str, item: Item, cost: float, request: Hashable | None) -> None:
+        """An item of no request is neither counted nor shed."""
+        if not self._lines:
+            self._served.clear()  # What was served while nobody waited is owed to nobody.
         self._served[tenant] = max(self._served.get(tenant, 0.0), self._clock)
-        self._lines.setdefault(tenant, {})[item] = _Place(cost, counts)
-        self._num_counted[tenant] += counts
+        self._lines.setdefault(tenant, {})[item] = _Place(cost, request)
+        if request is not None:
+            self._requests[tenant].setdefault(request, set()).add(item)
 
     def pop(self) -> Item | None:
         if not self._lines:
@@ -36,17 +44,22 @@ class FairQueue(Generic[Item]):
         self.remove(tenant, item)
         return item
 
-    def shed(self) -> Item | None:
-        """Past the limit, take out the newest item of the tenant that has most."""
-        if self._num_counted.total() <= self._limit:
-            return None
-        tenant = max(reversed(self._lines), key=self._num_counted.__getitem__)
-        item = next(item for item, place in reversed(self._lines[tenant].items()) if place.counts)
-        self.remove(tenant, item)
-        return item
+    def shed(self) -> list[Item]:
+        """Past the limit, take out the newest request of the tenant that has most."""
+        if sum(len(self._requests[tenant]) for tenant in self._lines) <= self._limit:
+            return []
+        tenant = max(reversed(self._lines), key=lambda tenant: len(self._requests[tenant]))
+        items = list(next(reversed(self._requests[tenant].values())))
+        for item in items:
+            self.remove(tenant, item)
+        return items
 
     def remove(self, tenant: str, item: Item) -> None:
-        if place := self._lines.get(tenant, {}).pop(item, None):
-            self._num_counted[tenant] -= place.counts
-            if not self._lines[tenant]:
-                del self._lines[tenant]
+        if not (place := self._lines.get(tenant, {}).pop(item, None)):
+            return
+        if not self._lines[tenant]:
+            del self._lines[tenant]
+        if place.request is not None:
+            self._requests[tenant][place.request].remove(item)
+            if not self._requests[tenant][place.request]:
+                del self._requests[tenant][place.request]

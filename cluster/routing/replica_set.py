@@ -9,7 +9,7 @@ from contextlib import aclosing, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ray.exceptions import RayError
+from ray.exceptions import RayError, RayTaskError
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
@@ -21,7 +21,7 @@ from memplane.cluster.routing.router import Prompt, Route, Router
 from memplane.cluster.routing.serve_handle import Deployment
 from memplane.cluster.routing.shard_watch import ShardWatch
 from memplane.cluster.seen_prompts import SeenPrompts
-from memplane.engine.generation import Card, Generation, Refusal, Tokens
+from memplane.engine.generation import FAILED, Card, Generation, Refusal, Tokens
 from memplane.kvpool.keys import Key, KeyChain
 
 NO_REPLICA_DEADLINE_S = 120.0  # Long enough for a dead engine to be replaced.
@@ -33,6 +33,7 @@ _STOPPED = Refusal(503, "The replica stopped while it had this request. Retry.")
 @dataclass(eq=False)
 class _Waiting:
     prompt: Prompt
+    since_s: float = field(default_factory=time.monotonic)
     outcome: Route | Refusal | None = None
     is_settled: asyncio.Event = field(default_factory=asyncio.Event)
 
@@ -79,27 +80,18 @@ class ReplicaSet:
     async def _messages(self, call: ModelCall, generation: Generation) -> AsyncGenerator[Tokens | Refusal, None]:
         prompt = Prompt(len(generation.tokens), lambda card: _keys(generation, card))
         can_move = call.options.replica is None
-        is_first, began_s = not call.num_prompts, time.monotonic()
-        call.num_prompts += 1
-        for attempt in range(MAX_ATTEMPTS if can_move else 1):
-            may_refuse = call.may_be_refused and is_first and not attempt
+        for attempt in range(1, 1 + (MAX_ATTEMPTS if can_move else 1)):
+            may_refuse = call.may_be_refused and attempt == 1
             route = await (self._wait_turn(call, prompt, may_refuse) if can_move else self._pin(call, prompt))
             if isinstance(route, Refusal):
                 yield route
                 return
-            stream = self._deployment.generate(
-                route.replica.id, replace(generation, holders=route.holders, work_s=route.work_s)
-            )
+            call.attempts = max(call.attempts, attempt)
+            routed = replace(generation, holders=route.holders, work_s=route.work_s)
+            stream = self._deployment.generate(route.replica.id, routed)
             try:
-                first = await self._first_message(route, stream, can_move)
-                if first is _STOPPED:
+                if (first := await self._first_output(call, generation, route, stream)) is _STOPPED:
                     continue
-                if isinstance(first, Tokens) and first.report:
-                    card = route.replica.pulse.card
-                    first.report.miss = self._seen.explain(
-                        generation, first.report.miss, card.cache.chunk_tokens, began_s
-                    )
-                    call.note_served(Served(route.replica.id, card.node, first.report, attempt + 1))
                 yield first
                 async for message in stream:
                     yield message
@@ -112,21 +104,36 @@ class ReplicaSet:
             return
         yield _STOPPED
 
-    async def _first_message(self, route: Route, stream: Any, can_move: bool) -> Tokens | Refusal:
-        with suppress(TimeoutError, RayError, RayServeException):
-            async with self._fleet.unless_silent(route.replica.id, can_move=can_move):
-                first: Tokens | Refusal = await anext(stream)
-            if not isinstance(first, Refusal) or first.status != _STOPPED.status:
-                self._router.start(route, time.monotonic())
-                self._dispatch()
-                return first
+    async def _first_output(
+        self, call: ModelCall, generation: Generation, route: Route, stream: Any
+    ) -> Tokens | Refusal:
+        """Until this has come, the request can begin again elsewhere."""
+        served, card = None, route.replica.pulse.card
+        try:
+            async with self._fleet.unless_silent(route.replica.id, can_move=call.options.replica is None):
+                message: Tokens | Refusal = await anext(stream)
+                if isinstance(message, Tokens) and (report := message.report):
+                    report.miss = self._seen.explain(generation, report.miss, card.cache.chunk_tokens, call.began_s)
+                    call.served.append(served := Served(route.replica.id, card.node, report, time.monotonic()))
+                    self._router.start(route, time.monotonic())
+                    self._dispatch()
+                    if message.output is None:
+                        message = await anext(stream)
+            if not isinstance(message, Refusal) or message.status != _STOPPED.status:
+                return message
+        except RayTaskError:  # It lives, and any other would fail in the same way.
+            return FAILED
+        except (TimeoutError, RayError, RayServeException):
+            pass
+        if served:
+            call.served.remove(served)
         route.replica.is_answering = False  # Until its next pulse.
         return _STOPPED
 
     async def _wait_turn(self, call: ModelCall, prompt: Prompt, may_refuse: bool) -> Route | Refusal:
-        self._queue.push(call.tenant, waiting := _Waiting(prompt), prompt.num_tokens + 1, counts=may_refuse)
+        self._queue.push(call.tenant, waiting := _Waiting(prompt), prompt.num_tokens + 1, call if may_refuse else None)
         self._dispatch()
-        if unlucky := self._queue.shed():
+        for unlucky in self._queue.shed():
             unlucky.settle(self._overloaded())
         try:
             with self._deployment.queued():
@@ -156,7 +163,9 @@ class ReplicaSet:
             waiting.settle(self._router.assign(waiting.prompt, now_s))
 
     def _overloaded(self) -> Refusal:
-        wait_s = min((replica.wait_s(time.monotonic()) for replica in self._router.answering()), default=10)
+        now_s = time.monotonic()
+        wait_s = min((replica.wait_s(now_s) for replica in self._router.answering()), default=10)
+        wait_s = max([wait_s, *(now_s - waiting.since_s for waiting in self._queue.heads())])
         seconds = min(max(math.ceil(wait_s), 1), 60)
         return Refusal(429, f"Too many requests are waiting for this model. Retry in {seconds} s.", None, seconds)
 

@@ -120,22 +120,24 @@ def test_there_is_no_room_once_the_seats_are_taken_or_the_prefill_queue_is_long(
 
 def test_a_flooding_tenant_is_the_one_that_waits_and_is_shed():
     queue, shed = FairQueue(10), []
+    queue.push("quiet", "long ago, when nobody waited", 100_000, None)
+    queue.pop()
     for tenant, count in (("flood", 20), ("quiet", 3)):
         for number in range(count):
-            queue.push(tenant, (tenant, number), 1)
-            shed.append(queue.shed())
-    assert Counter(item[0] for item in shed if item) == {"flood": 13}
+            queue.push(tenant, (tenant, number), 1, number)
+            shed += queue.shed()
+    assert Counter(item[0] for item in shed) == {"flood": 13}
     assert [queue.pop()[0] for _ in range(6)] == ["flood", "quiet"] * 3
 
 
-@given(st.lists(st.tuples(st.sampled_from("abc"), st.integers(1, 100), st.booleans()), max_size=60))
+@given(st.lists(st.tuples(st.sampled_from("abc"), st.integers(1, 100), st.none() | st.integers(0, 5)), max_size=60))
 def test_the_queue_loses_nothing_keeps_its_bound_and_shares_work_evenly(pushes):
     queue, left, served = FairQueue(8), dict(enumerate(pushes)), Counter()
-    for number, (tenant, cost, counts) in enumerate(pushes):
-        queue.push(tenant, number, cost, counts=counts)
-        if (item := queue.shed()) is not None:
-            assert left.pop(item)[2]
-    assert sum(counts for _, _, counts in left.values()) <= 8
+    for number, (tenant, cost, request) in enumerate(pushes):
+        queue.push(tenant, number, cost, request)
+        for item in queue.shed():
+            assert left.pop(item)[2] is not None
+    assert len({(tenant, request) for tenant, _, request in left.values() if request is not None}) <= 8
     while (item := queue.pop()) is not None:
         tenant = left[item][0]
         assert item == min(number for number in left if left[number][0] == tenant)

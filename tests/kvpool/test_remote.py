@@ -21,6 +21,7 @@ KEYS = chain("a", 150)  # Two batches.
 @pytest.fixture
 def peers(monkeypatch):
     monkeypatch.setenv("UCX_TLS", "tcp")
+    monkeypatch.setenv("UCX_MODULES", "^ib")  # Where verbs drivers are installed, that module crashes Python's exit.
     monkeypatch.setenv("UCX_NET_DEVICES", "lo")
     peers = Peers()
     yield peers

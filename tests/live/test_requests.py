@@ -1,8 +1,10 @@
 """Who may ask what, and what a bad request is told."""
 
+import httpx
 import pytest
 from live_cluster import new_tokens
 from openai.types.chat.completion_create_params import CompletionCreateParamsBase
+from waiting import until
 
 CHAT = "/v1/chat/completions"
 BODY = {"model": "tiny", "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 4, "temperature": 0}
@@ -19,6 +21,7 @@ BODY = {"model": "tiny", "messages": [{"role": "user", "content": "Hello"}], "ma
         ("acme-app", CHAT, BODY, 200),
         ("acme-admin", CHAT, BODY | {"memplane": {"replica": "gone"}}, 404),
         ("acme-app", "/v1/completions", {"model": "tiny", "prompt": [1 << 40] * 70}, 400),
+        ("acme-app", CHAT, BODY | {"top_k": 1 << 70, "temperature": 1}, 400),
         ("acme-admin", "/invocations", BODY, 404),
         ("acme-admin", "/scale_elastic_ep", {}, 404),
         ("", "/healthz", None, 200),
@@ -102,16 +105,28 @@ def test_openapi_describes_every_route(cluster):
 
 
 def test_a_tenant_sees_where_its_own_requests_spent_their_time(cluster):
-    body = {"model": "small", "prompt": new_tokens(100), "max_tokens": 8, "ignore_eos": True}
+    body = {"model": "small", "prompt": new_tokens(100), "max_tokens": 30, "ignore_eos": True}
     replies = [cluster.http.post("/v1/completions", json=body | {"stream": stream}) for stream in (False, True)]
     ids = [reply.headers["x-request-id"] for reply in replies]
     record = cluster.http.get(f"/v1/requests/{ids[0]}").json()
     assert record | replies[0].json()["memplane"] == record
     assert (record["status"], record["attempts"], record["model"]) == ("succeeded", 1, "small")
-    assert record["ms"]["prefill"] > 0 and record["ms"]["decode"] > 0 and record["ms"]["load"] == 0
+    assert record["ms"]["decode"] > record["ms"]["prefill"] / 10 > 0 == record["ms"]["load"]
     assert sum(record["ms"].values()) <= 1000 * replies[0].elapsed.total_seconds() + 50
     first = cluster.http.get("/v1/requests?limit=1").json()
     assert ([each["id"] for each in first["data"]], first["has_more"]) == (ids[1:], True)
     assert first["data"][0]["status"] == "succeeded"
     assert cluster.http.get(f"/v1/requests?limit=1&after={ids[1]}").json()["data"] == [record]
     assert cluster.http.get(f"/v1/requests/{ids[0]}", headers={"x-api-key": "globex-admin"}).status_code == 404
+
+
+def test_a_request_that_is_abandoned_or_refused_is_recorded_so(cluster):
+    body = {"model": "small", "prompt": "Hi", "max_tokens": 2000, "ignore_eos": True}
+    for number in range(4):
+        with pytest.raises(httpx.ReadTimeout):
+            cluster.http.post("/v1/completions", json=body, headers={"x-request-id": f"left-{number}"}, timeout=0.5)
+    until(lambda: not any(replica["running"] for replica in cluster.replicas("small")), 30)
+    refused = cluster.http.post("/v1/completions", json=body | {"prompt": new_tokens(3000)})
+    records = cluster.http.get("/v1/requests?limit=5").json()["data"]
+    assert [(each["status"], each["http_status"]) for each in records] == [("failed", 400)] + [("cancelled", None)] * 4
+    assert records[0]["id"] == refused.headers["x-request-id"]
