@@ -28,7 +28,7 @@ def failure(*words, **environment):
         ("pool: {dramm: 1GiB}", "`pool.dramm` is not a known key. The nearest is `dram`."),
         ("models: [{name: nobody/nothing}]", "The model 'nobody/nothing' is not a folder"),
         ("models: [{name: ./absent}]", "absent holds no config.json"),
-        ("pool: {dram: 4000TiB}", "Lower pool.dram"),
+        ("pool: {dram: 200TiB}", "Lower pool.dram"),
         (f"pool: {{dram: 16MiB}}\nmodels: [{{name: {SMALL}, replicas: 4000}}]", "This cluster needs at least"),
         ("pool: {disks: [{path: /dev/null/kv, capacity: 1GiB}]}", "Give pool.disks a writable folder"),
         ("state_dir: /dev/null/state", "Set state_dir to a writable folder"),

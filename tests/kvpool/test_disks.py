@@ -307,7 +307,8 @@ def test_a_newer_format_is_refused_and_left_as_it_is(pool, tmp_path):
 
 def test_the_manifest_opens_with_arrow_alone(pool, tmp_path):
     table = pa.ipc.open_stream((tmp_path / "manifest.arrows").read_bytes()).read_all()
-    assert (table["key"].to_pylist(), table["parent"].to_pylist()[:2]) == (A + B, [None, A[0]])
+    parents = {row["key"]: row["parent"] for row in table.to_pylist()}
+    assert parents == dict(zip(A + B, [None, *A[:3], None, *B[:3]], strict=True))
 
 
 def test_a_folder_of_format_version_1_opens(tmp_path):
