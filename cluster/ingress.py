@@ -1,5 +1,6 @@
 """The Ray Serve deployment that answers HTTP."""
 
+import asyncio
 from collections.abc import Collection
 from typing import Any
 
@@ -22,6 +23,7 @@ from memplane.cluster.model_call import ReplyField
 from memplane.cluster.model_routes import model_routes
 from memplane.cluster.request_fields import Options
 from memplane.cluster.request_log import RequestLog, RequestRecord, request_routes
+from memplane.cluster.routing.fleet import TICK_S
 from memplane.cluster.routing.replica_set import ReplicaSet
 from memplane.cluster.routing.shard_watch import ShardWatch
 from memplane.cluster.status_routes import status_routes
@@ -60,6 +62,7 @@ class Ingress:
         ):
             app.include_router(routes)
         _document_model_routes(app, next(iter(apps.values())), REQUEST_TYPES)
+        await asyncio.sleep(4 * TICK_S)  # To hear from the replicas and shards before the first request is routed.
         return app
 
     async def chat(self, tenant: str, body: dict[str, Any]) -> dict[str, Any]:
