@@ -19,13 +19,14 @@ GEMMA = {"head_dim": 16, "query_pre_attn_scalar": 16, "sliding_window": 40, "att
 
 
 @pytest.mark.parametrize(
-    ("model_type", "settings"),
+    ("model_type", "settings", "engine_options"),
     [
-        pytest.param("gemma2", GEMMA, id="sliding window and soft cap"),
-        pytest.param("granitemoe", {"num_local_experts": 4, "num_experts_per_tok": 2}, id="mixture of experts"),
+        pytest.param("gemma2", GEMMA, {}, id="sliding window and soft cap"),
+        pytest.param("granitemoe", {"num_local_experts": 4, "num_experts_per_tok": 2}, {}, id="mixture of experts"),
+        pytest.param("qwen2", {}, {"tensor_parallel_size": 2}, id="two ranks"),
     ],
 )
-def test_logprobs_equal_those_of_transformers(model_type, settings, start_engine, tmp_path):
+def test_logprobs_equal_those_of_transformers(model_type, settings, engine_options, start_engine, tmp_path):
     from transformers import AutoConfig, AutoModelForCausalLM
     from vllm import SamplingParams
 
@@ -35,7 +36,9 @@ def test_logprobs_equal_those_of_transformers(model_type, settings, start_engine
     model.save_pretrained(tmp_path)
     prompt = torch.randint(256, (150,)).tolist()
 
-    with start_engine(tmp_path, skip_tokenizer_init=True, max_num_batched_tokens=56, max_num_seqs=4) as llm:
+    with start_engine(
+        tmp_path, skip_tokenizer_init=True, max_num_batched_tokens=56, max_num_seqs=4, **engine_options
+    ) as llm:
         greedy = SamplingParams(temperature=0, max_tokens=20, ignore_eos=True, logprobs=0)
         reply = llm.generate({"prompt_token_ids": prompt}, greedy, use_tqdm=False)[0].outputs[0]
 
