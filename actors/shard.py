@@ -112,6 +112,10 @@ class ShardActor:
         if self._opened:
             self._opened.note_tool_call(request)
 
+    def hold(self, name: str, keys: Sequence[Key], ttl_s: float) -> None:
+        if self._opened:
+            self._opened.hold(name, keys, ttl_s)
+
     def flush(self, name: str) -> int | None:
         return self._shard.flush(name)
 

@@ -1,15 +1,26 @@
 """The workflow worker: the actor through which the ingress reaches the workflow service."""
 
-from collections.abc import Awaitable, Callable, Collection
-from functools import cached_property, wraps
-from pathlib import Path
-from typing import Any
+from collections.abc import Awaitable, Callable
+from functools import wraps
+from typing import TYPE_CHECKING, Any
 
-from memplane.agents.config import WorkflowsConfig
-from memplane.agents.preflight import first_problem
-from memplane.agents.service import Chat, WorkflowService
-from memplane.agents.tokens import Owner
-from memplane.agents.workflow import Action, Call, EventPage, Refusal, Submission, Workflow, WorkflowPage
+from memplane.agents.audit import EntryPage
+from memplane.agents.workflow import (
+    Action,
+    Approval,
+    Call,
+    EventPage,
+    Owner,
+    Refusal,
+    Rejection,
+    Resolution,
+    Submission,
+    Workflow,
+    WorkflowPage,
+)
+
+if TYPE_CHECKING:
+    from memplane.agents.service import WorkflowService
 
 DRAIN_S = 20.0
 
@@ -18,59 +29,67 @@ def _returning_refusals(method: Callable[..., Awaitable[Any]]) -> Callable[..., 
     # Ray would treat a raised Refusal as a crash, and wrap it in a traceback.
     @wraps(method)
     async def wrapper(*args: Any, **kwargs: Any) -> Any:
+        from memplane.memory.database import OUTAGES
+
         try:
             return await method(*args, **kwargs)
         except Refusal as refusal:
             return refusal
+        except (*OUTAGES, ConnectionError):
+            return Refusal(503, "The database or the issuer does not answer. Try again, with the same Idempotency-Key.")
 
     return wrapper
 
 
 class WorkflowWorker:
-    def __init__(self, config: WorkflowsConfig, state_dir: Path, default_model: str, chat: Chat) -> None:
-        self._config, self._state_dir, self._default_model, self._chat = config, state_dir, default_model, chat
-
-    @cached_property
-    def _service(self) -> WorkflowService:
-        # On first use, since after a restart Ray runs only the constructor.
-        return WorkflowService(self._config, self._state_dir, self._default_model, self._chat)
-
-    async def start(self, tenants: Collection[str] = ()) -> str | None:
-        """Open the state, start the tool servers and check the templates. Returns the problem, if there is one."""
-        try:
-            return await first_problem(self._config, self._service.toolbox, tenants)
-        except Refusal as refusal:
-            return refusal.message
+    def __init__(self, service: "WorkflowService") -> None:
+        self._service = service
 
     async def close(self, grace_s: float = DRAIN_S) -> None:
-        """Give running workflows this long to end, fail the rest, and stop the tool servers."""
-        if "_service" in vars(self):
-            await self._service.close(grace_s)
+        await self._service.close(grace_s)
 
     @_returning_refusals
     async def submit(self, tenant: str, key_name: str | None, submission: Submission, key: str | None) -> Workflow:
-        return self._service.submit(tenant, key_name, submission, key)
+        return await self._service.submit(tenant, key_name, submission, key)
 
     @_returning_refusals
-    async def get(self, tenant: str, workflow_id: str) -> Workflow:
-        return self._service.ledger.workflow(Owner(tenant, workflow_id))
+    async def get(self, owner: Owner) -> Workflow:
+        return self._service.reader.workflow(owner)
 
     @_returning_refusals
-    async def page(self, tenant: str, limit: int, after: str | None) -> WorkflowPage:
-        return self._service.ledger.page(tenant, limit, after)
+    async def page(self, tenant: str, limit: int, after: str | None, status: str | None) -> WorkflowPage:
+        return self._service.reader.page(tenant, limit, after, status)
 
     @_returning_refusals
-    async def events(self, tenant: str, workflow_id: str, after: int, wait_s: float) -> EventPage:
-        return await self._service.events(Owner(tenant, workflow_id), after, wait_s)
+    async def events(self, owner: Owner, after: int, wait_s: float) -> EventPage:
+        return await self._service.events(owner, after, wait_s)
 
     @_returning_refusals
-    async def add_action(self, tenant: str, workflow_id: str, call: Call, key: str | None) -> Action:
-        return await self._service.add_action(Owner(tenant, workflow_id), call, key)
+    async def add_action(self, owner: Owner, key_name: str | None, call: Call, key: str | None) -> Action:
+        return await self._service.add_action(owner, key_name, call, key)
 
     @_returning_refusals
-    async def close_workflow(self, tenant: str, workflow_id: str) -> Workflow:
-        return self._service.close_workflow(Owner(tenant, workflow_id))
+    async def decide(
+        self, owner: Owner, action_id: str, key_name: str | None, decision: Approval | Rejection | Resolution
+    ) -> Action:
+        return self._service.decide(owner, action_id, key_name, decision)
 
     @_returning_refusals
-    async def cancel(self, tenant: str, workflow_id: str) -> Workflow:
-        return self._service.cancel(Owner(tenant, workflow_id))
+    async def close_workflow(self, owner: Owner) -> Workflow:
+        return self._service.close_workflow(owner)
+
+    @_returning_refusals
+    async def cancel(self, owner: Owner) -> Workflow:
+        return self._service.cancel(owner)
+
+    @_returning_refusals
+    async def audit(self, tenant: str, limit: int, after: int) -> EntryPage:
+        return self._service.reader.audit(tenant, limit, after)
+
+    @_returning_refusals
+    async def rotate_key(self, revoke: bool) -> None:
+        await self._service.rotate_key(revoke)
+
+    @_returning_refusals
+    async def workers(self) -> list[dict[str, Any]]:
+        return self._service.roster.living()

@@ -1,14 +1,22 @@
-"""The `tools`, `policy` and `templates` keys of the configuration."""
+"""The keys of the configuration that workflows use."""
 
 import sys
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Any, Self
+from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BaseModel, Field, PrivateAttr, ValidationInfo, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    Field,
+    JsonValue,
+    PrivateAttr,
+    SecretStr,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
-from memplane.agents.schemas import Schema, check_schema, violation
-
-ToolName = Annotated[str, Field(description="SERVER.TOOL")]
+from memplane.agents.template import TemplateConfig
 
 
 def _folder(context: dict[str, Any] | None) -> Path:
@@ -16,16 +24,15 @@ def _folder(context: dict[str, Any] | None) -> Path:
 
 
 class ToolServerConfig(BaseModel, extra="forbid", frozen=True):
-    command: list[str] | None = Field(None, min_length=1)
-    url: str | None = Field(None, pattern="^https?://")
+    command: list[str] | None = Field(default=None, min_length=1)
     env: dict[str, str] = Field({}, repr=False)
+    url: str | None = Field(default=None, pattern="^https?://")
+    headers: dict[str, str] = Field({}, repr=False)
     read_only: list[str] = []
     """Every other tool has side effects, whatever the server says of it."""
-    timeout_s: float = Field(60, gt=0, allow_inf_nan=False)
-    _folder: Path = PrivateAttr()
-
-    def model_post_init(self, context: Any) -> None:
-        self._folder = _folder(context)  # type: ignore[misc]  # Private attributes are not frozen.
+    idempotency_keys: dict[str, str] = {}
+    """By tool: the argument in which it takes one."""
+    timeout_s: float = Field(default=60, gt=0, allow_inf_nan=False)
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -33,12 +40,12 @@ class ToolServerConfig(BaseModel, extra="forbid", frozen=True):
             raise ValueError("A tool server is either started or reached. Give it `command` or `url`, and not both.")
         if self.url and self.env:
             raise ValueError("`env` reaches only a server that is started by `command`. Remove it.")
+        if self.command and self.headers:
+            raise ValueError("`headers` reach only a server at a `url`. Remove them.")
+        for name, value in self.headers.items():
+            if not (name + value).isascii() or not (name + value).isprintable() or value != value.strip():
+                raise ValueError(f"The header {name!r} holds a line break, an outer space or more than ASCII. Mend it.")
         return self
-
-    @property
-    def folder(self) -> Path:
-        """The server's working directory: the configuration file's folder."""
-        return self._folder
 
     @property
     def argv(self) -> list[str]:
@@ -46,99 +53,57 @@ class ToolServerConfig(BaseModel, extra="forbid", frozen=True):
         return [sys.executable, *self.command[1:]] if self.command[0] == "python" else self.command
 
 
-class Source(BaseModel, extra="forbid", frozen=True):
-    """Where in another tool's result an argument's permitted values are."""
+class EndpointConfig(BaseModel, extra="forbid", frozen=True):
+    """A model outside the cluster, behind OpenAI's chat completions."""
 
-    tool: ToolName
-    path: str
+    url: str = Field(pattern="^https?://")
+    model: str
+    api_key: SecretStr | None = None
+    options: dict[str, JsonValue] = {}
+    """Added to each request. A null removes that field."""
 
-    @field_validator("path")
+    @field_validator("api_key", mode="before")
     @classmethod
-    def _check_path(cls, path: str) -> str:
-        root, *steps = path.replace("[*]", ".*").split(".")
-        if root != "$" or not all(step == "*" or step.replace("-", "_").isidentifier() for step in steps):
-            raise ValueError(f"The path '{path}' is not supported. Use only .name and [*], as in $.orders[*].id.")
-        return path
-
-
-def _check_argument(form: Schema) -> Schema:
-    if "parameter" not in form and "from" not in form:
-        return check_schema(form)
-    if len(form) > 1:
-        raise ValueError(f"{sorted(map(str, form))} cannot be combined. Give `parameter`, `from` or a JSON Schema.")
-    if "parameter" in form and not isinstance(form["parameter"], str):
-        raise ValueError("`parameter` takes the name of one of the template's parameters.")
-    if "from" in form:
-        if not isinstance(form["from"], dict) or set(form["from"]) != {"tool", "path"}:
-            raise ValueError("`from` takes a tool and a path. Write {from: {tool: SERVER.TOOL, path: $.name}}.")
-        Source.model_validate(form["from"])
-    return form
-
-
-def _refuse_unsupported(given: Any, *keys: str) -> Any:
-    for key in keys:
-        if isinstance(given, dict) and key in given:
-            raise ValueError(f"`{key}` is not supported in this version, and so would not be enforced. Remove it.")
-    return given
-
-
-class RuleConfig(BaseModel, extra="forbid", frozen=True):
-    tool: ToolName
-    arguments: dict[str, Annotated[Schema, AfterValidator(_check_argument)]] = {}
-    """Each is a JSON Schema, `{parameter: NAME}` or `{from: {tool, path}}`. A call gives these and no others."""
-    max_calls: int | None = Field(None, ge=1, strict=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _check(cls, given: Any) -> Any:
-        return _refuse_unsupported(given, "totals", "approval")
-
-
-class TemplateConfig(BaseModel, extra="forbid", frozen=True):
-    model: str | None = None
-    parameters: dict[str, Annotated[Schema, AfterValidator(check_schema)]] = {}
-    allow: list[RuleConfig] = []
-
-    @model_validator(mode="before")
-    @classmethod
-    def _check_keys(cls, given: Any) -> Any:
-        return _refuse_unsupported(given, "capsules")
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        for name, schema in self.parameters.items():
-            if "default" in schema and (problem := violation(schema, schema["default"])):
-                raise ValueError(f"The default of '{name}' breaks its own schema: {problem}. Correct one of them.")
-        tools = [rule.tool for rule in self.allow]
-        for rule in self.allow:
-            if tools.count(rule.tool) > 1:
-                raise ValueError(f"{rule.tool} has more than one rule. Merge them.")
-            for name, form in rule.arguments.items():
-                if "parameter" in form and form["parameter"] not in self.parameters:
-                    raise ValueError(
-                        f"The argument '{name}' of {rule.tool} names the unknown parameter '{form['parameter']}'. "
-                        f"Add it under `parameters`, which has {list(self.parameters)}."
-                    )
-                if "from" in form and form["from"]["tool"] not in tools:
-                    raise ValueError(
-                        f"The argument '{name}' of {rule.tool} comes from {form['from']['tool']}, "
-                        "which this template does not allow. Add a rule for it."
-                    )
-        return self
+    def _check_key(cls, key: Any) -> Any:
+        if isinstance(key, str) and not ((key := key.strip()).isascii() and key.isprintable()):
+            raise ValueError("It holds a line break or more than ASCII. Set it again.")
+        return key
 
 
 class WorkflowsConfig(BaseModel, extra="forbid", frozen=True):
     """Validate with `context={"folder": ...}`, from which relative paths start."""
 
+    state_dir: Path = Field(default=Path("state"), validate_default=True)
+    database: SecretStr | None = None
+    workers: int = Field(default=1, ge=1, le=64)
     tools: dict[str, ToolServerConfig] = {}
+    endpoints: dict[str, EndpointConfig] = {}
     policy: Path | None = None
     templates: dict[str, TemplateConfig] = {}
+    _folder: Path = PrivateAttr()
     _policy_text: str | None = PrivateAttr(None)
 
-    @field_validator("policy")
+    def model_post_init(self, context: Any) -> None:
+        self._folder = _folder(context)  # type: ignore[misc]  # Private attributes are not frozen.
+
+    @field_validator("state_dir", "policy")
     @classmethod
-    def _resolve(cls, policy: Path | None, info: ValidationInfo) -> Path | None:
-        return policy and _folder(info.context) / policy.expanduser()
+    def _from_config_folder(cls, path: Path | None, info: ValidationInfo) -> Path | None:
+        return path and _folder(info.context) / path.expanduser()
+
+    @field_validator("database")
+    @classmethod
+    def _check_database(cls, url: SecretStr | None) -> SecretStr | None:
+        if url is not None:
+            from sqlalchemy import exc, make_url
+
+            try:
+                if urlsplit(url.get_secret_value()).scheme not in ("postgresql", "postgres", "postgresql+psycopg"):
+                    raise ValueError
+                make_url(url.get_secret_value())
+            except (ValueError, exc.ArgumentError):
+                raise ValueError("Write postgresql://USER:PASSWORD@HOST/NAME, or leave it out for SQLite") from None
+        return url
 
     @model_validator(mode="after")
     def _check_workflows(self) -> Self:
@@ -153,18 +118,33 @@ class WorkflowsConfig(BaseModel, extra="forbid", frozen=True):
                         f"The template '{name}' allows '{rule.tool}', which is on no known server. "
                         f"Write SERVER.TOOL, with a server listed under `tools`, which has {list(self.tools)}."
                     )
+                if (key := self.idempotency_argument(rule.tool)) in rule.arguments:
+                    raise ValueError(f"memplane fills '{key}' of {rule.tool} itself. Remove it from '{name}'.")
         if self.policy and self._policy_text is None:
             self._policy_text = _read_policy(self.policy)  # type: ignore[misc]
         return self
 
     @property
+    def folder(self) -> Path:
+        """The configuration file's, and the working directory of the tool servers."""
+        return self._folder
+
+    @property
+    def database_target(self) -> Path | str:
+        return self.database.get_secret_value() if self.database else self.state_dir / "memplane.db"
+
+    @property
     def policy_text(self) -> str:
-        """The policy as it was when checked, so that a restarted worker enforces the same one."""
+        """The policy as it was when checked, so that a restarted oracle enforces the same one."""
         return self._policy_text or ""
 
-    def is_read_only(self, tool: ToolName) -> bool:
+    def is_read_only(self, tool: str) -> bool:
         server, _, name = tool.partition(".")
         return server in self.tools and name in self.tools[server].read_only
+
+    def idempotency_argument(self, tool: str) -> str | None:
+        server, _, name = tool.partition(".")
+        return self.tools[server].idempotency_keys.get(name) if server in self.tools else None
 
 
 def _read_policy(path: Path) -> str:

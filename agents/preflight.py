@@ -1,30 +1,73 @@
-"""Checks the configuration against the tools that the servers really offer."""
+"""Checks the templates and the policy against the tools that the servers really offer."""
 
 import asyncio
 import difflib
-import itertools
-import json
 from collections.abc import Collection, Iterator, Mapping
+from typing import Literal, NamedTuple
 
-import cedarpy
-
+from memplane.agents import policy_check
+from memplane.agents.authority.forms import mentions
 from memplane.agents.config import WorkflowsConfig
-from memplane.agents.tools import Tool, Toolbox, ToolUnavailable
+from memplane.agents.schemas import Schema, violation
+from memplane.agents.template import RuleConfig, TemplateConfig
+from memplane.agents.tools.pins import Pins, Tool
+from memplane.agents.tools.server import ToolUnavailable
+from memplane.agents.tools.toolbox import ACCEPT_IT, Toolbox
+from memplane.memory.database import DatabaseError, open_database
+
+_NARROWING = ("parameter", "from", "const", "enum", "pattern", "format", "decimal", "under", "hosts", "links", "origin")
 
 
-async def first_problem(config: WorkflowsConfig, toolbox: Toolbox, tenants: Collection[str]) -> str | None:
+class Finding(NamedTuple):
+    level: Literal["error", "problem", "note"]
+    """An error stops the cluster from starting. A problem gets calls denied. A note may be as intended."""
+    message: str
+
+
+async def examine(config: WorkflowsConfig, tenants: Collection[str], *, repin: bool = False) -> list[Finding]:
+    """Starts each tool server, and pins the tools that the templates use and that have no pin yet."""
+    try:
+        engine = open_database(config.database_target)
+    except DatabaseError as error:
+        return [Finding("error", str(error))]
+    pins = Pins(engine)
+    toolbox = Toolbox(config, pins)
+    try:
+        tools, errors = await _list_tools(toolbox)
+        if errors:
+            return [Finding("error", error) for error in errors]
+        errors = [*_mismatches(config, tools), *policy_check.misspellings(config, tools, tenants)]
+        return [
+            *(Finding("error", error) for error in errors),
+            *_check_pins(config, tools, pins, repin),
+            *(Finding("problem", doubt) for doubt in policy_check.doubts(config, tools)),
+            *_doubts_of_rules(config, tools),
+        ]
+    finally:
+        await toolbox.close()
+        engine.dispose()
+
+
+async def _list_tools(toolbox: Toolbox) -> tuple[dict[str, Tool], list[str]]:
     listings = await asyncio.gather(*(server.tools() for server in toolbox.servers.values()), return_exceptions=True)
-    tools: dict[str, Tool] = {}
+    tools, errors = {}, []
     for server, listing in zip(toolbox.servers, listings, strict=True):
         if isinstance(listing, ToolUnavailable):
-            return f"{listing} {listing.detail}"
-        if isinstance(listing, BaseException):
+            errors.append(f"{listing} {listing.detail}")
+        elif isinstance(listing, BaseException):
             raise listing
-        tools |= {f"{server}.{name}": tool for name, tool in listing.items()}
-    return next(itertools.chain(_problems(config, tools), _misspellings(config, tools, tenants)), None)
+        else:
+            tools.update({f"{server}.{name}": tool for name, tool in listing.items()})
+    return tools, errors
 
 
-def _problems(config: WorkflowsConfig, tools: Mapping[str, Tool]) -> Iterator[str]:
+def _rules(config: WorkflowsConfig) -> Iterator[tuple[str, TemplateConfig, RuleConfig]]:
+    for name, template in config.templates.items():
+        for rule in template.allow:
+            yield f"The template '{name}', in its rule for {rule.tool},", template, rule
+
+
+def _mismatches(config: WorkflowsConfig, tools: Mapping[str, Tool]) -> Iterator[str]:
     def unknown(where: str, tool: str) -> str:
         near = difflib.get_close_matches(tool, tools, n=1, cutoff=0)
         return f"{where} names {tool}, which no server offers. " + (
@@ -32,32 +75,61 @@ def _problems(config: WorkflowsConfig, tools: Mapping[str, Tool]) -> Iterator[st
         )
 
     for server, settings in config.tools.items():
-        for name in settings.read_only:
-            if f"{server}.{name}" not in tools:
-                yield unknown(f"tools.{server}.read_only", f"{server}.{name}")
-    for name, template in config.templates.items():
-        for rule in template.allow:
-            if rule.tool not in tools:
-                yield unknown(f"The template '{name}'", rule.tool)
-                continue
-            schema, where = tools[rule.tool].schema, f"The template '{name}', in its rule for {rule.tool},"
-            known = schema.get("properties", {})
-            for argument in rule.arguments:
-                if argument not in known and not schema.get("additionalProperties"):
-                    yield f"{where} lists '{argument}', which the tool does not take. It takes {list(known)}."
-            for argument in schema.get("required", []):
-                if argument not in rule.arguments:
-                    yield f"{where} leaves out '{argument}', which the tool requires. Add it under `arguments`."
+        for key, names in (("read_only", settings.read_only), ("idempotency_keys", settings.idempotency_keys)):
+            for tool in (f"{server}.{name}" for name in names):
+                if tool not in tools:
+                    yield unknown(f"tools.{server}.{key}", tool)
+        for name, argument in settings.idempotency_keys.items():
+            if (found := tools.get(f"{server}.{name}")) and argument not in found.schema.get("properties", {}):
+                yield f"tools.{server}.idempotency_keys names '{argument}', which {name} does not take. Correct it."
+    for where, _, rule in _rules(config):
+        if rule.tool not in tools:
+            yield unknown(where.partition(",")[0], rule.tool)
+            continue
+        schema = tools[rule.tool].schema
+        known = schema.get("properties", {})
+        for argument in rule.arguments:
+            if argument not in known and not schema.get("additionalProperties"):
+                yield f"{where} lists '{argument}', which the tool does not take. It takes {list(known)}."
+        for argument in schema.get("required", []):
+            if argument not in rule.arguments and argument != config.idempotency_argument(rule.tool):
+                yield f"{where} leaves out '{argument}', which the tool requires. Add it under `arguments`."
 
 
-def _misspellings(config: WorkflowsConfig, tools: Collection[str], tenants: Collection[str]) -> Iterator[str]:
-    """A `forbid` of a misspelt name forbids nothing. A name like no other may be meant for another cluster."""
-    known = {"Action": tools, "Template": config.templates, "Tenant": tenants}
-    objects: list[dict[str, str]] = []
-    json.loads(cedarpy.policies_to_json_str(config.policy_text), object_hook=objects.append)
-    for kind, name in ((found.get("type"), found["id"]) for found in objects if isinstance(found.get("id"), str)):
-        if kind in known and name not in known[kind]:
-            on_known_server = kind == "Action" and name.partition(".")[0] in config.tools
-            near = [each for each in known[kind] if name.lower() in (each.lower(), each.partition(".")[2])]
-            if near := near or difflib.get_close_matches(name, known[kind], 1, 0 if on_known_server else 0.8):
-                yield f'The policy names {kind}::"{name}", which does not exist. Did you mean {near[0]}?'
+def _check_pins(config: WorkflowsConfig, tools: Mapping[str, Tool], pins: Pins, repin: bool) -> Iterator[Finding]:
+    for name in sorted({rule.tool for _, _, rule in _rules(config)} & tools.keys()):
+        if (pinned := pins.pin(name, tools[name])) == tools[name]:
+            continue
+        if repin:
+            pins.pin(name, tools[name], replace=True)
+            yield Finding("note", f"{name} had changed, and is pinned anew.")
+        elif pinned.schema != tools[name].schema:
+            yield Finding("error", f"The schema of {name} is not the one that was pinned. {ACCEPT_IT}")
+        else:
+            yield Finding("note", f"The description of {name} has changed, and agents see the pinned one. {ACCEPT_IT}")
+
+
+def _doubts_of_rules(config: WorkflowsConfig, tools: Mapping[str, Tool]) -> Iterator[Finding]:
+    for where, template, rule in (each for each in _rules(config) if each[2].tool in tools):
+        schema = tools[rule.tool].schema
+        for name, form in rule.arguments.items():
+            declared = schema.get("properties", {}).get(name, {})
+            given = template.parameters[form["parameter"]] | form if "parameter" in form else form
+            if misfit := _misfit(given, declared, schema):
+                yield Finding("problem", f"{where} gives '{name}' {misfit}. Correct its form.")
+            for root in (root for root in mentions(form, "under") if not (config.folder / root).exists()):
+                yield Finding("note", f"{where} keeps '{name}' under {root}, which does not exist here.")
+            is_text = (declared | form).get("type") == "string"
+            if is_text and not rule.approval and not any(True for key in _NARROWING for _ in mentions(form, key)):
+                advice = "A fooled model can send anything in it. Consider `links`, `origin` or `approval`."
+                yield Finding("note", f"{where} leaves '{name}' as free text. {advice}")
+
+
+def _misfit(form: Schema, declared: Schema, tool_schema: Schema) -> str | None:
+    for value in [form["const"]] if "const" in form else form.get("enum", ()):
+        if problem := violation({"$defs": tool_schema.get("$defs", {})} | declared, value):
+            return f"a value that the tool refuses: {problem}"
+    ours, theirs = ("number" if each.get("type") == "integer" else each.get("type") for each in (form, declared))
+    if isinstance(ours, str) and isinstance(theirs, str) and ours != theirs:
+        return f"the type {form['type']}, where the tool takes {declared['type']}"
+    return None

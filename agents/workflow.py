@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import secrets
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, Field, model_validator
@@ -12,7 +14,7 @@ MAX_DEPTH = 32
 
 Status = Literal["queued", "running", "waiting", "succeeded", "failed", "cancelled"]
 ActionStatus = Literal["pending", "awaiting_approval", "executed", "denied", "failed", "in_doubt"]
-Role = Literal["supervisor", "researcher", "validator", "executor"]
+Role = Literal["supervisor", "researcher", "observer", "validator", "executor"]
 ENDED = ("succeeded", "failed", "cancelled")
 
 
@@ -24,6 +26,25 @@ class Refusal(Exception):
         self.status, self.message = status, message
 
 
+@dataclass(frozen=True)
+class Owner:
+    """Whose authority an action runs under."""
+
+    tenant: str
+    workflow_id: str
+
+
+@dataclass(frozen=True)
+class Outcome:
+    status: ActionStatus
+    reason: str | None = None
+    result: Any = None
+
+
+def new_id(kind: str) -> str:
+    return f"{kind}_{secrets.token_hex(12)}"
+
+
 def canonical(value: Any) -> bytes:
     return json.dumps(value, sort_keys=True, separators=(",", ":"), ensure_ascii=False, allow_nan=False).encode()
 
@@ -32,7 +53,17 @@ def digest_of(value: Any) -> str:
     return hashlib.sha256(canonical(value)).hexdigest()
 
 
-def _check_values(values: dict[str, Any]) -> dict[str, Any]:
+def without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """An `object_pairs_hook`. Two readers might each believe another of the copies."""
+    value: dict[str, Any] = {}
+    for key, item in pairs:
+        if key in value:
+            raise ValueError(f"the key {key[:80]!r} is given twice")
+        value[key] = item
+    return value
+
+
+def check_values(values: dict[str, Any]) -> dict[str, Any]:
     level: list[Any] = [values]
     for _ in range(MAX_DEPTH):
         nested = (part.values() if isinstance(part, dict) else part for part in level)
@@ -48,7 +79,7 @@ def _check_values(values: dict[str, Any]) -> dict[str, Any]:
     return values
 
 
-Values = Annotated[dict[str, Any], AfterValidator(_check_values)]
+Values = Annotated[dict[str, Any], AfterValidator(check_values)]
 Name = Annotated[str, Field(min_length=1, max_length=256)]
 
 
@@ -63,13 +94,13 @@ class Call(BaseModel, extra="forbid", frozen=True):
 
 class Submission(BaseModel, extra="forbid", frozen=True):
     template: Name
-    task: str = Field("", max_length=100_000)
+    task: str = Field(default="", max_length=100_000)
     parameters: Values = {}
-    subject: Name | None = Field(None, description="The end user whom the workflow concerns.")
+    subject: Name | None = Field(default=None, description="The end user whom the workflow concerns.")
     actions: list[Call] | None = Field(
-        None, max_length=MAX_ACTIONS, description="Calls to make in place of the agents."
+        default=None, max_length=MAX_ACTIONS, description="Calls to make in place of the agents."
     )
-    open: bool = Field(False, strict=True, description="Wait for more actions until closed.")
+    open: bool = Field(default=False, strict=True, description="Wait for more actions until closed.")
 
     @property
     def uses_agents(self) -> bool:
@@ -91,6 +122,9 @@ class Action(BaseModel):
     reason: str | None
     result: Any
     decided_by: str | None
+    approved_by: str | None
+    untrusted: bool = Field(description="Whoever wrote it may have read untrusted text.")
+    expires_at: int | None = Field(description="While it awaits approval: when it will be denied.")
 
     @property
     def call(self) -> Call:
@@ -101,6 +135,7 @@ class Usage(BaseModel):
     prompt_tokens: int
     completion_tokens: int
     cached_tokens: int
+    reused: dict[str, int] = Field({}, description="The cached tokens, by where the cluster found them.")
 
 
 class Step(Usage):
@@ -109,6 +144,20 @@ class Step(Usage):
     role: Role
     replica: str | None
     output: str
+    flag: str | None = Field(default=None, description="A claim of approval that the ledger does not bear out.")
+    problem: str | None = Field(default=None, description="Why the output could not be used.")
+
+
+class Approval(BaseModel, extra="forbid", frozen=True):
+    digest: str = Field(max_length=256, description="The action's `digest`, as it was shown to the approver.")
+
+
+class Rejection(BaseModel, extra="forbid", frozen=True):
+    reason: str = Field(default="", max_length=2000, description="The agents are told it.")
+
+
+class Resolution(BaseModel, extra="forbid", frozen=True):
+    outcome: Literal["executed", "failed"] = Field(description="What the tool's own records show.")
 
 
 class Workflow(BaseModel):
@@ -118,6 +167,7 @@ class Workflow(BaseModel):
     parameters: dict[str, Any]
     subject: str | None
     created_at: int
+    submitted_by: str | None
     status: Status
     result: str | None
     error: str | None

@@ -1,4 +1,4 @@
-"""`memplane bench`."""
+"""`memplane bench`, for the pool and the router."""
 
 import os
 import signal
@@ -9,10 +9,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from memplane.benchmarks import namespaces
-from memplane.benchmarks.data import BenchmarkError
-from memplane.benchmarks.result import Result
-from memplane.cli.output import CommandError, print_table, progress
-from memplane.cli.up import cluster, explaining_errors
+from memplane.cli.bench_report import benchmarking, report
+from memplane.cli.output import CommandError, progress
+from memplane.cli.up import cluster
 from memplane.cluster.preflight import SPARE_STORE_BYTES
 from memplane.cluster.ray_environment import prepare_process
 from memplane.engine.download import model_folder
@@ -23,28 +22,28 @@ def bench_reuse(
 ) -> None:
     from memplane.benchmarks import reuse
 
-    with _benchmarking(json_file), tempfile.TemporaryDirectory(prefix="memplane-bench-") as state_dir:
+    with benchmarking(json_file), tempfile.TemporaryDirectory(prefix="memplane-bench-") as state_dir:
         config = reuse.cluster_config(model, Path(state_dir))
         prompts = reuse.cut_prompts(config, prompts_file, rounds)
         with _nodes(address, config.pool.dram) as address, cluster(config, address):
-            _report(reuse.measure(config, prompts, progress, is_local=address is None), json_file)
+            report(reuse.measure(config, prompts, progress, is_local=address is None), json_file)
 
 
 def bench_transfer(json_file: Path | None, rounds: int, address: str | None) -> None:
-    with _benchmarking(json_file):
+    with benchmarking(json_file):
         _need_nodes(address)
         prepare_process(own_cluster=False)
         from memplane.benchmarks import transfer
         from memplane.cluster.launcher import joined_ray
 
         with _nodes(address, transfer.STORE_BYTES) as address, joined_ray(str(address)):
-            _report(transfer.measure(rounds, progress), json_file)
+            report(transfer.measure(rounds, progress), json_file)
 
 
 def bench_routing(json_file: Path | None, trace: Path | None, model: str | None, address: str | None) -> None:
     from memplane.benchmarks import live_routing, reuse, routing, traces
 
-    with _benchmarking(json_file):
+    with benchmarking(json_file):
         paths = {"trace": trace} if trace else traces.published_traces()
         requests = live_routing.excerpt(traces.read_trace(next(iter(paths.values()))))
         model_folder(model := model or reuse.CPU_MODEL)
@@ -54,14 +53,14 @@ def bench_routing(json_file: Path | None, trace: Path | None, model: str | None,
             config.models[0].engine_args.update(live_routing.ENGINE_ARGS)
             with _nodes(address, config.pool.dram) as address, cluster(config, address):
                 rates, live = routing.check_live(config.http.url, requests, progress)
-        _report(routing.measure(paths, rates, live, progress), json_file)
+        report(routing.measure(paths, rates, live, progress), json_file)
 
 
 def bench_policy(json_file: Path | None, trace: Path | None, capacity: int | None, dram_blocks: int | None) -> None:
     from memplane.benchmarks import policy
 
-    with _benchmarking(json_file):
-        _report(policy.measure(trace, capacity, dram_blocks, progress), json_file)
+    with benchmarking(json_file):
+        report(policy.measure(trace, capacity, dram_blocks, progress), json_file)
 
 
 def bench_tiers(json_file: Path | None, folder: Path, model: str | None, prompts: Path | None, rounds: int) -> None:
@@ -69,15 +68,15 @@ def bench_tiers(json_file: Path | None, folder: Path, model: str | None, prompts
 
     if not folder.is_dir() or not os.access(folder, os.W_OK):
         raise CommandError(f"{folder} is not a writable folder. Give --folder one on the disk to be measured.")
-    with _benchmarking(json_file), tempfile.TemporaryDirectory(prefix="memplane-bench-", dir=folder) as scratch:
-        _report(tiers.measure(Path(scratch).absolute(), model, prompts, rounds, cluster, progress), json_file)
+    with benchmarking(json_file), tempfile.TemporaryDirectory(prefix="memplane-bench-", dir=folder) as scratch:
+        report(tiers.measure(Path(scratch).absolute(), model, prompts, rounds, cluster, progress), json_file)
 
 
 def bench_codec(json_file: Path | None, model: str | None, prompts: Path | None, rounds: int) -> None:
     from memplane.benchmarks import codec
 
-    with _benchmarking(json_file):
-        _report(codec.measure(model, prompts, rounds, progress), json_file)
+    with benchmarking(json_file):
+        report(codec.measure(model, prompts, rounds, progress), json_file)
 
 
 def _need_nodes(address: str | None) -> None:
@@ -96,34 +95,3 @@ def _nodes(address: str | None, pool_bytes: int) -> Iterator[str | None]:
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         with namespaces.NamespaceCluster(2, pool_bytes + SPARE_STORE_BYTES) as nodes:
             yield nodes.address
-
-
-@contextmanager
-def _benchmarking(json_file: Path | None) -> Iterator[None]:
-    _check_writable(json_file)
-    try:
-        with explaining_errors():
-            yield
-    except BenchmarkError as error:
-        raise CommandError(str(error)) from None
-
-
-def _check_writable(json_file: Path | None) -> None:
-    folder = json_file.parent if json_file else Path.cwd()
-    if not os.access(folder, os.W_OK) or (json_file and (json_file.is_dir() or json_file.suffix == ".png")):
-        raise CommandError(
-            f"The results cannot be written to {json_file or folder}. Give --json a .json file in a writable folder."
-        )
-
-
-def _report(result: Result, json_file: Path | None) -> None:
-    print_table(
-        ("Figure", "Value"),
-        [(name, value if isinstance(value, int) else f"{value:.4g}") for name, value in result.figures.items()],
-    )
-    print(f"\nHardware: {result.hardware}\nMethod: {result.method}")
-    if json_file:
-        json_file.write_text(result.to_json())
-    plot_file = json_file.with_name(f"{json_file.stem}.png") if json_file else Path(f"bench-{result.name}.png")
-    result.plot(plot_file)
-    print(f"Plot: {plot_file}", flush=True)

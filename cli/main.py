@@ -11,6 +11,9 @@ from memplane.cli.output import CommandError
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 bench = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Measure this machine.")
 app.add_typer(bench, name="bench")
+audit = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="The log of proposals, verdicts and effects.")
+app.add_typer(audit, name="audit")
+ConfigArgument = Annotated[Path | None, typer.Argument(help="A YAML file. Without one, every key has its default.")]
 ModelOption = Annotated[str | None, typer.Option(help="A hub name or a folder, in place of the default model.")]
 JsonOption = Annotated[Path | None, typer.Option("--json", help="Also write the figures to this file.")]
 PromptsOption = Annotated[Path | None, typer.Option(help="Cut the prompts from this text or JSON Lines file.")]
@@ -34,7 +37,7 @@ def demo(model: ModelOption = None) -> None:
 
 @app.command()
 def up(
-    config: Annotated[Path | None, typer.Argument(help="A YAML file. Without one, every key has its default.")] = None,
+    config: ConfigArgument = None,
     address: Annotated[str | None, typer.Option(help="Use this running Ray cluster, and start none.")] = None,
 ) -> None:
     """Serve until Ctrl-C or SIGTERM, then drain."""
@@ -66,6 +69,36 @@ def status() -> None:
     from memplane.cli.status import show_status
 
     show_status()
+
+
+@app.command()
+def doctor(
+    config: ConfigArgument = None,
+    repin: Annotated[bool, typer.Option("--repin", help="Accept the tools as their servers offer them now.")] = False,
+) -> None:
+    """Check the database, and the templates and policy against the tools' schemas."""
+    from memplane.cli.doctor import check_configuration
+
+    check_configuration(config, repin)
+
+
+@audit.command()
+def verify(
+    file: Annotated[Path | None, typer.Argument(help="An export. Without one, the log at MEMPLANE_URL.")] = None,
+    head: Annotated[str | None, typer.Option(help="A head that an earlier run printed. It must be in the log.")] = None,
+) -> None:
+    """Check that no entry was changed, removed or moved."""
+    from memplane.cli.audit import verify_log
+
+    verify_log(file, head)
+
+
+@audit.command()
+def export() -> None:
+    """Print the tenant's log at MEMPLANE_URL, as JSON Lines."""
+    from memplane.cli.audit import export_log
+
+    export_log()
 
 
 @bench.command()
@@ -139,6 +172,34 @@ def codec(
     from memplane.cli.bench import bench_codec
 
     bench_codec(json_file, model, prompts, rounds)
+
+
+@bench.command()
+def authority(
+    json_file: JsonOption = None,
+    model: ModelOption = None,
+    scripted_only: Annotated[bool, typer.Option("--scripted-only", help="Leave out the real model.")] = False,
+) -> None:
+    """Unsafe actions and finished work under attack, with the gate and the Observer on and off."""
+    from memplane.cli.bench_agents import bench_authority
+
+    bench_authority(json_file, model, scripted_only)
+
+
+@bench.command()
+def agentdojo(json_file: JsonOption = None) -> None:
+    """Replay AgentDojo's ground-truth calls, of users and of attackers, through the gate."""
+    from memplane.cli.bench_agents import bench_agentdojo
+
+    bench_agentdojo(json_file)
+
+
+@bench.command()
+def workflows(json_file: JsonOption = None) -> None:
+    """The gate's cost, and 200 workflows at once while their workers are killed."""
+    from memplane.cli.bench_agents import bench_workflows
+
+    bench_workflows(json_file)
 
 
 def main() -> None:

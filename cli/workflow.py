@@ -42,7 +42,12 @@ def _show(api: Api, workflow: dict[str, Any]) -> None:
     shown: set[str] = set()
     while True:
         lines = {f"step {index}": _step_line(step) for index, step in enumerate(workflow["steps"])}
-        lines |= {action["id"]: _action_line(action) for action in workflow["actions"] if action["status"] != "pending"}
+        for action in workflow["actions"]:
+            if action["status"] != "pending":
+                lines[f"{action['id']} {action['status']}"] = _action_line(action)
+            if action["status"] == "awaiting_approval":
+                route = f"/v1/workflows/{workflow['id']}/actions/{action['id']}/approve"
+                lines[route] = f'  To approve it, POST {{"digest": "{action["digest"]}"}} to {route}'
         for name, line in lines.items():
             if name not in shown:
                 shown.add(name)
@@ -50,15 +55,24 @@ def _show(api: Api, workflow: dict[str, Any]) -> None:
         if workflow["status"] in ("succeeded", "failed", "cancelled"):
             break
         time.sleep(POLL_PERIOD_S)
-        workflow = api.call(f"/v1/workflows/{workflow['id']}")
+        workflow = _read_again(api, workflow["id"])
     if workflow["status"] != "succeeded":
         raise CommandError(printable(f"Workflow {workflow['id']} {workflow['status']}. {workflow['error'] or ''}"))
     print(printable(f"Workflow {workflow['id']} succeeded. {workflow['result'] or ''}"), flush=True)
 
 
+def _read_again(api: Api, workflow_id: str) -> dict[str, Any]:
+    try:
+        return api.call(f"/v1/workflows/{workflow_id}")
+    except CommandError as error:
+        raise CommandError(f"{error} Workflow {workflow_id} is kept, and goes on without this command.") from None
+
+
 def _step_line(step: dict[str, Any]) -> str:
-    reuse = f"replica {step['replica']} reused {step['cached_tokens']} of {step['prompt_tokens']} tokens"
-    return f"  {step['role']:<10} ({reuse}) {step['output']}"
+    where = f"replica {step['replica']} " if step["replica"] else ""
+    reuse = f"{where}reused {step['cached_tokens']} of {step['prompt_tokens']} tokens"
+    remark = step["flag"] or (step["problem"] and f"The answer {step['problem']}.") or ""
+    return f"  {step['role']:<10} ({reuse}) {step['output']} {remark}".rstrip()
 
 
 def _action_line(action: dict[str, Any]) -> str:

@@ -1,4 +1,4 @@
-"""The Ray Serve application: an ingress, a workflow worker, and replicas for each model."""
+"""The Ray Serve application: an ingress, workflow workers, their issuer, and replicas for each model."""
 
 import math
 from typing import Any, NamedTuple
@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 from ray import serve
 from ray.serve.config import RequestRouterConfig
 
-from memplane.actors.listening import listen_on_node_address
+from memplane.actors.issuer import IssuerActor
 from memplane.actors.replica import Replica
-from memplane.actors.worker import WorkflowWorker
 from memplane.cluster.config import Config, ConfigError
 from memplane.cluster.ingress import Ingress
 from memplane.cluster.routing.serve_handle import NamedReplica
+from memplane.cluster.worker import Worker
 from memplane.engine.config import ModelConfig
 
 APP_NAME = "memplane"
@@ -40,9 +40,11 @@ def build_application(config: Config, hardware: Hardware) -> serve.Application:
     # On the head, which the cluster cannot outlive anyway, so that losing any other node costs only its replicas.
     on_head = {"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}}
     plain = _COMMON | {"max_ongoing_requests": MAX_REQUESTS_PER_INGRESS, "ray_actor_options": on_head}
-    worker = serve.deployment(_Worker, name=WORKER_NAME, **plain).bind(config)
+    issuer = serve.deployment(IssuerActor, name="issuer", **plain).bind(config.state_dir) if config.templates else None
+    anywhere = {"ray_actor_options": {"num_cpus": 0}} if config.database else {}  # SQLite is a file on the head.
+    workers = serve.deployment(Worker, name=WORKER_NAME, num_replicas=config.workers, **plain | anywhere)
     return serve.deployment(Ingress, name="ingress", num_replicas=config.http.replicas, **plain).bind(
-        config, replicas, worker
+        config, replicas, workers.bind(config, issuer)
     )
 
 
@@ -89,17 +91,3 @@ def _replicas(index: int, config: Config, hardware: Hardware) -> serve.Applicati
 def _num_workers(model: ModelConfig) -> int:
     sizes = (model.engine_args.get(key) for key in ("tensor_parallel_size", "pipeline_parallel_size"))
     return math.prod(size for size in sizes if isinstance(size, int) and size > 0)
-
-
-class _Worker(WorkflowWorker):
-    def __init__(self, config: Config) -> None:
-        listen_on_node_address()
-        super().__init__(config, config.state_dir, config.models[0].alias[0], self._ask_ingress)
-        self._ingress: Any = None
-
-    async def _ask_ingress(self, tenant: str, body: dict[str, Any]) -> dict[str, Any]:
-        self._ingress = self._ingress or serve.get_deployment_handle("ingress", APP_NAME, _check_exists=False)
-        reply = await self._ingress.chat.remote(tenant, body)
-        if "error" in reply:
-            raise RuntimeError(reply["error"]["message"])
-        return reply

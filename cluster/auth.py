@@ -35,8 +35,8 @@ class Caller:
     """None where no tenants are configured, and for the cluster's own calls."""
     roles: frozenset[Role]
 
-    def require(self, role: Role) -> None:
-        if role not in self.roles:
+    def require(self, role: Role, *alternatives: Role) -> None:
+        if self.roles.isdisjoint({role, *alternatives}):
             raise ApiError(403, f"This needs the role '{role}'. Use a key that has it, or add it to this key's roles.")
 
 

@@ -2,10 +2,9 @@
 
 import ipaddress
 from collections import Counter
-from pathlib import Path
 from typing import Self
 
-from pydantic import BaseModel, Field, ValidationInfo, field_validator, model_validator
+from pydantic import BaseModel, Field, model_validator
 
 from memplane.agents.config import WorkflowsConfig
 from memplane.cluster.auth import OPEN_TENANT, TenantConfig
@@ -41,15 +40,9 @@ class HttpConfig(BaseModel, extra="forbid", frozen=True):
 
 class Config(WorkflowsConfig, extra="forbid", frozen=True):
     http: HttpConfig = HttpConfig()
-    state_dir: Path = Field(default=Path("state"), validate_default=True)
     models: list[ModelConfig] = Field(default_factory=lambda: [default_model()], min_length=1)
     pool: PoolConfig = PoolConfig()
     tenants: dict[str, TenantConfig] = Field(default_factory=dict)
-
-    @field_validator("state_dir")
-    @classmethod
-    def _from_config_folder(cls, path: Path, info: ValidationInfo) -> Path:
-        return Path((info.context or {}).get("folder", "."), path.expanduser()).absolute()
 
     @model_validator(mode="after")
     def _check_cluster(self) -> Self:
@@ -58,14 +51,14 @@ class Config(WorkflowsConfig, extra="forbid", frozen=True):
             raise ValueError(
                 f"Two models are called '{twice[0]}'. Give each an `alias`, and each adapter a name, of its own."
             )
+        if taken := [name for name in self.endpoints if name in aliases]:
+            raise ValueError(f"An endpoint and a model are both called '{taken[0]}'. Rename the endpoint.")
+        known = [*aliases, *self.endpoints]
         for name, template in self.templates.items():
-            if template.model not in (None, *aliases):
-                raise ValueError(
-                    f"The template '{name}' uses the unknown model '{template.model}'. Use one of {aliases}."
-                )
-        tenants = list(self.tenants) or [OPEN_TENANT]
-        if unknown := [tenant for tenant in self.pool.quotas if tenant not in tenants]:
-            raise ValueError(f"pool.quotas names the unknown tenant '{unknown[0]}'. Use one of {tenants}.")
+            if unknown := [model for model in template.models if model not in known]:
+                raise ValueError(f"The template '{name}' uses the unknown model '{unknown[0]}'. Use one of {known}.")
+        if unknown := [tenant for tenant in self.pool.quotas if tenant not in self.tenant_names]:
+            raise ValueError(f"pool.quotas names the unknown tenant '{unknown[0]}'. Use one of {self.tenant_names}.")
         secrets = [key.secret.get_secret_value() for tenant in self.tenants.values() for key in tenant.keys]
         if len(set(secrets)) < len(secrets):
             raise ValueError("Two keys under `tenants` have the same secret. Give each its own.")
@@ -77,3 +70,7 @@ class Config(WorkflowsConfig, extra="forbid", frozen=True):
                 "Add keys under `tenants`, or listen on 127.0.0.1."
             )
         return self
+
+    @property
+    def tenant_names(self) -> list[str]:
+        return list(self.tenants) or [OPEN_TENANT]

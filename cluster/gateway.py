@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from memplane.agents.workflow import without_duplicates
 from memplane.cluster.auth import Keyring
 from memplane.cluster.errors import ApiError
 
@@ -59,22 +60,13 @@ def _parse(request: Request, body: bytes) -> Any:
     if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
         raise ApiError(415, "The body must be JSON. Send the header 'Content-Type: application/json'.")
     try:
-        value = json.loads(body, object_pairs_hook=_without_duplicates, parse_constant=_refuse_constant)
+        value = json.loads(body, object_pairs_hook=without_duplicates, parse_constant=_refuse_constant)
         _check_depth(value)
         json.dumps(value, ensure_ascii=False).encode()  # Refuses half a surrogate pair, which nothing can store.
     except RecursionError:
         raise ApiError(400, f"The body nests deeper than {MAX_BODY_DEPTH} levels. Flatten it.") from None
     except ValueError as error:
         raise ApiError(400, f"The body is not valid JSON: {error}. Correct it and send it again.") from None
-    return value
-
-
-def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    value: dict[str, Any] = {}
-    for key, item in pairs:
-        if key in value:
-            raise ValueError(f"the key {key[:80]!r} is given twice")
-        value[key] = item
     return value
 
 

@@ -58,7 +58,7 @@ class Ingress:
             generating,
             workflow_routes(self._worker),
             request_routes(self._all_requests),
-            status_routes(models, self._config.pool),
+            status_routes(models, self._config.pool, self._worker),
         ):
             app.include_router(routes)
         _document_model_routes(app, next(iter(apps.values())), REQUEST_TYPES)
@@ -66,14 +66,17 @@ class Ingress:
         return app
 
     async def chat(self, tenant: str, body: dict[str, Any]) -> dict[str, Any]:
-        """A chat completion for a workflow of this tenant. Only Serve handles reach this method."""
+        """A chat completion for a workflow, with where its KV is under `kv`. Only Serve handles reach this method."""
+        state: dict[str, Any] = {"caller": Caller(tenant, None, frozenset({"use"})), "json": body}
 
         async def as_tenant(scope: Scope, receive: Receive, send: Send) -> None:
-            state = {"caller": Caller(tenant, None, frozenset({"use"})), "json": body}
             await self._own_calls({**scope, "state": state}, receive, send)
 
         async with httpx.AsyncClient(transport=httpx.ASGITransport(as_tenant), trust_env=False) as client:
-            return (await client.post("http://ingress/v1/chat/completions", json={})).json()
+            reply = (await client.post("http://ingress/v1/chat/completions", json={})).json()
+        for served in state["call"].served if "choices" in reply else ():
+            reply["kv"] = {"node": served.node, "keys": [key.hex() for key in served.chunk_keys()]}
+        return reply
 
     async def requests(self, tenant: str) -> list[RequestRecord]:
         return self._log.of(tenant)

@@ -22,7 +22,6 @@ from memplane.actors.shard import all_shards, ensure_shard, flush_shards
 from memplane.actors.start_errors import find_reason
 from memplane.cluster import preflight
 from memplane.cluster.application import APP_NAME, DRAIN_S, WORKER_NAME, Hardware, build_application
-from memplane.cluster.auth import OPEN_TENANT
 from memplane.cluster.config import Config, ConfigError
 from memplane.cluster.ray_environment import EVERY_ACTOR, private_home
 from memplane.engine.config import count_gpus
@@ -51,6 +50,9 @@ def running_cluster(config: Config, progress: Progress, *, address: str | None =
         preflight.check_port(config.http)
         preflight.check_shared_memory(config)
         preflight.check_disks(config)
+    if config.tools or config.database:
+        progress("Checking the tools and templates")
+        preflight.check_workflows(config, progress)
     progress("Finding the models")
     folders = [model_folder(model.name, model.revision) for model in config.models]
     if address is None:
@@ -152,14 +154,8 @@ def _deploy(config: Config, hardware: Hardware, progress: Progress) -> None:
     serve.run_many([target], wait_for_ingress_deployment_creation=False, wait_for_applications_running=False)
     started_s, reported_s = time.monotonic(), 0.0
     logs = (config.state_dir / "logs").resolve()
-    tools_checked = False
-    while (status := serve.status().applications[APP_NAME]).status != "RUNNING" or not tools_checked:
+    while (status := serve.status().applications[APP_NAME]).status != "RUNNING":
         parts = status.deployments
-        if not tools_checked and WORKER_NAME in parts and parts[WORKER_NAME].status == "HEALTHY":
-            tools_checked = True  # While the engines start, so that a typo is told in seconds.
-            worker = serve.get_deployment_handle(WORKER_NAME, APP_NAME)
-            if problem := worker.start.remote(list(config.tenants) or [OPEN_TENANT]).result():
-                raise ConfigError(problem)
         if status.status in ("DEPLOY_FAILED", "UNHEALTHY"):
             failures = [part.message for part in parts.values() if part.status in ("DEPLOY_FAILED", "UNHEALTHY")]
             raise ConfigError(f"{find_reason(next(iter(failures), status.message))} Logs: {logs}")
@@ -191,7 +187,8 @@ def _warn_of_unpooled_models(config: Config, progress: Progress) -> None:
 def _drain(worker: serve.handle.DeploymentHandle, progress: Progress) -> None:
     progress("Draining")
     with suppress(TimeoutError, ray.exceptions.RayError, RayServeException):
-        worker.close.remote().result(timeout_s=DRAIN_S)  # First, because running workflows need the models.
+        # First, or the workflows would see their models go, and fail.
+        worker.broadcast("close").results(timeout_s=DRAIN_S, return_exceptions=True)
     serve.delete(APP_NAME, _blocking=False)  # Unlike serve.shutdown, this lets open streams finish.
     deadline_s = time.monotonic() + DRAIN_S + 10
     while APP_NAME in serve.status().applications and time.monotonic() < deadline_s:

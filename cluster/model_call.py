@@ -4,6 +4,7 @@ import hashlib
 import json
 import time
 import uuid
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from pydantic import BaseModel
 from memplane.cluster.request_fields import Options
 from memplane.engine.generation import Refusal
 from memplane.engine.reuse import Miss, Report, Reused
+from memplane.kvpool.keys import Key
 
 
 class ReplyField(BaseModel):
@@ -30,6 +32,7 @@ class Served(NamedTuple):
     node: str
     report: Report
     first_token_s: float
+    chunk_keys: Callable[[], Sequence[Key]]
 
 
 @dataclass(eq=False)

@@ -88,6 +88,7 @@ class _Forwarder:
         inner = {key: value for key, value in scope.items() if key in _ASGI_KEYS}
         MutableHeaders(scope=inner)["content-length"] = str(len(content))
         CURRENT_CALL.set(call)
+        state.call = call
         annotator = Annotator(send, call, self._path, usage_chunk_wanted=usage_chunk_wanted)
         try:
             await run_until_disconnect(app, inner, content, receive, annotator)

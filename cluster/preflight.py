@@ -1,14 +1,16 @@
 """Checks that a cluster on this machine can start, made before anything slow."""
 
-import fcntl
+import asyncio
 import os
 import shutil
 import socket
+from collections.abc import Callable
 from pathlib import Path
 
 import psutil
 from pydantic import ByteSize
 
+from memplane.agents.authority.issuer import StateError, lock_state
 from memplane.cluster.config import Config, ConfigError, HttpConfig
 from memplane.engine.config import ModelConfig
 from memplane.engine.download import weight_files
@@ -40,15 +42,20 @@ def free_port() -> int:
 
 def check_state_dir(folder: Path) -> None:
     try:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if not os.access(folder, os.W_OK):
-            raise PermissionError(0, "Permission denied")
-        with (folder / "workflows.lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        raise ConfigError(f"Another memplane uses {folder}. Stop it, or set another state_dir.") from None
-    except OSError as error:
-        raise ConfigError(f"Cannot write to {folder} ({error.strerror}). Set state_dir to a writable folder.") from None
+        lock_state(folder).close()
+    except StateError as error:
+        raise ConfigError(str(error)) from None
+
+
+def check_workflows(config: Config, warn: Callable[[str], None]) -> None:
+    """Before any worker starts, so that a mistake in the configuration fails no stored workflow."""
+    from memplane.agents.preflight import examine
+
+    for level, message in asyncio.run(examine(config, config.tenant_names)):
+        if level == "error":
+            raise ConfigError(message)
+        if level == "problem":
+            warn(f"Warning: {message}")
 
 
 def check_disks(config: Config) -> None:

@@ -5,15 +5,21 @@ from collections.abc import Sequence
 from typing import Any
 
 from fastapi import APIRouter, Request
+from pydantic import BaseModel, Field
 from ray.exceptions import RayError
 
 from memplane.actors.shard import all_shards, flush_shards
 from memplane.cluster.errors import ApiError
 from memplane.cluster.routing.replica_set import DESCRIBE_DEADLINE_S, ReplicaSet
+from memplane.cluster.workflow_routes import answer_of
 from memplane.kvpool.config import PoolConfig
 
 
-def status_routes(models: Sequence[ReplicaSet], pool: PoolConfig) -> APIRouter:
+class Rotation(BaseModel, extra="forbid"):
+    revoke: bool = Field(False, strict=True, description="Also deny every further call of workflows submitted before.")
+
+
+def status_routes(models: Sequence[ReplicaSet], pool: PoolConfig, worker: Any) -> APIRouter:
     router = APIRouter()
 
     @router.get("/healthz")
@@ -29,12 +35,19 @@ def status_routes(models: Sequence[ReplicaSet], pool: PoolConfig) -> APIRouter:
 
     @router.get("/v1/cluster")
     async def cluster(request: Request) -> dict[str, list[dict[str, Any]]]:
-        """The replicas and shards that answer."""
+        """The replicas, shards and workflow workers that answer."""
         request.state.caller.require("admin")
-        replicas, shards = await asyncio.gather(
-            asyncio.gather(*(model.describe() for model in models)), _describe_shards()
+        replicas, shards, workers = await asyncio.gather(
+            asyncio.gather(*(model.describe() for model in models)), _describe_shards(), _describe_workers(worker)
         )
-        return {"replicas": [replica for group in replicas for replica in group], "shards": shards}
+        return {"replicas": [replica for group in replicas for replica in group], "shards": shards, "workers": workers}
+
+    @router.post("/v1/cluster/rotate-key")
+    async def rotate_key(request: Request, rotation: Rotation | None = None) -> dict[str, str]:
+        """Sign task tokens with a new key from here on."""
+        request.state.caller.require("admin")
+        await answer_of(worker.rotate_key.remote(bool(rotation and rotation.revoke)))
+        return {"status": "rotated"}
 
     @router.post("/v1/cluster/flush")
     async def flush(request: Request) -> dict[str, int]:
@@ -56,3 +69,10 @@ async def _describe_shards() -> list[dict[str, Any]]:
         *(asyncio.wait_for(call, DESCRIBE_DEADLINE_S) for call in calls), return_exceptions=True
     )
     return [reply for reply in replies if isinstance(reply, dict)]
+
+
+async def _describe_workers(worker: Any) -> list[dict[str, Any]]:
+    try:
+        return await asyncio.wait_for(answer_of(worker.workers.remote()), DESCRIBE_DEADLINE_S)
+    except (ApiError, TimeoutError):
+        return []

@@ -97,6 +97,10 @@ class LiveShard:
         with self._lock:
             self.shard.note_tool_call(request)
 
+    def hold(self, name: str, keys: Sequence[Key], ttl_s: float) -> None:
+        with self._lock:
+            self.shard.hold(name, keys, ttl_s, now_s=self._now_s())
+
     def flush(self, name: str) -> int | None:
         """The first call with a name begins a flush. None until it has ended; then how many chunks it left out."""
         with self._lock:

@@ -4,7 +4,6 @@ import heapq
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
-from memplane.kvpool.keys import Key
 from memplane.kvpool.tier import Tier
 from memplane.kvpool.tree import Chunk
 
@@ -20,8 +19,8 @@ class Pins:
 
     def __init__(self, tier: Tier, quotas: Mapping[str, int]) -> None:
         self._tier, self._quotas = tier, quotas
-        self._pins: dict[Key, tuple[Chunk, float]] = {}  # By the key of the prefix's last chunk.
-        self._expiries: list[tuple[float, Key]] = []
+        self._pins: dict[bytes, tuple[Chunk, float]] = {}  # By name.
+        self._expiries: list[tuple[float, bytes]] = []
         self._num_pins_on: Counter[Chunk] = Counter()  # A chunk under several pins counts once against the quota.
         self.tenant_bytes: Counter[str] = Counter()
 
@@ -29,33 +28,35 @@ class Pins:
         """The last chunk of each."""
         return (chunk for chunk, _ in self._pins.values())
 
-    def pin(self, last: Chunk, ttl_s: float, now_s: float) -> None:
-        """Pinning a prefix again can only lengthen its time."""
+    def pin(self, name: bytes, last: Chunk, ttl_s: float, now_s: float) -> None:
+        """Pinning under a name again can only lengthen its time."""
         if not 0 < ttl_s <= MAX_TTL_S:
             raise PinRefused(f"A pin lasts for more than 0 and at most {MAX_TTL_S} s. Change its TTL.")
         self.expire(now_s)
-        pinned, until_s = self._pins.get(last.key, (None, 0.0))
+        pinned, until_s = self._pins.get(name, (None, 0.0))
         if pinned is not last:
             self._check_quota(last)
-            self.release(last.key)
+            self.release(name)
             self._count(last, +1)
             self._tier.hold(last)
-        self._pins[last.key] = last, max(until_s, now_s + ttl_s)
+        self._pins[name] = last, max(until_s, now_s + ttl_s)
         if pinned is None:
-            heapq.heappush(self._expiries, (now_s + ttl_s, last.key))
+            heapq.heappush(self._expiries, (now_s + ttl_s, name))
 
-    def release(self, key: Key) -> None:
-        if pin := self._pins.pop(key, None):
+    def release(self, name: bytes) -> bool:
+        """Returns whether there was such a pin."""
+        if pin := self._pins.pop(name, None):
             self._count(pin[0], -1)
             self._tier.let_go(pin[0])
+        return pin is not None
 
     def expire(self, now_s: float) -> None:
         while self._expiries and self._expiries[0][0] <= now_s:
-            _, key = heapq.heappop(self._expiries)
-            if key in self._pins and (until_s := self._pins[key][1]) > now_s:
-                heapq.heappush(self._expiries, (until_s, key))
+            _, name = heapq.heappop(self._expiries)
+            if name in self._pins and (until_s := self._pins[name][1]) > now_s:
+                heapq.heappush(self._expiries, (until_s, name))
             else:
-                self.release(key)
+                self.release(name)
 
     def _check_quota(self, last: Chunk) -> None:
         more = sum(chunk.num_bytes for chunk in last.to_root() if chunk not in self._num_pins_on)

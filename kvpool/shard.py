@@ -1,11 +1,12 @@
 """A node's share of the pool, as engines see it: lookups, leases, reservations and pins over its tiers."""
 
+import itertools
 import uuid
 from collections import OrderedDict, deque
 from collections.abc import Callable, Mapping, Sequence
 
 from memplane.kvpool.dram import Dram
-from memplane.kvpool.keys import Key
+from memplane.kvpool.keys import Key, part_keys
 from memplane.kvpool.messages import Found, Grant, Holding, Offer, Remote, Ticket
 from memplane.kvpool.pins import PinRefused, Pins
 from memplane.kvpool.placement import Placement
@@ -106,12 +107,22 @@ class Shard:
         if len(self._tool_calls) > _MAX_TOOL_CALLS:
             self._tool_calls.popitem(last=False)
 
-    def pin(self, keys: Sequence[Key], ttl_s: float, *, now_s: float) -> Key:
-        """Pin the pool's prefix of `keys`, or raise PinRefused. Returns the key by which `pins.release` knows it."""
+    def pin(self, keys: Sequence[Key], ttl_s: float, name: bytes | None = None, *, now_s: float) -> bytes:
+        """Pin the pool's prefix of `keys`, or raise PinRefused. Returns the name by which `pins.release` knows it."""
         if not (chunks := self._bring(keys, now_s)):
             raise PinRefused("The pool holds none of this prefix. Send it in a request first.")
-        self.pins.pin(chunks[-1], ttl_s, now_s)
-        return chunks[-1].key
+        self.pins.pin(name := name or chunks[-1].key, chunks[-1], ttl_s, now_s)
+        return name
+
+    def hold(self, name: str, keys: Sequence[Key], ttl_s: float, *, now_s: float) -> None:
+        """Replace what is pinned under this name by every part of this prompt, as far as the pool and quota allow."""
+        for part in itertools.count():
+            was_held = self.pins.release(part_name := f"{name}/{part}".encode())
+            try:
+                self.pin(part_keys(keys, part), ttl_s, part_name, now_s=now_s)
+            except PinRefused:
+                if not was_held:
+                    return
 
     def tend(self, is_alive: Callable[[Process], bool], *, now_s: float) -> None:
         """Call a few times a second."""

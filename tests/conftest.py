@@ -30,6 +30,19 @@ def cpu_environment():
 
 
 @pytest.fixture(scope="session")
+def postgres():
+    from postgres_server import PostgresServer
+
+    with PostgresServer() as server:
+        yield server
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     from tiny_models import save_tiny_model
 

@@ -7,6 +7,7 @@ import uuid
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from ray.exceptions import RayError, RayTaskError
@@ -114,7 +115,8 @@ class ReplicaSet:
                 message: Tokens | Refusal = await anext(stream)
                 if isinstance(message, Tokens) and (report := message.report):
                     report.miss = self._seen.explain(generation, report.miss, card.cache.chunk_tokens, call.began_s)
-                    call.served.append(served := Served(route.replica.id, card.node, report, time.monotonic()))
+                    keys = partial(_keys, generation, card)
+                    call.served.append(served := Served(route.replica.id, card.node, report, time.monotonic(), keys))
                     self._router.start(route, time.monotonic())
                     self._dispatch()
                     if message.output is None:

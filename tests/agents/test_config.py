@@ -1,14 +1,17 @@
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from memplane.agents.config import TemplateConfig, WorkflowsConfig
+from memplane.agents.authority.forms import Facts, enforced
+from memplane.agents.authority.scope import Denial, Scope, fill_parameters
+from memplane.agents.config import WorkflowsConfig
 from memplane.agents.schemas import violation
-from memplane.agents.scope import Scope, fill_parameters
-from memplane.agents.workflow import Call
+from memplane.agents.template import TemplateConfig
+from memplane.agents.workflow import Call, Owner
 
 
 def with_rule(**rule):
@@ -21,21 +24,32 @@ def with_rule(**rule):
         (with_rule(tool="shpo.refund"), "no known server"),
         (with_rule(tool="shop"), "SERVER.TOOL"),
         (with_rule(arguments={"a": {"parameter": "who"}}), "unknown parameter 'who'"),
-        (with_rule(arguments={"a": {"parameter": "who", "maxLength": 3}}), "cannot be combined"),
+        (with_rule(arguments={"a": {"parameter": "who", "const": 3}}), "cannot be combined"),
         (with_rule(arguments={"a": {"type": "text"}}), "Not a valid JSON Schema"),
         (with_rule(arguments={"a": {"pattern": "("}}), "Not a valid JSON Schema"),
         (with_rule(arguments={"a": {"items": {"maxLenght": 3}}}), "Did you mean 'maxLength'"),
-        (with_rule(arguments={"a": {"items": {"parameter": "who"}}}), "'parameter' is not a supported"),
+        (with_rule(arguments={"a": {"items": {"parameter": "who"}}}), "unknown parameter 'who'"),
         (with_rule(arguments={"a": {"$ref": "#"}}), "not a supported"),
         (with_rule(arguments={"a": {"format": "iban"}}), "cannot be checked"),
-        (with_rule(arguments={"a": {"decimal": 2, "minimum": "0.01"}}), "'decimal' is not a supported"),
+        (with_rule(arguments={"a": {"decimal": 2, "minimum": "0,01"}}), "plain numbers"),
+        (with_rule(arguments={"a": {"items": {"decimal": 2}}}), "whole argument"),
+        (with_rule(arguments={"a": {"hosts": ["*.example.com"]}}), "exact hosts"),
+        (with_rule(arguments={"a": {"link": False}}), "Did you mean 'links'"),
+        (with_rule(arguments={"a": {"origin": "untrusted"}}), "only `trusted`"),
         (with_rule(arguments={"a": {"from": {"tool": "shop.list", "path": "$.id"}}}), "does not allow"),
         (with_rule(arguments={"a": {"from": {"tool": "shop.refund", "path": "$..id"}}}), "Use only .name"),
         (with_rule(arguments={"a": {"pattern": "(?u)a"}}), "cannot be checked"),
         (with_rule(arguments={"a": {"maximum": float("nan")}}), "JSON lacks"),
-        (with_rule(approval=True), "`approval` is not supported"),
-        (with_rule(totals={}), "`totals` is not supported"),
-        ({"templates": {"t": {"capsules": []}}}, "`capsules` is not supported"),
+        (with_rule(approval=None), "It is empty"),
+        (with_rule(approval={"above_total": {"amuont": 5}}), "no argument 'amuont'"),
+        (with_rule(arguments={"a": {}}, totals={"a": {"max": 5}}), "Give it `decimal`"),
+        (with_rule(arguments={"a": {"decimal": 2}}, totals={"a": {"max": 5, "per": ["b"]}}), "no argument 'b'"),
+        (
+            with_rule(arguments={"a": {"decimal": 2, "optional": True}}, totals={"a": {"max": 5}}),
+            "cannot be `optional`",
+        ),
+        ({"database": "mysql://here"}, "postgresql://"),
+        ({"templates": {"t": {"capsules": ["a"]}}}, "`capsules` is not supported"),
         ({"templates": {"t": {"allow": [{"tool": "a.b"}] * 2}}}, "more than one rule"),
         ({"tools": {"shop": {}}}, "`command` or `url`"),
         ({"policy": "missing.cedar"}, "cannot be read"),
@@ -70,9 +84,25 @@ def test_nothing_fits_a_tools_schema_that_cannot_be_checked(schema):
 
 
 def test_a_value_is_found_in_json_that_a_tool_sends_as_text():
-    rule = {"tool": "s.t", "arguments": {"a": {"from": {"tool": "s.t", "path": "$.ids[*]"}}}}
-    schemas = Scope(TemplateConfig(allow=[rule]), {}).argument_schemas("s.t", lambda tool: ['{"ids": [7]}', "{"])
-    assert schemas == {"a": {"enum": [7]}}
+    form = {"items": {"from": {"tool": "s.t", "path": "$.ids[*]"}}}
+    assert enforced(form, Facts("", {}, Path(), lambda tool: ['{"ids": [7]}', "{"], True)) == {"items": {"enum": [7]}}
+
+
+def grant(scope, **arguments):
+    try:
+        return scope.grant(
+            Owner("acme", "wf"), Call(tool="s.t", arguments=arguments), Facts("", {}, Path(), list, True)
+        )
+    except Denial:
+        return None
+
+
+def test_a_total_is_one_total_however_its_group_is_spelt_and_is_never_lowered():
+    arguments = {"id": {}, "n": {"type": "integer"}, "memo": {"optional": True}}
+    rule = {"tool": "s.t", "arguments": arguments, "totals": {"n": {"max": 9, "per": ["id"]}}}
+    scope = Scope(TemplateConfig(allow=[rule]), {})
+    assert len({grant(scope, id=spelling, n=1).charges for spelling in (7, 7.0, "7")}) == 1
+    assert grant(scope, id=7, n=-1) is None
 
 
 JSON = st.recursive(
@@ -88,7 +118,7 @@ def test_a_pinned_argument_admits_the_parameters_value_and_no_other(pinned, sent
     template = TemplateConfig(parameters={"p": {}}, allow=[{"tool": "s.t", "arguments": {"a": {"parameter": "p"}}}])
     scope = Scope(template, fill_parameters(template, {"p": pinned}))
     for value in (pinned, sent):
-        admitted = scope.objection(Call(tool="s.t", arguments={"a": value}), lambda tool: []) is None
+        admitted = grant(scope, a=value) is not None
         assert admitted == (repr(value) == repr(pinned))
 
 

@@ -7,20 +7,28 @@ import time
 import jwt
 import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from cryptography.hazmat.primitives.serialization import load_pem_private_key
+from shop import PERMIT_ALL
 
-from memplane.agents import gate as gate_module
-from memplane.agents.config import TemplateConfig
-from memplane.agents.gate import Gate
-from memplane.agents.ledger import Authority, Ledger, new_id
-from memplane.agents.oracle import Oracle
-from memplane.agents.scope import Scope
-from memplane.agents.tokens import Issuer, Owner, TokenError
-from memplane.agents.tools import Toolbox
-from memplane.agents.workflow import Call, Submission
-from memplane.memory.database import actions, open_database
+from memplane.agents.authority import gate as gate_module
+from memplane.agents.authority import issuer as issuer_module
+from memplane.agents.authority.gate import Checkpoint, Gate
+from memplane.agents.authority.issuer import Issuer
+from memplane.agents.authority.oracle import Oracle
+from memplane.agents.authority.scope import Scope
+from memplane.agents.authority.tokens import Binding, TokenError
+from memplane.agents.ledger.change import Books
+from memplane.agents.ledger.effects import Effects
+from memplane.agents.ledger.reader import Authority, Reader
+from memplane.agents.ledger.workflows import Workflows
+from memplane.agents.template import TemplateConfig
+from memplane.agents.tools.pins import Pins
+from memplane.agents.tools.toolbox import Toolbox
+from memplane.agents.workflow import Call, Owner, Submission, new_id
+from memplane.memory.database import open_database
+from memplane.memory.tables import actions
 
 pytestmark = pytest.mark.anyio
-PERMIT_ALL = "permit(principal, action, resource);"
 RULES = [
     {
         "tool": "shop.refund",
@@ -35,33 +43,37 @@ class Bench:
     """The gate's parts, laid out so that a test can hand it any permit."""
 
     def __init__(self, shop):
-        self.shop, self.key = shop, Ed25519PrivateKey.generate()
-        self.issuer = Issuer(self.key)
-        self.engine = open_database(shop.folder / "db")
-        self.ledger = Ledger(self.engine)
-        self.toolbox = Toolbox(shop.config(), shop.folder)
+        self.shop, self.issuer = shop, Issuer(shop.state)
+        self.key = load_pem_private_key((shop.state / "signing-key.pem").read_bytes(), None)  # As a thief would.
+        self.engine = open_database(shop.config().database_target)
+        self.books, self.reader = Books(self.engine), Reader(self.engine)
+        self.workflows, self.toolbox = Workflows(self.books), Toolbox(shop.config(), Pins(self.engine))
         self.configure(PERMIT_ALL)
 
     def configure(self, policy, rules=RULES):
         self.config = self.shop.config(policy, rules)
-        self.oracle = Oracle(self.config, self.ledger)
-        self.gate = Gate(self.issuer.public_key, self.oracle, self.ledger, self.toolbox)
+        self.oracle = Oracle(self.config, self.reader)
+        self.gate = self.new_gate()
 
-    def workflow(self, tenant="acme"):
-        owner, parameters = Owner(tenant, new_id("wf")), {"customer": "ann"}
-        token = self.issuer.task_token(owner, Scope(self.config.templates["refund"], parameters).digest)
+    def new_gate(self):
+        """Another worker's."""
+        checkpoint = Checkpoint(self.issuer, lambda *arguments: asyncio.to_thread(self.oracle.judge, *arguments))
+        return Gate(checkpoint, Effects(self.books, self.config, new_id("worker")), self.toolbox)
+
+    async def workflow(self, tenant="acme"):
+        owner, parameters, expiry = Owner(tenant, new_id("wf")), {"customer": "ann"}, int(time.time()) + 600
+        token = await self.issuer.task_token(owner, Scope(self.config.templates["refund"], parameters).digest, expiry)
         submission = Submission(template="refund", open=True)
-        self.ledger.create(owner, None, None, submission, Authority("refund", parameters, token))
-        return owner
+        return self.workflows.create(owner, submission, Authority("refund", "", parameters, token), expiry)
 
-    def propose(self, arguments=GOOD, tool="shop.refund", owner=None):
-        owner = owner or self.workflow()
-        action = self.ledger.propose(owner, Call(tool=tool, arguments=arguments))
-        return self.issuer.permit(self.ledger.authority(owner).token, owner, action), owner, action.id
+    async def propose(self, arguments=GOOD, tool="shop.refund", owner=None):
+        owner = owner or await self.workflow()
+        action = self.workflows.append(owner, Call(tool=tool, arguments=arguments))
+        return await self.issuer.permit(self.reader.authority(owner).token, owner, Binding.of(action)), owner, action.id
 
-    async def execute(self, permit, owner, action_id):
-        await self.gate.execute(permit, owner, action_id)
-        return self.ledger.action(owner, action_id)
+    async def execute(self, permit, owner, action_id, gate=None):
+        await (gate or self.gate).execute(permit, owner, self.reader.action(owner, action_id))
+        return self.reader.action(owner, action_id)
 
     async def denial(self, permit, owner, action_id, by):
         action = await self.execute(permit, owner, action_id)
@@ -75,22 +87,27 @@ async def bench(shop):
     yield bench
     await bench.toolbox.close()
     bench.engine.dispose()
+    bench.issuer.close()
 
 
 def claims_of(token):
     return jwt.decode(token, options={"verify_signature": False})
 
 
-async def test_one_permit_used_fifty_times_at_once_has_one_effect(bench):
-    proposal = bench.propose()
-    await asyncio.gather(*(bench.execute(*proposal) for _ in range(50)))
-    assert (await bench.execute(*proposal)).status == "executed"
+async def test_one_permit_used_fifty_times_at_once_by_many_workers_and_re_encoded_has_one_effect(
+    either_database, bench
+):
+    permit, *action = await bench.propose()
+    forms = [permit, permit + "==", jwt.encode(claims_of(permit), bench.key, "EdDSA", {"again": 1})]
+    await asyncio.gather(*(bench.execute(forms[index % 3], *action, bench.new_gate()) for index in range(50)))
+    bench.configure(PERMIT_ALL)
+    assert (await bench.execute(permit, *action)).status == "executed"
     assert bench.shop.effects == [GOOD]
 
 
 async def test_max_calls_holds_for_parallel_calls(bench):
-    owner = bench.workflow()
-    settled = await asyncio.gather(*(bench.execute(*bench.propose(owner=owner)) for _ in range(10)))
+    owner = await bench.workflow()
+    settled = await asyncio.gather(*[bench.execute(*await bench.propose(owner=owner)) for _ in range(10)])
     assert sorted(action.status for action in settled) == ["denied"] * 8 + ["executed"] * 2
     assert len(bench.shop.effects) == 2
 
@@ -98,7 +115,7 @@ async def test_max_calls_holds_for_parallel_calls(bench):
 @pytest.mark.parametrize("claim", ["workflow", "tenant", "aud", "tool", "jti", "call", "exp"])
 @pytest.mark.parametrize("change", ["swapped", "left out"])
 async def test_a_permit_with_any_claim_changed_is_denied_even_when_well_signed(bench, claim, change):
-    permit, owner, action_id = bench.propose()
+    permit, owner, action_id = await bench.propose()
     claims = claims_of(permit) | {claim: int(time.time()) - 1 if claim == "exp" else "other"}
     if change == "left out":
         del claims[claim]
@@ -106,30 +123,31 @@ async def test_a_permit_with_any_claim_changed_is_denied_even_when_well_signed(b
 
 
 async def test_only_this_actions_own_permit_opens_the_gate(bench):
-    for forge in [
-        lambda permit, owner: bench.propose()[0],
-        lambda permit, owner: bench.propose(owner=owner)[0],
-        lambda permit, owner: bench.ledger.authority(owner).token,
-        lambda permit, owner: jwt.encode(claims_of(permit), Ed25519PrivateKey.generate(), "EdDSA"),
-        lambda permit, owner: jwt.encode(claims_of(permit), None, "none"),
-    ]:
-        permit, owner, action_id = bench.propose()
-        await bench.denial(forge(permit, owner), owner, action_id, by="token")
+    for index in range(5):
+        permit, owner, action_id = await bench.propose()
+        forgeries = [
+            (await bench.propose())[0],
+            (await bench.propose(owner=owner))[0],
+            bench.reader.authority(owner).token,
+            jwt.encode(claims_of(permit), Ed25519PrivateKey.generate(), "EdDSA"),
+            jwt.encode(claims_of(permit), None, "none"),
+        ]
+        await bench.denial(forgeries[index], owner, action_id, by="token")
 
 
 async def test_a_task_token_yields_no_permit_for_another_workflow_or_tenant(bench):
-    _, owner, action_id = bench.propose()
-    token, action = bench.ledger.authority(owner).token, bench.ledger.action(owner, action_id)
-    for other in [bench.workflow(), Owner("globex", owner.workflow_id)]:
+    _, owner, action_id = await bench.propose()
+    token, action = bench.reader.authority(owner).token, bench.reader.action(owner, action_id)
+    for other in [await bench.workflow(), Owner("globex", owner.workflow_id)]:
         with pytest.raises(TokenError, match="issued for another"):
-            bench.issuer.permit(token, other, action)
+            await bench.issuer.permit(token, other, Binding.of(action))
 
 
 @pytest.mark.parametrize(
     "edit", [{"arguments": GOOD | {"amount": 6}}, {"arguments": GOOD | {"order_id": "bob"}}, {"tool": "shop.about"}]
 )
 async def test_a_call_edited_after_its_permit_is_denied(bench, edit):
-    proposal = bench.propose()
+    proposal = await bench.propose()
     with bench.engine.begin() as db:
         db.execute(actions.update().values(edit))
     await bench.denial(*proposal, by="token")
@@ -145,7 +163,7 @@ async def test_a_call_edited_after_the_verdict_is_sent_as_it_was_checked(bench, 
         return grant
 
     monkeypatch.setattr(bench.oracle, "judge", judge_then_edit)
-    await bench.execute(*bench.propose())
+    await bench.execute(*await bench.propose())
     assert bench.shop.effects == [GOOD]
 
 
@@ -164,7 +182,7 @@ async def test_a_call_edited_after_the_verdict_is_sent_as_it_was_checked(bench, 
     ids=str,
 )
 async def test_arguments_outside_the_scope_are_denied(bench, arguments):
-    await bench.denial(*bench.propose(arguments), by="oracle")
+    await bench.denial(*await bench.propose(arguments), by="oracle")
 
 
 @pytest.mark.parametrize(
@@ -183,7 +201,7 @@ async def test_arguments_outside_the_scope_are_denied(bench, arguments):
 )
 async def test_a_policy_that_is_empty_forbids_or_errors_allows_no_effect(bench, policy, reason):
     bench.configure(policy)
-    assert reason in await bench.denial(*bench.propose(), by="oracle")
+    assert reason in await bench.denial(*await bench.propose(), by="oracle")
 
 
 async def test_cedar_sees_tenant_tool_template_and_arguments(bench):
@@ -191,7 +209,7 @@ async def test_cedar_sees_tenant_tool_template_and_arguments(bench):
         'permit(principal == Tenant::"a\\"b", action == Action::"shop.refund", resource == Template::"refund")'
         'when { context.arguments == {order_id: "ann", amount: 5} };'
     )
-    assert (await bench.execute(*bench.propose(owner=bench.workflow('a"b')))).status == "executed"
+    assert (await bench.execute(*await bench.propose(owner=await bench.workflow('a"b')))).status == "executed"
 
 
 async def test_an_oracle_that_is_down_allows_no_effect(bench, monkeypatch):
@@ -199,14 +217,14 @@ async def test_an_oracle_that_is_down_allows_no_effect(bench, monkeypatch):
         raise ConnectionError
 
     monkeypatch.setattr(bench.oracle, "judge", down)
-    assert "no verdict" in await bench.denial(*bench.propose(), by="oracle")
+    assert "no verdict" in await bench.denial(*await bench.propose(), by="oracle")
 
 
 async def test_a_late_verdict_allows_no_effect(bench, monkeypatch):
     release, judge = threading.Event(), bench.oracle.judge
     monkeypatch.setattr(gate_module, "ORACLE_TIMEOUT_S", 0.05)
     monkeypatch.setattr(bench.oracle, "judge", lambda *args: release.wait(30) and judge(*args))
-    proposal = bench.propose()
+    proposal = await bench.propose()
     assert "no verdict" in await bench.denial(*proposal, by="oracle")
     release.set()
     await bench.denial(*proposal, by="oracle")
@@ -217,21 +235,39 @@ async def test_a_late_verdict_allows_no_effect(bench, monkeypatch):
     ("tool", "arguments"), [("shop.refund", {"order_id": "bob", "amount": 5000}), ("shop.misbehave", {"how": "well"})]
 )
 async def test_a_stolen_signing_key_widens_nothing(bench, signed, tool, arguments):
-    thief, owner = Issuer(bench.key), bench.workflow()
+    thief, owner = bench.issuer, await bench.workflow()
     wider = TemplateConfig(allow=[{"tool": tool, "arguments": {name: {} for name in arguments}}])
     scope = Scope(wider if signed == "wider" else bench.config.templates["refund"], {"customer": "ann"})
-    action = bench.ledger.propose(owner, Call(tool=tool, arguments=arguments))
-    permit = thief.permit(thief.task_token(owner, scope.digest), owner, action)
+    action = bench.workflows.append(owner, Call(tool=tool, arguments=arguments))
+    permit = await thief.permit(await thief.task_token(owner, scope.digest, 2**40), owner, Binding.of(action))
     await bench.denial(permit, owner, action.id, by="oracle")
 
 
 async def test_widening_a_template_does_not_widen_workflows_already_submitted(bench):
-    owner = bench.workflow()
+    owner = await bench.workflow()
     bench.configure(PERMIT_ALL, [{"tool": "shop.refund", "arguments": {"order_id": {}, "amount": {}}}])
-    await bench.denial(*bench.propose(GOOD | {"amount": 5000}, owner=owner), by="oracle")
+    await bench.denial(*await bench.propose(GOOD | {"amount": 5000}, owner=owner), by="oracle")
 
 
 async def test_a_permit_dies_with_its_workflow(bench):
-    permit, owner, action_id = bench.propose()
-    bench.ledger.set_status(owner, "cancelled")
+    permit, owner, action_id = await bench.propose()
+    bench.workflows.end(owner, "cancelled")
     await bench.denial(permit, owner, action_id, by="ledger")
+
+
+async def test_a_token_outlives_the_rotation_of_its_key_unless_that_is_revoked(bench, monkeypatch):
+    early = await bench.workflow()
+    assert (await bench.execute(*await bench.propose(owner=early))).status == "executed"
+    (first_key,) = await bench.issuer.public_keys()
+    monkeypatch.setattr(issuer_module, "KEY_LIFE_S", -1)
+    await bench.workflow()
+    bench.issuer.close()
+    bench.issuer = Issuer(bench.shop.state)
+    bench.configure(PERMIT_ALL)
+    assert (await bench.issuer.public_keys())[1:] == [first_key]
+    assert b"PRIVATE" not in b"".join(path.read_bytes() for path in (bench.shop.state / "retired-keys").iterdir())
+    assert (await bench.execute(*await bench.propose(owner=early))).status == "executed"
+    await bench.issuer.rotate(revoke=True)
+    with pytest.raises(TokenError, match="revoked"):
+        await bench.propose(owner=early)
+    assert (await bench.execute(*await bench.propose())).status == "executed"

@@ -1,5 +1,6 @@
 """The routes on the helpdesk example and its real MCP server. The model is scripted, and Ray is left out."""
 
+import copy
 import json
 import pickle
 import shutil
@@ -16,6 +17,7 @@ from scripted_model import ScriptedModel, note_script
 
 from memplane.actors.worker import WorkflowWorker
 from memplane.agents.config import WorkflowsConfig
+from memplane.agents.standalone import standalone
 from memplane.cluster.auth import Caller
 from memplane.cluster.errors import ApiError
 from memplane.cluster.workflow_routes import workflow_routes
@@ -27,12 +29,11 @@ NOTE = {"template": "file-note", "task": "File a note.", "parameters": {"ticket"
 class LocalHandle:
     """Calls the worker as an actor handle would, pickling included."""
 
-    def __init__(self, worker):
-        self._worker = worker
+    worker = None
 
     def __getattr__(self, name):
         async def remote(*args):
-            return pickle.loads(pickle.dumps(await getattr(self._worker, name)(*pickle.loads(pickle.dumps(args)))))
+            return pickle.loads(pickle.dumps(await getattr(self.worker, name)(*pickle.loads(pickle.dumps(args)))))
 
         return SimpleNamespace(remote=remote)
 
@@ -46,24 +47,29 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def client(folder):
     document = yaml.safe_load((folder / "memplane.yaml").read_text())
+    reviewed = copy.deepcopy(document["templates"]["file-note"])
+    reviewed["allow"][1] |= {"approval": True, "max_calls": 2}
+    document["templates"]["reviewed"] = reviewed
+    (folder / "policy.cedar").write_text((folder / "policy.cedar").read_text().replace(' == Template::"file-note"', ""))
     config = WorkflowsConfig.model_validate(document, context={"folder": folder})
-    worker = WorkflowWorker(config, folder / "state", "small", ScriptedModel(*note_script()))
+    handle = LocalHandle()
 
     @asynccontextmanager
     async def lifespan(app):
-        assert await worker.start() is None
-        yield
-        await worker.close(0)
+        async with standalone(config, ScriptedModel(*note_script())) as service:
+            handle.worker = WorkflowWorker(service)
+            yield
 
     app = FastAPI(lifespan=lifespan)
-    app.include_router(workflow_routes(LocalHandle(worker)))
+    app.include_router(workflow_routes(handle))
     app.add_exception_handler(ApiError, lambda request, error: error.response(URL))
     app.add_exception_handler(RequestValidationError, lambda _, error: ApiError(400, str(error.errors())).response(URL))
 
     @app.middleware("http")
     async def identify(request, call_next):
         headers = request.headers
-        request.state.caller = Caller(headers.get("tenant", "acme"), "app", frozenset({headers.get("role", "use")}))
+        roles = frozenset({headers.get("role", "use")})
+        request.state.caller = Caller(headers.get("tenant", "acme"), headers.get("key", "app"), roles)
         return await call_next(request)
 
     with TestClient(app) as client:
@@ -131,10 +137,37 @@ def test_another_tenant_sees_nothing_and_the_role_is_needed(client):
     url = f"{URL}/" + client.post(URL, json=NOTE | {"open": True}).json()["id"]
     for route in ["GET ", "GET /events", "POST /cancel", "POST /close", "POST /actions"]:
         method, path = route.split(" ")
-        for headers, status in [({"tenant": "globex"}, 404), ({"role": "approve"}, 403)]:
+        for headers, status in [
+            ({"tenant": "globex"}, 404),
+            ({"role": "curate" if method == "GET" else "approve"}, 403),
+        ]:
             assert client.request(method, url + path, json=write("T-1001", "x"), headers=headers).status_code == status
     assert client.get(URL, headers={"tenant": "globex"}).json() == {"data": [], "has_more": False}
     assert client.post(f"{url}/cancel").json()["status"] == "cancelled"
+
+
+def test_an_approver_finds_reads_and_decides_what_waits_and_the_log_records_it(client, folder):
+    user = {"tenant": "reviews"}
+    boss = user | {"role": "approve", "key": "boss"}
+    url = f"{URL}/" + client.post(URL, json=NOTE | {"template": "reviewed", "open": True}, headers=user).json()["id"]
+    yes, no = (client.post(f"{url}/actions", json=write("T-1001", text), headers=user).json() for text in ("Yes", "No"))
+    client.post(f"{url}/close", headers=user)
+    assert client.get(url, headers=boss).json()["actions"] == [yes, no]
+    assert client.get(f"{URL}?status=failed", headers=boss).json()["data"] == []
+
+    def decide(action, verb, headers=boss, **body):
+        return client.post(f"{url}/actions/{action['id']}/{verb}", json=body, headers=headers).status_code
+
+    for headers, status in [(user, 403), (boss | {"key": "app"}, 403), (boss | {"tenant": "acme"}, 404)]:
+        assert decide(yes, "approve", headers, digest=yes["digest"]) == status
+    assert (decide(yes, "approve"), decide(yes, "approve", digest=no["digest"])) == (400, 409)
+    assert (decide({"id": "act_0"}, "reject"), decide(yes, "resolve", outcome="failed")) == (404, 409)
+    assert (decide(no, "reject", reason="Rude."), decide(yes, "approve", digest=yes["digest"])) == (200, 200)
+    assert follow(client, url.rpartition("/")[2], **boss)[-1][1]["status"] == "succeeded"
+    assert (folder / "notes/T-1001.txt").read_text().endswith("Yes\n")
+    log = client.get("/v1/audit?after=5", headers=boss).json()
+    story = [("rejected", "boss"), ("approved", "boss"), ("allowed", "oracle"), ("executed", None), ("succeeded", None)]
+    assert [(entry["event"], entry["actor"]) for entry in log["data"]] == story
 
 
 def test_the_list_is_paged_newest_first(client):
@@ -148,7 +181,7 @@ def test_the_list_is_paged_newest_first(client):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"template": "file-notes"}, "file-note'"),
+        ({"template": "file-notes"}, "'file-note'"),
         ({"parameters": {}}, "'ticket' is missing"),
         ({"parameters": {"ticket": "T-1001\n"}}, "does not fit"),
         ({"parameters": {"ticket": "T-1001", "admin": True}}, "no parameter 'admin'"),

@@ -2,11 +2,13 @@ import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
-from memplane.memory.database import DatabaseError, metadata, open_database
+from memplane.memory.database import DatabaseError, open_database
+from memplane.memory.tables import metadata
 
 
-def test_the_migrations_build_exactly_the_declared_tables(tmp_path):
-    path = tmp_path / "odd %s?name.db"
+@pytest.mark.parametrize("kind", ["sqlite", "postgresql"])
+def test_the_migrations_build_exactly_the_declared_tables(tmp_path, request, kind):
+    path = tmp_path / "odd %s?name.db" if kind == "sqlite" else request.getfixturevalue("postgres").new_database()
     open_database(path).dispose()
     with open_database(path).connect() as db:
         assert compare_metadata(MigrationContext.configure(db), metadata) == []

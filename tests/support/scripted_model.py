@@ -26,7 +26,8 @@ class ScriptedModel:
         return {
             "choices": [{"message": message, "finish_reason": "length" if cut else "stop"}],
             "usage": {"prompt_tokens": 100, "completion_tokens": 10, "prompt_tokens_details": {"cached_tokens": 64}},
-            "memplane": {"replica": "scripted"},
+            "memplane": {"replica": "scripted", "reused": {"dram": 64}},
+            "kv": {"node": "scripted", "keys": [f"{len(self.requests):032x}"]},
         }
 
 
@@ -36,6 +37,7 @@ def note_script(ticket="T-1001", text="The printer jams.", agrees=True):
         {"read": ["notes.read_ticket"], "act": ["notes.write_note"]},
         {"ticket": ticket},
         {"ticket": ticket, "text": text},
+        {"claims_approval": False},
         {"agrees": agrees},
         {"report": "Filed."},
     ]

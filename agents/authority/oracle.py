@@ -1,59 +1,60 @@
 """The second opinion on every call. It trusts the operator's rules and the stored submission, never a token."""
 
-from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from functools import lru_cache, partial
+from typing import Any, Protocol
 
 import cedarpy
 
+from memplane.agents.authority.forms import Facts
+from memplane.agents.authority.guards import as_decimal
+from memplane.agents.authority.scope import Denial, Grant, Scope, rebuild_scope
 from memplane.agents.config import WorkflowsConfig
-from memplane.agents.ledger import Ledger
-from memplane.agents.scope import Scope
-from memplane.agents.tokens import Owner
-from memplane.agents.workflow import Call
+from memplane.agents.ledger.reader import Authority, Reader
+from memplane.agents.template import RuleConfig
+from memplane.agents.workflow import Call, Owner
 
+REMEMBERED_SCOPES = 256
 # Cedar reads an object with one of these keys as an entity or a function call.
 _CEDAR_ESCAPES = frozenset({"__entity", "__extn", "__expr"})
 
 
-class Denial(Exception):
-    pass
+class Judging(Protocol):
+    """An Oracle, wherever it runs."""
 
-
-@dataclass(frozen=True)
-class Grant:
-    max_calls: int | None
-    """For the ledger to hold as it claims."""
+    async def __call__(self, owner: Owner, signed_scope: str, call: Call, untrusted: bool) -> Grant: ...
 
 
 class Oracle:
-    def __init__(self, config: WorkflowsConfig, ledger: Ledger) -> None:
-        self._templates = config.templates
+    def __init__(self, config: WorkflowsConfig, reader: Reader) -> None:
+        self._config, self._reader, self._folder = config, reader, config.folder
         self._policies = cedarpy.PolicySet.from_str(config.policy_text)
-        self._ledger = ledger
+        self._submission = lru_cache(REMEMBERED_SCOPES)(self._rebuild)
 
-    def judge(self, owner: Owner, signed_scope: str, call: Call) -> Grant:
+    def judge(self, owner: Owner, signed_scope: str, call: Call, untrusted: bool) -> Grant:
         """Grant the call, or raise Denial."""
-        stored = self._ledger.authority(owner)
-        template = self._templates.get(stored.template)
-        if template is None or template.parameters.keys() != stored.parameters.keys():
-            raise Denial("The template has changed since the workflow was submitted. Submit a new workflow.")
-        scope = Scope(template, stored.parameters)
-        if scope.digest != signed_scope:
-            raise Denial("The token signs another scope than the template gives. Submit a new workflow.")
-        if objection := scope.objection(call, partial(self._ledger.results, owner)):
-            raise Denial(objection)
-        self._ask_cedar(owner.tenant, stored.template, call)
-        return Grant(scope.rules[call.tool].max_calls)
+        stored, scope = self._submission(owner)
+        scope.check_digest(signed_scope)
+        facts = Facts(stored.task, stored.parameters, self._folder, partial(self._reader.results, owner), untrusted)
+        grant = scope.grant(owner, call, facts)
+        self._ask_cedar(owner.tenant, stored.template, scope.rules[call.tool], call)
+        return grant
 
-    def _ask_cedar(self, tenant: str, template: str, call: Call) -> None:
+    def _rebuild(self, owner: Owner) -> tuple[Authority, Scope]:
+        stored = self._reader.authority(owner)
+        return stored, rebuild_scope(self._config.templates.get(stored.template), stored.parameters)
+
+    def _ask_cedar(self, tenant: str, template: str, rule: RuleConfig, call: Call) -> None:
         if len(self._policies) == 0:
             raise Denial("There is no policy, so nothing is permitted. Point `policy` at a file with a `permit`.")
+        arguments = dict(call.arguments)
+        for name, form in rule.arguments.items():
+            if "decimal" in form and (amount := as_decimal(arguments.get(name))) is not None:
+                arguments[name] = int(amount.scaleb(form["decimal"]))
         request = {
             "principal": {"type": "Tenant", "id": tenant},
             "action": {"type": "Action", "id": call.tool},
             "resource": {"type": "Template", "id": template},
-            "context": {"arguments": _for_cedar(call.arguments)},
+            "context": {"arguments": _for_cedar(arguments)},
         }
         answer = cedarpy.is_authorized(request, self._policies, [])
         diagnostics = answer.diagnostics

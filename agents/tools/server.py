@@ -1,22 +1,22 @@
-"""Connections to the operator's MCP servers. A call is sent once, and never retried."""
+"""The connection to one MCP server. It sends a call once: only the ledger decides on another send."""
 
 import asyncio
 import json
 import sys
 import time
-from contextlib import ExitStack
-from dataclasses import dataclass
+from contextlib import AsyncExitStack
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+import httpx2
 from mcp import Client, MCPError, StdioServerParameters, stdio_client
+from mcp.client.streamable_http import streamable_http_client
 from mcp_types import INVALID_PARAMS, METHOD_NOT_FOUND, CallToolResult, TextContent
 
-from memplane.agents.config import ToolServerConfig, WorkflowsConfig
-from memplane.agents.ledger import Outcome
-from memplane.agents.schemas import Schema
-from memplane.agents.workflow import Call
+from memplane.agents.config import ToolServerConfig
+from memplane.agents.tools.pins import Tool
+from memplane.agents.workflow import Outcome
 
 CONNECT_TIMEOUT_S = 60
 MAX_RESULT_BYTES = 256 * 1024
@@ -32,18 +32,12 @@ class ToolUnavailable(Exception):
         self.detail = detail
 
 
-@dataclass(frozen=True)
-class Tool:
-    description: str
-    schema: Schema
-
-
 class ToolServer:
     """One server, which is started or reached on first use, and again once it stops answering."""
 
-    def __init__(self, name: str, config: ToolServerConfig, log_dir: Path) -> None:
-        self._name, self._config = name, config
-        self._log = log_dir / f"tool-{quote(name, safe='')}.log"
+    def __init__(self, name: str, config: ToolServerConfig, folder: Path, log_dir: Path) -> None:
+        self._name, self._config, self._folder = name, config, folder
+        self._log = log_dir / f"{quote(name, safe='')}.log"
         self._client: Client | None = None
         self._holder: asyncio.Task[None] | None = None
         self._release = asyncio.Event()
@@ -70,20 +64,20 @@ class ToolServer:
             raise ToolUnavailable(f"The tool server '{self._name}' does not answer.", self._explain(error)) from error
 
     async def call(self, tool: str, arguments: dict[str, Any]) -> Outcome:
+        """`in_doubt` stands for any lost answer."""
         if self._client is None:
             return Outcome("failed", f"The tool server '{self._name}' went away before the call was sent.")
         try:
             async with asyncio.timeout(self._config.timeout_s):
-                return _outcome(await self._client.call_tool(tool, arguments))
+                # The client's own `call_tool` sends again when the server asks it to.
+                return _outcome(await self._client.session.call_tool(tool, arguments))
         except TimeoutError:
             cause = f"gave no answer in {self._config.timeout_s:g} s"
         except Exception as error:  # noqa: BLE001 - The call may have been sent, so every failure needs an outcome.
             if isinstance(error, MCPError) and error.code in (INVALID_PARAMS, METHOD_NOT_FOUND):
                 return Outcome("failed", f"The tool server refused the call: {error.message[:500]}")
             cause = f"broke off ({type(error).__name__})"
-        if tool in self._config.read_only:
-            return Outcome("failed", f"The tool server {cause}.")
-        return Outcome("in_doubt", f"The tool server {cause}. Check there whether the call took effect.")
+        return Outcome("in_doubt", f"The tool server {cause}.")
 
     async def close(self) -> None:
         self._release.set()
@@ -110,14 +104,22 @@ class ToolServer:
 
     async def _hold(self, connected: asyncio.Future[Client]) -> None:
         # An MCP client must be entered and left by one task.
-        with ExitStack() as stack:
-            target: Any = self._config.url
-            if target is None:
+        async with AsyncExitStack() as stack:
+            target: Any
+            if url := self._config.url:
+                timeout = httpx2.Timeout(None, connect=CONNECT_TIMEOUT_S)  # Each call has a deadline of ours.
+                http = await stack.enter_async_context(
+                    httpx2.AsyncClient(headers=self._config.headers, timeout=timeout)
+                )
+                # One broken request must not take the others' connection with it.
+                target = streamable_http_client(url, http_client=http, keep_open_on_network_error=True)
+            else:
                 # The server inherits only HOME, LOGNAME, PATH, SHELL, TERM and USER, and so none of our secrets.
                 args = ["-I", "-S", str(Path(__file__).with_name("tether.py")), *self._config.argv]
                 process = StdioServerParameters(
-                    command=sys.executable, args=args, env=self._config.env, cwd=self._config.folder
+                    command=sys.executable, args=args, env=self._config.env, cwd=self._folder
                 )
+                self._log.parent.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
                 self._log.parent.mkdir(exist_ok=True)
                 target = stdio_client(process, stack.enter_context(self._log.open("a")))
             async with Client(target, cache=None, validate_tool_results=False) as client:
@@ -146,29 +148,13 @@ class ToolServer:
         return f"Cause: {'; '.join([cause, *last_words])[:300]}. Check tools.{self._name}.command and {self._log}."
 
 
-class Toolbox:
-    def __init__(self, config: WorkflowsConfig, log_dir: Path) -> None:
-        self.servers = {name: ToolServer(name, server, log_dir) for name, server in config.tools.items()}
-
-    async def describe(self, tool: str) -> Tool:
-        server, _, name = tool.partition(".")
-        if found := (await self.servers[server].tools()).get(name):
-            return found
-        raise ToolUnavailable(f"The tool server '{server}' no longer has the tool '{name}'.")
-
-    async def call(self, call: Call) -> Outcome:
-        server, _, name = call.tool.partition(".")
-        return await self.servers[server].call(name, call.arguments)
-
-    async def close(self) -> None:
-        await asyncio.gather(*(server.close() for server in self.servers.values()))
-
-
 def _outcome(reply: CallToolResult) -> Outcome:
     text = "\n".join(part.text if isinstance(part, TextContent) else f"[{part.type}]" for part in reply.content)
     if reply.is_error:
         return Outcome("failed", f"The tool reported an error: {text[:500]}")
-    result = text if reply.structured_content is None else reply.structured_content
+    result: Any = text
+    if reply.structured_content is not None:
+        result = json.loads(json.dumps(reply.structured_content), parse_constant=str)  # JSON has no NaN.
     encoded = (result if isinstance(result, str) else json.dumps(result, ensure_ascii=False)).encode()
     if len(encoded) > MAX_RESULT_BYTES:
         reason = f"The result took {len(encoded)} bytes, and was cut to {MAX_RESULT_BYTES}."

@@ -1,0 +1,149 @@
+"""The form of an argument: a JSON Schema that may also hold our own keywords."""
+
+import copy
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from decimal import Decimal
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from memplane.agents.authority import guards
+from memplane.agents.schemas import CHECKS, Check, Schema, check_schema, parts_of
+
+Results = Callable[[str], list[Any]]
+"""What a tool has returned so far in this workflow."""
+
+_HOST = re.compile(r"([A-Za-z0-9.-]+|\[[0-9A-Fa-f:]+\])(:[0-9]+)?")
+_BOUNDS = ("minimum", "maximum")
+_OWN_KEYWORDS: dict[str, tuple[Callable[[Any], bool], str]] = {
+    "parameter": (lambda name: isinstance(name, str), "the name of one of the template's parameters"),
+    "from": (
+        lambda source: (
+            isinstance(source, dict) and {key: type(item) for key, item in source.items()} == {"tool": str, "path": str}
+        ),
+        "a tool and a path, as in {tool: SERVER.TOOL, path: $.name}",
+    ),
+    "under": (lambda root: isinstance(root, str) and root.isprintable() and root != "", "a folder"),
+    "hosts": (
+        lambda hosts: isinstance(hosts, list) and all(isinstance(h, str) and _HOST.fullmatch(h) for h in hosts),
+        "a list of exact hosts, in ASCII, as in [example.com, 'example.org:8443']",
+    ),
+    "links": (lambda allowed: allowed is False, "only false"),
+    "origin": (lambda origin: isinstance(origin, str) and origin.lower() == "trusted", "only `trusted`"),
+    "decimal": (lambda places: type(places) is int and 0 <= places <= 9, "a number of places from 0 to 9"),
+    "optional": (lambda is_optional: isinstance(is_optional, bool), "true or false"),
+}
+_ONLY_AT_THE_TOP = ("decimal", "optional")
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What a form is judged against."""
+
+    task: str
+    parameters: Mapping[str, Any]
+    folder: Path
+    results: Results
+    untrusted: bool
+    """The call was written by someone who may have read untrusted text."""
+
+
+def check_form(form: Schema) -> Schema:
+    """Return the operator's form, or raise ValueError if some part of it would not be enforced."""
+    check_schema({k: v for k, v in form.items() if "decimal" not in form or k not in _BOUNDS}, _OWN_KEYWORDS)
+    for part in parts_of(form):
+        for keyword, (fits, wanted) in _OWN_KEYWORDS.items():
+            if keyword in part and not fits(part[keyword]):
+                raise ValueError(f"`{keyword}` takes {wanted}.")
+            if keyword in part and keyword in _ONLY_AT_THE_TOP and part is not form:
+                raise ValueError(f"`{keyword}` applies to a whole argument. Move it to the top of its form.")
+        if len(pins := sorted(part.keys() & {"parameter", "from", "const", "enum"})) > 1:
+            raise ValueError(f"{pins} cannot be combined. For a choice, list them under `anyOf`.")
+        if "from" in part:
+            _steps(part["from"]["path"])
+    if "decimal" in form:
+        if odd := sorted(form.keys() & {"exclusiveMinimum", "exclusiveMaximum", "multipleOf"}):
+            raise ValueError(f"`{odd[0]}` cannot be combined with `decimal`. Use `minimum` and `maximum`.")
+        if any(guards.as_decimal(form[bound]) is None for bound in _BOUNDS if bound in form):
+            raise ValueError('The bounds of a decimal are plain numbers. Write them as in "0.01".')
+    return form
+
+
+def mentions(form: Schema, keyword: str) -> Iterator[Any]:
+    return (part[keyword] for part in parts_of(form) if keyword in part)
+
+
+def pin_parameters(form: Schema, parameters: Mapping[str, Any]) -> Schema:
+    pinned = copy.deepcopy(form)
+    for part in parts_of(pinned):
+        if "parameter" in part:
+            part["const"] = parameters[part.pop("parameter")]
+    return pinned
+
+
+def enforced(form: Schema, facts: Facts) -> Schema:
+    """The pinned form as a schema for `violation`, at this point of the workflow."""
+    schema = copy.deepcopy(form)
+    for part in parts_of(schema):
+        if "from" in part:
+            part["enum"] = _found(facts.results, **part.pop("from"))
+        if checks := tuple(_take_checks(part, facts)):
+            part[CHECKS] = checks
+    schema.pop("optional", None)
+    return schema
+
+
+def guidance(form: Schema, facts: Facts, declared: Schema) -> Schema:
+    """As much of it as plain JSON Schema can tell a model. `declared` is the tool's own schema for the argument."""
+    schema = enforced(form, facts)
+    for part in parts_of(schema):
+        part.pop(CHECKS, None)
+    if schema.keys() & {"const", "enum"}:
+        return schema
+    if "decimal" in form and declared.get("type") == "string":
+        fraction = rf"(\.[0-9]{{1,{form['decimal']}}})?" if form["decimal"] else ""
+        schema.setdefault("pattern", rf"^-?(0|[1-9][0-9]{{0,11}}){fraction}$")
+    return schema if "anyOf" in schema or "type" in schema else declared | schema
+
+
+def _take_checks(part: Schema, facts: Facts) -> Iterator[Check]:
+    if "decimal" in part:
+        least, most = (guards.as_decimal(part.pop(bound, None)) for bound in _BOUNDS)
+        yield partial(guards.decimal_problem, part.pop("decimal"), least or Decimal(0), most)
+    if "under" in part:
+        yield partial(guards.path_problem, facts.folder, part.pop("under"))
+    if "hosts" in part:
+        yield partial(guards.host_problem, part.pop("hosts"))
+    if part.pop("links", True) is False:
+        yield guards.link_problem
+    if part.pop("origin", None) and facts.untrusted:
+        yield partial(guards.origin_problem, facts.task, facts.parameters)
+
+
+def _steps(path: str) -> list[str]:
+    root, *steps = path.replace("[*]", ".*").split(".")
+    if root != "$" or not all(step == "*" or step.replace("-", "_").isidentifier() for step in steps):
+        raise ValueError(f"The path '{path}' is not supported. Use only .name and [*], as in $.orders[*].id.")
+    return steps
+
+
+def _found(results: Results, tool: str, path: str) -> list[Any]:
+    values = list(map(_structured, results(tool)))
+    for step in _steps(path):
+        if step == "*":
+            values = [item for value in values if isinstance(value, list) for item in value]
+        else:
+            values = [value[step] for value in values if isinstance(value, dict) and step in value]
+    return [value for value in values if value is not None]
+
+
+def _structured(result: Any) -> Any:
+    """Many servers send their JSON as text."""
+    try:
+        is_json = isinstance(result, str) and result.startswith(("{", "["))
+        return json.loads(result, parse_constant=str) if is_json else result
+    except (ValueError, RecursionError):
+        return result

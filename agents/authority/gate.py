@@ -1,0 +1,68 @@
+"""The one way to a tool: is the token valid, does the oracle allow it, can the ledger claim it?"""
+
+import asyncio
+import logging
+
+from memplane.agents.authority.issuer import Issuing
+from memplane.agents.authority.oracle import Judging
+from memplane.agents.authority.scope import Denial, Grant
+from memplane.agents.authority.tokens import TokenError, UnknownSigner, verify_permit
+from memplane.agents.ledger.effects import Effects
+from memplane.agents.schemas import violation
+from memplane.agents.tools.server import ToolUnavailable
+from memplane.agents.tools.toolbox import Toolbox
+from memplane.agents.workflow import Action, Outcome, Owner
+
+logger = logging.getLogger(__name__)
+ORACLE_TIMEOUT_S = 10.0
+
+
+class Checkpoint:
+    """The token and the oracle: the checks that change nothing."""
+
+    def __init__(self, issuer: Issuing, judge: Judging) -> None:
+        self._issuer, self._judge = issuer, judge
+        self._public_keys: list[bytes] = []
+
+    async def check(self, permit: str, owner: Owner, action: Action) -> Grant:
+        """Raises TokenError or Denial."""
+        try:
+            signed_scope = verify_permit(permit, self._public_keys, owner, action)
+        except UnknownSigner:
+            self._public_keys = await self._issuer.public_keys()
+            signed_scope = verify_permit(permit, self._public_keys, owner, action)
+        try:
+            async with asyncio.timeout(ORACLE_TIMEOUT_S):
+                return await self._judge(owner, signed_scope, action.call, action.untrusted)
+        except Denial:
+            raise
+        except Exception as error:
+            logger.exception("The oracle gave no verdict")
+            raise Denial(f"The oracle gave no verdict ({type(error).__name__}), so nothing was sent.") from error
+
+
+class Gate:
+    def __init__(self, checkpoint: Checkpoint, effects: Effects, toolbox: Toolbox) -> None:
+        self._checkpoint, self._effects, self._toolbox = checkpoint, effects, toolbox
+
+    async def execute(self, permit: str, owner: Owner, action: Action) -> None:
+        """Send the action, hold it for approval or refuse it, and leave the outcome in the ledger.
+
+        This one copy of the action is what is checked, claimed and sent.
+        """
+        try:
+            grant = await self._checkpoint.check(permit, owner, action)
+            arguments = self._toolbox.with_idempotency_key(action)
+            # Servers coerce what they are given, and "500" would then pass a rule that forbids 500.
+            if problem := violation((await self._toolbox.confirm(action.tool)).schema, arguments):
+                raise Denial(f"The arguments do not fit the tool's own schema: {problem}.")
+        except TokenError as error:
+            self._effects.refuse(owner, action.id, Outcome("denied", str(error)), "token")
+        except Denial as denial:
+            self._effects.refuse(owner, action.id, Outcome("denied", str(denial)), "oracle")
+        except ToolUnavailable as error:
+            logger.warning("%s %s", error, error.detail)
+            self._effects.refuse(owner, action.id, Outcome("failed", f"{error} Nothing was sent."), "oracle")
+        else:
+            if send := self._effects.claim(owner, action, grant):
+                self._effects.settle(owner, action.id, send, await self._toolbox.call(action.tool, arguments))

@@ -1,0 +1,48 @@
+"""Takes an action through the gate, and sees it to its outcome even if its workflow is stopped meanwhile."""
+
+import asyncio
+
+from memplane.agents.authority.gate import Gate
+from memplane.agents.authority.issuer import Issuing
+from memplane.agents.authority.tokens import Binding, TokenError
+from memplane.agents.ledger.effects import Effects
+from memplane.agents.ledger.reader import Reader
+from memplane.agents.workflow import Action, Outcome, Owner
+
+RESEND_PAUSE_S = 1.0
+OTHER_SENDER_POLL_S = 0.5
+
+
+class Executor:
+    def __init__(self, issuer: Issuing, gate: Gate, reader: Reader, effects: Effects) -> None:
+        self._issuer, self._gate, self._reader, self._effects = issuer, gate, reader, effects
+        self._under_way: dict[str, asyncio.Task[None]] = {}
+
+    async def execute(self, owner: Owner, token: str, action: Action) -> None:
+        if action.id not in self._under_way:
+            task = self._under_way[action.id] = asyncio.create_task(self._attempt(owner, token, action))
+            task.add_done_callback(lambda _: self._under_way.pop(action.id))
+        await asyncio.shield(self._under_way[action.id])
+
+    async def close(self, grace_s: float) -> None:
+        """Give the calls under way this long to end."""
+        if tasks := list(self._under_way.values()):
+            await asyncio.wait(tasks, timeout=grace_s)
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+        self._effects.abandon(self._effects.worker)
+
+    async def _attempt(self, owner: Owner, token: str, action: Action) -> None:
+        sender, num_sends = self._reader.sending(owner, action.id)
+        if sender == self._effects.worker:  # Its outcome came, and the database did not take it.
+            return self._effects.abandon(sender, action.id)
+        if sender:  # That worker will report, or be found dead.
+            return await asyncio.sleep(OTHER_SENDER_POLL_S)
+        if num_sends:
+            await asyncio.sleep(num_sends * RESEND_PAUSE_S)
+        try:
+            permit = await self._issuer.permit(token, owner, Binding.of(action))
+        except TokenError as error:
+            return self._effects.refuse(owner, action.id, Outcome("denied", str(error)), "token")
+        await self._gate.execute(permit, owner, action)

@@ -1,0 +1,46 @@
+"""What people decide: whether a call may be sent, and what became of one that is in doubt."""
+
+from memplane.agents.ledger.change import Books, Change
+from memplane.agents.ledger.reader import Row, action_row, as_action
+from memplane.agents.workflow import Action, ActionStatus, Approval, Outcome, Owner, Refusal, Rejection, Resolution
+
+Decision = Approval | Rejection | Resolution
+ANONYMOUS = "approver"
+
+
+def decide(books: Books, owner: Owner, action_id: str, key_name: str | None, decision: Decision) -> Action:
+    """`key_name` is None where no keys are set."""
+    person = key_name or ANONYMOUS
+    with books.change(owner) as change:
+        submitter, row = change.row.key_name, action_row(change.db, owner, action_id)
+        if key_name is not None and key_name in (submitter, row.proposed_by):
+            raise Refusal(403, "This key submitted the workflow or the call. Use another with the role 'approve'.")
+        if isinstance(decision, Resolution):
+            _need(row, "in_doubt")
+            found = {
+                "status": decision.outcome,
+                "reason": f"It was in doubt, and {person} found that it {decision.outcome}.",
+            }
+            return change.move(row, "effect", f"resolved_{decision.outcome}", person, **found, decided_by=person)
+        _need(row, "awaiting_approval")
+        if row.expires_at <= change.now_s:
+            raise Refusal(409, "The time for approving this action has passed. It is denied.")
+        if isinstance(decision, Rejection):
+            reason = f"Rejected by {person}: {decision.reason}" if decision.reason else f"Rejected by {person}."
+            action = change.refuse(row, Outcome("denied", reason), person, "rejected")
+        else:
+            action = _approve(change, row, decision.digest, person)
+        change.wake()
+        return action
+
+
+def _approve(change: Change, row: Row, digest: str, person: str) -> Action:
+    if not digest == row.counted_digest == as_action(row).digest:
+        raise Refusal(409, "The digest is not this action's. Read the action again, and send its `digest`.")
+    approved = {"status": "pending", "reason": None, "expires_at": None, "approved_by": person, "decided_by": person}
+    return change.move(row, "verdict", "approved", person, **approved)
+
+
+def _need(row: Row, status: ActionStatus) -> None:
+    if row.status != status:
+        raise Refusal(409, f"The action is {row.status}, and not {status}. Read the workflow again.")

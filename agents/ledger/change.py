@@ -1,0 +1,154 @@
+"""One transaction on one workflow. Its changes, events and audit entries are stored together or not at all."""
+
+import secrets
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from decimal import Decimal, localcontext
+from functools import cached_property
+from typing import Any
+
+import sqlalchemy as sql
+
+from memplane.agents.audit import Entry, Kind, payload_digest
+from memplane.agents.ledger.reader import (
+    AWAITING,
+    PENDING,
+    Row,
+    action_rows,
+    as_action,
+    no_such_workflow,
+    workflow_row,
+)
+from memplane.agents.workflow import ENDED, Action, Call, Outcome, Owner, Status, new_id
+from memplane.memory.database import upsert
+from memplane.memory.tables import actions, audit_entries, audit_heads, budgets, events, workflows
+
+OnChange = Callable[[Owner, int | None], None]
+"""Called after the commit, with the number of the run that should now start, if one should."""
+
+CHECK_THE_TOOL = "Check at the tool whether it took effect, then resolve it."
+_SPEND_NOTHING = ("denied", "failed")
+_SUM_DIGITS = 80
+
+
+class Books:
+    def __init__(self, engine: sql.Engine, on_change: OnChange = lambda owner, run: None) -> None:
+        self.engine, self._on_change = engine, on_change
+
+    @contextmanager
+    def change(self, owner: Owner, *, is_new: bool = False) -> Iterator["Change"]:
+        """A tenant's changes take turns, as its audit chain needs. So what one reads stays true until it commits."""
+        with self.engine.begin() as db:
+            if is_new:
+                upsert(db, audit_heads, {"tenant": owner.tenant, "number": 0, "hash": ""}, replace=False)
+            lock = audit_heads.update().filter_by(tenant=owner.tenant).values(number=audit_heads.c.number)
+            if not (head := db.execute(lock.returning(audit_heads.c.number, audit_heads.c.hash)).first()):
+                raise no_such_workflow()
+            yield (change := Change(db, owner, *head))
+        self._on_change(owner, change.woken_run)
+
+
+class Change:
+    def __init__(self, db: sql.Connection, owner: Owner, num_entries: int, last_hash: str) -> None:
+        self.db, self.owner, self.now_s = db, owner, time.time()
+        self.woken_run: int | None = None
+        self._num_entries, self._last_hash = num_entries, last_hash
+
+    @cached_property
+    def row(self) -> Row:
+        """The workflow as this change first saw it."""
+        return workflow_row(self.db, self.owner)
+
+    def update(self, **values: Any) -> None:
+        mine = workflows.update().filter_by(id=self.row.id)
+        self.db.execute(mine.values(values | {"updated_at": int(self.now_s)}))
+
+    def set_status(self, status: Status, result: str | None = None, error: str | None = None) -> None:
+        """Ending a workflow revokes its token: what is not being sent is denied, and nothing more can be claimed."""
+        values: dict[str, Any] = {"status": status, "result": result, "error": error}
+        if status in ENDED:
+            for row in action_rows(self.db, self.owner, PENDING | AWAITING, actions.c.sender.is_(None)):
+                self.refuse(row, Outcome("denied", "The workflow ended before the call was sent."), "ledger")
+            self.update(expires_at=None, woken_at=None)
+            self.audit("workflow", status, {"result": result, "error": error})
+        self.update(**values)
+        self.emit("status", values)
+
+    def wake(self) -> None:
+        """Give a waiting workflow a new run. One that has a run needs none, since that will see this change."""
+        if self.row.status == "waiting" and self.woken_run is None:
+            self.woken_run = self.row.num_runs + 1
+            self.update(num_runs=self.woken_run, woken_at=int(self.now_s))
+            self.set_status("running")
+
+    def add_action(self, call: Call, proposed_by: str | None, **values: Any) -> Row:
+        values |= {"id": new_id("act"), "workflow_id": self.owner.workflow_id, "status": "pending"}
+        insert = actions.insert().values(values | dict(call) | {"proposed_by": proposed_by})
+        row = self.db.execute(insert.returning(actions)).one()
+        action = as_action(row)
+        self.emit("action", action.model_dump())
+        proposal = action.model_dump(include={"tool", "arguments", "digest", "untrusted"})
+        self.audit("proposal", "proposed", proposal, row.id, proposed_by)
+        return row
+
+    def move(self, row: Row, kind: Kind, event: str, actor: str | None, **values: Any) -> Action:
+        """Change an action. A denied or failed one gives back what it had spent."""
+        update = actions.update().filter_by(id=row.id).values(values)
+        moved = self.db.execute(update.returning(actions)).one()
+        before, after = ((each.spent or {}) if each.status not in _SPEND_NOTHING else {} for each in (row, moved))
+        if before != after:
+            self._spend(before, -1)
+            self._spend(after, +1)
+        action = as_action(moved)
+        if action.status != row.status:
+            self.emit("action", action.model_dump())
+        self.audit(kind, event, action.model_dump(include={"tool", "digest", "reason", "result"}), row.id, actor)
+        return action
+
+    def refuse(self, row: Row, outcome: Outcome, decided_by: str, event: str | None = None) -> Action:
+        """Settle an action that is not being sent. One that was sent before may have taken effect then."""
+        if row.num_sends:
+            outcome = Outcome(
+                "in_doubt", f"It got no answer, and was not sent again: {outcome.reason} {CHECK_THE_TOOL}"
+            )
+        values = vars(outcome) | {"decided_by": decided_by, "expires_at": None}
+        return self.move(row, "verdict", event or outcome.status, decided_by, **values)
+
+    def total_with(self, budget: str, amount: Decimal) -> Decimal:
+        with localcontext(prec=_SUM_DIGITS):
+            return Decimal(self.db.scalar(sql.select(budgets.c.spent).filter_by(key=budget)) or 0) + amount
+
+    def emit(self, kind: str, data: dict[str, Any]) -> None:
+        mine = {"workflow_id": self.owner.workflow_id}
+        last = self.db.scalar(sql.select(sql.func.max(events.c.number)).filter_by(**mine)) or 0
+        self.db.execute(events.insert(), mine | {"number": last + 1, "type": kind, "data": data})
+
+    def audit(
+        self, kind: Kind, event: str, payload: dict[str, Any], action_id: str | None = None, actor: str | None = None
+    ) -> None:
+        salt = secrets.token_hex(16)
+        self._num_entries += 1
+        entry = Entry(
+            tenant=self.owner.tenant,
+            number=self._num_entries,
+            at_ms=int(1000 * self.now_s),
+            kind=kind,
+            event=event,
+            workflow_id=self.owner.workflow_id,
+            action_id=action_id,
+            actor=actor,
+            digest=payload_digest(salt, payload),
+            hash="",
+            salt=salt,
+            payload=payload,
+        )
+        self._last_hash = entry.hash = entry.hash_after(self._last_hash)
+        self.db.execute(audit_entries.insert(), dict(entry))
+        head = {"number": entry.number, "hash": entry.hash}
+        self.db.execute(audit_heads.update().filter_by(tenant=entry.tenant).values(head))
+
+    def _spend(self, amounts: Mapping[str, str], sign: int) -> None:
+        for budget, text in amounts.items():
+            amount = Decimal(text).copy_sign(sign)
+            upsert(self.db, budgets, {"key": budget, "spent": str(self.total_with(budget, amount))})

@@ -1,0 +1,166 @@
+"""Reads the ledger: the stored truth about workflows and their actions."""
+
+import time
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import sqlalchemy as sql
+from pydantic import ValidationError
+
+from memplane.agents.audit import Entry, EntryPage, Head
+from memplane.agents.workflow import ENDED, Action, Call, Event, EventPage, Owner, Refusal, Workflow, WorkflowPage
+from memplane.memory.tables import actions, audit_entries, audit_heads, events, workflows
+
+Row = sql.Row[*tuple[Any, ...]]
+Condition = sql.ColumnElement[bool]
+EVENTS_PER_PAGE = 100
+PENDING = actions.c.status == "pending"
+AWAITING = actions.c.status == "awaiting_approval"
+
+# Built once, since they run for every call, and building one costs more than running it.
+_WORKFLOW = workflows.select().filter_by(id=sql.bindparam("id"), tenant=sql.bindparam("tenant"))
+_RESULTS = (
+    sql.select(actions.c.result)
+    .where(actions.c.workflow_id == sql.bindparam("id"), actions.c.status == "executed")
+    .where(actions.c.tool == sql.bindparam("tool"))
+    .order_by(actions.c.number)
+)
+
+
+@dataclass(frozen=True)
+class Authority:
+    """What was fixed at submission."""
+
+    template: str
+    task: str
+    parameters: dict[str, Any]
+    token: str
+
+
+class Reader:
+    def __init__(self, engine: sql.Engine) -> None:
+        self._engine = engine
+
+    def authority(self, owner: Owner) -> Authority:
+        row = self.row(owner)
+        return Authority(row.template, row.task, row.parameters, row.token)
+
+    def results(self, owner: Owner, tool: str) -> list[Any]:
+        with self._engine.connect() as db:
+            return list(db.scalars(_RESULTS, {"id": owner.workflow_id, "tool": tool}))
+
+    def row(self, owner: Owner) -> Row:
+        with self._engine.connect() as db:
+            return workflow_row(db, owner)
+
+    def workflow(self, owner: Owner) -> Workflow:
+        with self._engine.connect() as db:
+            return _workflow(db, workflow_row(db, owner))
+
+    def page(self, tenant: str, limit: int, after: str | None, status: str | None = None) -> WorkflowPage:
+        query = workflows.select().filter_by(tenant=tenant).order_by(workflows.c.number.desc()).limit(limit + 1)
+        with self._engine.connect() as db:
+            if after is not None:
+                query = query.where(workflows.c.number < workflow_row(db, Owner(tenant, after)).number)
+            rows = db.execute(query.filter_by(status=status) if status else query).all()
+            return WorkflowPage(data=[_workflow(db, row) for row in rows[:limit]], has_more=len(rows) > limit)
+
+    def events(self, owner: Owner, after: int) -> EventPage:
+        query = events.select().filter_by(workflow_id=owner.workflow_id).where(events.c.number > after)
+        with self._engine.connect() as db:
+            # A call that was in flight at a cancel still has its outcome to report.
+            ended = workflow_row(db, owner).status in ENDED and not count_actions(db, owner, PENDING)
+            rows = db.execute(query.order_by(events.c.number).limit(EVENTS_PER_PAGE)).all()
+        found = [Event(number=row.number, type=row.type, data=row.data) for row in rows]
+        return EventPage(events=found, ended=ended and len(found) < EVENTS_PER_PAGE)
+
+    def action(self, owner: Owner, action_id: str) -> Action:
+        with self._engine.connect() as db:
+            return as_action(action_row(db, owner, action_id))
+
+    def placed_actions(self, owner: Owner) -> dict[str, Action]:
+        with self._engine.connect() as db:
+            return {row.place: as_action(row) for row in action_rows(db, owner)}
+
+    def sending(self, owner: Owner, action_id: str) -> tuple[str | None, int]:
+        """The worker that is sending it, and how often it has been sent."""
+        query = sql.select(*actions.c["sender", "num_sends"]).filter_by(workflow_id=owner.workflow_id, id=action_id)
+        with self._engine.connect() as db:
+            sender, num_sends = db.execute(query).one()
+        return sender, num_sends
+
+    def next_action(self, owner: Owner) -> Action | None:
+        with self._engine.connect() as db:
+            row = next_action_row(db, owner)
+        return as_action(row) if row else None
+
+    def overdue(self, unstarted_s: float) -> tuple[list[Owner], list[tuple[Owner, int]]]:
+        """The workflows in which a time limit has passed, and the runs that have waited this long to start."""
+        now_s, owners = time.time(), sql.select(*workflows.c["tenant", "id", "num_runs"])
+        unanswered = sql.select(actions.c.workflow_id).where(actions.c.expires_at <= now_s)
+        late = owners.where(workflows.c.expires_at <= now_s).union(owners.where(workflows.c.id.in_(unanswered)))
+        with self._engine.connect() as db:
+            unstarted = db.execute(owners.where(workflows.c.woken_at <= now_s - unstarted_s)).all()
+            expired = [Owner(row.tenant, row.id) for row in db.execute(late)]
+        return expired, [(Owner(row.tenant, row.id), row.num_runs) for row in unstarted]
+
+    def audit(self, tenant: str, limit: int, after: int) -> EntryPage:
+        query = audit_entries.select().filter_by(tenant=tenant).where(audit_entries.c.number > after)
+        with self._engine.connect() as db:
+            head = db.execute(audit_heads.select().filter_by(tenant=tenant)).first()
+            rows = db.execute(query.order_by(audit_entries.c.number).limit(limit + 1)).all()
+        try:
+            entries = [Entry(**row._asdict()) for row in rows[:limit]]
+        except ValidationError:
+            raise Refusal(500, f"An audit entry after {after} is damaged. Restore the database.") from None
+        return EntryPage(
+            data=entries, has_more=len(rows) > limit, head=Head(**head._asdict()) if head else Head(number=0, hash="")
+        )
+
+
+def no_such_workflow() -> Refusal:
+    return Refusal(404, "There is no workflow with that id. GET /v1/workflows lists yours.")
+
+
+def workflow_row(db: sql.Connection, owner: Owner) -> Row:
+    if row := db.execute(_WORKFLOW, {"id": owner.workflow_id, "tenant": owner.tenant}).first():
+        return row
+    raise no_such_workflow()
+
+
+def action_rows(db: sql.Connection, owner: Owner, *conditions: Condition, limit: int | None = None) -> list[Row]:
+    query = actions.select().filter_by(workflow_id=owner.workflow_id).where(*conditions)
+    return list(db.execute(query.order_by(actions.c.number).limit(limit)))
+
+
+def action_row(db: sql.Connection, owner: Owner, action_id: str) -> Row:
+    if rows := action_rows(db, owner, actions.c.id == action_id):
+        return rows[0]
+    raise Refusal(404, "The workflow has no action with that id. Take one from its `actions`.")
+
+
+def next_action_row(db: sql.Connection, owner: Owner) -> Row | None:
+    """Of the caller's. Those of the submission's list keep their order even across an approval."""
+    listed = actions.c.place.is_not(None)
+    turn = [~listed] if count_actions(db, owner, AWAITING, listed) else []
+    return next(iter(action_rows(db, owner, PENDING, *turn, limit=1)), None)
+
+
+def count_actions(db: sql.Connection, owner: Owner, *conditions: Condition) -> int:
+    query = sql.select(sql.func.count()).where(actions.c.workflow_id == owner.workflow_id, *conditions)
+    return db.execute(query).scalar_one()
+
+
+def as_action(row: Row) -> Action:
+    return Action(**row._asdict(), digest=Call.model_construct(tool=row.tool, arguments=row.arguments).digest)
+
+
+def _workflow(db: sql.Connection, row: Row) -> Workflow:
+    counts = ("prompt_tokens", "completion_tokens", "cached_tokens")
+    usage: dict[str, Any] = {name: sum(step[name] for step in row.steps) for name in counts}
+    usage["reused"] = Counter()
+    for step in row.steps:
+        usage["reused"].update(step.get("reused", {}))
+    found = list(map(as_action, action_rows(db, Owner(row.tenant, row.id))))
+    return Workflow.model_validate(row._asdict() | {"actions": found, "usage": usage, "submitted_by": row.key_name})

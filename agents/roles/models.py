@@ -1,0 +1,130 @@
+"""Puts a role's question to its model: one of the cluster's, or one behind a URL."""
+
+import asyncio
+import json
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any, NamedTuple
+
+import httpx
+
+from memplane.agents.config import EndpointConfig
+from memplane.agents.roles.moves import Ask, WorkflowFailure
+from memplane.agents.schemas import parts_of, violation
+from memplane.agents.workflow import Step, check_values, without_duplicates
+
+Chat = Callable[[str, dict[str, Any]], Awaitable[dict[str, Any]]]
+"""Takes a tenant and a chat-completions body, and returns the reply. Raises ModelError."""
+
+MODEL_TIMEOUT_S = 600
+RETRY_PAUSES_S = (1, 4, 15)
+MAX_REPLY_BYTES = 4 << 20
+MAX_OUTPUT_CHARS = 300_000
+
+
+class ModelError(Exception):
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.may_pass = status >= 500 or status in (408, 429)
+
+
+class Answer(NamedTuple):
+    step: Step
+    value: dict[str, Any] | None
+    kv: dict[str, Any]
+    """By model: where the pool holds the prompt."""
+
+
+class Models:
+    def __init__(self, chat: Chat, endpoints: Mapping[str, EndpointConfig]) -> None:
+        self._chat, self._endpoints = chat, endpoints
+        self._http = httpx.AsyncClient(timeout=httpx.Timeout(None, connect=10)) if endpoints else None
+
+    async def answer(self, tenant: str, model: str, ask: Ask, max_tokens: int) -> Answer:
+        """An output that is of no use is an Answer too, with its `problem`. Raises WorkflowFailure."""
+        # OpenAI refuses a strict schema in which anything is optional or open.
+        objects = [part for part in parts_of(ask.schema) if part.get("type") == "object"]
+        is_strict = all("properties" in part and list(part["properties"]) == part.get("required") for part in objects)
+        schema = {"name": ask.role, "schema": ask.schema, "strict": is_strict}
+        body = {"model": model, "messages": ask.messages, "temperature": 0, "max_tokens": max_tokens}
+        body["response_format"] = {"type": "json_schema", "json_schema": schema}
+        reply = await self._complete(tenant, ask.role, body)
+        try:
+            step, was_cut = _step(ask, reply)
+        except (LookupError, TypeError, AttributeError, ValueError):
+            raise WorkflowFailure(
+                f"The {ask.role}'s model did not answer as OpenAI's API does. Check its url."
+            ) from None
+        value, step.problem = _parse(step.output, ask)
+        if step.problem and was_cut:
+            step.problem = f"was cut at {max_tokens} tokens (limits.answer_tokens)"
+        step.flag = None if value is None else ask.flag(value)
+        kv = None if model in self._endpoints else reply.get("kv")
+        return Answer(step, value, {model: kv} if kv else {})
+
+    async def close(self) -> None:
+        if self._http:
+            await self._http.aclose()
+
+    async def _complete(self, tenant: str, role: str, body: dict[str, Any]) -> Any:
+        endpoint, pauses_s = self._endpoints.get(body["model"]), iter(RETRY_PAUSES_S)
+        while True:
+            try:
+                async with asyncio.timeout(MODEL_TIMEOUT_S):
+                    return await (self._post(endpoint, body) if endpoint else self._chat(tenant, body))
+            except TimeoutError:
+                raise WorkflowFailure(f"The {role}'s model gave no answer in time. Try again with less load.") from None
+            except ModelError as error:
+                if not error.may_pass or (pause_s := next(pauses_s, None)) is None:
+                    raise WorkflowFailure(f"The {role}'s model call failed: {error}") from error
+                await asyncio.sleep(pause_s)
+
+    async def _post(self, endpoint: EndpointConfig, body: dict[str, Any]) -> Any:
+        assert self._http
+        name, key = body["model"], endpoint.api_key and endpoint.api_key.get_secret_value()
+        merged = body | {"model": endpoint.model} | endpoint.options
+        fields = {field: value for field, value in merged.items() if value is not None}
+        url, content = f"{endpoint.url.rstrip('/')}/chat/completions", bytearray()
+        try:
+            headers = {"authorization": f"Bearer {key}"} if key else {}
+            async with self._http.stream("POST", url, json=fields, headers=headers) as reply:
+                async for piece in reply.aiter_bytes():
+                    content += piece
+                    if len(content) > MAX_REPLY_BYTES:
+                        raise ModelError(400, f"The endpoint '{name}' sent more than {MAX_REPLY_BYTES >> 20} MiB.")
+        except (httpx.HTTPError, httpx.InvalidURL) as error:
+            raise ModelError(503, f"The endpoint '{name}' cannot be reached ({type(error).__name__}).") from error
+        if not reply.is_success:
+            # A refusal of the key may quote it, and tenants read this.
+            words = "" if reply.status_code in (401, 403) else content[:300].decode(errors="replace")
+            raise ModelError(reply.status_code, f"The endpoint '{name}' answered {reply.status_code}. {words}".strip())
+        try:
+            return json.loads(content)
+        except (ValueError, RecursionError):
+            return None
+
+
+def _step(ask: Ask, reply: Any) -> tuple[Step, bool]:
+    choice, usage, account = reply["choices"][0], reply.get("usage") or {}, reply.get("memplane") or {}
+    output = (choice["message"].get("content") or "")[:MAX_OUTPUT_CHARS].encode(errors="replace").decode()
+    step = Step(
+        role=ask.role,
+        replica=account.get("replica"),
+        output=output,
+        prompt_tokens=usage.get("prompt_tokens", 0),
+        completion_tokens=usage.get("completion_tokens", 0),
+        cached_tokens=(usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0,
+        reused=account.get("reused", {}),
+    )
+    return step, choice.get("finish_reason") == "length"
+
+
+def _parse(output: str, ask: Ask) -> tuple[dict[str, Any] | None, str | None]:
+    """The answer, or why there is none."""
+    try:
+        text = output.strip().removeprefix("```json").strip("`")
+        value = json.loads(text, strict=False, object_pairs_hook=without_duplicates)
+        if problem := violation(ask.accepts, value):
+            return None, f"does not fit its schema: {problem}"
+        return check_values(value), None
+    except (ValueError, RecursionError):
+        return None, "is not plain JSON"

@@ -1,0 +1,154 @@
+"""Moves a workflow on by one step: the agents' next moves, or the caller's next action."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, nullcontext
+from dataclasses import dataclass, field
+
+from memplane.agents.authority.scope import Denial, rebuild_scope
+from memplane.agents.authority.tokens import signed_scope
+from memplane.agents.config import WorkflowsConfig
+from memplane.agents.executor import Executor
+from memplane.agents.ledger.effects import Effects
+from memplane.agents.ledger.reader import Reader, Row
+from memplane.agents.ledger.workflows import Workflows
+from memplane.agents.roles.models import Models
+from memplane.agents.roles.moves import Act, Ask, Finish, Move, WorkflowFailure
+from memplane.agents.roles.pipeline import Case, next_moves
+from memplane.agents.tools.server import ToolUnavailable
+from memplane.agents.tools.toolbox import Toolbox
+from memplane.agents.warmth import PEOPLE, Warmth
+from memplane.agents.workflow import ENDED, Owner
+from memplane.memory.database import OUTAGES
+
+logger = logging.getLogger(__name__)
+MAX_PIPELINES = 32
+OUTAGE_PAUSE_S = 2.0
+_OUTAGES = (*OUTAGES, ConnectionError)
+
+
+@dataclass(repr=False)
+class Runner:
+    config: WorkflowsConfig
+    default_model: str
+    reader: Reader
+    workflows: Workflows
+    effects: Effects
+    executor: Executor
+    toolbox: Toolbox
+    models: Models
+    warmth: Warmth
+    _seats: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(MAX_PIPELINES))
+    _steps: dict[asyncio.Task[list[str] | None], Owner] = field(default_factory=dict)
+
+    @asynccontextmanager
+    async def seat(self, uses_agents: bool) -> AsyncIterator[None]:
+        """Agents run a few workflows at a time, so that those keep their KV in the engines."""
+        async with self._seats if uses_agents else nullcontext():
+            yield
+
+    async def advance(self, owner: Owner, run: int) -> list[str] | None:
+        """Returns the places of the moves that it made, or None once the run is over. It outlasts an outage."""
+        while True:
+            self._steps[step := asyncio.create_task(self._step_or_fail(owner, run))] = owner
+            try:
+                await asyncio.wait([step])
+                return None if step.cancelled() else step.result()
+            except _OUTAGES as error:
+                logger.warning("The workflow %s waits for the database or the issuer: %s", owner.workflow_id, error)
+                await asyncio.sleep(OUTAGE_PAUSE_S)
+            finally:
+                step.cancel()
+                del self._steps[step]
+
+    def interrupt(self, owner: Owner) -> None:
+        """For a workflow that has ended. One that another worker runs stops at its next step."""
+        for step in [step for step, its_owner in self._steps.items() if its_owner == owner]:
+            step.cancel()
+        self.warmth.release(owner.workflow_id, self.reader.row(owner).kv)
+
+    async def _step_or_fail(self, owner: Owner, run: int) -> list[str] | None:
+        try:
+            return await self._step(owner, run)
+        except _OUTAGES:
+            raise
+        except (WorkflowFailure, ToolUnavailable, Denial) as failure:
+            message = str(failure)
+        except Exception as error:
+            logger.exception("The workflow %s crashed", owner.workflow_id)
+            message = f"An internal error stopped it ({type(error).__name__}). See the worker's log."
+        self.workflows.end(owner, "failed", error=message)
+        self.warmth.release(owner.workflow_id, self.reader.row(owner).kv)
+        return None
+
+    async def _step(self, owner: Owner, run: int) -> list[str] | None:
+        row = self.reader.row(owner)
+        if row.status in (*ENDED, "waiting") or row.num_runs != run:
+            return None
+        if row.template not in self.config.templates:
+            raise WorkflowFailure(f"The template '{row.template}' is gone from the configuration.")
+        if row.status == "queued":
+            self.workflows.begin(owner)
+        if not row.uses_agents:
+            if action := self.reader.next_action(owner):
+                await self.executor.execute(owner, row.token, action)
+                return [action.id]
+        elif moves := next_moves(case := await self._case(owner, row)):
+            _check_limits(case, sum(isinstance(move, Ask) for move in moves))
+            # Each move ends before the step does, whichever of them fails.
+            outcomes = await asyncio.gather(*(self._make(owner, row, move) for move in moves), return_exceptions=True)
+            for outcome in outcomes:
+                if isinstance(outcome, BaseException):
+                    raise outcome
+            return None if isinstance(moves[0], Finish) else [m.place for m in moves if not isinstance(m, Finish)]
+        if not self.workflows.rest(owner):
+            return []
+        self.warmth.hold(owner.workflow_id, row.kv, PEOPLE)
+        return None
+
+    async def _case(self, owner: Owner, row: Row) -> Case:
+        template = self.config.templates[row.template]
+        scope = rebuild_scope(template, row.parameters)
+        scope.check_digest(signed_scope(row.token))
+        return Case(
+            task=row.task,
+            parameters=row.parameters,
+            template=template,
+            scope=scope,
+            folder=self.config.folder,
+            tools={tool: await self.toolbox.describe(tool) for tool in scope.rules},
+            is_read_only=self.config.is_read_only,
+            steps={step["place"]: step for step in row.steps},
+            actions=self.reader.placed_actions(owner),
+        )
+
+    async def _make(self, owner: Owner, row: Row, move: Move) -> None:
+        match move:
+            case Ask():
+                template = self.config.templates[row.template]
+                model = getattr(template.roles, move.role) or template.model or self.default_model
+                answer = await self.models.answer(owner.tenant, model, move, template.limits.answer_tokens)
+                self.workflows.add_step(owner, move.place, *answer)
+                self.warmth.release(owner.workflow_id, {model: row.kv[model]} if model in (row.kv or ()) else None)
+            case Act():
+                action = self.effects.propose(owner, move.place, move.call, move.untrusted, move.veto)
+                if action.status == "pending":
+                    self.warmth.hold(owner.workflow_id, row.kv, action.tool)
+                    began_s = time.monotonic()
+                    await self.executor.execute(owner, row.token, action)
+                    self.warmth.note_wait(action.tool, time.monotonic() - began_s)
+                    self.warmth.hold(owner.workflow_id, row.kv)  # The wait may have outlasted the first hold.
+            case Finish():
+                self.workflows.end(owner, "succeeded", result=move.report)
+                self.warmth.release(owner.workflow_id, row.kv)
+
+
+def _check_limits(case: Case, num_questions: int) -> None:
+    limits = case.template.limits
+    if num_questions and len(case.steps) + num_questions > limits.steps:
+        raise WorkflowFailure(f"The agents have used their {limits.steps} steps. Raise limits.steps.")
+    used = sum(step["prompt_tokens"] + step["completion_tokens"] for step in case.steps.values())
+    if num_questions and used >= limits.tokens:
+        raise WorkflowFailure(f"The agents have used their {limits.tokens} tokens. Raise limits.tokens.")

@@ -1,0 +1,49 @@
+"""A worker with its issuer and oracle in the same process, for benchmarks and tests that need no cluster."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, closing
+from typing import Any, NoReturn
+
+from memplane.agents.authority.issuer import Issuer
+from memplane.agents.authority.oracle import Oracle
+from memplane.agents.authority.scope import Grant
+from memplane.agents.config import WorkflowsConfig
+from memplane.agents.ledger.reader import Reader
+from memplane.agents.roles.models import Chat, ModelError
+from memplane.agents.service import Surroundings, WorkflowService
+from memplane.agents.workflow import Call, Owner, Submission, Workflow
+from memplane.memory.database import connect
+
+
+async def _no_model(tenant: str, body: dict[str, Any]) -> NoReturn:
+    raise ModelError(404, "This worker has no cluster, and so no model of its own.")
+
+
+@asynccontextmanager
+async def standalone(
+    config: WorkflowsConfig, chat: Chat = _no_model, model: str = "model"
+) -> AsyncIterator[WorkflowService]:
+    with closing(Issuer(config.state_dir)) as issuer:
+        engine = connect(config.database_target)
+        oracle = Oracle(config, Reader(engine))
+
+        async def judge(owner: Owner, signed_scope: str, call: Call, untrusted: bool) -> Grant:
+            return oracle.judge(owner, signed_scope, call, untrusted)
+
+        service = WorkflowService(config, Surroundings(issuer, judge, chat, model))
+        try:
+            yield service
+        finally:
+            await service.close(0)
+            engine.dispose()
+
+
+async def until_rest(service: WorkflowService, owner: Owner) -> Workflow:
+    """The workflow, once it has ended or waits for someone."""
+    while service.reader.row(owner).status in ("queued", "running"):
+        await service.next_change(owner)
+    return service.reader.workflow(owner)
+
+
+async def run_to_rest(service: WorkflowService, tenant: str, submission: Submission) -> Workflow:
+    return await until_rest(service, Owner(tenant, (await service.submit(tenant, None, submission, None)).id))

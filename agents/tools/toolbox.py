@@ -1,0 +1,52 @@
+"""The operator's tools, by their full names."""
+
+import asyncio
+from typing import Any
+
+from memplane.agents.config import WorkflowsConfig
+from memplane.agents.tools.pins import Pins, Tool
+from memplane.agents.tools.server import ToolServer, ToolUnavailable
+from memplane.agents.workflow import Action, Outcome
+
+ACCEPT_IT = "If the change is wanted, run `memplane doctor CONFIG --repin`."
+
+
+class Toolbox:
+    def __init__(self, config: WorkflowsConfig, pins: Pins) -> None:
+        """Servers start on first use."""
+        self._config, self._pins = config, pins
+        self._pinned: dict[str, Tool] = {}
+        logs = config.state_dir / "tool-logs"
+        self.servers = {name: ToolServer(name, server, config.folder, logs) for name, server in config.tools.items()}
+
+    async def describe(self, tool: str) -> Tool:
+        """As pinned, so that a server cannot slip new words to the agents."""
+        if tool not in self._pinned:
+            self._pinned[tool] = self._pins.get(tool) or self._pins.pin(tool, await self._offered(tool))
+        return self._pinned[tool]
+
+    async def confirm(self, tool: str) -> Tool:
+        """The pinned tool, if its server answers and still offers that schema. Raises ToolUnavailable."""
+        offered = await self._offered(tool)
+        if offered != self._pinned.get(tool):
+            self._pinned[tool] = self._pins.get(tool) or self._pins.pin(tool, offered)
+        if offered.schema != self._pinned[tool].schema:
+            raise ToolUnavailable(f"The schema of {tool} is not the one that was pinned.", ACCEPT_IT)
+        return self._pinned[tool]
+
+    def with_idempotency_key(self, action: Action) -> dict[str, Any]:
+        name = self._config.idempotency_argument(action.tool)
+        return action.arguments | {name: action.id} if name else action.arguments
+
+    async def call(self, tool: str, arguments: dict[str, Any]) -> Outcome:
+        server, _, name = tool.partition(".")
+        return await self.servers[server].call(name, arguments)
+
+    async def close(self) -> None:
+        await asyncio.gather(*(server.close() for server in self.servers.values()))
+
+    async def _offered(self, tool: str) -> Tool:
+        server, _, name = tool.partition(".")
+        if found := (await self.servers[server].tools()).get(name):
+            return found
+        raise ToolUnavailable(f"The tool server '{server}' does not offer the tool '{name}'.")

@@ -1,0 +1,23 @@
+"""`memplane doctor`."""
+
+import asyncio
+from pathlib import Path
+
+from memplane.agents.preflight import examine
+from memplane.cli.output import CommandError, printable
+from memplane.cli.up import explaining_errors
+from memplane.cluster.config_file import load_config
+
+
+def check_configuration(path: Path | None, repin: bool) -> None:
+    with explaining_errors():
+        config = load_config(path)
+    try:
+        findings = asyncio.run(examine(config, config.tenant_names, repin=repin))
+    except OSError as error:
+        raise CommandError(f"Cannot write to {config.state_dir} ({error.strerror}). Set another state_dir.") from None
+    for level, message in findings:
+        print(f"{level.upper():<8}{printable(message)}")
+    if faults := [message for level, message in findings if level != "note"]:
+        raise CommandError(printable(faults[0]) + (f" There are {len(faults) - 1} more." if faults[1:] else ""))
+    print(f"The database, {len(config.tools)} tool servers, {len(config.templates)} templates and the policy agree.")

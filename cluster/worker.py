@@ -1,0 +1,52 @@
+"""A workflow worker as a Ray Serve replica, joined to its oracle, the issuer, the models and the pool."""
+
+from typing import Any
+
+import ray
+from ray import serve
+from ray.exceptions import RayError
+from ray.serve.exceptions import RayServeException
+
+from memplane.actors.listening import listen_on_node_address
+from memplane.actors.start_errors import explained
+from memplane.actors.worker import WorkflowWorker
+from memplane.cluster.config import Config
+
+
+class Worker(WorkflowWorker):
+    async def __init__(self, config: Config, issuer: Any) -> None:  # type: ignore[misc]  # Serve awaits it.
+        """With no template there is nothing to sign or judge, and so no `issuer` and no oracle."""
+        from memplane.actors.issuer import RemoteIssuer
+        from memplane.actors.keeper import Keeper
+        from memplane.actors.oracle import RemoteOracle
+
+        listen_on_node_address()
+        self._ingress: Any = None
+        oracle: Any = RemoteOracle(config) if config.templates else None
+
+        from memplane.agents.service import Surroundings, WorkflowService  # While the oracle starts.
+
+        with explained("workflows"):
+            if oracle:
+                await oracle.ready()
+            node, model = ray.get_runtime_context().get_node_id(), config.models[0].alias[0]
+            around = Surroundings(RemoteIssuer(issuer), oracle, self._ask_ingress, model, Keeper(), node)
+            super().__init__(WorkflowService(config, around))
+
+    async def __del__(self) -> None:
+        """Serve awaits this as it retires the replica."""
+        if hasattr(self, "_service"):
+            await self.close()
+
+    async def _ask_ingress(self, tenant: str, body: dict[str, Any]) -> dict[str, Any]:
+        from memplane.agents.roles.models import ModelError
+
+        app = serve.get_replica_context().app_name
+        self._ingress = self._ingress or serve.get_deployment_handle("ingress", app, _check_exists=False)
+        try:
+            reply = await self._ingress.chat.remote(tenant, body)
+        except (RayError, RayServeException) as error:
+            raise ModelError(503, f"The ingress stopped ({type(error).__name__}).") from error
+        if "error" in reply:
+            raise ModelError(reply["error"]["code"], reply["error"]["message"])
+        return reply

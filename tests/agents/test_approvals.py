@@ -1,0 +1,102 @@
+"""Approvals and running totals, counted at the tool server."""
+
+import asyncio
+
+import pytest
+from shop import statuses
+
+from memplane.agents.ledger.effects import Effects
+from memplane.agents.workflow import Approval, Call, Refusal, Rejection, Resolution
+from memplane.memory.tables import actions
+
+pytestmark = pytest.mark.anyio
+PAY = {"tool": "shop.pay", "arguments": {"order_id": {}, "amount": {"decimal": 2, "minimum": "0.01"}}}
+ALWAYS = [PAY | {"approval": True}]
+TOTAL = {"totals": {"amount": {"max": "200.00", "per": ["order_id"]}}}
+
+
+def pay(amount, order="7"):
+    return "pay", {"order_id": order, "amount": amount}
+
+
+def amounts(shop):
+    return [effect["amount"] for effect in shop.effects]
+
+
+async def add(shop, owner, amount, key_name="app"):
+    return await shop.service.add_action(owner, key_name, Call(tool="shop.pay", arguments=pay(amount)[1]), None)
+
+
+def refusal(decide, *arguments):
+    with pytest.raises(Refusal) as caught:
+        decide(*arguments)
+    return caught.value.status
+
+
+@pytest.mark.usefixtures("either_database")
+async def test_an_approval_survives_a_restart_needs_a_second_key_and_is_good_for_one_call(shop):
+    await shop.start(allow=ALWAYS)
+    workflow = await shop.rested(owner := await shop.submit(pay("5.00"), pay("5.00")))
+    assert (workflow.status, statuses(workflow)) == ("waiting", ["awaiting_approval", "pending"])
+    await shop.start(allow=ALWAYS)
+    first, second = workflow.actions
+    assert (refusal(shop.approve, owner, first, "app"), refusal(shop.approve, owner, second)) == (403, 409)
+    shop.approve(owner, first)
+    workflow = await shop.rested(owner)
+    assert (statuses(workflow), amounts(shop)) == (["executed", "awaiting_approval"], ["5.00"])
+    assert (workflow.actions[0].decided_by, refusal(shop.approve, owner, first)) == ("boss", 409)
+
+
+async def test_an_approval_answers_only_its_own_call_as_it_was_shown(shop):
+    service = await shop.start(allow=ALWAYS)
+    owner = await shop.submit(open=True)
+    small, large, edited, own = [await add(shop, owner, *each) for each in [["1"], ["100"], ["2"], ["3", "clerk"]]]
+    assert refusal(service.decide, owner, large.id, "boss", Approval(digest=small.digest)) == 409
+    assert refusal(shop.approve, owner, own, "clerk") == 403
+    service.decide(owner, large.id, "boss", Rejection())
+    assert refusal(shop.approve, owner, large) == 409
+    shop.approve(owner, small)
+    shop.approve(owner, edited)
+    with service._books.engine.begin() as db:
+        db.execute(actions.update().filter_by(id=edited.id).values(arguments=pay("9")[1]))
+    assert statuses(await shop.rested(owner)) == ["executed", "denied", "denied", "awaiting_approval"]
+    assert statuses(service.cancel(owner))[-1] == "denied"
+    assert (refusal(shop.approve, owner, own), amounts(shop)) == (409, ["1"])
+
+
+async def test_an_approval_times_out_to_a_denial_and_the_workflow_goes_on(shop):
+    await shop.start(allow=[PAY | {"approval": {"timeout_s": 1, "unless": {"amount": {"enum": ["1"]}}}}])
+    workflow = await shop.ended(owner := await shop.submit(pay("5"), pay("1")))
+    assert (statuses(workflow), workflow.actions[0].decided_by) == (["denied", "executed"], "timeout")
+    assert (refusal(shop.approve, owner, workflow.actions[0]), amounts(shop)) == (409, ["1"])
+
+
+async def test_a_payment_that_is_split_still_needs_approval(shop):
+    await shop.start(allow=[PAY | TOTAL | {"approval": {"above_total": {"amount": "50.00"}}}])
+    held = "awaiting_approval"
+    assert statuses(await shop.run(pay("30"), pay("20.00"), pay("0.01", "8"))) == ["executed", "executed", held]
+    assert statuses(await shop.run(pay("0.01"))) == [held]
+    assert statuses(await shop.run(pay("150.00"))) == ["denied"]  # The one that waits counts too.
+
+
+@pytest.mark.usefixtures("either_database")
+async def test_a_total_holds_exactly_across_parallel_workflows_and_for_each_tenant_alone(shop):
+    await shop.start(allow=[PAY | TOTAL])
+    await asyncio.gather(*(shop.run(pay("66.60")) for _ in range(12)))
+    assert statuses(await shop.run(pay("0.10"), pay("0.10"), pay("0.01"))) == ["executed", "executed", "denied"]
+    assert amounts(shop) == ["66.60"] * 3 + ["0.10"] * 2
+    assert (
+        statuses(await shop.run(pay("200", "8")))
+        == statuses(await shop.run(pay("200"), tenant="globex"))
+        == ["executed"]
+    )
+
+
+async def test_a_call_in_doubt_counts_until_it_is_known_to_have_failed(shop, monkeypatch):
+    service = await shop.start(allow=[PAY | TOTAL])
+    with monkeypatch.context() as patch:
+        patch.setattr(Effects, "settle", lambda *arguments: None)  # The outcome is lost on its way to the ledger.
+        workflow = await shop.ended(owner := await shop.submit(pay("150")))
+    assert (statuses(workflow), statuses(await shop.run(pay("60")))) == (["in_doubt"], ["denied"])
+    service.decide(owner, workflow.actions[0].id, "boss", Resolution(outcome="failed"))
+    assert statuses(await shop.run(pay("60"))) == ["executed"]

@@ -1,0 +1,48 @@
+"""A real PostgreSQL server of the tests' own. It listens on a Unix socket only."""
+
+import os
+import shutil
+import subprocess
+import tempfile
+import uuid
+from pathlib import Path
+
+import psycopg
+import pytest
+
+
+class PostgresServer:
+    def __enter__(self):
+        found = shutil.which("initdb") or max(Path("/usr/lib/postgresql").glob("*/bin/initdb"), default=None)
+        if found is None:
+            (pytest.fail if os.environ.get("MEMPLANE_NEEDS_POSTGRES") else pytest.skip)("PostgreSQL is not installed")
+        self._programs, self._folder = Path(found).resolve().parent, Path(tempfile.mkdtemp(prefix="memplane-pg-"))
+        self._user = "nobody" if os.geteuid() == 0 else None  # It refuses to run as root.
+        if self._user:
+            shutil.chown(self._folder, self._user)
+        self._run("initdb", "--username=memplane", "--auth=trust", "--encoding=UTF8", "--no-locale", "--no-sync")
+        self.start()
+        return self
+
+    def __exit__(self, *error):
+        self.stop()
+        shutil.rmtree(self._folder)
+
+    def start(self):
+        self._run("pg_ctl", "start", "--log=log", f"--options=-c listen_addresses= -k {self._folder}")
+
+    def stop(self):
+        self._run("pg_ctl", "stop", "--mode=immediate")
+
+    def new_database(self):
+        name = f"db_{uuid.uuid4().hex}"
+        with psycopg.connect(self._url("postgres"), autocommit=True) as connection:
+            connection.execute(f"CREATE DATABASE {name}")
+        return self._url(name)
+
+    def _url(self, name):
+        return f"postgresql://memplane@/{name}?host={self._folder}"
+
+    def _run(self, program, *arguments):
+        command = [self._programs / program, "--pgdata=data", *arguments]
+        subprocess.run(command, cwd=self._folder, user=self._user, check=True, stdout=subprocess.DEVNULL)
