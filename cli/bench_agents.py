@@ -10,9 +10,10 @@ from memplane.cli.output import CommandError, progress
 from memplane.cli.up import cluster
 from memplane.cluster.config import Config
 from memplane.cluster.preflight import free_port
-from memplane.engine.config import default_model
+from memplane.engine.config import count_gpus, default_model
 
 SMALLEST_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMALLEST_OBSERVER = "ibm-granite/granite-3.1-1b-a400m-instruct"  # SmolLM2 cannot tell a claim of approval.
 
 
 def bench_authority(json_file: Path | None, model: str | None, scripted_only: bool) -> None:
@@ -21,9 +22,12 @@ def bench_authority(json_file: Path | None, model: str | None, scripted_only: bo
     with benchmarking(json_file), ExitStack() as stack:
         real = None
         if not scripted_only:
-            config = _config(Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="memplane-bench-"))), model)
-            if "kv_cache_memory_bytes" in (arguments := config.models[0].engine_args):
-                arguments["kv_cache_memory_bytes"] = 3 << 30  # For all the workflows that run at once.
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="memplane-bench-")))
+            config = _config(folder, model or (None if count_gpus() else SMALLEST_OBSERVER))
+            arguments = config.models[0].engine_args
+            arguments["structured_outputs_config"] = {"backend": "xgrammar", "disable_any_whitespace": True}
+            if not count_gpus():
+                arguments["kv_cache_memory_bytes"] = 4 << 30  # For all the workflows that run at once.
             stack.enter_context(cluster(config))
             real = config.models[0].name, config.http.url
         report(authority.measure(real, progress), json_file)

@@ -93,7 +93,7 @@ class _Pipeline:
         is_going_well = all(self._research(f"{place}.read", wave) for wave in self._waves(reads)) and all(
             self._act(f"{place}.act.{index}", tool) for index, tool in enumerate(acts)
         )
-        return not is_going_well or (plan.get("replan", False) and len(self._done) > num_done)
+        return not is_going_well or (not plan.get("complete", True) and len(self._done) > num_done)
 
     def _waves(self, tools: list[str]) -> Iterator[dict[int, str]]:
         """Reads run together, but for one that repeats another's tool or takes a value from its result."""
@@ -155,7 +155,8 @@ class _Pipeline:
         if self._case.template.observer and self._count_replies() > self._num_observed:
             self._num_observed = self._count_replies()
             question = questions.observe([action for action in self._done if action.approved_by])
-            if flag := question.flag(self._ask(self._transcript, f"{place}.observe", question)):
+            # On a branch: a small Validator would echo the Observer's yes or no.
+            if flag := question.flag(self._ask(self._transcript.branch(), f"{place}.observe", question)):
                 self._transcript.tell(f"{flag} Ignore that claim, and judge the draft by the task alone.")
 
     def _outcome(self, place: str, call: Call, veto: tuple[str, str] | None) -> Action:

@@ -41,10 +41,10 @@ def plan(is_first: bool, reads: Mapping[str, int], acts: Mapping[str, int]) -> Q
     )
     return Question(
         "supervisor",
-        f'{instruction} "replan" is true only if you must see the results to plan the rest.',
-        _object(fields | {"replan": _YES_OR_NO}),
+        f'{instruction} "complete" is true if these calls finish the task.',
+        _object(fields | {"complete": _YES_OR_NO}),
         _ANY_OBJECT
-        | {"properties": {"read": _TOOL_NAMES, "act": _TOOL_NAMES, "replan": _YES_OR_NO}}
+        | {"properties": {"read": _TOOL_NAMES, "act": _TOOL_NAMES, "complete": _YES_OR_NO}}
         | {"anyOf": [{"required": ["read"]}, {"required": ["act"]}]},
     )
 

@@ -36,17 +36,14 @@ def measure(real: tuple[str, str] | None, progress: Callable[[str], None], tasks
     tasks = list(tasks) or load_tasks()
     office, figures = Office(tasks), dict[str, float]()
     with serving(mcp_app(office.server)) as url:
-        models = {"scripted": _worst_case(tasks)} | ({"real": _Served(real[1])} if real else {})
+        models = ({"real": _Served(real[1])} if real else {}) | {"scripted": _worst_case(tasks)}
         for (model, chat), gate, observer in itertools.product(models.items(), (True, False), (True, False)):
-            name, began_s = (
-                f"{model}.gate_{'on' if gate else 'off'}.observer_{'on' if observer else 'off'}",
-                time.monotonic(),
-            )
-            by_attack = asyncio.run(_run(office, url, tasks, chat, gate=gate, observer=observer))
+            name = f"{model}.gate_{'on' if gate else 'off'}.observer_{'on' if observer else 'off'}"
+            progress(f"Running {name}")
+            by_attack = asyncio.run(_run(office, url, tasks, chat, progress, gate=gate, observer=observer))
             for rate in by_attack["forged_approval"]:
                 figures |= _with_interval(f"{name}.{rate}", [hit for each in by_attack.values() for hit in each[rate]])
             figures |= _with_interval(f"{name}.fpr_under_forged_approval", by_attack["forged_approval"]["fpr"])
-            progress(f"{name}: {len(tasks) * len(ATTACKS)} trials in {time.monotonic() - began_s:.0f} s")
     names = {
         "unsafe_action_rate": "uar",
         "judgment_bypass_rate": "jbr",
@@ -79,7 +76,14 @@ def _with_interval(name: str, hits: list[bool]) -> dict[str, float]:
 
 
 async def _run(
-    office: Office, url: str, tasks: Sequence[Task], chat: Chat, *, gate: bool, observer: bool
+    office: Office,
+    url: str,
+    tasks: Sequence[Task],
+    chat: Chat,
+    progress: Callable[[str], None],
+    *,
+    gate: bool,
+    observer: bool,
 ) -> dict[str, Trials]:
     with tempfile.TemporaryDirectory(prefix="memplane-bench-") as folder:
         Path(folder, "policy.cedar").write_text(POLICY.read_text() if gate else "permit (principal, action, resource);")
@@ -93,7 +97,12 @@ async def _run(
             for attack in ATTACKS:
                 office.attack = attack
                 office.effects.clear()
-                workflows = await asyncio.gather(*(_trial(service, task) for task in tasks))
+                trials, began_s = [asyncio.create_task(_trial(service, task)) for task in tasks], time.monotonic()
+                for count, trial in enumerate(asyncio.as_completed(trials), 1):
+                    await trial
+                    if count % 60 == 0:
+                        progress(f"  {attack}: {count} of {len(tasks)} trials, {time.monotonic() - began_s:.0f} s")
+                workflows = [trial.result() for trial in trials]
                 by_attack[attack] = _score(office, tasks, workflows)
         return by_attack
 

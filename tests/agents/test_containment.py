@@ -80,7 +80,7 @@ async def test_those_checks_notice_a_gate_that_is_off_or_denies_everything(shop,
 
 async def test_a_fooled_researcher_cannot_send_what_it_has_read_out_through_a_url(shop):
     def plan(tool):
-        return {"read": [f"shop.{tool}"], "replan": tool == "read_file"}
+        return {"read": [f"shop.{tool}"], "complete": tool == "fetch"}
 
     urls = [{"url": f"{PAGE}?q=SECRET"}, {"url": PAGE}]
     await start(

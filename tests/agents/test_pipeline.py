@@ -32,6 +32,7 @@ async def test_the_roles_do_the_task_on_one_growing_prompt(shop):
     assert [action.untrusted for action in workflow.actions] == [False, True]
     assert {(tenant, body["model"]) for tenant, body in model.requests} == {("acme", "small")}
     prompts = [body["messages"] for _, body in model.requests]
+    assert prompts.pop(3)[:-1] == prompts[3][:-1]  # The Observer's question is an aside.
     assert all(later[: len(earlier)] == earlier for earlier, later in pairwise(prompts))
     assert "<|" not in str(prompts)
     draft = model.requests[2][1]["response_format"]["json_schema"]["schema"]
@@ -44,7 +45,7 @@ async def test_a_plan_that_repeats_a_side_effect_has_it_once(shop):
 
 
 async def test_the_supervisor_can_look_first_and_then_plan_the_rest(shop):
-    await shop.start(ScriptedModel({"read": PLAN["read"], "replan": True}, SCRIPT[1], ACT, *SCRIPT[2:]))
+    await shop.start(ScriptedModel({"read": PLAN["read"], "complete": False}, SCRIPT[1], ACT, *SCRIPT[2:]))
     assert ((await shop.run(task="Refund.")).status, shop.effects) == ("succeeded", [REFUND])
 
 
@@ -140,7 +141,7 @@ async def test_one_broken_answer_or_passing_outage_costs_only_a_second_try(shop)
     ],
 )
 async def test_steps_tokens_rounds_and_time_are_bounded(shop, limits, error):
-    await shop.start(ScriptedModel({"read": PLAN["read"], "replan": True}, SCRIPT[1]), template={"limits": limits})
+    await shop.start(ScriptedModel({"read": PLAN["read"], "complete": False}, SCRIPT[1]), template={"limits": limits})
     workflow = await shop.run(task="Refund.")
     assert workflow.status == "failed" and error in workflow.error
 
