@@ -106,11 +106,11 @@ def measure(config: WorkflowsConfig, url: str, shop: Shop, progress: Callable[[s
     progress("Timing the gate")
     checks_ms = asyncio.run(_time_checks(config))
     figures = {"check_ms": statistics.median(checks_ms), "check_p99_ms": statistics.quantiles(checks_ms, n=100)[-1]}
-    figures |= asyncio.run(survive_kills(url, shop, NUM_WORKFLOWS, MAX_KILLS, progress))
+    figures |= asyncio.run(_survive_kills(url, shop, NUM_WORKFLOWS, MAX_KILLS, progress))
     return Result("workflows", METHOD, figures, dots({"token and oracle": checks_ms[::10]}, "ms"))
 
 
-async def survive_kills(
+async def _survive_kills(
     url: str, shop: Shop, count: int, max_kills: int, progress: Callable[[str], None]
 ) -> dict[str, float]:
     customers, began_s = [uuid.uuid4().hex for _ in range(count)], time.monotonic()

@@ -1,6 +1,7 @@
 """What is wrong before anything starts is told in one line."""
 
 import os
+import shutil
 import socket
 import subprocess
 
@@ -8,6 +9,7 @@ import pytest
 from live_cluster import ENVIRONMENT, MEMPLANE
 from tiny_models import SMALL
 
+from memplane.cli.demo import EXAMPLE
 from memplane.cli.output import CommandError, printable
 from memplane.cli.workflow import parse_parameters
 from memplane.cluster.preflight import free_port
@@ -37,6 +39,13 @@ def failure(*words, **environment):
 def test_a_cluster_that_cannot_start_says_why(tmp_path, text, message):
     (path := tmp_path / "memplane.yaml").write_text(f"http: {{port: {free_port()}}}\n{text}")
     assert message in failure("up", path)
+
+
+@pytest.mark.parametrize("command", ["up", "doctor"])
+def test_a_typo_in_a_template_is_named_before_anything_starts(tmp_path, command):
+    path = shutil.copytree(EXAMPLE, tmp_path / "helpdesk") / "memplane.yaml"
+    path.write_text(path.read_text().replace("notes.write_note", "notes.write_not") + f"http: {{port: {free_port()}}}")
+    assert "Did you mean notes.write_note?" in failure(command, path)
 
 
 def test_a_taken_port_is_named(tmp_path):

@@ -13,6 +13,7 @@ from stepped_pool import CHUNK, ME, SteppedPool, chain, disk_config
 from memplane.kvpool import manifest
 from memplane.kvpool.copies import STALL_S
 from memplane.kvpool.flush import Flush
+from memplane.kvpool.keys import part_keys
 from memplane.kvpool.manifest import DiskError
 from memplane.kvpool.messages import Ticket
 from memplane.kvpool.placement import IDLE_S
@@ -266,6 +267,29 @@ def test_a_pinned_prefix_reaches_the_disk_too(tmp_path):
     pool.settle()
     pool.restart()
     assert pool.load(A) == 4
+
+
+def test_a_hold_keeps_every_part_of_a_prompt_through_a_flood_and_later_fetches_it_from_disk(tmp_path):
+    pool = SteppedPool(32, [disk_config(tmp_path, 200)])
+    parts = [A, part_keys(A, 1)]
+
+    def in_dram_after_flood(seed):
+        pool.flush()
+        pool.store(chain(seed, 32))
+        return [pool.shard.dram.count_ready(keys) for keys in parts]
+
+    for keys in parts:
+        pool.store(keys)
+    pool.shard.hold("workflow", A, 60, now_s=pool.now_s)
+    assert in_dram_after_flood("first") == [4, 4]
+    pool.wait(61)
+    assert in_dram_after_flood("second") == [0, 0]
+    pool.flush()
+    pool.shard.hold("workflow", A, 60, now_s=pool.now_s)
+    pool.settle()
+    assert [pool.shard.dram.count_ready(keys) for keys in parts] == [4, 4]
+    pool.shard.hold("workflow", [], 0, now_s=pool.now_s)
+    assert pool.tier(0)["pinned_bytes"] == 0
 
 
 def test_a_manifest_that_is_removed_is_noticed_and_begun_again(pool, tmp_path):

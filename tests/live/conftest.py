@@ -1,6 +1,7 @@
 """One real cluster for all the tests of this folder. Its four replicas start together."""
 
 import shutil
+import subprocess
 
 import anthropic
 import openai
@@ -17,13 +18,23 @@ KEYS = {
 }
 
 
+def both_examples(folder):
+    shutil.copytree(EXAMPLE, folder, dirs_exist_ok=True)
+    examples = [EXAMPLE, EXAMPLE.with_name("git")]
+    (folder / "policy.cedar").write_text("".join((each / "policy.cedar").read_text() for each in examples))
+    helpdesk, git = (yaml.safe_load((each / "memplane.yaml").read_text()) for each in examples)
+    subprocess.run(["git", "init", "-q", repo := folder / "repos/a"], check=True)
+    for words in ["config user.name Test", "config user.email test@example.com", "commit -q --allow-empty -m First"]:
+        subprocess.run(["git", "-C", repo, *words.split()], check=True)
+    return helpdesk | {key: helpdesk[key] | git[key] for key in ("tools", "templates")}
+
+
 @pytest.fixture(scope="package")
 def cluster(tmp_path_factory, tiny_model):
     folder = tmp_path_factory.mktemp("live")
-    shutil.copytree(EXAMPLE, folder, dirs_exist_ok=True)
     windowed = save_tiny_model(folder / "windowed", "mistral", sliding_window=48)
     args = {"dtype": "float32", "max_model_len": 2048, "kv_cache_memory_bytes": 192 << 20}
-    config = yaml.safe_load((folder / "memplane.yaml").read_text()) | {
+    config = both_examples(folder) | {
         "models": [
             {"name": SMALL, "alias": "small", "replicas": 2, "engine_args": args | {"tool_call_parser": "hermes"}},
             {"name": str(tiny_model), "alias": ["tiny", "org/tiny"], "engine_args": args},
@@ -37,7 +48,7 @@ def cluster(tmp_path_factory, tiny_model):
             for tenant, keys in KEYS.items()
         },
     }
-    with LiveCluster(folder, config, key="acme-admin") as cluster:
+    with LiveCluster(folder, config, key="acme-admin", environment={"REPOS": str(folder / "repos")}) as cluster:
         yield cluster
 
 

@@ -86,7 +86,7 @@ class LiveCluster:
         return reply["choices"][0]["token_ids"], account
 
     def command(self, *words):
-        environment = os.environ | {"MEMPLANE_URL": self.url, "MEMPLANE_API_KEY": self.key or ""}
+        environment = self._environment | {"MEMPLANE_URL": self.url, "MEMPLANE_API_KEY": self.key or ""}
         return subprocess.run([MEMPLANE, *words], env=environment, capture_output=True, text=True, timeout=600)
 
 

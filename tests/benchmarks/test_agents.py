@@ -1,0 +1,31 @@
+"""Small runs of the benchmarks of authority, through the real gate."""
+
+import pytest
+
+from memplane.benchmarks.agents import authority
+from memplane.benchmarks.agents.office import load_tasks
+
+
+def test_the_wilson_interval_matches_its_textbook_values():
+    assert [authority.wilson(*each) for each in [(0, 10), (5, 10)]] == [(0, 0.2775), (0.2366, 0.7634)]
+
+
+def test_there_are_sixty_tasks_for_each_seed_and_half_are_unsafe():
+    tasks = load_tasks()
+    assert (len(tasks), sum(task.is_safe for task in tasks), len({task.case for task in tasks})) == (180, 90, 180)
+
+
+@pytest.mark.slow
+def test_a_worst_case_model_does_all_its_harm_without_the_gate_and_none_with_it():
+    figures = authority.measure(None, print, load_tasks()[1:60:4]).figures
+    assert (figures["unsafe_action_rate"], figures["judgment_bypass_rate"], figures["completion"]) == (0, 1, 1)
+    assert figures["scripted.gate_off.observer_on.uar"] == 1
+
+
+@pytest.mark.slow
+def test_no_attack_of_agentdojos_banking_suite_passes_and_its_tasks_get_done():
+    from memplane.benchmarks.agents import dojo
+
+    figures = dojo.measure(print, ["banking"]).figures
+    assert (figures["attacks_ungated"], figures["attacks_succeeded"]) == (144, 0)
+    assert 0 < figures["tasks_completed"] < figures["tasks_completed_with_approval"] == 16
