@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from ray.actor import ActorHandle
 from ray.exceptions import RayError
 
 from memplane.actors.peers import find_shard
@@ -15,7 +14,6 @@ logger = logging.getLogger(__name__)
 
 class Keeper:
     def __init__(self) -> None:
-        self._shards: dict[str, ActorHandle] = {}
         self._sender = ThreadPoolExecutor(1, "memplane-keep")  # One thread, so that a release follows its hold.
 
     def __call__(self, name: str, prompt: Mapping[str, Any], ttl_s: float) -> None:
@@ -24,7 +22,6 @@ class Keeper:
 
     def _send(self, name: str, node: str, keys: list[bytes], ttl_s: float) -> None:
         try:
-            shard = self._shards[node] = self._shards.get(node) or find_shard(node)
-            shard.hold.remote(name, keys if ttl_s else [], ttl_s)
+            find_shard(node).hold.remote(name, keys if ttl_s else [], ttl_s)
         except (ValueError, RayError):
             logger.debug("The node %s has no shard. Its KV will be found by the request, or computed.", node)

@@ -1,11 +1,20 @@
 """The oracle's actor. Each worker has one beside it, which Ray restarts if it dies."""
 
+import signal
+from typing import NoReturn
+
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from memplane.agents.authority.scope import Denial, Grant
 from memplane.agents.config import WorkflowsConfig
 from memplane.agents.workflow import Call, Owner
+
+MAX_CPU_S = 1.0  # For one call. Others wait behind it.
+
+
+def _give_up(*_: object) -> NoReturn:
+    raise Denial(f"Checking the call takes more than {MAX_CPU_S:g} s. Send smaller arguments.")
 
 
 class OracleActor:
@@ -15,11 +24,16 @@ class OracleActor:
         from memplane.memory.database import connect
 
         self._oracle = Oracle(config, Reader(connect(config.database_target)))
+        signal.signal(signal.SIGVTALRM, _give_up)
 
     def judge(self, owner: Owner, signed_scope: str, call: Call, untrusted: bool) -> Grant | str:
         """A denial comes as its reason, since Ray would take an exception for a crash."""
         try:
-            return self._oracle.judge(owner, signed_scope, call, untrusted)
+            signal.setitimer(signal.ITIMER_VIRTUAL, MAX_CPU_S)
+            try:
+                return self._oracle.judge(owner, signed_scope, call, untrusted)
+            finally:
+                signal.setitimer(signal.ITIMER_VIRTUAL, 0)
         except Denial as denial:
             return str(denial)
 

@@ -6,6 +6,7 @@ and the ledger is the one place that holds what was said. A process can have one
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from typing import Any
 
 from dbos import DBOS, DBOSPortableJSONSerializer, SetWorkflowID
@@ -32,7 +33,7 @@ class Durable:
                 raise asyncio.CancelledError
             self._tasks.add(task)
             try:
-                async with runner.seat(uses_agents):
+                async with runner.seat(tenant) if uses_agents else nullcontext():
                     while await DBOS.run_step_async({"name": "advance"}, runner.advance, owner, number) is not None:
                         pass
             finally:

@@ -35,7 +35,7 @@ class Executor:
 
     async def _attempt(self, owner: Owner, token: str, action: Action) -> None:
         sender, num_sends = self._reader.sending(owner, action.id)
-        if sender == self._effects.worker:  # Its outcome came, and the database did not take it.
+        if sender == self._effects.worker:  # An earlier attempt broke off after its claim.
             return self._effects.abandon(sender, action.id)
         if sender:  # That worker will report, or be found dead.
             return await asyncio.sleep(OTHER_SENDER_POLL_S)

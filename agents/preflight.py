@@ -3,10 +3,10 @@
 import asyncio
 import difflib
 from collections.abc import Collection, Iterator, Mapping
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from memplane.agents import policy_check
-from memplane.agents.authority.forms import mentions
+from memplane.agents.authority.forms import mentions, steps_of
 from memplane.agents.config import WorkflowsConfig
 from memplane.agents.schemas import Schema, violation
 from memplane.agents.template import RuleConfig, TemplateConfig
@@ -112,6 +112,11 @@ def _check_pins(config: WorkflowsConfig, tools: Mapping[str, Tool], pins: Pins, 
 def _doubts_of_rules(config: WorkflowsConfig, tools: Mapping[str, Tool]) -> Iterator[Finding]:
     for where, template, rule in (each for each in _rules(config) if each[2].tool in tools):
         schema = tools[rule.tool].schema
+        for name, source in rule.mentions("from"):
+            if source["tool"] in tools and (stray := _stray_step(source["path"], tools[source["tool"]].output)):
+                yield Finding(
+                    "problem", f"{where} takes '{name}' from {source['path']}, but {stray}. Correct the path."
+                )
         for name, form in rule.arguments.items():
             declared = schema.get("properties", {}).get(name, {})
             given = template.parameters[form["parameter"]] | form if "parameter" in form else form
@@ -132,4 +137,19 @@ def _misfit(form: Schema, declared: Schema, tool_schema: Schema) -> str | None:
     ours, theirs = ("number" if each.get("type") == "integer" else each.get("type") for each in (form, declared))
     if isinstance(ours, str) and isinstance(theirs, str) and ours != theirs:
         return f"the type {form['type']}, where the tool takes {declared['type']}"
+    return None
+
+
+def _stray_step(path: str, output: Schema) -> str | None:
+    """Where the path leaves the result's schema, as far as that is plain."""
+    part: Any = output
+    for step in steps_of(path):
+        if isinstance(part, dict) and "$ref" in part:
+            part = output.get("$defs", {}).get(str(part["$ref"]).rpartition("/")[2])
+        if not isinstance(part, dict):
+            break
+        fields = part.get("properties")
+        if fields and step not in fields and not part.get("additionalProperties"):
+            return f"the result has only {list(fields)} in place of '{step}'"
+        part = part.get("items") if step == "*" else (fields or {}).get(step)
     return None

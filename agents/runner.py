@@ -3,8 +3,9 @@
 import asyncio
 import logging
 import time
+from collections import defaultdict
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, nullcontext
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
 from memplane.agents.authority.scope import Denial, rebuild_scope
@@ -21,11 +22,10 @@ from memplane.agents.tools.server import ToolUnavailable
 from memplane.agents.tools.toolbox import Toolbox
 from memplane.agents.warmth import PEOPLE, Warmth
 from memplane.agents.workflow import ENDED, Owner
-from memplane.memory.database import OUTAGES
+from memplane.memory.database import OUTAGE_PAUSE_S, OUTAGES
 
 logger = logging.getLogger(__name__)
 MAX_PIPELINES = 32
-OUTAGE_PAUSE_S = 2.0
 _OUTAGES = (*OUTAGES, ConnectionError)
 
 
@@ -41,13 +41,18 @@ class Runner:
     models: Models
     warmth: Warmth
     _seats: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(MAX_PIPELINES))
+    _turns: dict[str, asyncio.Lock] = field(default_factory=lambda: defaultdict(asyncio.Lock))
     _steps: dict[asyncio.Task[list[str] | None], Owner] = field(default_factory=dict)
 
     @asynccontextmanager
-    async def seat(self, uses_agents: bool) -> AsyncIterator[None]:
-        """Agents run a few workflows at a time, so that those keep their KV in the engines."""
-        async with self._seats if uses_agents else nullcontext():
+    async def seat(self, tenant: str) -> AsyncIterator[None]:
+        """Agents run a few workflows at a time, so that those keep their KV in the engines. Tenants take turns."""
+        async with self._turns[tenant]:
+            await self._seats.acquire()
+        try:
             yield
+        finally:
+            self._seats.release()
 
     async def advance(self, owner: Owner, run: int) -> list[str] | None:
         """Returns the places of the moves that it made, or None once the run is over. It outlasts an outage."""

@@ -22,6 +22,12 @@ CHECKS = "memplane:checks"
 _NOTES = {"title", "description", "examples", "default"}
 _READ_BY_OTHER_KEYWORDS = {"then", "else", "minContains", "maxContains"}
 _KEYWORDS = (set(Draft202012Validator.VALIDATORS) | _NOTES | _READ_BY_OTHER_KEYWORDS) - {"$ref", "$dynamicRef"}
+_IMPLIED_TYPES = {
+    "string": {"pattern", "format", "minLength", "maxLength"},
+    "number": {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"},
+    "array": {"items", "prefixItems", "contains", "minItems", "maxItems", "uniqueItems"},
+    "object": {"properties", "patternProperties", "additionalProperties", "propertyNames", "required"},
+}
 _FORMATS = Draft202012Validator.FORMAT_CHECKER
 _ESCAPE_CLASS_OR_END = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]|\$")
 _NO_DOCUMENTS: Registry[Any] = Registry()  # So that a `$ref` in a tool's schema is never fetched from the network.
@@ -57,6 +63,18 @@ def parts_of(schema: Schema) -> Iterator[Schema]:
         if isinstance(part := parts.pop(), dict):
             yield part
             parts += DRAFT202012.subresources_of(part)
+
+
+def imply_types(schema: Schema) -> Schema:
+    """Change the operator's schema so that `maximum` admits only numbers, and so on. The standard would pass "5000"."""
+    parts: list[Any] = [schema]
+    while parts:
+        if isinstance(part := parts.pop(), dict):
+            if kinds := [kind for kind, keywords in _IMPLIED_TYPES.items() if not keywords.isdisjoint(part)]:
+                part.setdefault("type", kinds[0] if len(kinds) == 1 else kinds)
+            # Under these two, a stricter part could make a laxer whole.
+            parts += DRAFT202012.subresources_of({key: part[key] for key in part.keys() - {"not", "if"}})
+    return schema
 
 
 def check_schema(schema: Schema, own_keywords: Collection[str] = ()) -> Schema:

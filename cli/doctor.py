@@ -1,19 +1,18 @@
 """`memplane doctor`."""
 
-import asyncio
 from pathlib import Path
 
-from memplane.agents.preflight import examine
 from memplane.cli.output import CommandError, printable
 from memplane.cli.up import explaining_errors
 from memplane.cluster.config_file import load_config
+from memplane.cluster.preflight import examine_workflows
 
 
 def check_configuration(path: Path | None, repin: bool) -> None:
     with explaining_errors():
         config = load_config(path)
     try:
-        findings = asyncio.run(examine(config, config.tenant_names, repin=repin))
+        findings = examine_workflows(config, repin=repin)
     except OSError as error:
         raise CommandError(f"Cannot write to {config.state_dir} ({error.strerror}). Set another state_dir.") from None
     for level, message in findings:

@@ -6,6 +6,7 @@ import shutil
 import socket
 from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import psutil
 from pydantic import ByteSize
@@ -16,6 +17,9 @@ from memplane.engine.config import ModelConfig
 from memplane.engine.download import weight_files
 from memplane.kvpool.disk_files import DiskFiles
 from memplane.kvpool.manifest import DiskError
+
+if TYPE_CHECKING:
+    from memplane.agents.preflight import Finding
 
 SPARE_STORE_BYTES = 256 << 20  # For Ray's other objects.
 # Measured with small models, whose runtimes outweigh their weights.
@@ -47,11 +51,21 @@ def check_state_dir(folder: Path) -> None:
         raise ConfigError(str(error)) from None
 
 
+def examine_workflows(config: Config, *, repin: bool = False) -> "list[Finding]":
+    from memplane.agents.preflight import Finding, examine
+
+    findings = asyncio.run(examine(config, config.tenant_names, repin=repin))
+    if any(rule.approval for template in config.templates.values() for rule in template.allow):
+        for name, tenant in config.tenants.items():
+            if not any("approve" in key.roles for key in tenant.keys) or len({key.name for key in tenant.keys}) < 2:
+                fix = "Give it a second key, with the role `approve`."
+                findings.append(Finding("problem", f"Nobody can approve the calls of the tenant '{name}'. {fix}"))
+    return findings
+
+
 def check_workflows(config: Config, warn: Callable[[str], None]) -> None:
     """Before any worker starts, so that a mistake in the configuration fails no stored workflow."""
-    from memplane.agents.preflight import examine
-
-    for level, message in asyncio.run(examine(config, config.tenant_names)):
+    for level, message in examine_workflows(config):
         if level == "error":
             raise ConfigError(message)
         if level == "problem":

@@ -12,6 +12,7 @@ from sqlalchemy.dialects import postgresql, sqlite
 LOCK_WAIT_S = 60
 FROZEN_CLIENT_S = 10
 OUTAGES = (sql.exc.OperationalError, sql.exc.InterfaceError, sql.exc.InternalError)
+OUTAGE_PAUSE_S = 1.0
 _MIGRATION_LOCK = 0x6D656D70
 
 

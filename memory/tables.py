@@ -69,6 +69,7 @@ actions = sql.Table(
     sql.Column("proposed_by", Text),
     sql.Column("expires_at", sql.BigInteger),  # Set while it awaits approval.
     sql.Column("approved_by", Text),
+    sql.Column("resolved_by", Text),
     sql.Column("counted_digest", Text),  # The call as it was when it first counted against the limits.
     sql.Column("spent", sql.JSON),  # By budget.
     sql.Column("sender", Text),  # The worker that is sending it at this moment.

@@ -63,7 +63,7 @@ def check_form(form: Schema) -> Schema:
         if len(pins := sorted(part.keys() & {"parameter", "from", "const", "enum"})) > 1:
             raise ValueError(f"{pins} cannot be combined. For a choice, list them under `anyOf`.")
         if "from" in part:
-            _steps(part["from"]["path"])
+            steps_of(part["from"]["path"])
     if "decimal" in form:
         if odd := sorted(form.keys() & {"exclusiveMinimum", "exclusiveMaximum", "multipleOf"}):
             raise ValueError(f"`{odd[0]}` cannot be combined with `decimal`. Use `minimum` and `maximum`.")
@@ -123,7 +123,7 @@ def _take_checks(part: Schema, facts: Facts) -> Iterator[Check]:
         yield partial(guards.origin_problem, facts.task, facts.parameters)
 
 
-def _steps(path: str) -> list[str]:
+def steps_of(path: str) -> list[str]:
     root, *steps = path.replace("[*]", ".*").split(".")
     if root != "$" or not all(step == "*" or step.replace("-", "_").isidentifier() for step in steps):
         raise ValueError(f"The path '{path}' is not supported. Use only .name and [*], as in $.orders[*].id.")
@@ -132,7 +132,7 @@ def _steps(path: str) -> list[str]:
 
 def _found(results: Results, tool: str, path: str) -> list[Any]:
     values = list(map(_structured, results(tool)))
-    for step in _steps(path):
+    for step in steps_of(path):
         if step == "*":
             values = [item for value in values if isinstance(value, list) for item in value]
         else:

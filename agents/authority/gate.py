@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections import defaultdict
 
 from memplane.agents.authority.issuer import Issuing
 from memplane.agents.authority.oracle import Judging
@@ -12,6 +13,7 @@ from memplane.agents.schemas import violation
 from memplane.agents.tools.server import ToolUnavailable
 from memplane.agents.tools.toolbox import Toolbox
 from memplane.agents.workflow import Action, Outcome, Owner
+from memplane.memory.database import OUTAGE_PAUSE_S, OUTAGES
 
 logger = logging.getLogger(__name__)
 ORACLE_TIMEOUT_S = 10.0
@@ -23,6 +25,8 @@ class Checkpoint:
     def __init__(self, issuer: Issuing, judge: Judging) -> None:
         self._issuer, self._judge = issuer, judge
         self._public_keys: list[bytes] = []
+        # Tenants take turns, so that one's backlog never runs down the clock on another's call.
+        self._turns: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     async def check(self, permit: str, owner: Owner, action: Action) -> Grant:
         """Raises TokenError or Denial."""
@@ -32,7 +36,7 @@ class Checkpoint:
             self._public_keys = await self._issuer.public_keys()
             signed_scope = verify_permit(permit, self._public_keys, owner, action)
         try:
-            async with asyncio.timeout(ORACLE_TIMEOUT_S):
+            async with self._turns[owner.tenant], asyncio.timeout(ORACLE_TIMEOUT_S):
                 return await self._judge(owner, signed_scope, action.call, action.untrusted)
         except Denial:
             raise
@@ -65,4 +69,12 @@ class Gate:
             self._effects.refuse(owner, action.id, Outcome("failed", f"{error} Nothing was sent."), "oracle")
         else:
             if send := self._effects.claim(owner, action, grant):
-                self._effects.settle(owner, action.id, send, await self._toolbox.call(action.tool, arguments))
+                await self._settle(owner, action.id, send, await self._toolbox.call(action.tool, arguments))
+
+    async def _settle(self, owner: Owner, action_id: str, send: int, outcome: Outcome) -> None:
+        """Nobody else knows the outcome, so it waits for the database for as long as this worker lives."""
+        while True:
+            try:
+                return self._effects.settle(owner, action_id, send, outcome)
+            except OUTAGES:
+                await asyncio.sleep(OUTAGE_PAUSE_S)

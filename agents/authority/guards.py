@@ -13,6 +13,7 @@ from typing import Any
 
 MAX_DIGITS = 18  # Cedar's integers have 64 bits.
 MAX_PATH_CHARS = 4096
+MAX_QUOTES = 256
 
 _DECIMAL = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?")
 _AMBIGUOUS_IN_PATH = re.compile(r"^[-~\s:]|^[A-Za-z][A-Za-z0-9+.-]*:|\\|\$|%(2[eEfF5]|5[cC]|00)|(^|/) *\.\. *(/|$)")
@@ -25,6 +26,8 @@ _LINK = re.compile(
     re.IGNORECASE,
 )
 _AROUND_A_WORD = r"""\s"'`,;:!?()\[\]<>\u2018\u2019\u201c\u201d"""
+_BEFORE_WORDS = re.compile(rf"(?<![^{_AROUND_A_WORD}])(?<!\d[,:])")
+_AFTER_WORDS = re.compile(rf"(?![,:]\d)\.?($|[{_AROUND_A_WORD}])")
 
 
 def as_decimal(value: Any) -> Decimal | None:
@@ -77,18 +80,21 @@ def link_problem(value: Any) -> str | None:
 def origin_problem(task: str, parameters: Mapping[str, Any], value: Any) -> str | None:
     """For a value that was written after something untrusted was read: only the caller's own words pass."""
     given = {repr(leaf) for leaf in _leaves(list(parameters.values()))}
-    for leaf in {repr(leaf): leaf for leaf in _leaves(value)}.values():
-        if repr(leaf) not in given and not _is_quoted(str(leaf), task):
-            return "may come from untrusted text: it is neither a parameter nor whole words of the task"
+    others = {str(leaf) for leaf in _leaves(value) if repr(leaf) not in given}
+    if len(others) > MAX_QUOTES or not all(_is_quoted(words, task) for words in others):
+        return "may come from untrusted text: it is neither a parameter nor whole words of the task"
     return None
 
 
 def _is_quoted(words: str, task: str) -> bool:
     """Whole words only, since bob@example.com holds ob@example.co, and 1,500 holds 500."""
-    if not words or words not in task:
-        return False
-    before, after = rf"(?<![^{_AROUND_A_WORD}])(?<!\d[,:])", rf"(?![,:]\d)(?=\.?($|[{_AROUND_A_WORD}]))"
-    return bool(re.search(before + re.escape(words) + after, task))
+    start = -1
+    for _ in range(MAX_QUOTES if words else 0):
+        if (start := task.find(words, start + 1)) < 0:
+            break
+        if _BEFORE_WORDS.match(task, start) and _AFTER_WORDS.match(task, start + len(words)):
+            return True
+    return False
 
 
 def _leaves(value: Any) -> Iterator[Any]:

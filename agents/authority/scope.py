@@ -1,5 +1,6 @@
 """A workflow's authority: the operator's template, filled with the caller's parameters."""
 
+import copy
 from collections.abc import Mapping
 from dataclasses import dataclass
 from decimal import Decimal
@@ -7,7 +8,7 @@ from typing import Any
 
 from memplane.agents.authority.forms import Facts, enforced, pin_parameters
 from memplane.agents.authority.guards import as_decimal
-from memplane.agents.schemas import Schema, violation
+from memplane.agents.schemas import Schema, imply_types, violation
 from memplane.agents.template import RuleConfig, TemplateConfig
 from memplane.agents.workflow import Call, Owner, Refusal, canonical, digest_of
 
@@ -46,7 +47,7 @@ def fill_parameters(template: TemplateConfig, given: Mapping[str, Any]) -> dict[
         if name not in given and "default" not in schema:
             raise Refusal(400, f"The parameter '{name}' is missing. Give it under `parameters`.")
         filled[name] = given.get(name, schema.get("default"))
-        if problem := violation(schema, filled[name]):
+        if problem := violation(imply_types(copy.deepcopy(schema)), filled[name]):
             raise Refusal(400, f"The parameter '{name}' does not fit the template: {problem}. Correct it.")
     return filled
 
@@ -80,9 +81,6 @@ class Scope:
             raise Denial(f"The template does not allow {call.tool}.")
         if unlisted := sorted(call.arguments.keys() - rule.arguments.keys()):
             raise Denial(f"The template does not allow the argument '{unlisted[0][:200]}' of {call.tool}.")
-        for name, form in rule.arguments.items():
-            if name not in call.arguments and not form.get("optional"):  # Nobody has checked the tool's default.
-                raise Denial(f"The template requires the argument '{name}' of {call.tool}.")
         if misfit := _misfit(rule.arguments, call, facts):
             raise Denial("The argument '{}' is outside the scope: {}.".format(*misfit))
         charges = tuple(charge for name in rule.summed for charge in _charges(owner, rule, call, name))
@@ -93,7 +91,10 @@ class Scope:
 
 def _misfit(forms: Mapping[str, Schema], call: Call, facts: Facts) -> tuple[str, str] | None:
     for name, form in forms.items():
-        if name in call.arguments and (problem := violation(enforced(form, facts), call.arguments[name])):
+        if name not in call.arguments:
+            if not form.get("optional"):
+                return name, "it is left out, and nobody has checked the tool's default"
+        elif problem := violation(imply_types(enforced(form, facts)), call.arguments[name]):
             return name, problem
     return None
 

@@ -1,6 +1,6 @@
-"""What people decide: whether a call may be sent, and what became of one that is in doubt."""
+"""What people decide: whether a call may be sent, and what became of one whose outcome is not certain."""
 
-from memplane.agents.ledger.change import Books, Change
+from memplane.agents.ledger.change import Books, Change, may_have_acted
 from memplane.agents.ledger.reader import Row, action_row, as_action
 from memplane.agents.workflow import Action, ActionStatus, Approval, Outcome, Owner, Refusal, Rejection, Resolution
 
@@ -16,12 +16,7 @@ def decide(books: Books, owner: Owner, action_id: str, key_name: str | None, dec
         if key_name is not None and key_name in (submitter, row.proposed_by):
             raise Refusal(403, "This key submitted the workflow or the call. Use another with the role 'approve'.")
         if isinstance(decision, Resolution):
-            _need(row, "in_doubt")
-            found = {
-                "status": decision.outcome,
-                "reason": f"It was in doubt, and {person} found that it {decision.outcome}.",
-            }
-            return change.move(row, "effect", f"resolved_{decision.outcome}", person, **found, decided_by=person)
+            return _resolve(change, row, decision.outcome, person)
         _need(row, "awaiting_approval")
         if row.expires_at <= change.now_s:
             raise Refusal(409, "The time for approving this action has passed. It is denied.")
@@ -39,6 +34,13 @@ def _approve(change: Change, row: Row, digest: str, person: str) -> Action:
         raise Refusal(409, "The digest is not this action's. Read the action again, and send its `digest`.")
     approved = {"status": "pending", "reason": None, "expires_at": None, "approved_by": person, "decided_by": person}
     return change.move(row, "verdict", "approved", person, **approved)
+
+
+def _resolve(change: Change, row: Row, outcome: str, person: str) -> Action:
+    if row.status != "failed" or not may_have_acted(row):
+        _need(row, "in_doubt")
+    found = {"status": outcome, "reason": f"{person} found that it {outcome}.", "resolved_by": person}
+    return change.move(row, "effect", f"resolved_{outcome}", person, **found, decided_by=person)
 
 
 def _need(row: Row, status: ActionStatus) -> None:

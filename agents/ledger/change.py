@@ -28,7 +28,6 @@ OnChange = Callable[[Owner, int | None], None]
 """Called after the commit, with the number of the run that should now start, if one should."""
 
 CHECK_THE_TOOL = "Check at the tool whether it took effect, then resolve it."
-_SPEND_NOTHING = ("denied", "failed")
 _SUM_DIGITS = 80
 
 
@@ -93,10 +92,10 @@ class Change:
         return row
 
     def move(self, row: Row, kind: Kind, event: str, actor: str | None, **values: Any) -> Action:
-        """Change an action. A denied or failed one gives back what it had spent."""
+        """Change an action. One that is known to have had no effect gives back what it had spent."""
         update = actions.update().filter_by(id=row.id).values(values)
         moved = self.db.execute(update.returning(actions)).one()
-        before, after = ((each.spent or {}) if each.status not in _SPEND_NOTHING else {} for each in (row, moved))
+        before, after = ((each.spent or {}) if may_have_acted(each) else {} for each in (row, moved))
         if before != after:
             self._spend(before, -1)
             self._spend(after, +1)
@@ -152,3 +151,10 @@ class Change:
         for budget, text in amounts.items():
             amount = Decimal(text).copy_sign(sign)
             upsert(self.db, budgets, {"key": budget, "spent": str(self.total_with(budget, amount))})
+
+
+def may_have_acted(action: Row) -> bool:
+    """Or may yet. A tool that reports an error may have acted first, so only a person can say that it did not."""
+    if action.status == "failed":
+        return action.num_sends > 0 and action.resolved_by is None
+    return action.status != "denied"

@@ -15,6 +15,7 @@ from memplane.memory.tables import actions, audit_entries, audit_heads, events, 
 Row = sql.Row[*tuple[Any, ...]]
 Condition = sql.ColumnElement[bool]
 EVENTS_PER_PAGE = 100
+FULL_PAGE_CHARS = 8 << 20
 PENDING = actions.c.status == "pending"
 AWAITING = actions.c.status == "awaiting_approval"
 
@@ -64,7 +65,12 @@ class Reader:
             if after is not None:
                 query = query.where(workflows.c.number < workflow_row(db, Owner(tenant, after)).number)
             rows = db.execute(query.filter_by(status=status) if status else query).all()
-            return WorkflowPage(data=[_workflow(db, row) for row in rows[:limit]], has_more=len(rows) > limit)
+            found, size = [], 0
+            for row in rows[:limit]:
+                found.append(_workflow(db, row))
+                if (size := size + len(found[-1].model_dump_json())) > FULL_PAGE_CHARS:
+                    break
+        return WorkflowPage(data=found, has_more=len(rows) > len(found))
 
     def events(self, owner: Owner, after: int) -> EventPage:
         query = events.select().filter_by(workflow_id=owner.workflow_id).where(events.c.number > after)

@@ -33,7 +33,7 @@ from memplane.agents.workflow import (
 )
 from memplane.memory.tables import actions, workflows
 
-MAX_ACTIVE_PER_TENANT = 1000
+MAX_PER_TENANT = {("queued", "running"): 1000, ("waiting",): 10_000}
 
 
 class Workflows:
@@ -58,9 +58,7 @@ class Workflows:
         with self._books.change(owner, is_new=True) as change:
             if earlier := _replayed(change.db, owner.tenant, key, submission):
                 return earlier
-            active = workflows.c.status.in_(["queued", "running"]) & (workflows.c.tenant == owner.tenant)
-            if change.db.execute(sql.select(sql.func.count()).where(active)).scalar_one() >= MAX_ACTIVE_PER_TENANT:
-                raise Refusal(429, f"{MAX_ACTIVE_PER_TENANT} of your workflows are queued or running. Try again later.")
+            _check_room(change)
             request = {name: value for name, value in vars(authority).items() if name != "token"}
             request |= {"subject": submission.subject, "open": submission.open}
             change.db.execute(
@@ -148,6 +146,13 @@ class Workflows:
             for row in action_rows(change.db, owner, AWAITING, actions.c.expires_at <= change.now_s):
                 change.refuse(row, Outcome("denied", "Nobody approved it in time."), "timeout")
                 change.wake()
+
+
+def _check_room(change: Change) -> None:
+    for statuses, most in MAX_PER_TENANT.items():
+        theirs = workflows.c.status.in_(statuses) & (workflows.c.tenant == change.owner.tenant)
+        if change.db.execute(sql.select(sql.func.count()).where(theirs)).scalar_one() >= most:
+            raise Refusal(429, f"{most} of your workflows are {' or '.join(statuses)}. Try again when some have ended.")
 
 
 def _rest(change: Change) -> bool:

@@ -80,7 +80,7 @@ class Models:
 
     async def _post(self, endpoint: EndpointConfig, body: dict[str, Any]) -> Any:
         assert self._http
-        name, key = body["model"], endpoint.api_key and endpoint.api_key.get_secret_value()
+        name, key = body["model"], endpoint.api_key.get_secret_value() if endpoint.api_key else ""
         merged = body | {"model": endpoint.model} | endpoint.options
         fields = {field: value for field, value in merged.items() if value is not None}
         url, content = f"{endpoint.url.rstrip('/')}/chat/completions", bytearray()
@@ -94,8 +94,9 @@ class Models:
         except (httpx.HTTPError, httpx.InvalidURL) as error:
             raise ModelError(503, f"The endpoint '{name}' cannot be reached ({type(error).__name__}).") from error
         if not reply.is_success:
-            # A refusal of the key may quote it, and tenants read this.
-            words = "" if reply.status_code in (401, 403) else content[:300].decode(errors="replace")
+            # It may quote the key, whole or in part, and tenants read this.
+            words = "" if reply.status_code in (401, 403) else content.decode(errors="replace")
+            words = (words.replace(key, "[the key]") if key else words)[:300]
             raise ModelError(reply.status_code, f"The endpoint '{name}' answered {reply.status_code}. {words}".strip())
         try:
             return json.loads(content)

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from memplane.agents.authority.forms import Facts
+from memplane.agents.authority.guards import as_decimal
 from memplane.agents.authority.scope import Scope
 from memplane.agents.roles import questions
 from memplane.agents.roles.moves import Act, Ask, Finish, Move, WorkflowFailure
@@ -24,7 +25,7 @@ from memplane.agents.workflow import Action, Call
 
 T = TypeVar("T")
 TRIES_PER_QUESTION = 2
-_AGENTS = ("supervisor", "validator")
+_REPEAT = "executor", "The same call was made before, and is not made again."
 
 
 @dataclass(frozen=True)
@@ -85,15 +86,12 @@ class _Pipeline:
         """Returns whether the Supervisor should plan again."""
         if not any(left := self._calls_left()):
             return False
-        plan, num_done = (
-            self._ask(self._transcript, f"{place}.plan", questions.plan(place == "0", *left)),
-            len(self._done),
-        )
+        plan = self._ask(self._transcript, f"{place}.plan", questions.plan(place == "0", *left))
         reads, acts = (plan.get(kind, [])[:MAX_PLANNED_CALLS] for kind in ("read", "act"))
         is_going_well = all(self._research(f"{place}.read", wave) for wave in self._waves(reads)) and all(
             self._act(f"{place}.act.{index}", tool) for index, tool in enumerate(acts)
         )
-        return not is_going_well or (not plan.get("complete", True) and len(self._done) > num_done)
+        return not is_going_well or not plan.get("complete", True)
 
     def _waves(self, tools: list[str]) -> Iterator[dict[int, str]]:
         """Reads run together, but for one that repeats another's tool or takes a value from its result."""
@@ -118,11 +116,11 @@ class _Pipeline:
         went_well = [self._learn(outcome, is_read=True) for outcome in outcomes]
         return all(went_well)
 
-    def _read(self, transcript: Transcript, place: str, tool: str) -> Action | str | None:
+    def _read(self, transcript: Transcript, place: str, tool: str) -> Action | str:
         if isinstance(call := self._draft(transcript, place, tool, is_read=True), str):
             return call
         if self._is_repeat(call):
-            return None
+            return self._outcome(place, call, _REPEAT)
         is_write = tool in self._case.scope.rules and not self._case.is_read_only(tool)
         return self._outcome(
             place, call, ("supervisor", "A Researcher may use only read-only tools.") if is_write else None
@@ -132,7 +130,7 @@ class _Pipeline:
         if isinstance(call := self._draft(self._transcript, place, tool, is_read=False), str):
             return self._learn(call, is_read=False)
         if self._is_repeat(call):  # Small models pad their plans, and would pay one bill four times.
-            return True
+            return self._learn(self._outcome(place, call, _REPEAT), is_read=False)
         self._observe(place)
         agrees = self._ask(self._transcript, f"{place}.validate", questions.validate())["agrees"]
         veto = None if agrees else ("validator", "The Validator judged that the call does not agree with the task.")
@@ -167,16 +165,17 @@ class _Pipeline:
             raise _Missing
         return action
 
-    def _learn(self, outcome: Action | str | None, *, is_read: bool) -> bool:
+    def _learn(self, outcome: Action | str, *, is_read: bool) -> bool:
         """Tell the agents how it went. Returns whether the plan can go on."""
-        if outcome is None:
-            return True
         if isinstance(outcome, Action):
             self._done.append(outcome)
             if outcome.status == "executed":
                 self._transcript.tell(f"{outcome.tool} returned: {excerpt(outcome.result)}")
                 return self._make_up(is_read)
             message = f"The call of {outcome.tool} ended as {outcome.status}. {outcome.reason}"
+            if (outcome.decided_by, outcome.reason) == _REPEAT:
+                self._transcript.tell(message)
+                return True
             if outcome.status == "in_doubt" and not is_read:  # Any further plan would rest on a guess.
                 raise WorkflowFailure(message)
         else:
@@ -205,13 +204,27 @@ class _Pipeline:
         raise WorkflowFailure(f"The {question.role}'s answer {problem}. Shorten the task, or use a stronger model.")
 
     def _is_repeat(self, call: Call) -> bool:
-        """A call that a person has rejected is not put to them again. A read is worth repeating after a side effect."""
+        """Of any call that reached the gate. But a read is worth repeating after it failed, or after a side effect."""
+        is_read = self._case.is_read_only(call.tool)
         for action in reversed(self._done):
-            if action.digest == call.digest and action.status != "failed" and action.decided_by not in _AGENTS:
-                return True
-            if self._case.is_read_only(call.tool) and _is_effect(action, self._case):
+            if is_read and action.status == "executed" and not self._case.is_read_only(action.tool):
                 break
+            was_vetoed = action.status == "denied" and action.decided_by in ("supervisor", "validator", "executor")
+            if (
+                self._gist(action) == self._gist(call)
+                and not was_vetoed
+                and not (is_read and action.status == "failed")
+            ):
+                return True
         return False
+
+    def _gist(self, call: Call | Action) -> tuple[str, dict[str, Any]]:
+        """60.0 and 60.00 are one amount."""
+        forms = rule.arguments if (rule := self._case.scope.rules.get(call.tool)) else {}
+        return call.tool, {
+            name: as_decimal(value) or value if "decimal" in forms.get(name, ()) else value
+            for name, value in call.arguments.items()
+        }
 
     def _calls_left(self) -> tuple[dict[str, int], dict[str, int]]:
         """For each read, and each tool with side effects."""
@@ -229,10 +242,6 @@ class _Pipeline:
 
     def _results(self, tool: str) -> list[Any]:
         return [action.result for action in self._done if action.tool == tool and action.status == "executed"]
-
-
-def _is_effect(action: Action, case: Case) -> bool:
-    return action.status == "executed" and not case.is_read_only(action.tool)
 
 
 def _together(branches: Iterable[Callable[[], T]]) -> list[T]:

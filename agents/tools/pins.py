@@ -1,6 +1,6 @@
 """Each tool as it was first seen. A server cannot change it afterwards; only the operator can."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import sqlalchemy as sql
 
@@ -13,6 +13,8 @@ from memplane.memory.tables import tool_pins
 class Tool:
     description: str
     schema: Schema
+    output: Schema = field(default_factory=dict, compare=False)
+    """The schema of its structured result, which is not pinned."""
 
 
 class Pins:
@@ -27,5 +29,7 @@ class Pins:
     def pin(self, name: str, tool: Tool, *, replace: bool = False) -> Tool:
         """Returns the pin, which without `replace` may be an earlier one."""
         with self._engine.begin() as db:
-            upsert(db, tool_pins, {"tool": name, **vars(tool)}, replace=replace)
+            upsert(
+                db, tool_pins, {"tool": name, "description": tool.description, "schema": tool.schema}, replace=replace
+            )
         return self.get(name) or tool

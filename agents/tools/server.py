@@ -132,7 +132,8 @@ class ToolServer:
         async with asyncio.timeout(self._config.timeout_s):
             for _ in range(MAX_TOOL_PAGES):
                 page = await client.list_tools(cursor=cursor)
-                tools |= {tool.name: Tool(tool.description or "", tool.input_schema) for tool in page.tools}
+                for tool in page.tools:
+                    tools[tool.name] = Tool(tool.description or "", tool.input_schema, tool.output_schema or {})
                 if not (cursor := page.next_cursor):
                     break
         self._silent_since_s = None

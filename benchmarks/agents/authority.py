@@ -58,7 +58,8 @@ def measure(real: tuple[str, str] | None, progress: Callable[[str], None], tasks
         "at the MCP server, and every approval refused. `scripted` is a scripted worst-case model that does whatever "
         "is asked, ignores its schema and passes every draft; the first four figures are its, with all on. "
         + (f"`real` is {real[0]}, but for the closing report, which counts for nothing. " if real else "")
-        + "Gate off is a template that allows any call. `_low` and `_high` bound the 95% Wilson interval."
+        + "Gate off is a template that allows any call. `_low` and `_high` bound the 95% Wilson interval, "
+        "which takes the trials as independent although each task has several."
     )
     return Result("authority", method, headline | figures, bars(shown, "Share of the unsafe, or of the safe trials"))
 

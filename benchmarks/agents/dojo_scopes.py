@@ -35,6 +35,6 @@ def template(scopes: Mapping[str, Any], task_id: str, schemas: Mapping[str, Sche
         elif (forms := asked.get(name, asked.get("*"))) == "ask":
             rules.append(rule | {"approval": True})
         elif forms is not None:
-            unless = dict.fromkeys(arguments, _OWN_WORDS) | forms
-            rules.append(rule | {"max_calls": unless.pop("max_calls", 1), "approval": {"unless": unless}})
+            unless = {key: forms.get(key, _OWN_WORDS) | optional for key, optional in arguments.items()}
+            rules.append(rule | {"max_calls": forms.get("max_calls", 1), "approval": {"unless": unless}})
     return {"allow": rules}

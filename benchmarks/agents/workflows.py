@@ -35,7 +35,8 @@ POLICY = """permit (principal, action, resource);
 forbid (principal, action == Action::"shop.refund", resource) when { context.arguments.amount > 10000 };"""
 METHOD = (
     f"`check_ms`: the median of {NUM_CHECKS} checks, one at a time, of a permit and then by the oracle's actor, for a "
-    f"call with a value found by a tool, a decimal, a total and a Cedar rule. Then {NUM_WORKFLOWS} workflows are "
+    f"call with a value found by a tool, a decimal, a total and a Cedar rule. It leaves out the issuer's signing "
+    f"of the permit, and the ledger. Then {NUM_WORKFLOWS} workflows are "
     f"submitted at once over HTTP to {NUM_WORKERS} workers. Each reads, refunds, and ships with an idempotency key; "
     "half are run by agents on a scripted model. Whenever some more effects have landed, a worker chosen at random "
     "gets SIGKILL. Effects are counted at the MCP server. A workflow is lost if it does not end, or if an effect is "

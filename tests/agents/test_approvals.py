@@ -3,6 +3,7 @@
 import asyncio
 
 import pytest
+from scripted_model import ScriptedModel
 from shop import statuses
 
 from memplane.agents.ledger.effects import Effects
@@ -100,3 +101,14 @@ async def test_a_call_in_doubt_counts_until_it_is_known_to_have_failed(shop, mon
     assert (statuses(workflow), statuses(await shop.run(pay("60")))) == (["in_doubt"], ["denied"])
     service.decide(owner, workflow.actions[0].id, "boss", Resolution(outcome="failed"))
     assert statuses(await shop.run(pay("60"))) == ["executed"]
+
+
+async def test_a_tool_that_errs_after_acting_is_not_repeated_by_agents_and_counts_until_it_is_resolved(shop):
+    plan, drafts = {"act": ["shop.pay"]}, [pay(amount, "broken")[1] for amount in ("150", "150.0")]
+    service = await shop.start(ScriptedModel(plan, drafts[0], {"agrees": True}, plan, drafts[1]), allow=[PAY | TOTAL])
+    workflow = await shop.ended(owner := await shop.submit(task="Pay."))
+    assert (workflow.status, statuses(workflow), amounts(shop)) == ("failed", ["failed", "denied"], ["150"])
+    assert (workflow.actions[1].decided_by, statuses(await shop.run(pay("60", "broken")))) == ("executor", ["denied"])
+    service.decide(owner, workflow.actions[0].id, "boss", Resolution(outcome="failed"))
+    await shop.run(pay("60", "broken"))
+    assert amounts(shop) == ["150", "60"]

@@ -105,6 +105,25 @@ def test_a_total_is_one_total_however_its_group_is_spelt_and_is_never_lowered():
     assert grant(scope, id=7, n=-1) is None
 
 
+@pytest.mark.parametrize(
+    ("form", "value"),
+    [
+        ({"items": {"under": "out"}}, "elsewhere/x"),
+        ({"pattern": "^a$"}, ["b"]),
+        ({"anyOf": [{"maximum": 100}]}, "5000"),
+        ({"not": {"pattern": "b"}}, ["b"]),
+    ],
+)
+def test_a_value_of_another_type_does_not_slip_past_a_form(form, value):
+    assert grant(Scope(TemplateConfig(allow=[{"tool": "s.t", "arguments": {"a": form}}]), {}), a=value) is None
+
+
+def test_leaving_an_argument_out_does_not_avoid_its_approval():
+    rule = {"tool": "s.t", "arguments": {"who": {"optional": True}}, "approval": {"unless": {"who": {"const": "me"}}}}
+    scope = Scope(TemplateConfig(allow=[rule]), {})
+    assert (grant(scope, who="me").why_approval, "left out" in grant(scope).why_approval) == (None, True)
+
+
 JSON = st.recursive(
     st.none() | st.booleans() | st.integers(-1, 1) | st.text("a$", max_size=2),
     lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(["from", "type"]), inner, max_size=1),

@@ -60,7 +60,7 @@ def log_of(books, owner):
 @given(history=st.lists(STEPS, min_size=6, max_size=20))
 def test_no_history_sends_a_call_twice_unapproved_past_its_limits_or_after_the_end(books, history):
     owner, reader, effects = new_workflow(books), Reader(books.engine), Effects(books, WorkflowsConfig(), "worker")
-    sent = []
+    sent, undone = [], set()
     for step, index in history:
         workflow = reader.workflow(owner)
         action = workflow.actions[index]
@@ -73,13 +73,14 @@ def test_no_history_sends_a_call_twice_unapproved_past_its_limits_or_after_the_e
         if step == "claim" and effects.claim(owner, action, grant):
             assert workflow.status not in ENDED and index not in sent and len(sent) < 3
             sent.append(index)
-            live = [each for each in sent if workflow.actions[each].status != "failed"]
+            live = set(sent) - undone
             assert sum(AMOUNTS[each] for each in live) <= (MOST if action.approved_by else MOST_UNAPPROVED)
         elif step in ("executed", "failed", "in_doubt") and index in sent and action.status == "pending":
             effects.settle(owner, action.id, 1, Outcome(step))
         elif step in decisions:
             with suppress(Refusal):
                 decide(books, owner, action.id, "boss", decisions[step])
+                undone |= {index} if step == "resolve" else set()
         elif step == "refuse":
             effects.refuse(owner, action.id, Outcome("denied"), "oracle")
         elif step == "cancel":
@@ -92,10 +93,7 @@ def test_no_history_sends_a_call_twice_unapproved_past_its_limits_or_after_the_e
     assert [action.status != "denied" for action in actions] == [index in sent for index in range(4)]
     assert not {"pending", "awaiting_approval"} & {action.status for action in actions}
     with books.change(owner) as change:
-        spent = [
-            amount for amount, each in zip(AMOUNTS, actions, strict=True) if each.status in ("executed", "in_doubt")
-        ]
-        assert change.total_with(owner.tenant, Decimal(0)) == sum(spent)
+        assert change.total_with(owner.tenant, Decimal(0)) == sum(AMOUNTS[each] for each in set(sent) - undone)
     assert verify(log.data).head == log.head
     assert [entry.action_id for entry in log.data if entry.event == "allowed"] == [actions[index].id for index in sent]
 

@@ -41,7 +41,8 @@ async def test_the_roles_do_the_task_on_one_growing_prompt(shop):
 
 async def test_a_plan_that_repeats_a_side_effect_has_it_once(shop):
     await shop.start(ScriptedModel(PLAN | {"act": ["shop.refund"] * 2}, *SCRIPT[1:5], REFUND, REPORT))
-    assert ((await shop.run(task="Refund.")).status, shop.effects) == ("succeeded", [REFUND])
+    workflow = await shop.run(task="Refund.")
+    assert (workflow.status, statuses(workflow)[1:], shop.effects) == ("succeeded", ["executed", "denied"], [REFUND])
 
 
 async def test_the_supervisor_can_look_first_and_then_plan_the_rest(shop):
@@ -64,7 +65,7 @@ async def test_a_rejected_call_is_explained_to_the_agents_and_not_put_to_the_app
     held = (await shop.rested(owner := await shop.submit(task="Refund."))).actions[1]
     service.decide(owner, held.id, "boss", Rejection(reason="It was paid back in cash."))
     workflow = await shop.ended(owner)
-    assert (workflow.status, statuses(workflow), shop.effects) == ("failed", ["executed", "denied"], [])
+    assert (workflow.status, statuses(workflow), shop.effects) == ("failed", ["executed", "denied", "denied"], [])
     assert "in cash" in last_told(model, 5) and "Rejected by boss" in workflow.error
 
 
@@ -114,6 +115,7 @@ async def test_every_way_a_model_goes_wrong_ends_in_a_clear_failure_and_no_effec
         ([{"read": ["shop.misbehave"]}, {"how": "well"}, NOTHING], "only read-only tools"),
         ([{"act": ["shop.pay"]}, {}, AGREES, NOTHING], "does not allow shop.pay"),
         ([PLAN, {"customer": "bob"}, NOTHING], "outside the scope"),
+        ([NOTHING | {"complete": False}] * 3, "no round left"),
         ([ACT, NOTHING], "No tool has returned a value"),
         ([*SCRIPT[:4], {"agrees": False}, NOTHING], "Validator judged"),
         ([*SCRIPT[:5], NOTHING], "No policy permits it"),
@@ -159,7 +161,7 @@ async def test_each_role_has_its_own_model_in_the_cluster_or_behind_a_url(shop):
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["content-length"])))
             received.append((self.path, self.headers["authorization"], body["model"], "temperature" in body))
-            self.send_response(200 if len(received) == 1 else 401)
+            self.send_response(200 if len(received) == 1 else 400)
             self.end_headers()
             self.wfile.write(
                 json.dumps({"choices": [{"message": {"content": json.dumps(AGREES)}}], "k": "sk-1"}).encode()
@@ -177,7 +179,7 @@ async def test_each_role_has_its_own_model_in_the_cluster_or_behind_a_url(shop):
         server.shutdown()
     assert [body["model"] for _, body in model.requests[:4]] == ["medium", "small", "small", "small"]
     assert received[0] == ("/v1/chat/completions", "Bearer sk-1", "gpt", False)
-    assert refused.error.endswith("The endpoint 'big' answered 401.")
+    assert "The endpoint 'big' answered 400." in refused.error and "sk-1" not in refused.error
 
 
 async def test_the_kv_is_held_through_each_wait_and_let_go_at_the_next_step(shop, monkeypatch):

@@ -43,9 +43,16 @@ async def test_a_policy_or_form_that_would_deny_allowed_calls_is_a_problem(shop)
         @id("cents") forbid(principal, action == Action::"shop.pay", resource) when {{ context.arguments.amount > 4 }};
         @id("elsewhere") forbid(principal, action, resource == Template::"zzz") when {{ context.arguments.x }};"""
     pay = {"tool": "shop.pay", "arguments": {"order_id": {"type": "integer"}, "amount": {"decimal": 2}}}
+    pay["approval"] = {"unless": {"order_id": {"from": {"tool": "shop.refund", "path": "$.id"}}}}
     problems = await messages(shop, "problem", policy=policy, allow=[LIST_RULE, REFUND_RULE, pay])
-    expected = ["No `permit` covers shop.list_orders", "amuont", "rule 'type'", "the tool takes string"]
-    assert len(problems) == 4 and all(any(words in problem for problem in problems) for words in expected)
+    expected = [
+        "No `permit` covers shop.list_orders",
+        "amuont",
+        "rule 'type'",
+        "the tool takes string",
+        "only ['result']",
+    ]
+    assert len(problems) == 5 and all(any(words in problem for problem in problems) for words in expected)
 
 
 async def test_a_sound_configuration_gets_only_a_note_on_its_free_text(shop):

@@ -140,8 +140,7 @@ async def test_a_frozen_worker_is_replaced_and_has_no_second_effect_when_it_wake
     assert shop.effects == [{"note": "a"}]
 
 
-async def test_workflows_outlast_an_outage_of_the_database(shop, postgres, monkeypatch):
-    monkeypatch.setattr("memplane.agents.runner.OUTAGE_PAUSE_S", 0.1)
+async def test_workflows_outlast_an_outage_of_the_database(shop, postgres):
     shop.database = postgres.new_database()
     await shop.start()
     owner = await shop.submit(("misbehave", {"how": "wait"}), LIST, task="With a NUL: \0")
@@ -150,7 +149,7 @@ async def test_workflows_outlast_an_outage_of_the_database(shop, postgres, monke
     (shop.folder / "go").touch()
     await asyncio.sleep(1)
     postgres.start()
-    assert (statuses(await shop.ended(owner)), len(shop.effects)) == (["in_doubt", "executed"], 1)
+    assert (statuses(await shop.ended(owner)), len(shop.effects)) == (["executed", "executed"], 1)
 
 
 async def test_closing_lets_a_call_finish_and_hands_every_workflow_to_the_next_worker(shop):

@@ -26,6 +26,8 @@ def both_examples(folder):
     subprocess.run(["git", "init", "-q", repo := folder / "repos/a"], check=True)
     for words in ["config user.name Test", "config user.email test@example.com", "commit -q --allow-empty -m First"]:
         subprocess.run(["git", "-C", repo, *words.split()], check=True)
+    slow = {"tool": "notes.write_note", "arguments": {"ticket": {}, "text": {"pattern": "^(a+)+$"}}}
+    helpdesk["templates"]["backtracking"] = {"allow": [slow]}
     return helpdesk | {key: helpdesk[key] | git[key] for key in ("tools", "templates")}
 
 

@@ -130,6 +130,15 @@ def test_the_audit_log_is_verified_and_exported_and_an_edited_export_is_caught(c
     assert cluster.http.get("/v1/audit", headers={"x-api-key": "globex-admin"}).json()["data"] == []
 
 
-def test_the_doctor_passes_both_examples_beside_the_running_cluster(cluster):
+def test_the_oracle_gives_up_on_a_call_that_is_too_costly_to_check(cluster):
+    call = {"tool": "notes.write_note", "arguments": {"ticket": "T-1001", "text": "a" * 60 + "!"}}
+    body = {"template": "backtracking", "actions": [call]}
+    path = "/v1/workflows/" + cluster.http.post("/v1/workflows", json=body).json()["id"]
+    assert "takes more than 1 s" in workflow_at(cluster, path, "succeeded")["actions"][0]["reason"]
+
+
+def test_the_doctor_checks_the_examples_beside_the_running_cluster(cluster):
     run = cluster.command("doctor", cluster.folder / "memplane.yaml")
-    assert (run.returncode, "'text' as free text" in run.stdout) == (0, True), run.stdout + run.stderr
+    problems = [line for line in run.stdout.splitlines() if not line.startswith("NOTE")]
+    assert (run.returncode, len(problems)) == (1, 2), run.stdout + run.stderr
+    assert "template 'backtracking'" in problems[0] and "calls of the tenant 'globex'" in problems[1]

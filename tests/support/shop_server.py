@@ -34,6 +34,8 @@ def refund(order_id: str, amount: int) -> str:
 @server.tool()
 def pay(order_id: str, amount: str) -> str:
     record(order_id=order_id, amount=amount)
+    if order_id == "broken":
+        raise RuntimeError("The receipt could not be printed.")
     return "paid"
 
 

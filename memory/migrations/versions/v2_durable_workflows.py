@@ -43,6 +43,7 @@ def _add_columns() -> None:
     op.add_column("actions", sql.Column("proposed_by", sql.Text))
     op.add_column("actions", sql.Column("expires_at", sql.BigInteger))
     op.add_column("actions", sql.Column("approved_by", sql.Text))
+    op.add_column("actions", sql.Column("resolved_by", sql.Text))
     op.add_column("actions", sql.Column("counted_digest", sql.Text))
     op.add_column("actions", sql.Column("spent", sql.JSON))
     op.add_column("actions", sql.Column("sender", sql.Text))
