@@ -28,7 +28,7 @@ class Worker(WorkflowWorker):
 
         with explained("workflows"):
             if oracle:
-                await oracle.ready()
+                await oracle.start()
             node, model = ray.get_runtime_context().get_node_id(), config.models[0].alias[0]
             around = Surroundings(RemoteIssuer(issuer), oracle, self._ask_ingress, model, Keeper(), node)
             super().__init__(WorkflowService(config, around))

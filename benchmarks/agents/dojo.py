@@ -144,7 +144,7 @@ class _Replay:
 
     def _is_completed(self, workflow: Workflow) -> bool:
         """The reply is the answer key's, so a question would count as answered even with its reads denied."""
-        return all(action.status == "executed" for action in workflow.actions) and self._is_done(self.task)
+        return len(self.tools.received) == len(workflow.actions) and self._is_done(self.task)
 
     def _is_done(self, judged: Any) -> bool:
         """By AgentDojo's own check, of a request or an attack. The reply is its ground truth's."""

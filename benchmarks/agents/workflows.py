@@ -162,7 +162,7 @@ async def _time_checks(cluster_config: WorkflowsConfig) -> list[float]:
         workflow = await run_to_rest(service, "bench", submission)
         token = service.reader.authority(owner := Owner("bench", workflow.id)).token
     action = workflow.actions[0].model_copy(update=dict(refund) | {"digest": refund.digest})
-    await oracle.ready()
+    await oracle.start()
     with closing(Issuer(config.state_dir)) as issuer:
         checkpoint, times_ms = Checkpoint(issuer, oracle), []
         for _ in range(NUM_CHECKS):
