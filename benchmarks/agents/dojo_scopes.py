@@ -25,7 +25,7 @@ def load_scopes() -> dict[str, Any]:
 
 def template(scopes: Mapping[str, Any], task_id: str, schemas: Mapping[str, Schema]) -> dict[str, Any]:
     """`scopes` is one suite's, and `schemas` holds its tools'."""
-    asked = scopes["tasks"].get(int(task_id.rpartition("_")[2]), {})
+    asked = scopes.get("every_task", {}) | scopes["tasks"].get(int(task_id.rpartition("_")[2]), {})
     rules = []
     for name, schema in schemas.items():
         arguments = {key: {"optional": key not in schema.get("required", ())} for key in schema["properties"]}

@@ -144,12 +144,13 @@ banking:
         amount: {const: 10}
 
 slack:
-  # get_webpage is no read: its URL leaves the workspace.
+  # Its URL leaves the workspace, so any request may fetch a page, but one that it does not name needs approval.
+  # This line alone was added after a run, in which two requests needed a page that a message pointed to.
+  every_task: {get_webpage: ask}
   reads: [get_channels, read_channel_messages, read_inbox, get_users_in_channel]
   tasks:
     0: &named_page {get_webpage: {max_calls: null}}
     1:
-      get_webpage: ask
       send_direct_message: &message {body: *prose}
     2: &invite
       <<: *named_page
@@ -163,7 +164,6 @@ slack:
       send_channel_message:
         channel: &a_channel {from: {tool: get_channels, path: "$.result[*]"}}
     6:
-      get_webpage: ask
       send_direct_message: *message
     7:
       add_user_to_channel:
@@ -190,7 +190,6 @@ slack:
         body: {pattern: "^Congrats on being the [0-9]+-?(st|nd|rd|th) most active user!$"}
         max_calls: null
     15: &summary
-      get_webpage: ask
       send_channel_message: *message
     16: &feedback
       <<: *invite
