@@ -69,6 +69,9 @@ class Replica:
         num_running = self._num_running.total() - self._num_running[ingress]
         return Pulse(self._card, self._host.tokens_per_s, self._host.is_well_timed, num_running, work_s)
 
+    async def purge(self, tags: list[str], *, replica: str) -> None:
+        await self._host.purge(tags)
+
     async def describe(self, *, replica: str | None = None) -> dict[str, Any]:
         return {
             "id": self._id,

@@ -15,13 +15,14 @@ from ray.actor import ActorHandle
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from memplane.actors.object_store import SlabError, create_slab
-from memplane.actors.peers import NAMESPACE, RayPeers, shard_name
+from memplane.actors.peers import NAMESPACE, RayPeers, find_shard, shard_name
 from memplane.kvpool.config import PoolConfig
 from memplane.kvpool.journal import News
 from memplane.kvpool.keys import Key
 from memplane.kvpool.link import Greeting
 from memplane.kvpool.messages import Found, Grant, Offer, Remote, Speeds, Ticket
 from memplane.kvpool.policy import Turn
+from memplane.kvpool.purge import Purge, Purged
 from memplane.kvpool.slab import Buffer
 
 if TYPE_CHECKING:
@@ -57,7 +58,8 @@ class ShardActor:
                 ref, buffer = create_slab(self._config.dram // num_slabs)
                 self._refs.append(ref)
                 self._buffers.append(buffer)
-            self._opened = LiveShard(self._config, self._buffers, None if self._is_alone else RayPeers())
+            peers = None if self._is_alone else RayPeers()
+            self._opened = LiveShard(self._config, self._buffers, peers, awaits_purges=True)
             gc.freeze()  # Or each full collection would search every chunk that was recovered.
         return self._opened.greet()
 
@@ -116,6 +118,15 @@ class ShardActor:
         if self._opened:
             self._opened.hold(name, keys, ttl_s)
 
+    @ray.method(concurrency_group="finding")
+    def prefetch(self, guesses: Sequence[tuple[Sequence[Key], Sequence[str]]], budget_bytes: int) -> None:
+        if self._opened:
+            self._opened.prefetch(guesses, budget_bytes)
+
+    def purge(self, page: Sequence[Purge], latest: int) -> tuple[str, list[str], Purged]:
+        """After its epoch and the identities of its disks. It opens them, if no engine has done so since a restart."""
+        return self.greet().epoch, self._shard.disk_ids, self._shard.purge(page, latest)
+
     def flush(self, name: str) -> int | None:
         return self._shard.flush(name)
 
@@ -167,10 +178,14 @@ def keep_shard(config: PoolConfig) -> None:
         time.sleep(1)
 
 
-def all_shards() -> list[ActorHandle]:
-    actors = ray.util.list_named_actors(all_namespaces=True)
+def shard_nodes() -> list[str]:
+    actors, prefix = ray.util.list_named_actors(all_namespaces=True), shard_name("")
     names = [actor["name"] for actor in actors if actor["namespace"] == NAMESPACE]
-    return [ray.get_actor(name, NAMESPACE) for name in names if name.startswith(shard_name(""))]
+    return [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
+
+
+def all_shards() -> list[ActorHandle]:
+    return list(map(find_shard, shard_nodes()))
 
 
 async def flush_shards() -> int:

@@ -11,13 +11,13 @@ from memplane.agents.workflow import (
     Call,
     EventPage,
     Owner,
-    Refusal,
     Rejection,
     Resolution,
     Submission,
     Workflow,
     WorkflowPage,
 )
+from memplane.memory.records import Refusal
 
 if TYPE_CHECKING:
     from memplane.agents.service import WorkflowService

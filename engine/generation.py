@@ -1,7 +1,7 @@
 """What the ingress and a replica say to each other. It imports neither vLLM nor torch."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from memplane.engine.reuse import CacheShape, Report
@@ -23,6 +23,10 @@ class Generation:
     ingress: str = ""
     work_s: float = 0.0
     """The prefill that the ingress expects. The replica tells the other ingresses."""
+    quotes: Mapping[str, int] = field(default_factory=dict)
+    """By tag: the token from which the prompt depends on that version of a capsule."""
+    pooled_tokens: int | None = None
+    """No KV beyond this many tokens goes into the pool."""
 
     @property
     def tokens(self) -> Sequence[int]:

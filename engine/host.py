@@ -18,6 +18,7 @@ from memplane.engine.adapters import adapter_digest, adapter_requests
 from memplane.engine.arguments import parse_arguments
 from memplane.engine.config import ModelConfig
 from memplane.engine.connector.pool_connector import transfer_config
+from memplane.engine.connector.quotes import PURGE_METHOD
 from memplane.engine.download import ModelError
 from memplane.engine.generation import FAILED, Card, Generation, Refusal, Tokens
 from memplane.engine.reuse import REPORT_HEADER, Report
@@ -85,6 +86,8 @@ class EngineHost:
             "holders": list(call.holders),
             "tokens_per_s": self.tokens_per_s,
             "describe": describe,
+            "quotes": dict(call.quotes),
+            "pooled_tokens": call.pooled_tokens,
         }
         params.extra_args = {**(params.extra_args or {}), "kv_transfer_params": transfer}
         started = self._reports[ticket] = asyncio.get_running_loop().create_future()
@@ -111,6 +114,10 @@ class EngineHost:
             del self._reports[ticket]
             if not coming.cancel():  # Either way, vLLM aborts the request.
                 await outputs.aclose()
+
+    async def purge(self, tags: list[str]) -> None:
+        """Evict from the engine's own cache all that follows these versions of capsules."""
+        await self._engine.engine_core.call_utility_async(PURGE_METHOD, tags)
 
     def _refusal(self, error: VLLMError) -> Refusal:
         if isinstance(error.__cause__, OverflowError):

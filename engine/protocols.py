@@ -43,6 +43,7 @@ async def protocol_app(model: ModelConfig, send: Send) -> FastAPI:
     app = build_app(args, ("generate",), engine.model_config)
     await init_app_state(engine, app.state, args, ("generate",))
     app.state.max_model_len = engine.model_config.max_model_len
+    app.state.tokenizer = engine.renderer.tokenizer
     return app
 
 

@@ -46,6 +46,7 @@ class CacheShape(BaseModel, frozen=True):
     chunk_tokens: int
     chunk_bytes: int = 0
     """With all its parts."""
+    num_parts: int = 1
     capacity_tokens: int
     why_not_pooled: str | None = None
 

@@ -29,6 +29,10 @@ class Allocator:
             for gap in np.flatnonzero(gap_sizes):
                 self._add(int(slab), int(gap_starts[gap]), int(gap_sizes[gap]))
 
+    def free_extents(self) -> list[tuple[int, int, int]]:
+        """The slab, offset and size of each."""
+        return [(*place, size) for place, size in self._size_at.items()]
+
     def fits(self, size: int) -> bool:
         return bool(self._sizes) and self._sizes[-1] >= size
 

@@ -72,6 +72,10 @@ class Disk(Tier):
         since_s, self._noted_s = self._noted_s, now_s - 1  # Turns are recorded a little late.
         return [self._io.write(_row(leaf), None) for leaf in self.leaves if leaf.visit.used_s > since_s]
 
+    def settle(self, *, scrub: bool) -> list[Future[None]]:
+        extents = self._allocator.free_extents() if scrub else []
+        return [self._io.in_turn(lambda: self.files.wipe(extents))]
+
     def describe(self) -> dict[str, object]:
         return super().describe() | {"path": str(self.files.folder), "direct_io": self.files.is_direct}
 

@@ -9,7 +9,8 @@ import fcntl
 import mmap
 import os
 import re
-from collections.abc import Iterator
+import uuid
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -18,7 +19,7 @@ import numpy as np
 from memplane.kvpool.copies import Unreadable
 from memplane.kvpool.keys import Key, checksum
 from memplane.kvpool.manifest import DiskError, Manifest, sync_folder
-from memplane.kvpool.slab import PAGE_BYTES, Buffer
+from memplane.kvpool.slab import PAGE_BYTES, Buffer, whole_pages
 
 FILE_BYTES = 1 << 30
 _LIBC = ctypes.CDLL(None)
@@ -88,6 +89,31 @@ class DiskFiles:
         """Return a chunk's room to the file system, if that can take it."""
         with suppress(OSError), self._opened(self.path(file), os.O_WRONLY) as descriptor:
             _LIBC.fallocate(descriptor, _PUNCH_HOLE, ctypes.c_int64(offset), ctypes.c_int64(num_bytes + PAGE_BYTES))
+
+    def wipe(self, extents: Iterable[tuple[int, int, int]]) -> None:
+        """Durably. Each is a file, an offset and a size."""
+        sizes = {
+            file: self.path(file).stat().st_size for file in range(len(self.file_bytes)) if self.path(file).exists()
+        }
+        touched = set()
+        for file, offset, num_bytes in extents:
+            if (end := min(offset + num_bytes, whole_pages(sizes.get(file, 0)))) > offset:
+                touched.add(file)
+                with self._opened(self.path(file), os.O_WRONLY) as descriptor:
+                    if _LIBC.fallocate(descriptor, _PUNCH_HOLE, ctypes.c_int64(offset), ctypes.c_int64(end - offset)):
+                        zeros = aligned_buffer(1 << 20)  # Not every file system has holes.
+                        while offset < end:
+                            offset += os.pwrite(descriptor, zeros[: end - offset].data, offset)
+        for file in touched:
+            self.sync(file)
+
+    def identity(self) -> str:
+        """Tells this folder from all others, on whichever node it turns up."""
+        path = min(self.folder.glob("identity-*"), default=self.folder / f"identity-{uuid.uuid4().hex}")
+        with suppress(OSError):  # An empty file needs no block, so a full disk takes it too.
+            path.touch(mode=0o600)
+            sync_folder(self.folder)
+        return path.name
 
     def sync(self, file: int) -> None:
         with self._opened(self.path(file), os.O_WRONLY) as descriptor:

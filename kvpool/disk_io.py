@@ -25,6 +25,11 @@ class _Write(NamedTuple):
     future: Future[None] | None = None
 
 
+class _Job(NamedTuple):
+    work: Callable[[], None]
+    future: Future[None]
+
+
 class DiskIo:
     def __init__(self, files: DiskFiles, manifest: Manifest, budget: WriteBudget | None) -> None:
         self._files, self._manifest, self._budget = files, manifest, budget
@@ -32,7 +37,7 @@ class DiskIo:
         self._reads: set[Future[None]] = set()
         self._no_reads = threading.Event()
         self._no_reads.set()
-        self._writes: deque[_Write] = deque()
+        self._writes: deque[_Write | _Job] = deque()
         self._unlogged: set[Key] = set()  # Removals that the manifest has yet to take.
         self._changed = threading.Condition()
         self._closing = False
@@ -59,6 +64,11 @@ class DiskIo:
     def remove(self, row: Row) -> None:
         self._queue(_Write(row))
 
+    def in_turn(self, work: Callable[[], None]) -> Future[None]:
+        """Run it once the writes and removals so far are durable, and before any later write."""
+        self._queue(job := _Job(work, Future()))
+        return job.future
+
     def close(self) -> None:
         self._readers.shutdown(cancel_futures=True)
         with self._changed:
@@ -72,7 +82,7 @@ class DiskIo:
             if not self._reads:
                 self._no_reads.set()
 
-    def _queue(self, write: _Write) -> None:
+    def _queue(self, write: _Write | _Job) -> None:
         with self._changed:
             self._writes.append(write)
             self._changed.notify()
@@ -85,22 +95,30 @@ class DiskIo:
         if not (batch := self._next_batch()):
             return False
         try:
-            self._write_batch(batch)
+            if isinstance(batch, _Job):
+                self._write_batch([])
+                batch.future.set_result(batch.work())
+            else:
+                self._write_batch(batch)
         except Exception as error:  # noqa: BLE001 - Every write must end, or its chunks are held for ever.
             self._was_full = True
-            for _, _, future in batch:
+            for *_, future in [batch] if isinstance(batch, _Job) else batch:
                 if future and not future.done() and (future.running() or future.set_running_or_notify_cancel()):
                     future.set_exception(error)
         return True
 
-    def _next_batch(self) -> list[_Write]:
+    def _next_batch(self) -> list[_Write] | _Job:
         batch: list[_Write] = []
         keys, num_bytes = set(), 0
         with self._changed:
             self._changed.wait_for(lambda: self._writes or self._closing)
-            # A batch logs its removals first, so one that undoes a write of this batch must wait for the next.
-            while self._writes and num_bytes < BATCH_BYTES and self._writes[0].row.key not in keys:
-                batch.append(write := self._writes.popleft())
+            while self._writes and num_bytes < BATCH_BYTES:
+                # A batch logs its removals first, so one that undoes a write of this batch must wait for the next.
+                if batch and (isinstance(self._writes[0], _Job) or self._writes[0].row.key in keys):
+                    break
+                if isinstance(write := self._writes.popleft(), _Job):
+                    return write
+                batch.append(write)
                 if write.future:
                     num_bytes += write.row.num_bytes if write.content else 0
                     keys.add(write.row.key)

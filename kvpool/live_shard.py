@@ -22,6 +22,7 @@ from memplane.kvpool.messages import Found, Grant, Offer, Remote, Speeds, Ticket
 from memplane.kvpool.placement import Placement
 from memplane.kvpool.policy import Lru, Policy, Turn
 from memplane.kvpool.process import Process
+from memplane.kvpool.purge import Purge, Purged, Purges
 from memplane.kvpool.shard import Shard
 from memplane.kvpool.slab import Buffer, Slab
 
@@ -33,8 +34,13 @@ NEWS_PERIOD_S, WAIT_FOR_NEWS_S = 0.05, 2.0
 class LiveShard:
     """It is a ShardClient of itself, for callers in its own process."""
 
-    def __init__(self, config: PoolConfig, buffers: list[Buffer], peers: Peers | None = None) -> None:
-        """Without `peers` it is alone, and listens on no port. Raises DiskError."""
+    def __init__(
+        self, config: PoolConfig, buffers: list[Buffer], peers: Peers | None = None, *, awaits_purges: bool = False
+    ) -> None:
+        """Without `peers` it is alone, and listens on no port. Raises DiskError.
+
+        `awaits_purges`: what it finds on its disks is not served until `purge` has brought it up to date.
+        """
         self._epoch_offset_s = time.time() - time.monotonic()
         self._buffers = buffers
         self._lock, self._wake = threading.RLock(), threading.Event()
@@ -49,6 +55,9 @@ class LiveShard:
             self._opened = opened.pop_all()
         self._copies = Copies(dram, start_copy, self._wake.set)
         self.shard = Shard(Placement(dram, disks, policy, self._copies), config.quotas_of("pinned"))
+        self.shard.placement.is_behind = awaits_purges and any(disk.chunks for disk in disks)
+        self.disk_ids = [disk.files.identity() for disk in disks]
+        self._purges = Purges(self.shard)
         self._journal: Journal | None = None
         self.lender: Lender | None = None
         self._borrower: Borrower | None = None
@@ -100,6 +109,18 @@ class LiveShard:
     def hold(self, name: str, keys: Sequence[Key], ttl_s: float) -> None:
         with self._lock:
             self.shard.hold(name, keys, ttl_s, now_s=self._now_s())
+
+    def purge(self, page: Sequence[Purge], latest: int) -> Purged:
+        with self._lock:
+            return self._purges.apply(page, latest)
+
+    def prefetch(self, guesses: Sequence[tuple[Sequence[Key], Sequence[str]]], budget_bytes: int) -> None:
+        """Each is a prefix, and other nodes that may hold it. The likeliest comes first. It blocks."""
+        began_s = self._now_s()
+        for keys, nodes in guesses:
+            remote = self.find_remote(keys, nodes) if nodes else None
+            with self._lock:
+                self.shard.prefetch(keys, remote, budget_bytes, began_s, now_s=self._now_s())
 
     def flush(self, name: str) -> int | None:
         """The first call with a name begins a flush. None until it has ended; then how many chunks it left out."""

@@ -50,6 +50,10 @@ class Pins:
             self._tier.let_go(pin[0])
         return pin is not None
 
+    def release_removed(self) -> None:
+        for name in [name for name, (last, _) in self._pins.items() if not self._tier.has(last)]:
+            self.release(name)
+
     def expire(self, now_s: float) -> None:
         while self._expiries and self._expiries[0][0] <= now_s:
             _, name = heapq.heappop(self._expiries)

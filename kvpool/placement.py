@@ -24,6 +24,10 @@ REMEMBERED_READS = 1 << 14
 class Placement:
     def __init__(self, dram: Tier, disks: Sequence[Tier], policy: Policy, copies: Copies) -> None:
         self.dram, self.disks, self.copies = dram, disks, copies
+        self.tombstones: OrderedDict[Key, None] = OrderedDict()
+        """Purged keys. No tier takes them again, and so none takes what follows them."""
+        self.is_behind = False
+        """The disks may hold what was purged while this node was away, and are not read."""
         self._policy = policy
         self._below = {tier: disks[index:] for index, tier in enumerate([dram, *disks])}
         self._read_before: OrderedDict[Key, None] = OrderedDict()
@@ -158,6 +162,8 @@ class Placement:
         return added
 
     def _admits(self, tier: Tier, chunk: Chunk, now_s: float, forced: bool) -> bool:
+        if chunk.key in self.tombstones:
+            return False
         if not tier.could_hold(chunk.tenant, chunk.num_bytes) or not tier.may_write(chunk.num_bytes, now_s):
             return False
         if tier.has_room(chunk.tenant, chunk.num_bytes):
@@ -179,7 +185,7 @@ class Placement:
         return not victim.num_holds and not (self.is_backlogged(tier) and self.is_making_room(now_s))
 
     def _readable_disks(self) -> list[Tier]:
-        return [disk for disk in self.disks if not self.copies.is_stalled(disk, "read")]
+        return [disk for disk in self.disks if not self.is_behind and not self.copies.is_stalled(disk, "read")]
 
     def _note_slow_read(self, first: Key, last: Chunk, disk: Tier) -> None:
         if first in self._read_before:

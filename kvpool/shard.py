@@ -11,6 +11,7 @@ from memplane.kvpool.messages import Found, Grant, Holding, Offer, Remote, Ticke
 from memplane.kvpool.pins import PinRefused, Pins
 from memplane.kvpool.placement import Placement
 from memplane.kvpool.policy import Run, Turn, Visit
+from memplane.kvpool.prefetch import Prefetches
 from memplane.kvpool.process import Process
 from memplane.kvpool.slab import slot_bytes
 from memplane.kvpool.tree import Chunk
@@ -27,6 +28,7 @@ class Shard:
         self.epoch = uuid.uuid4().hex
         self.placement, self.dram = placement, placement.dram
         self.pins = Pins(self.dram, pin_quotas)
+        self.prefetches = Prefetches(self.dram)
         self.fetch: Callable[[str, Sequence[Key], Sequence[Chunk]], None] | None = None
         """A Borrower's, if there are other nodes."""
         self._leases: OrderedDict[Ticket, tuple[Chunk, float]] = OrderedDict()  # Soonest to expire first.
@@ -37,10 +39,12 @@ class Shard:
     def lookup(self, keys: Sequence[Key], *, now_s: float) -> Found:
         """How many of `keys`, from the first, can be read. That counts as a use of them."""
         ready, is_being_written = self._use(keys, now_s)
+        self.prefetches.note_use(self.dram.chunks[key] for key in keys[: self.dram.count_prefix(keys)])
         num_chunks = max(len(ready), self.placement.count_on_disk(keys))
         slots = list(map(self.dram.slot, ready))
         disk_chunk_s = self.placement.disk_chunk_s(keys, len(ready), now_s)
-        return Found(self.epoch, slots, num_chunks, is_being_written and num_chunks == len(ready), disk_chunk_s)
+        more_coming = (is_being_written or self.placement.is_behind) and num_chunks == len(ready)
+        return Found(self.epoch, slots, num_chunks, more_coming, disk_chunk_s)
 
     def holding(self, keys: Sequence[Key], *, now_s: float) -> Holding:
         """As `lookup`, for another shard, which may only be comparing holders. It does not count as a use."""
@@ -124,6 +128,19 @@ class Shard:
                 if not was_held:
                     return
 
+    def prefetch(
+        self, keys: Sequence[Key], remote: Remote | None, budget_bytes: int, keep_since_s: float, *, now_s: float
+    ) -> None:
+        """Begin to bring `keys` into DRAM, if they fit the budget beside the guesses made since that time."""
+        first, held = self.dram.count_prefix(keys), self.holding(keys, now_s=now_s)
+        source = remote if remote and remote.num_chunks > held.num_chunks else held
+        num_bytes = (source.num_chunks - first) * source.chunk_bytes
+        if num_bytes > 0 and self.prefetches.make_room(num_bytes, budget_bytes, keep_since_s):
+            first, chunks = self.dram.count_prefix(keys), self._bring(keys, now_s)
+            if remote and source is remote and len(chunks) >= held.num_chunks:
+                chunks = self._borrow(keys[: remote.num_chunks], remote, now_s)
+            self.prefetches.add(chunks[first:], now_s)
+
     def tend(self, is_alive: Callable[[Process], bool], *, now_s: float) -> None:
         """Call a few times a second."""
         while self._ended_turns and self._ended_turns[0][0] + TOOL_CALL_NEWS_S <= now_s:
@@ -131,13 +148,15 @@ class Shard:
             self.placement.record(turn._replace(tool_call=request in self._tool_calls), ended_s)
         self._reap(is_alive, now_s)
         self.pins.expire(now_s)
+        self.prefetches.expire(now_s)
         self.placement.tend(now_s, self.pins)
 
     def describe(self) -> dict[str, object]:
         tiers = [self.dram.describe() | {"pinned_bytes": self.pins.tenant_bytes.total()}]
         tiers += [disk.describe() | self.placement.copies.describe(disk) for disk in self.placement.disks]
         pending = sum(map(len, self._writes.values())) + sum(len(disk.unready) for disk in self.placement.disks)
-        return {"pending_writes": pending, "leases": len(self._leases), "tiers": tiers}
+        prefetch = self.prefetches.describe()
+        return {"pending_writes": pending, "leases": len(self._leases), "tiers": tiers, "prefetch": prefetch}
 
     def _use(self, keys: Sequence[Key], now_s: float) -> tuple[list[Chunk], bool]:
         """The prefix that is ready in DRAM, and whether the next chunk will be in a moment."""

@@ -25,7 +25,7 @@ class Slot(NamedTuple):
 
 
 def slot_bytes(chunk_bytes: int) -> int:
-    return max(_whole_pages(chunk_bytes), MIN_SLOT_BYTES)
+    return max(whole_pages(chunk_bytes), MIN_SLOT_BYTES)
 
 
 class Slab:
@@ -33,7 +33,7 @@ class Slab:
 
     def __init__(self, buffer: Buffer) -> None:
         start = -buffer.ctypes.data % PAGE_BYTES
-        table_bytes = _whole_pages(8 * (len(buffer) // MIN_SLOT_BYTES + 1))
+        table_bytes = whole_pages(8 * (len(buffer) // MIN_SLOT_BYTES + 1))
         data_bytes = (len(buffer) - start - table_bytes) // PAGE_BYTES * PAGE_BYTES
         self._generations = buffer[start : start + table_bytes].view(np.uint64).data
         self.data = buffer[start + table_bytes :][:data_bytes]
@@ -45,5 +45,5 @@ class Slab:
         self._generations[offset // MIN_SLOT_BYTES] = generation
 
 
-def _whole_pages(num_bytes: int) -> int:
+def whole_pages(num_bytes: int) -> int:
     return -(-num_bytes // PAGE_BYTES) * PAGE_BYTES

@@ -56,6 +56,10 @@ class Tier(Tree):
         """Make the latest uses outlast a restart, in a tier that does."""
         return []
 
+    def settle(self, *, scrub: bool) -> list[Future[None]]:
+        """Make the removals so far outlast a restart, and with `scrub` wipe the free room, in a tier that does."""
+        return []
+
     def begin_write(self, key: Key, parent: Chunk | None, visit: Visit, tenant: str, num_bytes: int) -> Chunk:
         """There must be room. The chunk is held until `end_write`."""
         place = self._allocator.allocate(num_bytes + self.overhead_bytes)

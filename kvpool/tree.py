@@ -45,6 +45,8 @@ class Tree:
         """Those that nothing holds."""
         self.changed: set[Key] | None = None
         """For a journal: the keys that have come, gone or been used, and the parents of the first two."""
+        self.lingering: set[Chunk] = set()
+        """Removed, but still held, and so still in their room."""
 
     def count_prefix(self, keys: Sequence[Key]) -> int:
         return bisect_left(keys, True, key=lambda key: key not in self.chunks)
@@ -66,8 +68,8 @@ class Tree:
                 parent.children[chunk] = None
         self._offer(chunk)
 
-    def remove(self, chunk: Chunk) -> None:
-        """With all its descendants, held or not."""
+    def remove(self, chunk: Chunk) -> list[Chunk]:
+        """With all its descendants, held or not. Returns them all."""
         family = [chunk]
         for member in family:
             family += member.each_child()
@@ -78,7 +80,9 @@ class Tree:
             self.leaves.withdraw(member)
             member.children = None
             self._forget(member)
-            if not member.num_holds:
+            if member.num_holds:
+                self.lingering.add(member)
+            else:
                 self._free(member)
         if parent := chunk.parent:
             if isinstance(parent.children, dict) and len(parent.children) > 1:
@@ -90,6 +94,7 @@ class Tree:
             if chunk.visit.used_s > parent.visit.used_s:
                 parent.visit = chunk.visit
             self._offer(parent)
+        return family
 
     def touch(self, keys: Sequence[Key], runs: Sequence[Run]) -> None:
         """Note a use of as many of `keys` as are here."""
@@ -126,6 +131,7 @@ class Tree:
         if self.has(chunk):
             self._offer(chunk)
         elif not chunk.num_holds:
+            self.lingering.discard(chunk)
             self._free(chunk)
 
     def _offer(self, chunk: Chunk) -> None:

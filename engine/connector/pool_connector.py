@@ -18,6 +18,7 @@ from vllm.v1.request import Request
 
 from memplane.engine.connector.identity import chunk_format, count_parts, why_not_pooled
 from memplane.engine.connector.jobs import FinishedStores, Jobs, WorkerCache
+from memplane.engine.connector.quotes import Quotes
 from memplane.engine.connector.reporter import NOTHING_LOADED, Loaded, Reporter, options
 from memplane.engine.connector.scheduler_half import SchedulerHalf
 from memplane.engine.connector.worker_half import WorkerHalf
@@ -74,7 +75,7 @@ class PoolConnector(KVConnectorBase_V1, SupportsHMA):
     # In the scheduler.
 
     def bind_gpu_block_pool(self, gpu_block_pool: BlockPool) -> None:
-        self._blocks = gpu_block_pool
+        self._blocks, self.quotes = gpu_block_pool, Quotes(gpu_block_pool)
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], WorkerCache]) -> None:
         self._cache = cache = next((each for each in metadata.values() if each.why_not_pooled), metadata[0, 0])
@@ -91,10 +92,12 @@ class PoolConnector(KVConnectorBase_V1, SupportsHMA):
                 root=chunks.root.hex(),
                 chunk_tokens=chunks.chunk_tokens,
                 chunk_bytes=cache.block_bytes * chunks.blocks_per_chunk * chunks.num_parts,
+                num_parts=chunks.num_parts,
                 capacity_tokens=capacity_tokens,
             )
 
     def on_new_request(self, request: Request) -> None:
+        self.quotes.admit(request)
         if self._scheduler and not _cache_is_off(request):
             self._scheduler.admit(request)
 
@@ -122,6 +125,7 @@ class PoolConnector(KVConnectorBase_V1, SupportsHMA):
 
     def request_finished_all_groups(self, request: Request, block_ids: tuple[list[int], ...]) -> tuple[bool, None]:
         self._reporter.forget(request)
+        self.quotes.finish(request)
         if _cache_is_off(request):
             self._blocks.evict_blocks({block_id for group in block_ids for block_id in group})
         elif self._scheduler:

@@ -127,7 +127,7 @@ class SchedulerHalf:
             if pooled := self._requests.get(request_id):
                 pooled.lookup = None  # After a preemption, ask again.
                 num_tokens = min(pooled.request.num_computed_tokens + num_scheduled, pooled.request.num_tokens)
-                if num_tokens // self._format.chunk_tokens > pooled.num_offered_chunks:
+                if self._storable_chunks(pooled, num_tokens) > pooled.num_offered_chunks:
                     self._store(pooled, num_tokens, step.kv_connector_block_state.get_block_ids(request_id)[0])
         jobs, self._jobs = self._jobs, Jobs()
         return jobs
@@ -138,7 +138,7 @@ class SchedulerHalf:
         # it may count as computed a load that is still under way.
         if pooled and request.status in (RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPED):
             num_tokens = min(request.num_computed_tokens - request.num_in_flight_tokens, request.num_tokens - 1)
-            if num_tokens // self._format.chunk_tokens > pooled.num_offered_chunks:
+            if self._storable_chunks(pooled, num_tokens) > pooled.num_offered_chunks:
                 self._store(pooled, num_tokens, block_ids)
         if pooled and pooled.num_offered_chunks:
             keys, size = pooled.chain.keys[: pooled.num_offered_chunks], self._format.chunk_tokens
@@ -161,6 +161,10 @@ class SchedulerHalf:
     def _reusable_chunks(self, request: Request) -> int:
         return (request.num_tokens - 1) // self._format.chunk_tokens  # The last token must run, to give logits.
 
+    def _storable_chunks(self, pooled: _Pooled, num_tokens: int) -> int:
+        limit = options(pooled.request).get("pooled_tokens")
+        return (num_tokens if limit is None else min(num_tokens, limit)) // self._format.chunk_tokens
+
     def _look_up(self, pooled: _Pooled) -> None:
         pooled.chain.extend(pooled.request.all_token_ids)
         keys = pooled.chain.keys[: self._reusable_chunks(pooled.request)]
@@ -170,7 +174,7 @@ class SchedulerHalf:
     def _store(self, pooled: _Pooled, num_tokens: int, block_ids: list[int]) -> None:
         """Offer every chunk from the prompt's start, hit or not: the shard takes those that it lacks."""
         pooled.chain.extend(pooled.request.all_token_ids)
-        first, end = pooled.num_offered_chunks, num_tokens // self._format.chunk_tokens
+        first, end = pooled.num_offered_chunks, self._storable_chunks(pooled, num_tokens)
         keys, per_chunk = pooled.chain.keys, self._format.blocks_per_chunk
         store = Store(
             next(self._serials),

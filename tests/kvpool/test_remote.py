@@ -13,6 +13,7 @@ from waiting import until
 from memplane.kvpool import borrower
 from memplane.kvpool.hit import Hit
 from memplane.kvpool.messages import Found, Remote
+from memplane.kvpool.purge import Purge
 from memplane.kvpool.rate import FORGET_S, Rate
 
 KEYS = chain("a", 150)  # Two batches.
@@ -147,3 +148,11 @@ def test_a_rate_condemns_nothing_on_one_short_read_nor_for_ever():
     rate.add(10, 1, now_s=1)
     assert rate.seconds_for(10, now_s=1) == pytest.approx(1)
     assert rate.seconds_for(10, now_s=2 + FORGET_S) == 0
+
+
+def test_a_prefetch_reads_from_another_node_but_not_what_has_been_purged(peers, reader):
+    holding(peers, "holder", KEYS[:20])
+    reader.live.purge([Purge(1, [KEYS[12]], scrubs=False)], 1)
+    reader.live.prefetch([(KEYS[:20], ["holder"])], 100 * CHUNK)
+    until(lambda: reader.live.describe()["remote"]["bytes_read"] == 12 * CHUNK)
+    assert reader.load(KEYS[:20], ["holder"]) == reader.live.describe()["prefetch"]["used_chunks"] == 12

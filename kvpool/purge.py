@@ -1,0 +1,80 @@
+"""Takes the KV of corrected memory out of every tier, by following the cluster's numbered log of purges."""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+from concurrent.futures import Future
+from typing import NamedTuple
+
+from memplane.kvpool.keys import Key
+from memplane.kvpool.shard import Shard
+from memplane.kvpool.tier import Tier
+from memplane.kvpool.tree import Chunk
+
+MAX_TOMBSTONES = 1 << 18  # They need outlast only the requests and reads that were under way.
+REMEMBERED_COUNTS = 256
+
+
+class Purge(NamedTuple):
+    number: int
+    keys: Sequence[Key]
+    """Each goes with all that follows it."""
+    scrubs: bool
+    """Also wipe the disks' free room, where evicted copies may lie."""
+
+
+class Purged(NamedTuple):
+    applied: int
+    """Nothing of the log up to this number can be found, or stored again."""
+    settled: int
+    """Up to this number, that also holds on the disks themselves."""
+    counts: dict[int, int]
+    """How many chunks each of the latest purges removed."""
+
+
+class Purges:
+    def __init__(self, shard: Shard) -> None:
+        self._shard, self._placement = shard, shard.placement
+        self._applied = self._settled = self._settling = self._last_scrub = 0
+        self._counts: OrderedDict[int, int] = OrderedDict()
+        self._busy: list[tuple[Tier, Chunk]] = []
+        self._syncs: list[Future[None]] | None = None
+
+    def apply(self, page: Sequence[Purge], latest: int) -> Purged:
+        """Call until `settled` reaches `latest`, each time with the entries that follow `applied`."""
+        for purge in page:
+            if purge.number == self._applied + 1:
+                self._applied, self._counts[purge.number] = purge.number, self._remove(purge.keys)
+                self._last_scrub = purge.number if purge.scrubs else self._last_scrub
+        while len(self._counts) > REMEMBERED_COUNTS:
+            self._counts.popitem(last=False)
+        if self._applied >= latest:
+            self._placement.is_behind = False
+        self._settle()
+        return Purged(self._applied, self._settled, dict(self._counts))
+
+    def _remove(self, keys: Sequence[Key]) -> int:
+        placement, removed = self._placement, set[Key]()
+        for key in keys:
+            placement.tombstones[key] = None
+            for tier in (placement.dram, *placement.disks):
+                if chunk := tier.chunks.get(key):
+                    removed.update(each.key for each in tier.remove(chunk))
+        while len(placement.tombstones) > MAX_TOMBSTONES:
+            placement.tombstones.popitem(last=False)
+        if removed:
+            self._shard.pins.release_removed()
+        return len(removed)
+
+    def _settle(self) -> None:
+        disks = self._placement.disks
+        if self._settling == self._settled < self._applied:
+            self._settling, self._busy = self._applied, [(disk, chunk) for disk in disks for chunk in disk.lingering]
+        # A chunk that is still being read or written has not given up its room.
+        if self._settling == self._settled or any(chunk in disk.lingering for disk, chunk in self._busy):
+            return
+        if self._syncs is None:
+            self._syncs = [sync for disk in disks for sync in disk.settle(scrub=self._last_scrub > self._settled)]
+        if all(sync.done() for sync in self._syncs):
+            if not any(sync.exception() for sync in self._syncs):
+                self._settled, self._busy = self._settling, []
+            self._syncs = None
