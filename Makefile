@@ -5,6 +5,7 @@ FOLDERS := cli benchmarks cluster actors agents memory engine kvpool kernels exa
 IN_NAMESPACE := $(BIN)/python -m memplane.benchmarks.namespaces
 BENCH ?= reuse
 TEST_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+EMBEDDING_MODEL := sentence-transformers/all-MiniLM-L6-v2
 
 .PHONY: setup demo test test-slow test-cluster test-rdma bench-cluster check lock
 
@@ -51,6 +52,7 @@ $(BIN)/uv:
 
 .venv/test-model: .venv/installed
 	$(BIN)/python -m memplane.engine.download $(TEST_MODEL)
+	$(BIN)/python -m memplane.engine.download $(EMBEDDING_MODEL)
 	touch $@
 
 .venv/demo-model: .venv/installed

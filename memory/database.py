@@ -1,7 +1,9 @@
 """Opens the SQL database at the newest migration."""
 
+from collections.abc import Iterable, Iterator
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import sqlalchemy as sql
 from alembic import command
@@ -9,11 +11,18 @@ from alembic.config import Config
 from alembic.util import CommandError
 from sqlalchemy.dialects import postgresql, sqlite
 
+from memplane.memory.capsule_tables import counters
+from memplane.memory.tables import audit_heads
+
+T = TypeVar("T")
+Row = sql.Row[*tuple[Any, ...]]
+VALUES_PER_QUERY = 2000
 LOCK_WAIT_S = 60
 FROZEN_CLIENT_S = 10
 OUTAGES = (sql.exc.OperationalError, sql.exc.InterfaceError, sql.exc.InternalError)
 OUTAGE_PAUSE_S = 1.0
 _MIGRATION_LOCK = 0x6D656D70
+_COUNTER = sql.select(counters.c.value).filter_by(name=sql.bindparam("name"))
 
 
 class DatabaseError(Exception):
@@ -37,6 +46,7 @@ def connect(target: Path | str) -> sql.Engine:
     def configure(connection: Any, _: Any) -> None:
         # A claim must be on disk before its call is sent, hence FULL.
         connection.executescript("PRAGMA journal_mode=WAL; PRAGMA synchronous=FULL; PRAGMA foreign_keys=ON")
+        connection.execute("PRAGMA secure_delete=ON")
 
     return engine
 
@@ -71,3 +81,31 @@ def upsert(db: sql.Connection, table: sql.Table, row: dict[str, Any], *, replace
     db.execute(
         insert.on_conflict_do_update(index_elements=key, set_=row) if replace else insert.on_conflict_do_nothing()
     )
+
+
+def lock_tenant(db: sql.Connection, tenant: str, *, is_new: bool = True) -> Row | None:
+    """Changes to a tenant's ledger and memory take turns, so what one reads stays true until it commits.
+
+    Returns the head of its audit chain. Without `is_new`, a tenant that has stored nothing has none.
+    """
+    if is_new:
+        upsert(db, audit_heads, {"tenant": tenant, "number": 0, "hash": ""}, replace=False)
+    lock = audit_heads.update().filter_by(tenant=tenant).values(number=audit_heads.c.number)
+    return db.execute(lock.returning(audit_heads.c.number, audit_heads.c.hash)).first()
+
+
+def count_up(db: sql.Connection, name: str) -> int:
+    """The counter stays locked until the commit, so its numbers become visible in order."""
+    upsert(db, counters, {"name": name, "value": 0}, replace=False)
+    step = counters.update().filter_by(name=name).values(value=counters.c.value + 1)
+    return db.execute(step.returning(counters.c.value)).scalar_one()
+
+
+def read_counter(db: sql.Connection, name: str) -> int:
+    return db.scalar(_COUNTER, {"name": name}) or 0
+
+
+def batches(values: Iterable[T], size: int = VALUES_PER_QUERY) -> Iterator[list[T]]:
+    remaining = iter(values)
+    while batch := list(islice(remaining, size)):
+        yield batch

@@ -1,4 +1,4 @@
-"""The SQL tables. A change here needs a migration."""
+"""The SQL tables of workflows. A change here needs a migration."""
 
 from typing import Any
 
@@ -42,12 +42,15 @@ workflows = sql.Table(
     sql.Column("num_runs", sql.Integer, nullable=False, server_default="0"),
     sql.Column("woken_at", sql.BigInteger),  # Set until DBOS has the latest run.
     sql.Column("kv", sql.JSON),  # By model: where the pool holds its transcript.
+    sql.Column("memory", sql.JSON),  # The capsules that its agents have before them, and how often that has changed.
+    sql.Column("is_erased", sql.Boolean, nullable=False, server_default=sql.false()),
     sql.UniqueConstraint("id", name="workflows_id"),
     sql.UniqueConstraint("tenant", "idempotency_key", name="workflows_idempotency_key"),
     sql.Index("workflows_by_tenant", "tenant", "number"),
     sql.Index("workflows_by_status", "status", "tenant"),
     sql.Index("workflows_by_expiry", "expires_at"),
     sql.Index("workflows_by_waking", "woken_at"),
+    sql.Index("workflows_by_subject", "subject"),
 )
 
 actions = sql.Table(
@@ -74,6 +77,7 @@ actions = sql.Table(
     sql.Column("spent", sql.JSON),  # By budget.
     sql.Column("sender", Text),  # The worker that is sending it at this moment.
     sql.Column("num_sends", sql.Integer, nullable=False, server_default="0"),
+    sql.Column("based_on", sql.JSON, nullable=False, server_default="[]"),
     sql.UniqueConstraint("id", name="actions_id"),
     sql.UniqueConstraint("workflow_id", "idempotency_key", name="actions_idempotency_key"),
     sql.Index("actions_by_place", "workflow_id", "place", unique=True),

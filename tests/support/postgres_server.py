@@ -34,14 +34,17 @@ class PostgresServer:
     def stop(self):
         self._run("pg_ctl", "stop", "--mode=immediate")
 
-    def new_database(self):
+    def new_database(self, as_superuser=True):
         name = f"db_{uuid.uuid4().hex}"
         with psycopg.connect(self._url("postgres"), autocommit=True) as connection:
-            connection.execute(f"CREATE DATABASE {name}")
-        return self._url(name)
+            owner = "memplane" if as_superuser else name
+            if not as_superuser:
+                connection.execute(f"CREATE ROLE {owner} LOGIN")
+            connection.execute(f"CREATE DATABASE {name} OWNER {owner}")
+        return self._url(name, owner)
 
-    def _url(self, name):
-        return f"postgresql://memplane@/{name}?host={self._folder}"
+    def _url(self, name, user="memplane"):
+        return f"postgresql://{user}@/{name}?host={self._folder}"
 
     def _run(self, program, *arguments):
         command = [self._programs / program, "--pgdata=data", *arguments]

@@ -1,0 +1,184 @@
+"""Capsules as callers write and see them. It needs pydantic alone."""
+
+import re
+from datetime import UTC, datetime
+from typing import Annotated, Literal, NamedTuple, Self
+
+from pydantic import AfterValidator, BaseModel, Field, model_validator
+
+from memplane.memory.records import Name
+
+MAX_TEXT_CHARS = 100_000
+MAX_DOCUMENT_CHARS = 2_000_000
+MAX_SOURCES = 2000
+MAX_ENTITIES = 64
+
+Trust = Literal["trusted", "untrusted"]
+Status = Literal["valid", "stale", "expired", "upcoming"]
+Kind = Literal["note", "document", "passage", "summary", "finding"]
+_ENTITY = re.compile(r"\b[A-Za-z]{1,20}[-_]?\d[\w-]{0,40}|\b[A-Z][a-z]{1,30}(?: ?[A-Z][a-z]{1,30}){1,4}")
+
+
+def _has_words(text: str) -> str:
+    if not text.strip():
+        raise ValueError("It is empty. Give it some text")
+    return text
+
+
+def _with_zone(moment: datetime) -> datetime:
+    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+
+
+Id = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.:-]{0,127}$")]
+Version = Annotated[int, Field(ge=1, lt=1 << 31, strict=True)]
+Text = Annotated[str, Field(max_length=MAX_TEXT_CHARS), AfterValidator(_has_words)]
+DocumentText = Annotated[str, Field(max_length=MAX_DOCUMENT_CHARS), AfterValidator(_has_words)]
+Time = Annotated[datetime, AfterValidator(_with_zone), Field(description="Unix time, or ISO 8601; by default in UTC.")]
+Entities = Annotated[list[Name], Field(max_length=MAX_ENTITIES)]
+Origin = Annotated[str, Field(min_length=1, max_length=4096)]
+
+
+class Ref(BaseModel, extra="forbid", frozen=True):
+    id: Id
+    version: Version
+
+
+Sources = Annotated[list[Id | Ref], Field(max_length=MAX_SOURCES, description="With a version, it must be current.")]
+
+
+class Author(NamedTuple):
+    tenant: str
+    key_name: str | None = None
+    may_curate: bool = True
+
+
+class Capsule(BaseModel):
+    id: str
+    version: int
+    kind: Kind
+    subject: str | None
+    text: str = Field(description="Of a document, its name. Its passages hold its words.")
+    status: Status
+    trust: Trust
+    valid_from: float | None
+    valid_until: float | None
+    depends_on: list[str]
+    based_on: list[Ref] = Field(description="The versions of `depends_on` from which this one was made.")
+    position: int | None = Field(description="Of a passage, in its document.")
+    entities: list[str]
+    provenance: dict[str, str]
+    created_at: float
+    updated_at: float
+
+    @property
+    def ref(self) -> Ref:
+        return Ref(id=self.id, version=self.version)
+
+
+class Match(Capsule):
+    relevance: float
+
+
+class CapsulePage(BaseModel):
+    data: list[Capsule]
+    has_more: bool
+
+
+class MatchPage(BaseModel):
+    data: list[Match]
+    has_more: bool
+
+
+class NewCapsule(BaseModel, extra="forbid", frozen=True):
+    text: Text | None = Field(default=None, description="Without it, a model summarises `depends_on`.")
+    id: Id | None = None
+    subject: Name | None = None
+    depends_on: Sources = []
+    valid_from: Time | None = None
+    valid_until: Time | None = None
+    trust: Trust | None = None
+    entities: Entities | None = None
+    source: Origin | None = Field(default=None, description="Where it comes from, for its provenance.")
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.text is None and not self.depends_on:
+            raise ValueError("There is nothing to store. Give `text`, or `depends_on` for a summary")
+        return self
+
+
+class Correction(BaseModel, extra="forbid", frozen=True):
+    """What is left out stays as it was, but for `valid_from`, `entities` and a `valid_until` that has passed."""
+
+    text: DocumentText
+    if_version: Version | None = None
+    subject: Name | None = None
+    depends_on: Sources | None = None
+    valid_from: Time | None = None
+    valid_until: Time | None = None
+    trust: Trust | None = None
+    entities: Entities | None = None
+    source: Origin | None = None
+
+
+class Withdrawal(BaseModel, extra="forbid", frozen=True):
+    if_version: Version | None = None
+    subject: Name | None = None
+
+
+class NewDocument(BaseModel, extra="forbid", frozen=True):
+    name: Origin = Field(description="Sending a name again corrects what has changed.")
+    text: DocumentText
+    subject: Name | None = None
+    trust: Trust = "untrusted"
+
+
+class Search(BaseModel, extra="forbid", frozen=True):
+    query: Text
+    limit: int = Field(default=10, ge=1, le=100, strict=True)
+    subject: Name | None = None
+
+
+class Recall(BaseModel, extra="forbid", frozen=True):
+    limit: int = Field(default=4, ge=1, le=100, strict=True)
+
+
+class PassageCounts(BaseModel):
+    added: int = 0
+    corrected: int = 0
+    removed: int = 0
+    unchanged: int = 0
+
+
+class Receipt(BaseModel):
+    id: str
+    version: int
+    stale: list[str] = []
+    chunks_purged: int = Field(default=0, description="From the pools of the nodes that answered.")
+    pending_nodes: list[str] = Field(default=[], description="They may still hold its KV, and will not serve it.")
+    claimed_actions: list[str] = Field(default=[], description="Calls that had been sent on the old version.")
+    passages: PassageCounts | None = Field(default=None, exclude_if=lambda value: value is None)
+
+
+class ErasureRequest(BaseModel, extra="forbid", frozen=True):
+    subject: Name | None = None
+    ids: list[Id] | None = Field(default=None, min_length=1, max_length=10_000)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if (self.subject is None) == (self.ids is None):
+            raise ValueError("Give either `subject` or `ids`")
+        return self
+
+
+class Erasure(BaseModel):
+    id: str
+    status: Literal["pending", "completed"]
+    erased: list[str] = Field(description="Capsules, and workflows that lost their payloads.")
+    pending_nodes: list[str]
+    retained: list[str] = Field(description="The kinds of trace that remain.")
+
+
+def find_entities(text: str) -> list[str]:
+    """Identifiers, and names of two words or more."""
+    return list(dict.fromkeys(_ENTITY.findall(text)))[:MAX_ENTITIES]

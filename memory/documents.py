@@ -1,0 +1,123 @@
+"""A document is a name, and passages that depend on it. Sending it again corrects only those that have changed."""
+
+from collections import defaultdict, deque
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import sqlalchemy as sql
+
+from memplane.memory import rows
+from memplane.memory.capsule import Author, Correction, NewDocument, PassageCounts, Trust
+from memplane.memory.database import Row
+from memplane.memory.passages import MAX_PASSAGES, split
+from memplane.memory.records import Refusal, digest_of, new_id
+from memplane.memory.revision import Draft, Revised, Revision
+from memplane.memory.store import Store, label, need_curator
+
+
+class _Plan(NamedTuple):
+    """By position in the new text."""
+
+    document: Row | None
+    kept: dict[int, Row]
+    written: dict[int, Row | None]
+    """With the passage that each replaces."""
+    removed: list[Row]
+
+
+def add_document(store: Store, author: Author, new: NewDocument) -> Revised:
+    need_curator(author, new.subject)
+    document_id = f"doc_{digest_of([new.subject, new.name])[:24]}"
+    return _put(store, author, document_id, new, label(author, new.trust), None)
+
+
+def correct_document(store: Store, author: Author, seen: Row, correction: Correction) -> Revised:
+    need_curator(author, seen.subject)
+    if others := correction.model_dump(exclude_none=True).keys() - {"text", "if_version", "subject", "trust"}:
+        raise Refusal(400, f"A document has no `{min(others)}` of its own. Leave it out, or correct one passage.")
+    new = NewDocument(name=seen.text, text=correction.text, subject=seen.subject or None)
+    trust = label(author, correction.trust, seen.trust)
+    return _put(store, author, seen.id, new, trust, correction.if_version or seen.version)
+
+
+def _put(
+    store: Store, author: Author, document_id: str, new: NewDocument, trust: Trust, version: int | None
+) -> Revised:
+    if len(texts := split(new.text)) > MAX_PASSAGES:
+        raise Refusal(400, f"It has {len(texts)} passages, and the most is {MAX_PASSAGES}. Split the document.")
+    with store.engine.connect() as db:
+        plan = _plan(db, author.tenant, document_id, texts, trust)
+    if plan.document and (plan.document.kind, plan.document.subject) != ("document", new.subject or ""):
+        raise Refusal(409, f"The id '{document_id}' is taken by another capsule. Give the document another name.")
+    embedded = dict(zip(plan.written, store.embedded([texts[at] for at in plan.written]), strict=True))
+    with store.revise(author.tenant) as revision:
+        earlier, plan = plan, _plan(revision.db, author.tenant, document_id, texts, trust)
+        versions = {each.version if each else None for each in (earlier.document, plan.document)}
+        if len(versions | ({version} if version else set())) > 1:
+            raise Refusal(409, "The document has been changed by another request. Read it again, and then decide.")
+        moved = [{"id": row.id, "position": at} for at, row in plan.kept.items() if row.position != at]
+        if plan.written or plan.removed or moved or (plan.document and plan.document.status != "valid"):
+            provenance = {"key": author.key_name, "source": new.name}
+            replaced = [row for row in plan.written.values() if row]
+            revision.cascade([document_id, *(row.id for row in replaced + plan.removed)], spare_passages=True)
+            revision.withdraw(plan.removed, position=None)
+            revision.update(moved)
+            document = _write(
+                revision, Draft(document_id, "document", new.subject or "", new.name, trust, provenance), plan
+            )
+            revision.write(
+                [
+                    Draft(
+                        id=old.id if old else new_id("cap"),
+                        kind="passage",
+                        subject=document.subject,
+                        text=texts[at],
+                        trust=trust,
+                        provenance=provenance | {"digest": digest_of(texts[at])},
+                        sources=[document],
+                        position=at,
+                        embedded=embedded.get(at),
+                        replaces=old,
+                    )
+                    for at, old in plan.written.items()
+                ]
+            )
+        revised = revision.finish(document_id, store.readers)
+    num_added = sum(old is None for old in plan.written.values())
+    revised.receipt.passages = PassageCounts(
+        added=num_added, corrected=len(plan.written) - num_added, removed=len(plan.removed), unchanged=len(plan.kept)
+    )
+    return revised
+
+
+def _write(revision: Revision, draft: Draft, plan: _Plan) -> Row:
+    draft.replaces = plan.document
+    revision.write([draft])
+    return rows.find(revision.db, revision.tenant, [draft.id])[draft.id]
+
+
+def _plan(db: sql.Connection, tenant: str, document_id: str, texts: Sequence[str], trust: Trust) -> _Plan:
+    """A passage is known by the words that its document gave it, so one that was corrected by hand stays so."""
+    plan = _Plan(rows.find(db, tenant, [document_id]).get(document_id), {}, {}, [])
+    old = [row for row in rows.passages(db, tenant, document_id) if row.position is not None]
+    by_digest: dict[str | None, deque[Row]] = defaultdict(deque)
+    for row in old:
+        by_digest[row.provenance.get("digest")].append(row)
+    same = {at: found.popleft() for at, text in enumerate(texts) if (found := by_digest[digest_of(text)])}
+    # A changed passage takes the place of one that followed the same unchanged passage.
+    matched, gaps, anchor = {row.id for row in same.values()}, defaultdict[str, deque[Row]](deque), ""
+    for row in old:
+        if row.id in matched:
+            anchor = row.id
+        else:
+            gaps[anchor].append(row)
+    anchor, is_relabelled = "", plan.document is not None and plan.document.trust != trust
+    for at in range(len(texts)):
+        if at not in same:
+            plan.written[at] = gaps[anchor].popleft() if gaps[anchor] else None
+        elif (anchor := same[at].id) and (same[at].status == "stale" or (is_relabelled and same[at].status == "valid")):
+            plan.written[at] = same[at]
+        else:
+            plan.kept[at] = same[at]
+    plan.removed.extend(row for gap in gaps.values() for row in gap)
+    return plan

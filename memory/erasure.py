@@ -1,0 +1,119 @@
+"""Erases capsules with every version and all that was derived from them, down to the database's free pages."""
+
+from collections.abc import Collection
+
+import sqlalchemy as sql
+
+from memplane.memory import purge_log, rows
+from memplane.memory.capsule import Author, ErasureRequest, Ref
+from memplane.memory.capsule_tables import capsules, erasures, history, links
+from memplane.memory.database import Row, batches, count_up
+from memplane.memory.records import Refusal, digest_of, key_reused, new_id
+from memplane.memory.revision import Revision
+from memplane.memory.store import Store, need_curator
+
+_RETAINED = ["audit_digests", "ids_and_counts", "backups", "tool_servers_and_endpoints", "process_memory"]
+
+
+def erase(store: Store, author: Author, request: ErasureRequest, key: str | None = None) -> Row:
+    """Returns its row of `erasures`."""
+    tenant, digest = author.tenant, key and digest_of([key, request.model_dump()])
+    with store.revise(tenant) as revision:
+        db = revision.db
+        if key is not None and (
+            earlier := db.execute(erasures.select().filter_by(idempotency_key=key, tenant=tenant)).first()
+        ):
+            if earlier.request_digest != digest:
+                raise key_reused()
+            return earlier
+        whole, parts = _closure(revision, _named(db, author, request))
+        refs = parts | {Ref(id=row.id, version=n) for row in whole.values() for n in range(1, row.version + 1)}
+        for row in _one_of_each_document(whole):
+            revision.outdate_document(row)
+        store.readers.outdate(db, tenant, revision.retired)
+        workflows = store.readers.erase(db, tenant, request.subject, refs)
+        _delete(revision, whole, parts)
+        tags = {**revision.retired, **{rows.ref_of(row): row.tag for row in whole.values()}}
+        since_s = min((row.created_at for row in whole.values()), default=revision.now_s)
+        count_up(db, f"erasures/{tenant}")
+        entry = {"id": new_id("era"), "tenant": tenant, "idempotency_key": key, "request_digest": digest}
+        erased = [row.id for row in whole.values() if row.kind != rows.SEAL] + workflows
+        stored = erasures.insert().values(
+            **entry, erased=erased, purge=purge_log.append(db, tenant, tags, since_s), is_compacted=False
+        )
+        return db.execute(stored.returning(erasures)).one()
+
+
+def find_erasure(engine: sql.Engine, tenant: str, erasure_id: str) -> Row:
+    with engine.connect() as db:
+        if row := db.execute(erasures.select().filter_by(id=erasure_id, tenant=tenant)).first():
+            return row
+    raise Refusal(404, "There is no erasure with that id. Use the one that POST /v1/erasures gave.")
+
+
+def retained(engine: sql.Engine) -> list[str]:
+    return _RETAINED if engine.dialect.name == "sqlite" else [*_RETAINED, "postgresql_dead_rows_and_wal"]
+
+
+def compact(engine: sql.Engine) -> None:
+    """For all erasures that wait. SQLite zeroes deleted rows, but not its log, nor copies left by a page split."""
+    with engine.connect().execution_options(isolation_level="AUTOCOMMIT") as db:
+        if not (waiting := list(db.scalars(sql.select(erasures.c.id).filter_by(is_compacted=False).limit(1000)))):
+            return
+        if db.dialect.name == "sqlite":
+            db.exec_driver_sql("VACUUM")
+            if db.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)").one()[0]:
+                return  # A reader is in the way.
+        db.execute(erasures.update().where(erasures.c.id.in_(waiting)).values(is_compacted=True))
+
+
+def _named(db: sql.Connection, author: Author, request: ErasureRequest) -> Collection[Row]:
+    if request.ids is None:
+        return db.execute(rows.LIGHT.filter_by(subject=request.subject, tenant=author.tenant)).all()
+    need_curator(author, None)
+    found = rows.find(db, author.tenant, request.ids)
+    if unknown := [capsule_id for capsule_id in request.ids if capsule_id not in found]:
+        raise rows.no_such_capsule(unknown[0])
+    return found.values()
+
+
+def _closure(revision: Revision, named: Collection[Row]) -> tuple[dict[str, Row], set[Ref]]:
+    """The capsules that go whole, and the earlier versions of others that were derived from what goes."""
+    db, tenant = revision.db, revision.tenant
+    whole, parts = {row.id: row for row in named}, set[Ref]()
+    # What was made from a whole document may quote the passage. Its other passages do not.
+    documents = {row.based_on[0]["id"] for row in named if row.kind == "passage"} - whole.keys()
+    level = whole.keys() | documents
+    while level:
+        edges = [
+            edge
+            for ids in batches(level)
+            for edge in db.execute(links.select().where(links.c.tenant == tenant, links.c.source_id.in_(ids)))
+        ]
+        found, level = rows.find(db, tenant, {edge.id for edge in edges}), set()
+        for edge in edges:
+            row, ref = found[edge.id], Ref(id=edge.id, version=edge.version)
+            is_derived = edge.source_id in whole or Ref(id=edge.source_id, version=edge.source_version) in parts
+            is_derived |= edge.source_id in documents and row.kind != "passage"
+            if is_derived and row.id not in whole and ref not in parts:
+                level.add(row.id)
+                if ref.version == row.version:
+                    whole[row.id] = row
+                else:
+                    parts.add(ref)
+    return whole, parts
+
+
+def _one_of_each_document(whole: dict[str, Row]) -> Collection[Row]:
+    """Of the documents that stay, and lose a passage."""
+    by_document = {row.based_on[0]["id"]: row for row in whole.values() if row.kind == "passage"}
+    return [row for document, row in by_document.items() if document not in whole]
+
+
+def _delete(revision: Revision, whole: Collection[str], parts: Collection[Ref]) -> None:
+    for table in (capsules, history, links):
+        theirs = table.delete().filter_by(tenant=revision.tenant)
+        for ids in batches(whole):
+            revision.db.execute(theirs.where(table.c.id.in_(ids)))
+        for ref in parts if table is not capsules else ():
+            revision.db.execute(theirs.filter_by(**dict(ref)))

@@ -1,0 +1,130 @@
+"""Reads capsules, and says which of them may be used, and by whom."""
+
+from collections.abc import Iterable, Sequence
+
+import sqlalchemy as sql
+
+from memplane.memory.capsule import Author, Capsule, CapsulePage, Ref, Status
+from memplane.memory.capsule_tables import capsules, history, links
+from memplane.memory.database import Row, batches
+from memplane.memory.records import Refusal
+
+SEAL = "seal"
+"""The kind of a subject's hidden capsule. It has no text; its tag marks where a prompt becomes that subject's."""
+FULL_PAGE_CHARS = 8 << 20
+
+LIGHT = sql.select(*(column for column in capsules.c if column.name != "embedding"))
+IS_CURRENT = (links.c.id == capsules.c.id) & (links.c.tenant == capsules.c.tenant)
+IS_CURRENT &= links.c.version == capsules.c.version
+_BY_ID = LIGHT.where(
+    capsules.c.tenant == sql.bindparam("tenant"), capsules.c.id.in_(sql.bindparam("ids", expanding=True))
+)
+_DEPENDENTS = LIGHT.join_from(links, capsules, IS_CURRENT).where(
+    links.c.tenant == sql.bindparam("tenant"), links.c.source_id.in_(sql.bindparam("ids", expanding=True))
+)
+
+
+class BeingRebuilt(Refusal):
+    pass
+
+
+def find(db: sql.Connection, tenant: str, ids: Iterable[str]) -> dict[str, Row]:
+    return {row.id: row for part in batches(ids) for row in db.execute(_BY_ID, {"tenant": tenant, "ids": part})}
+
+
+def dependents(db: sql.Connection, tenant: str, ids: Iterable[str]) -> dict[str, Row]:
+    return {row.id: row for part in batches(ids) for row in db.execute(_DEPENDENTS, {"tenant": tenant, "ids": part})}
+
+
+def passages(db: sql.Connection, tenant: str, document: str) -> list[Row]:
+    """In order, and then those that the document no longer has."""
+    found = (row for row in dependents(db, tenant, [document]).values() if row.kind == "passage")
+    return sorted(found, key=lambda row: (row.position is None, row.position, row.number))
+
+
+def ref_of(row: Row) -> Ref:
+    return Ref(id=row.id, version=row.version)
+
+
+def status_of(row: Row, now_s: float) -> Status:
+    """A window closes at its time, though the sweep that records it comes a moment later."""
+    if row.valid_until is not None and row.valid_until <= now_s:
+        return "expired"
+    if row.status != "valid":
+        return row.status
+    if row.expires_at is not None and row.expires_at <= now_s:
+        return "stale"
+    return "upcoming" if row.valid_from is not None and row.valid_from > now_s else "valid"
+
+
+def as_capsule(row: Row, now_s: float) -> Capsule:
+    derived = {"status": status_of(row, now_s), "depends_on": [source["id"] for source in row.based_on]}
+    return Capsule.model_validate(row._asdict() | derived | {"subject": row.subject or None})
+
+
+def no_such_capsule(capsule_id: str) -> Refusal:
+    return Refusal(404, f"There is no capsule '{capsule_id[:128]}'. Check its id and its subject.")
+
+
+def usable(
+    db: sql.Connection, tenant: str, subject: str | None, wanted: Sequence[str | Ref], now_s: float
+) -> list[Row]:
+    """Each once, or a Refusal: they must be valid, at any version given, and shared or of `subject`.
+
+    A `subject` of None admits any.
+    """
+    found = find(db, tenant, ids := dict.fromkeys(each if isinstance(each, str) else each.id for each in wanted))
+    for each in wanted:
+        row = found.get(capsule_id := each if isinstance(each, str) else each.id)
+        if row is None or (subject is not None and row.subject not in ("", subject)):
+            raise no_such_capsule(capsule_id)
+        if isinstance(each, Ref) and each.version != row.version:
+            raise Refusal(
+                409, f"The capsule '{row.id}' is at version {row.version}, not {each.version}. Read it again."
+            )
+        if (status := status_of(row, now_s)) != "valid":
+            if row.rebuild_at:
+                raise BeingRebuilt(409, f"The summary '{row.id}' is stale. Retry once it has been rebuilt.")
+            raise Refusal(409, f"The capsule '{row.id}' is {status}. Correct it, or leave it out.")
+    return [found[capsule_id] for capsule_id in ids]
+
+
+def managed(db: sql.Connection, author: Author, capsule_id: str, subject: str | None) -> Row:
+    """For a request that names one capsule. Only a curator reaches a subject's without naming the subject."""
+    row = find(db, author.tenant, [capsule_id]).get(capsule_id)
+    if row and row.kind != SEAL and (row.subject in ("", subject) or (subject is None and author.may_curate)):
+        return row
+    raise no_such_capsule(capsule_id)
+
+
+def versions(db: sql.Connection, row: Row, now_s: float) -> list[Capsule]:
+    """Oldest first."""
+    earlier = sql.select(history.c.capsule).filter_by(tenant=row.tenant, id=row.id).order_by(history.c.version)
+    return [*map(Capsule.model_validate, db.scalars(earlier)), as_capsule(row, now_s)]
+
+
+def page(
+    db: sql.Connection,
+    tenant: str,
+    subject: str | None,
+    source: str | None,
+    after: str | None,
+    limit: int,
+    now_s: float,
+) -> CapsulePage:
+    """Newest first."""
+    query = LIGHT.where(capsules.c.tenant == tenant, capsules.c.kind != SEAL)
+    if source is not None:
+        query = query.join(links, IS_CURRENT).where(links.c.source_id == source, links.c.tenant == tenant)
+    if after is not None:
+        if not (last := find(db, tenant, [after]).get(after)):
+            raise no_such_capsule(after)
+        query = query.where(capsules.c.number < last.number)
+    query = query.order_by(capsules.c.number.desc()).limit(limit + 1)
+    found = [row for each in {"", subject or ""} for row in db.execute(query.where(capsules.c.subject == each))]
+    data, size = [], 0
+    for row in sorted(found, key=lambda row: -row.number)[:limit]:
+        data.append(as_capsule(row, now_s))
+        if (size := size + len(row.text)) > FULL_PAGE_CHARS:
+            break
+    return CapsulePage(data=data, has_more=len(found) > len(data))

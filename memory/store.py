@@ -1,0 +1,247 @@
+"""Writes capsules, and corrects, expires and distrusts them. Its calls block, and may come on any thread."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import datetime
+from typing import NamedTuple
+
+import sqlalchemy as sql
+
+from memplane.memory import rows
+from memplane.memory.capsule import MAX_TEXT_CHARS, Author, Capsule, Correction, NewCapsule, Ref, Trust, Withdrawal
+from memplane.memory.capsule_tables import Embedding, capsules
+from memplane.memory.database import Row, lock_tenant
+from memplane.memory.recall.embedder import Embedder
+from memplane.memory.records import Refusal, digest_of, key_reused, new_id
+from memplane.memory.revision import Draft, Readers, Revised, Revision, redraft
+
+
+class Summary(NamedTuple):
+    """What a model wrote, and what it had before it."""
+
+    text: str
+    model: str
+    read: Sequence[Ref]
+    trust: Trust
+
+
+class Store:
+    def __init__(self, engine: sql.Engine, embedder: Embedder, readers: Readers) -> None:
+        self.engine, self.embedder, self.readers = engine, embedder, readers
+
+    @contextmanager
+    def revise(self, tenant: str) -> Iterator[Revision]:
+        with self.engine.begin() as db:
+            lock_tenant(db, tenant)
+            yield Revision(db, tenant)
+
+    def embedded(self, texts: Sequence[str]) -> list[tuple[str, Embedding]]:
+        return [(self.embedder.name, vector) for vector in self.embedder.embed(texts)]
+
+    def get(self, author: Author, capsule_id: str, subject: str | None) -> Row:
+        with self.engine.connect() as db:
+            return rows.managed(db, author, capsule_id, subject)
+
+    def check_new(self, author: Author, new: NewCapsule, key: str | None) -> Capsule | tuple[str, list[Row]]:
+        """The capsule that this idempotency key has already made; or else the new one's subject and sources."""
+        with self.engine.connect() as db:
+            return _check_new(db, author, new, key)
+
+    def add(self, author: Author, new: NewCapsule, key: str | None = None, summary: Summary | None = None) -> Capsule:
+        text = summary.text if summary else new.text
+        assert text
+        (embedded,) = self.embedded([text])
+        with self.revise(author.tenant) as revision:
+            if isinstance(checked := _check_new(revision.db, author, new, key), Capsule):
+                return checked
+            if summary:
+                rows.usable(revision.db, author.tenant, None, summary.read, revision.now_s)
+            draft = Draft(
+                id=new.id or new_id("cap"),
+                kind="summary" if summary else "note",
+                subject=checked[0],
+                text=text,
+                trust="untrusted" if summary and summary.trust == "untrusted" else label(author, new.trust),
+                provenance={"key": author.key_name, "source": new.source, "model": summary.model if summary else None},
+                sources=checked[1],
+                valid_from=_seconds(new.valid_from),
+                valid_until=_seconds(new.valid_until),
+                entities=new.entities,
+                embedded=embedded,
+                columns={"idempotency_key": key, "request_digest": key and _digest(new)},
+            )
+            revision.write([draft])
+            return rows.as_capsule(rows.find(revision.db, author.tenant, [draft.id])[draft.id], revision.now_s)
+
+    def correct(self, author: Author, seen: Row, correction: Correction) -> Revised:
+        """`seen` is the capsule as the request found it. Of two corrections that overlap, the second is refused."""
+        if len(correction.text) > MAX_TEXT_CHARS:
+            raise Refusal(400, f"A capsule holds at most {MAX_TEXT_CHARS} characters. Add it as a document.")
+        if seen.kind == "passage" and correction.depends_on is not None:
+            raise Refusal(400, "A passage depends on its document alone. Leave out `depends_on`.")
+        (embedded,) = self.embedded([correction.text])
+        with self.revise(author.tenant) as revision:
+            row = changeable(revision, author, seen.id, correction.subject, correction.if_version or seen.version)
+            wanted = correction.depends_on
+            _refuse_cycle(revision, row.id, wanted or [])
+            wanted = [source["id"] for source in row.based_on] if wanted is None else wanted
+            sources = _sources(revision.db, author.tenant, row.subject, wanted, revision.now_s)
+            valid_until = _seconds(correction.valid_until)
+            if "valid_until" not in correction.model_fields_set and (row.valid_until or 0) > revision.now_s:
+                valid_until = row.valid_until
+            draft = redraft(
+                row,
+                kind="passage" if row.kind == "passage" else "note",  # No rebuild may write over a person's words.
+                text=correction.text,
+                trust=label(author, correction.trust, row.trust),
+                provenance={
+                    "key": author.key_name,
+                    "source": correction.source,
+                    "digest": row.provenance.get("digest"),
+                },
+                sources=sources,
+                valid_from=_seconds(correction.valid_from),
+                valid_until=valid_until,
+                entities=correction.entities,
+                embedded=embedded,
+            )
+            _spread(revision, row)
+            revision.write([draft])
+            return revision.finish(row.id, self.readers)
+
+    def expire(self, author: Author, capsule_id: str, request: Withdrawal) -> Revised:
+        with self.revise(author.tenant) as revision:
+            row = changeable(revision, author, capsule_id, request.subject, request.if_version)
+            if row.status != "expired":
+                _expire(revision, row)
+            return revision.finish(row.id, self.readers)
+
+    def distrust(self, author: Author, capsule_id: str, request: Withdrawal) -> Revised:
+        """Its next version has the same words and is untrusted. One that is out of use only loses the label."""
+        with self.revise(author.tenant) as revision:
+            row = changeable(revision, author, capsule_id, request.subject, request.if_version)
+            if row.status == "valid":
+                sources = rows.find(revision.db, row.tenant, [source["id"] for source in row.based_on]).values()
+                _spread(revision, row)
+                revision.write([redraft(row, trust="untrusted", sources=list(sources))])
+            else:
+                revision.update([{"id": row.id, "trust": "untrusted"}])
+            return revision.finish(row.id, self.readers)
+
+    def expire_due(self, limit: int = 500) -> bool:
+        """Record the windows that have closed. Returns whether there were any."""
+        now_s, by_tenant = time.time(), dict[str, list[str]]()
+        due = sql.select(*capsules.c["tenant", "id"]).where(
+            capsules.c.expires_at <= now_s, capsules.c.valid_until <= now_s
+        )
+        with self.engine.connect() as db:
+            for tenant, capsule_id in db.execute(due.limit(limit)):
+                by_tenant.setdefault(tenant, []).append(capsule_id)
+        for tenant, ids in by_tenant.items():
+            with self.revise(tenant) as revision:
+                for row in rows.find(revision.db, tenant, ids).values():
+                    if row.status == "valid" and rows.status_of(row, now_s) == "expired":
+                        _expire(revision, row)
+                self.readers.outdate(revision.db, tenant, revision.retired)
+                revision.log_purge()
+        return bool(by_tenant)
+
+    def embed_due(self, limit: int = 64) -> bool:
+        """Embed capsules that were written without, or under another model. Returns whether there were any."""
+        name, by_tenant = self.embedder.name, dict[str, list[Row]]()
+        with self.engine.connect() as db:
+            for row in db.execute(
+                rows.LIGHT.where((capsules.c.embedder < name) | (capsules.c.embedder > name)).limit(limit)
+            ):
+                by_tenant.setdefault(row.tenant, []).append(row)
+        for tenant, found in by_tenant.items():
+            vectors = self.embedder.embed([row.text for row in found])
+            with self.revise(tenant) as revision:
+                for row, vector in zip(found, vectors, strict=True):
+                    same = capsules.update().filter_by(number=row.number, tag=row.tag, status="valid")
+                    revision.db.execute(same.values(embedding=vector, embedder=name, serial=revision.serial))
+        return bool(by_tenant)
+
+
+def label(author: Author, asked: Trust | None, default: Trust = "trusted") -> Trust:
+    """Only a curator's words can be trusted."""
+    if asked == "trusted" and not author.may_curate:
+        raise Refusal(403, "Only a key with the role 'curate' writes trusted capsules. Leave out `trust`.")
+    return (asked or default) if author.may_curate else "untrusted"
+
+
+def need_curator(author: Author, subject: str | None) -> None:
+    if not subject and not author.may_curate:
+        raise Refusal(
+            403, "Changing shared capsules needs the role 'curate'. Use a key that has it, or give a `subject`."
+        )
+
+
+def changeable(revision: Revision, author: Author, capsule_id: str, subject: str | None, version: int | None) -> Row:
+    row = rows.managed(revision.db, author, capsule_id, subject)
+    need_curator(author, row.subject)
+    if version not in (None, row.version):
+        raise Refusal(409, f"The capsule is at version {row.version}, not {version}. Read it again, and then decide.")
+    return row
+
+
+def _check_new(db: sql.Connection, author: Author, new: NewCapsule, key: str | None) -> Capsule | tuple[str, list[Row]]:
+    now_s, tenant = time.time(), author.tenant
+    if key is not None and (row := db.execute(rows.LIGHT.filter_by(idempotency_key=key, tenant=tenant)).first()):
+        if row.request_digest != _digest(new):
+            raise key_reused()
+        return rows.as_capsule(row, now_s)
+    if new.id and new.id in (each if isinstance(each, str) else each.id for each in new.depends_on):
+        raise Refusal(400, f"'{new.id}' would depend on itself, which is a cycle. Take it out of `depends_on`.")
+    if new.id and rows.find(db, tenant, [new.id]):
+        raise Refusal(409, f"The id '{new.id}' is taken. Correct that capsule, or choose another id.")
+    may_inherit = new.subject is None and author.may_curate
+    sources = _sources(db, tenant, None if may_inherit else new.subject or "", new.depends_on, now_s)
+    if len(subjects := {new.subject or "", *(source.subject for source in sources)} - {""}) > 1:
+        raise Refusal(400, "Its sources belong to different subjects. Derive it from one subject's, and shared ones.")
+    need_curator(author, subject := subjects.pop() if subjects else "")
+    label(author, new.trust)
+    return subject, sources
+
+
+def _sources(
+    db: sql.Connection, tenant: str, subject: str | None, wanted: Sequence[str | Ref], now_s: float
+) -> list[Row]:
+    sources = rows.usable(db, tenant, subject, wanted, now_s)
+    if seal := next((row for row in sources if row.kind == rows.SEAL), None):
+        raise rows.no_such_capsule(seal.id)
+    return sources
+
+
+def _refuse_cycle(revision: Revision, capsule_id: str, wanted: Sequence[str | Ref]) -> None:
+    """It walks all that depends on the capsule, stale or not."""
+    sources, seen, level = {each if isinstance(each, str) else each.id for each in wanted}, {capsule_id}, {capsule_id}
+    while level and sources:
+        if looped := level & sources:
+            raise Refusal(
+                400, f"'{min(looped)}' is or depends on this capsule, so that would be a cycle. Leave it out."
+            )
+        level = rows.dependents(revision.db, revision.tenant, level).keys() - seen
+        seen |= level
+
+
+def _spread(revision: Revision, row: Row) -> None:
+    revision.cascade([row.id])
+    if row.kind == "passage":
+        revision.outdate_document(row)
+
+
+def _expire(revision: Revision, row: Row) -> None:
+    _spread(revision, row)
+    valid_until = min(row.valid_until or revision.now_s, revision.now_s)
+    valid_from = row.valid_from if (row.valid_from or 0) < valid_until else None  # Its time had not yet come.
+    revision.withdraw([row], "expired", valid_from=valid_from, valid_until=valid_until)
+
+
+def _seconds(moment: datetime | None) -> float | None:
+    return moment.timestamp() if moment else None
+
+
+def _digest(new: NewCapsule) -> str:
+    return digest_of(new.model_dump(mode="json", exclude_defaults=True))

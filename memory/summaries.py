@@ -1,0 +1,64 @@
+"""Summaries that have gone stale, and their next versions. The caller asks the model."""
+
+import time
+from typing import NamedTuple
+
+from memplane.memory import rows
+from memplane.memory.capsule_tables import capsules
+from memplane.memory.database import Row
+from memplane.memory.revision import redraft
+from memplane.memory.store import Store, Summary
+
+INSTRUCTION = "Summarise the memory above in a few sentences. Keep every name, number and identifier exactly as it is."
+MAX_TOKENS = 256
+LEASE_S = 300.0  # If its rebuilder dies or fails, another tries after this long.
+WAIT_FOR_SOURCES_S = 2.0
+
+
+class Rebuild(NamedTuple):
+    summary: Row
+    sources: list[Row]
+    """Those that are valid."""
+
+
+def take_rebuild(store: Store) -> Rebuild | None:
+    """The summary that has waited longest, of those whose sources are not being rebuilt themselves."""
+    due = rows.LIGHT.where(capsules.c.rebuild_at <= time.time()).order_by(capsules.c.rebuild_at).limit(1)
+    while True:
+        with store.engine.connect() as db:
+            if not (row := db.execute(due).first()):
+                return None
+            sources, now_s = rows.find(db, row.tenant, [each["id"] for each in row.based_on]).values(), time.time()
+        statuses = {source.id: rows.status_of(source, now_s) for source in sources}
+        valid = [source for source in sources if statuses[source.id] == "valid"]
+        if rows.status_of(row, now_s) == "expired":
+            put_off(store, row, None)
+        elif any(source.rebuild_at for source in sources):
+            put_off(store, row, WAIT_FOR_SOURCES_S)
+        elif upcoming := [source.valid_from for source in sources if statuses[source.id] == "upcoming"]:
+            put_off(store, row, min(max(upcoming) - now_s, LEASE_S))
+        elif put_off(store, row, LEASE_S if valid else None, row.rebuild_at) and valid:
+            return Rebuild(row, valid)
+
+
+def put_off(store: Store, summary: Row, delay_s: float | None, if_due_at: float | None = None) -> bool:
+    """For good, with no `delay_s`."""
+    same = capsules.update().filter_by(number=summary.number, tag=summary.tag, status="stale")
+    same = same if if_due_at is None else same.filter_by(rebuild_at=if_due_at)
+    with store.engine.begin() as db:
+        return db.execute(same.values(rebuild_at=None if delay_s is None else time.time() + delay_s)).rowcount > 0
+
+
+def finish_rebuild(store: Store, rebuild: Rebuild, summary: Summary) -> None:
+    """Raises Refusal if a source has changed meanwhile."""
+    (embedded,), old = store.embedded([summary.text]), rebuild.summary
+    with store.revise(old.tenant) as revision:
+        row = rows.find(revision.db, old.tenant, [old.id]).get(old.id)
+        if row and (row.tag, row.status) == (old.tag, "stale"):
+            rows.usable(revision.db, row.tenant, row.subject, summary.read, revision.now_s)
+            sources = rows.usable(
+                revision.db, row.tenant, row.subject, list(map(rows.ref_of, rebuild.sources)), revision.now_s
+            )
+            trust = "untrusted" if "untrusted" in (row.trust, summary.trust) else "trusted"
+            changes = {"text": summary.text, "entities": None, "provenance": row.provenance | {"model": summary.model}}
+            revision.write([redraft(row, **changes, trust=trust, sources=sources, embedded=embedded)])
