@@ -13,8 +13,9 @@ from memplane.agents.authority.tokens import signed_scope
 from memplane.agents.config import WorkflowsConfig
 from memplane.agents.executor import Executor
 from memplane.agents.ledger.effects import Effects
-from memplane.agents.ledger.reader import Reader, Row
+from memplane.agents.ledger.reader import Reader
 from memplane.agents.ledger.workflows import Workflows
+from memplane.agents.recollection import Recollected, Recollection
 from memplane.agents.roles.models import Models
 from memplane.agents.roles.moves import Act, Ask, Finish, Move, WorkflowFailure
 from memplane.agents.roles.pipeline import Case, next_moves
@@ -22,7 +23,7 @@ from memplane.agents.tools.server import ToolUnavailable
 from memplane.agents.tools.toolbox import Toolbox
 from memplane.agents.warmth import PEOPLE, Warmth
 from memplane.agents.workflow import ENDED, Owner
-from memplane.memory.database import OUTAGE_PAUSE_S, OUTAGES
+from memplane.memory.database import OUTAGE_PAUSE_S, OUTAGES, Row
 
 logger = logging.getLogger(__name__)
 MAX_PIPELINES = 32
@@ -40,6 +41,7 @@ class Runner:
     toolbox: Toolbox
     models: Models
     warmth: Warmth
+    recollection: Recollection
     _seats: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(MAX_PIPELINES))
     _turns: dict[str, asyncio.Lock] = field(default_factory=lambda: defaultdict(asyncio.Lock))
     _steps: dict[asyncio.Task[list[str] | None], Owner] = field(default_factory=dict)
@@ -92,7 +94,7 @@ class Runner:
         row = self.reader.row(owner)
         if row.status in (*ENDED, "waiting") or row.num_runs != run:
             return None
-        if row.template not in self.config.templates:
+        if (template := self.config.templates.get(row.template)) is None:
             raise WorkflowFailure(f"The template '{row.template}' is gone from the configuration.")
         if row.status == "queued":
             self.workflows.begin(owner)
@@ -100,20 +102,45 @@ class Runner:
             if action := self.reader.next_action(owner):
                 await self.executor.execute(owner, row.token, action)
                 return [action.id]
-        elif moves := next_moves(case := await self._case(owner, row)):
+        elif (memory := self.recollection.load(owner, row, template)) is None:
+            return await self._read_memory(owner, row)
+        elif moves := next_moves(case := await self._case(owner, row, memory)):
+            if isinstance(moves[0], Finish):
+                return self._finish(owner, row, case, moves[0])
             _check_limits(case, sum(isinstance(move, Ask) for move in moves))
             # Each move ends before the step does, whichever of them fails.
-            outcomes = await asyncio.gather(*(self._make(owner, row, move) for move in moves), return_exceptions=True)
-            for outcome in outcomes:
+            making = (self._make(owner, row, move, memory) for move in moves)
+            for outcome in await asyncio.gather(*making, return_exceptions=True):
+                # The cluster refuses a prompt that quotes a corrected capsule.
+                if isinstance(outcome, WorkflowFailure) and self.recollection.load(owner, row, template) is None:
+                    return []
                 if isinstance(outcome, BaseException):
                     raise outcome
-            return None if isinstance(moves[0], Finish) else [m.place for m in moves if not isinstance(m, Finish)]
+            return [move.place for move in moves if not isinstance(move, Finish)]
         if not self.workflows.rest(owner):
             return []
         self.warmth.hold(owner.workflow_id, row.kv, PEOPLE)
         return None
 
-    async def _case(self, owner: Owner, row: Row) -> Case:
+    async def _read_memory(self, owner: Owner, row: Row) -> list[str]:
+        """The agents begin again only once they can be told what became of every earlier call."""
+        actions = self.reader.placed_actions(owner) if row.memory else {}
+        pending = {place: action for place, action in actions.items() if action.status == "pending"}
+        for action in pending.values():
+            await self.executor.execute(owner, row.token, action)
+        if not pending:
+            await self.recollection.renew(owner, row, self.config.templates[row.template])
+        return list(pending)
+
+    def _finish(self, owner: Owner, row: Row, case: Case, finish: Finish) -> list[str] | None:
+        if not self.recollection.finish(
+            owner, row, finish.report, finish.findings if case.template.writes_memory else None
+        ):
+            return []
+        self.warmth.release(owner.workflow_id, row.kv)
+        return None
+
+    async def _case(self, owner: Owner, row: Row, memory: Recollected) -> Case:
         template = self.config.templates[row.template]
         scope = rebuild_scope(template, row.parameters)
         scope.check_digest(signed_scope(row.token))
@@ -127,14 +154,17 @@ class Runner:
             is_read_only=self.config.is_read_only,
             steps={step["place"]: step for step in row.steps},
             actions=self.reader.placed_actions(owner),
+            memory=memory.entries,
+            attempt=memory.attempt,
         )
 
-    async def _make(self, owner: Owner, row: Row, move: Move) -> None:
+    async def _make(self, owner: Owner, row: Row, move: Move, memory: Recollected) -> None:
         match move:
             case Ask():
                 template = self.config.templates[row.template]
                 model = getattr(template.roles, move.role) or template.model or self.default_model
-                answer = await self.models.answer(owner.tenant, model, move, template.limits.answer_tokens)
+                quoted = [entry.ref for entry in memory.entries]
+                answer = await self.models.answer(owner.tenant, model, move, template.limits.answer_tokens, quoted)
                 self.workflows.add_step(owner, move.place, *answer)
                 self.warmth.release(owner.workflow_id, {model: row.kv[model]} if model in (row.kv or ()) else None)
             case Act():
@@ -145,9 +175,6 @@ class Runner:
                     await self.executor.execute(owner, row.token, action)
                     self.warmth.note_wait(action.tool, time.monotonic() - began_s)
                     self.warmth.hold(owner.workflow_id, row.kv)  # The wait may have outlasted the first hold.
-            case Finish():
-                self.workflows.end(owner, "succeeded", result=move.report)
-                self.warmth.release(owner.workflow_id, row.kv)
 
 
 def _check_limits(case: Case, num_questions: int) -> None:

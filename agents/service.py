@@ -23,13 +23,15 @@ from memplane.agents.ledger.effects import Effects
 from memplane.agents.ledger.reader import Authority, Reader
 from memplane.agents.ledger.roster import Roster
 from memplane.agents.ledger.workflows import Workflows
+from memplane.agents.recollection import Recaller, Recollection
 from memplane.agents.roles.models import Chat, Models
 from memplane.agents.runner import Runner
 from memplane.agents.tools.pins import Pins
 from memplane.agents.tools.toolbox import Toolbox
 from memplane.agents.warmth import PEOPLE, Keep, Warmth
-from memplane.agents.workflow import ENDED, Action, Call, EventPage, Owner, Refusal, Submission, Workflow, new_id
+from memplane.agents.workflow import ENDED, Action, Call, EventPage, Owner, Submission, Workflow
 from memplane.memory.database import open_database
+from memplane.memory.records import Refusal, new_id
 
 logger = logging.getLogger(__name__)
 SWEEP_S = 1.0
@@ -45,6 +47,7 @@ class Surroundings:
     judge: Judging
     chat: Chat
     default_model: str
+    recall: Recaller
     keep: Keep = lambda name, prompt, ttl_s: None
     node: str = "local"
 
@@ -72,6 +75,7 @@ class WorkflowService:
             toolbox=toolbox,
             models=Models(around.chat, config.endpoints),
             warmth=Warmth(around.keep),
+            recollection=Recollection(self._books, around.recall),
         )
         self.roster = Roster(engine, worker, around.node)
         self._durable = Durable(config, worker, self._runner)

@@ -10,6 +10,7 @@ from memplane.agents.authority.scope import Grant
 from memplane.agents.config import WorkflowsConfig
 from memplane.agents.ledger.reader import Reader
 from memplane.agents.roles.models import Chat, ModelError
+from memplane.agents.roles.moves import WorkflowFailure
 from memplane.agents.service import Surroundings, WorkflowService
 from memplane.agents.workflow import Call, Owner, Submission, Workflow
 from memplane.memory.database import connect
@@ -17,6 +18,10 @@ from memplane.memory.database import connect
 
 async def _no_model(tenant: str, body: dict[str, Any]) -> NoReturn:
     raise ModelError(404, "This worker has no cluster, and so no model of its own.")
+
+
+async def _no_recall(tenant: str, subject: str, query: str, limit: int) -> NoReturn:
+    raise WorkflowFailure("This worker has no cluster, and so cannot recall.")
 
 
 @asynccontextmanager
@@ -30,7 +35,7 @@ async def standalone(
         async def judge(owner: Owner, signed_scope: str, call: Call, untrusted: bool) -> Grant:
             return oracle.judge(owner, signed_scope, call, untrusted)
 
-        service = WorkflowService(config, Surroundings(issuer, judge, chat, model))
+        service = WorkflowService(config, Surroundings(issuer, judge, chat, model, _no_recall))
         try:
             yield service
         finally:

@@ -8,6 +8,7 @@ from pydantic import AfterValidator, BaseModel, Field, field_validator, model_va
 
 from memplane.agents.authority.forms import check_form, mentions
 from memplane.agents.schemas import Schema, check_schema, violation
+from memplane.memory.capsule import MAX_SOURCES, Id, Recall
 
 MAX_LIFE_S = 30 * 24 * 3600
 
@@ -93,13 +94,17 @@ class TemplateConfig(BaseModel, extra="forbid", frozen=True):
     limits: Limits = Limits()
     parameters: dict[str, Annotated[Schema, AfterValidator(lambda schema: check_schema(schema))]] = {}
     allow: list[RuleConfig] = []
+    capsules: list[Id] = Field(default=[], max_length=MAX_SOURCES)
+    """Always in the agents' context."""
+    recall: Recall | None = None
+    """So are the best matches for the task."""
+    remember: bool | None = None
+    """Whether findings and a summary are written back. By default, if it reads memory."""
 
-    @model_validator(mode="before")
+    @field_validator("capsules", mode="before")
     @classmethod
-    def _refuse_capsules(cls, given: Any) -> Any:
-        if isinstance(given, dict) and given.get("capsules"):
-            raise ValueError("`capsules` is not supported in this version. Remove it.")
-        return {key: value for key, value in given.items() if key != "capsules"} if isinstance(given, dict) else given
+    def _empty_is_none(cls, given: Any) -> Any:
+        return [] if given is None else given
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -127,3 +132,11 @@ class TemplateConfig(BaseModel, extra="forbid", frozen=True):
     @property
     def models(self) -> list[str]:
         return [model for model in (self.model, *dict(self.roles).values()) if model is not None]
+
+    @property
+    def reads_memory(self) -> bool:
+        return bool(self.capsules or self.recall)
+
+    @property
+    def writes_memory(self) -> bool:
+        return self.reads_memory if self.remember is None else self.remember

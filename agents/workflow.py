@@ -1,14 +1,15 @@
 """Workflows as callers submit and see them. The ingress imports this, so it needs pydantic alone."""
 
-import hashlib
-import json
-import secrets
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, Field, model_validator
 
+from memplane.memory.capsule import MAX_SOURCES, Ref
+from memplane.memory.records import Name, canonical, digest_of
+
 MAX_ACTIONS = 1000
+MAX_BASES = 10_000
 MAX_ARGUMENTS_BYTES = 256 * 1024
 MAX_DEPTH = 32
 
@@ -16,14 +17,6 @@ Status = Literal["queued", "running", "waiting", "succeeded", "failed", "cancell
 ActionStatus = Literal["pending", "awaiting_approval", "executed", "denied", "failed", "in_doubt"]
 Role = Literal["supervisor", "researcher", "observer", "validator", "executor"]
 ENDED = ("succeeded", "failed", "cancelled")
-
-
-class Refusal(Exception):
-    """A request that is turned down, with the HTTP status that fits. The message gives the cause and the fix."""
-
-    def __init__(self, status: int, message: str) -> None:
-        super().__init__(status, message)
-        self.status, self.message = status, message
 
 
 @dataclass(frozen=True)
@@ -39,18 +32,6 @@ class Outcome:
     status: ActionStatus
     reason: str | None = None
     result: Any = None
-
-
-def new_id(kind: str) -> str:
-    return f"{kind}_{secrets.token_hex(12)}"
-
-
-def canonical(value: Any) -> bytes:
-    return json.dumps(value, sort_keys=True, separators=(",", ":"), ensure_ascii=False, allow_nan=False).encode()
-
-
-def digest_of(value: Any) -> str:
-    return hashlib.sha256(canonical(value)).hexdigest()
 
 
 def without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -80,12 +61,14 @@ def check_values(values: dict[str, Any]) -> dict[str, Any]:
 
 
 Values = Annotated[dict[str, Any], AfterValidator(check_values)]
-Name = Annotated[str, Field(min_length=1, max_length=256)]
 
 
 class Call(BaseModel, extra="forbid", frozen=True):
     tool: Name = Field(description="SERVER.TOOL")
     arguments: Values = {}
+    based_on: list[Ref] = Field(
+        default=[], max_length=MAX_SOURCES, description="It is sent only while these versions hold."
+    )
 
     @property
     def digest(self) -> str:
@@ -110,6 +93,8 @@ class Submission(BaseModel, extra="forbid", frozen=True):
     def _check(self) -> Self:
         if self.uses_agents and not self.task.strip():
             raise ValueError("There is nothing to do. Give a `task` for the agents, or `actions` of your own.")
+        if sum(len(call.based_on) for call in self.actions or ()) > MAX_BASES:
+            raise ValueError(f"The actions' `based_on` name more than {MAX_BASES} versions in all. Send fewer at once.")
         return self
 
 
@@ -125,6 +110,7 @@ class Action(BaseModel):
     approved_by: str | None
     untrusted: bool = Field(description="Whoever wrote it may have read untrusted text.")
     expires_at: int | None = Field(description="While it awaits approval: when it will be denied.")
+    based_on: list[Ref] = []
 
     @property
     def call(self) -> Call:
@@ -174,6 +160,9 @@ class Workflow(BaseModel):
     actions: list[Action]
     steps: list[Step]
     usage: Usage
+    capsules: list[Ref] = Field(description="What its agents have before them.")
+    remembered: list[str] = Field(description="The capsules that hold its findings and its summary.")
+    erased: bool
 
 
 class WorkflowPage(BaseModel):

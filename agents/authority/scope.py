@@ -10,7 +10,8 @@ from memplane.agents.authority.forms import Facts, enforced, pin_parameters
 from memplane.agents.authority.guards import as_decimal
 from memplane.agents.schemas import Schema, imply_types, violation
 from memplane.agents.template import RuleConfig, TemplateConfig
-from memplane.agents.workflow import Call, Owner, Refusal, canonical, digest_of
+from memplane.agents.workflow import Call, Owner
+from memplane.memory.records import Refusal, canonical, digest_of
 
 
 class Denial(Exception):

@@ -1,8 +1,10 @@
 """What people decide: whether a call may be sent, and what became of one whose outcome is not certain."""
 
 from memplane.agents.ledger.change import Books, Change, may_have_acted
-from memplane.agents.ledger.reader import Row, action_row, as_action
-from memplane.agents.workflow import Action, ActionStatus, Approval, Outcome, Owner, Refusal, Rejection, Resolution
+from memplane.agents.ledger.reader import action_row, as_action
+from memplane.agents.workflow import Action, ActionStatus, Approval, Outcome, Owner, Rejection, Resolution
+from memplane.memory.database import Row
+from memplane.memory.records import Refusal
 
 Decision = Approval | Rejection | Resolution
 ANONYMOUS = "approver"

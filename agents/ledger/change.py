@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from decimal import Decimal, localcontext
 from functools import cached_property
@@ -11,23 +11,19 @@ from typing import Any
 import sqlalchemy as sql
 
 from memplane.agents.audit import Entry, Kind, payload_digest
-from memplane.agents.ledger.reader import (
-    AWAITING,
-    PENDING,
-    Row,
-    action_rows,
-    as_action,
-    no_such_workflow,
-    workflow_row,
-)
-from memplane.agents.workflow import ENDED, Action, Call, Outcome, Owner, Status, new_id
-from memplane.memory.database import upsert
+from memplane.agents.ledger.reader import AWAITING, PENDING, action_rows, as_action, no_such_workflow, workflow_row
+from memplane.agents.workflow import ENDED, Action, Call, Outcome, Owner, Status
+from memplane.memory.capsule import Ref
+from memplane.memory.capsule_tables import reads
+from memplane.memory.database import Row, lock_tenant, upsert
+from memplane.memory.records import new_id
 from memplane.memory.tables import actions, audit_entries, audit_heads, budgets, events, workflows
 
 OnChange = Callable[[Owner, int | None], None]
 """Called after the commit, with the number of the run that should now start, if one should."""
 
 CHECK_THE_TOOL = "Check at the tool whether it took effect, then resolve it."
+ERASED_ACTION: dict[str, Any] = {"arguments": {}, "reason": None, "result": None}
 _SUM_DIGITS = 80
 
 
@@ -37,12 +33,8 @@ class Books:
 
     @contextmanager
     def change(self, owner: Owner, *, is_new: bool = False) -> Iterator["Change"]:
-        """A tenant's changes take turns, as its audit chain needs. So what one reads stays true until it commits."""
         with self.engine.begin() as db:
-            if is_new:
-                upsert(db, audit_heads, {"tenant": owner.tenant, "number": 0, "hash": ""}, replace=False)
-            lock = audit_heads.update().filter_by(tenant=owner.tenant).values(number=audit_heads.c.number)
-            if not (head := db.execute(lock.returning(audit_heads.c.number, audit_heads.c.hash)).first()):
+            if not (head := lock_tenant(db, owner.tenant, is_new=is_new)):
                 raise no_such_workflow()
             yield (change := Change(db, owner, *head))
         self._on_change(owner, change.woken_run)
@@ -83,17 +75,24 @@ class Change:
 
     def add_action(self, call: Call, proposed_by: str | None, **values: Any) -> Row:
         values |= {"id": new_id("act"), "workflow_id": self.owner.workflow_id, "status": "pending"}
-        insert = actions.insert().values(values | dict(call) | {"proposed_by": proposed_by})
-        row = self.db.execute(insert.returning(actions)).one()
+        values |= call.model_dump() | {"proposed_by": proposed_by} | self._erased
+        row = self.db.execute(actions.insert().values(values).returning(actions)).one()
+        self.note_reads(call.based_on, row.id)
         action = as_action(row)
         self.emit("action", action.model_dump())
-        proposal = action.model_dump(include={"tool", "arguments", "digest", "untrusted"})
+        proposal = action.model_dump(include={"tool", "arguments", "digest", "untrusted", "based_on"})
         self.audit("proposal", "proposed", proposal, row.id, proposed_by)
         return row
 
+    def note_reads(self, refs: Iterable[Ref], action_id: str = "") -> None:
+        """So that a correction finds the action, and an erasure the workflow."""
+        reader = {"tenant": self.owner.tenant, "workflow_id": self.owner.workflow_id, "action_id": action_id}
+        for ref in refs:
+            upsert(self.db, reads, reader | dict(ref), replace=False)
+
     def move(self, row: Row, kind: Kind, event: str, actor: str | None, **values: Any) -> Action:
         """Change an action. One that is known to have had no effect gives back what it had spent."""
-        update = actions.update().filter_by(id=row.id).values(values)
+        update = actions.update().filter_by(id=row.id).values(values | self._erased)
         moved = self.db.execute(update.returning(actions)).one()
         before, after = ((each.spent or {}) if may_have_acted(each) else {} for each in (row, moved))
         if before != after:
@@ -146,6 +145,11 @@ class Change:
         self.db.execute(audit_entries.insert(), dict(entry))
         head = {"number": entry.number, "hash": entry.hash}
         self.db.execute(audit_heads.update().filter_by(tenant=entry.tenant).values(head))
+
+    @property
+    def _erased(self) -> dict[str, Any]:
+        """A call that was in flight at an erasure must not bring a payload back."""
+        return ERASED_ACTION if self.row.is_erased else {}
 
     def _spend(self, amounts: Mapping[str, str], sign: int) -> None:
         for budget, text in amounts.items():

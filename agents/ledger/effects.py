@@ -13,8 +13,11 @@ import sqlalchemy as sql
 from memplane.agents.authority.scope import Denial, Grant
 from memplane.agents.config import WorkflowsConfig
 from memplane.agents.ledger.change import CHECK_THE_TOOL, Books, Change
-from memplane.agents.ledger.reader import AWAITING, PENDING, Row, action_row, action_rows, as_action, count_actions
+from memplane.agents.ledger.reader import AWAITING, PENDING, action_row, action_rows, as_action, count_actions
 from memplane.agents.workflow import ENDED, Action, Call, Outcome, Owner
+from memplane.memory import rows
+from memplane.memory.database import Row
+from memplane.memory.records import Refusal
 from memplane.memory.tables import actions, workflows
 
 MAX_SENDS = 3
@@ -39,6 +42,9 @@ class Effects:
         """The number of the send that the caller must now make. Of any attempts at once, at most one gets it."""
         with self._books.change(owner) as change:
             if not _is_idle(row := action_row(change.db, owner, action.id)):
+                return None
+            if change.row.status not in ENDED and (outdated := _why_outdated(change, row)):
+                change.refuse(row, Outcome("denied", outdated), "memory")
                 return None
             try:
                 if change.row.status in ENDED or change.row.expires_at <= change.now_s:
@@ -106,6 +112,14 @@ class Effects:
 
 def _is_idle(row: Row) -> bool:
     return row.status == "pending" and row.sender is None
+
+
+def _why_outdated(change: Change, row: Row) -> str | None:
+    try:
+        rows.usable(change.db, change.owner.tenant, change.row.subject or "", as_action(row).based_on, change.now_s)
+    except Refusal as refusal:
+        return f"It was planned on memory that does not hold. {refusal.message}"
+    return None
 
 
 def _count(change: Change, action: Action, grant: Grant) -> tuple[dict[str, Any], str | None]:

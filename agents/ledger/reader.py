@@ -9,10 +9,11 @@ import sqlalchemy as sql
 from pydantic import ValidationError
 
 from memplane.agents.audit import Entry, EntryPage, Head
-from memplane.agents.workflow import ENDED, Action, Call, Event, EventPage, Owner, Refusal, Workflow, WorkflowPage
+from memplane.agents.workflow import ENDED, Action, Call, Event, EventPage, Owner, Workflow, WorkflowPage
+from memplane.memory.database import Row
+from memplane.memory.records import Refusal
 from memplane.memory.tables import actions, audit_entries, audit_heads, events, workflows
 
-Row = sql.Row[*tuple[Any, ...]]
 Condition = sql.ColumnElement[bool]
 EVENTS_PER_PAGE = 100
 FULL_PAGE_CHARS = 8 << 20
@@ -169,4 +170,6 @@ def _workflow(db: sql.Connection, row: Row) -> Workflow:
     for step in row.steps:
         usage["reused"].update(step.get("reused", {}))
     found = list(map(as_action, action_rows(db, Owner(row.tenant, row.id))))
-    return Workflow.model_validate(row._asdict() | {"actions": found, "usage": usage, "submitted_by": row.key_name})
+    memory = {name: (row.memory or {}).get(name, []) for name in ("capsules", "remembered")}
+    derived = {"actions": found, "usage": usage, "submitted_by": row.key_name, "erased": row.is_erased}
+    return Workflow.model_validate(row._asdict() | memory | derived)

@@ -18,19 +18,8 @@ from memplane.agents.ledger.reader import (
     count_actions,
     next_action_row,
 )
-from memplane.agents.workflow import (
-    ENDED,
-    MAX_ACTIONS,
-    Action,
-    Call,
-    Outcome,
-    Owner,
-    Refusal,
-    Status,
-    Step,
-    Submission,
-    digest_of,
-)
+from memplane.agents.workflow import ENDED, MAX_ACTIONS, Action, Call, Outcome, Owner, Status, Step, Submission
+from memplane.memory.records import Refusal, digest_of, key_reused
 from memplane.memory.tables import actions, workflows
 
 MAX_PER_TENANT = {("queued", "running"): 1000, ("waiting",): 10_000}
@@ -90,8 +79,8 @@ class Workflows:
         with self._books.change(owner) as change:
             row = change.row
             if key is not None and (earlier := action_rows(change.db, owner, actions.c.idempotency_key == key)):
-                if (action := as_action(earlier[0])).digest != call.digest:
-                    raise _key_reused()
+                if (action := as_action(earlier[0])).digest != call.digest or action.based_on != call.based_on:
+                    raise key_reused()
                 return action
             if not row.open or row.status in ENDED:
                 raise Refusal(409, 'The workflow takes no more actions. Submit a new one with "open": true.')
@@ -180,13 +169,9 @@ def _replayed(db: sql.Connection, tenant: str, key: str | None, submission: Subm
     if key is None or not (row := db.execute(workflows.select().filter_by(tenant=tenant, idempotency_key=key)).first()):
         return None
     if row.submission_digest != _submission_digest(submission):
-        raise _key_reused()
+        raise key_reused()
     return Owner(tenant, row.id)
 
 
 def _submission_digest(submission: Submission) -> str:
     return digest_of(submission.model_dump(exclude_defaults=True))
-
-
-def _key_reused() -> Refusal:
-    return Refusal(409, "This Idempotency-Key was used with another body. Send the same body, or use a new key.")

@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import httpx
@@ -11,9 +11,13 @@ from memplane.agents.config import EndpointConfig
 from memplane.agents.roles.moves import Ask, WorkflowFailure
 from memplane.agents.schemas import parts_of, violation
 from memplane.agents.workflow import Step, check_values, without_duplicates
+from memplane.memory.capsule import Ref
 
 Chat = Callable[[str, dict[str, Any]], Awaitable[dict[str, Any]]]
-"""Takes a tenant and a chat-completions body, and returns the reply. Raises ModelError."""
+"""Takes a tenant and a chat-completions body, and returns the reply. Raises ModelError.
+
+The body's `quoted` names the versions of capsules that its messages hold.
+"""
 
 MODEL_TIMEOUT_S = 600
 RETRY_PAUSES_S = (1, 4, 15)
@@ -39,7 +43,7 @@ class Models:
         self._chat, self._endpoints = chat, endpoints
         self._http = httpx.AsyncClient(timeout=httpx.Timeout(None, connect=10)) if endpoints else None
 
-    async def answer(self, tenant: str, model: str, ask: Ask, max_tokens: int) -> Answer:
+    async def answer(self, tenant: str, model: str, ask: Ask, max_tokens: int, quoted: Sequence[Ref] = ()) -> Answer:
         """An output that is of no use is an Answer too, with its `problem`. Raises WorkflowFailure."""
         # OpenAI refuses a strict schema in which anything is optional or open.
         objects = [part for part in parts_of(ask.schema) if part.get("type") == "object"]
@@ -47,6 +51,8 @@ class Models:
         schema = {"name": ask.role, "schema": ask.schema, "strict": is_strict}
         body = {"model": model, "messages": ask.messages, "temperature": 0, "max_tokens": max_tokens}
         body["response_format"] = {"type": "json_schema", "json_schema": schema}
+        if quoted and model not in self._endpoints:
+            body["quoted"] = list(map(dict, quoted))
         reply = await self._complete(tenant, ask.role, body)
         try:
             step, was_cut = _step(ask, reply)

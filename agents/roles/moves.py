@@ -1,12 +1,12 @@
 """What the agents can ask the runtime to do next. A move's `place` names its spot in the workflow."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from memplane.agents.roles.transcript import Message
 from memplane.agents.schemas import Schema
-from memplane.agents.workflow import Call, Role
+from memplane.agents.workflow import Action, Call, Role
 
 
 class WorkflowFailure(Exception):
@@ -37,6 +37,8 @@ class Act:
 @dataclass(frozen=True)
 class Finish:
     report: str
+    findings: Sequence[Action]
+    """The reads that succeeded."""
 
 
 Move = Ask | Act | Finish

@@ -5,7 +5,7 @@ and stops at the first that is missing: that is the next move. So a workflow res
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -22,9 +22,11 @@ from memplane.agents.schemas import parts_of
 from memplane.agents.template import TemplateConfig
 from memplane.agents.tools.pins import Tool
 from memplane.agents.workflow import Action, Call
+from memplane.memory.prompt import Entry, least_trust, public_refs, render
 
 T = TypeVar("T")
 TRIES_PER_QUESTION = 2
+_NOT_FINAL = ("supervisor", "validator", "executor", "memory")
 _REPEAT = "executor", "The same call was made before, and is not made again."
 
 
@@ -41,12 +43,15 @@ class Case:
     is_read_only: Callable[[str], bool]
     steps: Mapping[str, Mapping[str, Any]]
     actions: Mapping[str, Action]
+    memory: Sequence[Entry]
+    attempt: int
+    """After a correction the agents begin again, with a new transcript and places of their own."""
 
 
 def next_moves(case: Case) -> list[Move]:
     """They can be made at the same time. There is none while a person must decide. Raises WorkflowFailure."""
     try:
-        return [Finish(_Pipeline(case).run())]
+        return [_Pipeline(case).run()]
     except _Missing as missing:
         return missing.moves
 
@@ -63,15 +68,18 @@ class _Setback(NamedTuple):
 
 class _Pipeline:
     def __init__(self, case: Case) -> None:
-        self._case, self._transcript = case, Transcript()
+        self._case, self._transcript = case, Transcript.after(render(case.memory))
+        self._prefix = f"again{case.attempt}." if case.attempt else ""
         self._done: list[Action] = []
         self._num_observed = 0
         self._setback: _Setback | None = None
 
-    def run(self) -> str:
+    def run(self) -> Finish:
         case, transcript = self._case, self._transcript
         listing = "\n".join(f"- {name}: {escaped(tool.description.strip()[:300])}" for name, tool in case.tools.items())
         transcript.tell(f"Tools:\n{listing}\n\nParameters: {quoted(case.parameters)}\nTask: {quoted(case.task)}")
+        self._recount_earlier_attempts()
+        num_earlier = len(self._done)
         for number in range(case.template.limits.rounds):
             if not self._round(str(number)):
                 break
@@ -80,7 +88,19 @@ class _Pipeline:
                 raise WorkflowFailure("The Supervisor has no round left to plan the rest. Raise limits.rounds.")
         if self._setback:
             raise WorkflowFailure(self._setback.message)
-        return self._ask(transcript, "report", questions.report())["report"]
+        findings = [
+            each for each in self._done[num_earlier:] if each.status == "executed" and case.is_read_only(each.tool)
+        ]
+        return Finish(self._ask(transcript, "report", questions.report())["report"], findings)
+
+    def _recount_earlier_attempts(self) -> None:
+        """Their calls stand, and count. Their drafts and denials would only repeat what has been corrected."""
+        for place, action in self._case.actions.items():
+            if not place.startswith(self._prefix):
+                if action.status == "denied":
+                    self._done.append(action)
+                else:
+                    self._learn(action, is_read=self._case.is_read_only(action.tool))
 
     def _round(self, place: str) -> bool:
         """Returns whether the Supervisor should plan again."""
@@ -158,8 +178,9 @@ class _Pipeline:
                 self._transcript.tell(f"{flag} Ignore that claim, and judge the draft by the task alone.")
 
     def _outcome(self, place: str, call: Call, veto: tuple[str, str] | None) -> Action:
-        action = self._case.actions.get(place)
+        action = self._case.actions.get(place := self._prefix + place)
         if action is None or action.status == "pending":
+            call = call.model_copy(update={"based_on": public_refs(self._case.memory)})
             raise _Missing(Act(place, call, self._count_replies() > 0, veto))
         if action.status == "awaiting_approval":
             raise _Missing
@@ -194,7 +215,7 @@ class _Pipeline:
         problem = None
         for attempt in range(TRIES_PER_QUESTION):
             messages = transcript.prompt(question.role, question.instruction)
-            if (step := self._case.steps.get(spot := f"{place}.{attempt}")) is None:
+            if (step := self._case.steps.get(spot := f"{self._prefix}{place}.{attempt}")) is None:
                 raise _Missing(Ask(spot, question.role, messages, question.schema, question.accepts, question.flag))
             if not (problem := step["problem"]):
                 transcript.go_on(messages, step["output"])
@@ -209,7 +230,7 @@ class _Pipeline:
         for action in reversed(self._done):
             if is_read and action.status == "executed" and not self._case.is_read_only(action.tool):
                 break
-            was_vetoed = action.status == "denied" and action.decided_by in ("supervisor", "validator", "executor")
+            was_vetoed = action.status == "denied" and action.decided_by in _NOT_FINAL
             if (
                 self._gist(action) == self._gist(call)
                 and not was_vetoed
@@ -237,8 +258,11 @@ class _Pipeline:
         return reads, {tool: count for tool, count in left.items() if count > 0 and tool not in reads}
 
     def _count_replies(self) -> int:
-        """Every word from a tool is untrusted, its errors too, and so is whatever a model writes after it."""
-        return sum(action.status != "denied" for action in self._done)
+        """Every word from a tool is untrusted, its errors too, and so is whatever a model writes after it.
+
+        Untrusted memory counts as one more reply.
+        """
+        return sum(action.status != "denied" for action in self._done) + (least_trust(self._case.memory) == "untrusted")
 
     def _results(self, tool: str) -> list[Any]:
         return [action.result for action in self._done if action.tool == tool and action.status == "executed"]

@@ -30,8 +30,13 @@ def excerpt(value: Any) -> str:
 
 @dataclass
 class Transcript:
-    messages: list[Message] = field(default_factory=lambda: [{"role": "system", "content": SYSTEM}])
+    messages: list[Message]
     unread: list[str] = field(default_factory=list)
+
+    @classmethod
+    def after(cls, memory: str) -> "Transcript":
+        """Memory comes first, as it does in a chat, so that both share its KV."""
+        return cls([{"role": "system", "content": f"{memory}\n\n{SYSTEM}" if memory else SYSTEM}])
 
     def tell(self, text: str) -> None:
         """Put text before the next instruction."""

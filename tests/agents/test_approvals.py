@@ -7,7 +7,8 @@ from scripted_model import ScriptedModel
 from shop import statuses
 
 from memplane.agents.ledger.effects import Effects
-from memplane.agents.workflow import Approval, Call, Refusal, Rejection, Resolution
+from memplane.agents.workflow import Approval, Call, Rejection, Resolution
+from memplane.memory.records import Refusal
 from memplane.memory.tables import actions
 
 pytestmark = pytest.mark.anyio

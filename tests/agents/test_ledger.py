@@ -14,19 +14,9 @@ from memplane.agents.ledger.change import Books
 from memplane.agents.ledger.effects import Effects
 from memplane.agents.ledger.reader import Authority, Reader
 from memplane.agents.ledger.workflows import Workflows
-from memplane.agents.workflow import (
-    ENDED,
-    Approval,
-    Call,
-    Outcome,
-    Owner,
-    Refusal,
-    Rejection,
-    Resolution,
-    Submission,
-    new_id,
-)
+from memplane.agents.workflow import ENDED, Approval, Call, Outcome, Owner, Rejection, Resolution, Submission
 from memplane.memory.database import open_database
+from memplane.memory.records import Refusal, new_id
 from memplane.memory.tables import audit_entries
 
 OTHERS = ["executed", "failed", "in_doubt", "refuse", "approve", "approve", "reject", "resolve", "cancel", "die"]

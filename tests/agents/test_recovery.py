@@ -20,7 +20,8 @@ from scripted_model import ScriptedModel
 from shop import AGREES, LIST, REFUND, REPORT, SCRIPT, SHIP_RULE, statuses
 
 from memplane.agents.authority.issuer import Issuer, StateError
-from memplane.agents.workflow import Call, Owner, Refusal, Submission
+from memplane.agents.workflow import Call, Owner, Submission
+from memplane.memory.records import Refusal
 
 pytestmark = pytest.mark.anyio
 HERE = Path(__file__).parent

@@ -11,8 +11,9 @@ from live_cluster import is_running
 from shop import LIST, REFUND, SERVER, SHIP_RULE, statuses
 
 from memplane.agents.preflight import examine
-from memplane.agents.workflow import Owner, Refusal, Resolution
+from memplane.agents.workflow import Owner, Resolution
 from memplane.cluster.preflight import free_port
+from memplane.memory.records import Refusal
 
 pytestmark = pytest.mark.anyio
 

@@ -1,0 +1,117 @@
+"""The capsules that a workflow's agents have before them, and what is written back when they are done."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from typing import NamedTuple
+
+from memplane.agents.ledger.change import Books, Change
+from memplane.agents.ledger.reader import AWAITING, action_rows
+from memplane.agents.roles.moves import WorkflowFailure
+from memplane.agents.roles.transcript import excerpt
+from memplane.agents.template import TemplateConfig
+from memplane.agents.workflow import ENDED, Action, Outcome, Owner
+from memplane.memory import prompt, rows
+from memplane.memory.capsule import MAX_TEXT_CHARS, Ref
+from memplane.memory.database import Row
+from memplane.memory.prompt import Entry
+from memplane.memory.records import Refusal, digest_of, new_id
+from memplane.memory.revision import Draft, Revision
+
+Recaller = Callable[[str, str, str, int], Awaitable[Sequence[str]]]
+"""Takes a tenant, a subject, a query and a limit, and returns ids. Raises ConnectionError or WorkflowFailure."""
+
+REBUILD_POLL_S = 1.0
+
+
+class Recollected(NamedTuple):
+    attempt: int = 0
+    """How often the agents have had to begin again, because what they had read was corrected."""
+    entries: Sequence[Entry] = ()
+
+
+class Recollection:
+    def __init__(self, books: Books, recall: Recaller) -> None:
+        self._books, self._recall = books, recall
+
+    def load(self, owner: Owner, row: Row, template: TemplateConfig) -> Recollected | None:
+        """None if the workflow has yet to read its capsules, or one of them no longer holds."""
+        if row.memory is None:
+            return None if template.reads_memory or row.subject else Recollected()
+        try:
+            with self._books.engine.connect() as db:
+                found = rows.usable(db, owner.tenant, None, _refs(row), time.time())
+        except Refusal:
+            return None
+        return Recollected(row.memory["attempt"], list(map(Entry.of, found)))
+
+    async def renew(self, owner: Owner, row: Row, template: TemplateConfig) -> None:
+        """Read them, as they are now. Raises WorkflowFailure."""
+        ids = (
+            await self._recall(owner.tenant, row.subject or "", row.task, template.recall.limit)
+            if template.recall
+            else ()
+        )
+        while True:
+            try:
+                with self._books.change(owner) as change:
+                    if change.row.status not in ENDED and change.row.memory == row.memory:
+                        _read(change, template.capsules, ids)
+                return
+            except rows.BeingRebuilt:
+                await asyncio.sleep(REBUILD_POLL_S)
+            except Refusal as refusal:
+                raise WorkflowFailure(f"The template's `capsules` cannot be read. {refusal.message}") from None
+
+    def finish(self, owner: Owner, seen: Row, report: str, findings: Sequence[Action] | None) -> bool:
+        """End the workflow, and remember it unless `findings` is None. False if its memory was corrected first."""
+        with self._books.change(owner) as change:
+            if (row := change.row).status in ENDED:
+                return True
+            try:
+                sources = rows.usable(change.db, owner.tenant, None, _refs(seen), change.now_s)
+            except Refusal:
+                return False
+            if findings is not None:
+                remembered = _write_back(change, [each for each in sources if each.kind != rows.SEAL], findings, report)
+                change.update(memory=(row.memory or {}) | {"remembered": remembered})
+            change.set_status("succeeded", report)
+        return True
+
+
+def _refs(row: Row) -> list[Ref]:
+    return [Ref(**ref) for name in ("capsules", "seal") for ref in (row.memory or {}).get(name, ())]
+
+
+def _read(change: Change, named: Sequence[str], recalled: Sequence[str]) -> None:
+    db, tenant, row = change.db, change.owner.tenant, change.row
+    matches = (
+        each for each in rows.find(db, tenant, recalled).values() if rows.status_of(each, change.now_s) == "valid"
+    )
+    refs = [entry.ref for entry in prompt.select(db, tenant, row.subject or "", named, matches, change.now_s)]
+    seal = [dict(prompt.make_seal(db, tenant, row.subject).ref)] if row.subject else []
+    for action in action_rows(db, change.owner, AWAITING) if row.memory else ():
+        change.refuse(action, Outcome("denied", "It was planned on memory that no longer holds."), "memory")
+    change.note_reads(refs)
+    attempt = row.memory["attempt"] + 1 if row.memory else 0
+    change.update(memory={"attempt": attempt, "capsules": list(map(dict, refs)), "seal": seal})
+
+
+def _write_back(change: Change, sources: Sequence[Row], findings: Sequence[Action], report: str) -> list[str]:
+    """All of it is untrusted: tools and models wrote it."""
+    db, tenant, row = change.db, change.owner.tenant, change.row
+    revision, subject, ids = Revision(db, tenant), row.subject or "", dict[str, None]()
+    for action in findings:
+        text = f"{action.tool} {excerpt(action.arguments)} returned: {excerpt(action.result)}"
+        # The same finding is stored once, for as long as it stays valid.
+        known = rows.find(db, tenant, [capsule_id := f"cap_{digest_of([subject, text])[:24]}"]).get(capsule_id)
+        if not known or (known.text, known.subject, rows.status_of(known, change.now_s)) != (text, subject, "valid"):
+            provenance = {"workflow": row.id, "action": action.id, "tool": action.tool}
+            capsule_id = new_id("cap") if known else capsule_id
+            revision.write([Draft(capsule_id, "finding", subject, text, "untrusted", provenance, sources)])
+        ids[capsule_id] = None
+    sources = list(({each.id: each for each in sources} | rows.find(db, tenant, ids)).values())
+    text = f"Task: {excerpt(row.task)}\nOutcome: {report}"[:MAX_TEXT_CHARS]
+    summary = Draft(new_id("cap"), "summary", subject, text, "untrusted", {"workflow": row.id}, sources)
+    revision.write([summary])
+    return [*ids, summary.id]
