@@ -83,9 +83,9 @@ class Node:
     def run(self, *command: str) -> None:
         subprocess.run([*self._prefix, *command], check=True)
 
-    def mount_privately(self, folder: Path) -> None:
-        """Give this node a folder of its own at that path, as if on its own disk."""
-        (own := folder.with_name(f"{folder.name}-{self.name}")).mkdir()
+    def mount_privately(self, folder: Path, heir_of: "Node | None" = None) -> None:
+        """Give this node a folder of its own at that path, as if on its own disk; or the one that a dead node had."""
+        (own := folder.with_name(f"{folder.name}-{(heir_of or self).name}")).mkdir(exist_ok=True)
         folder.mkdir(exist_ok=True)
         subprocess.run(
             ["nsenter", f"--target={self._process.pid}", "--mount", "mount", "--bind", own, folder], check=True

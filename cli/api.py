@@ -18,7 +18,7 @@ class Api:
         self._url = url.rstrip("/")
         self._client = httpx.Client(
             headers={b"authorization": f"Bearer {key}".encode()} if key else {},
-            timeout=httpx.Timeout(600, connect=10),
+            timeout=httpx.Timeout(1800, connect=10),
             mounts=dict.fromkeys(("all://127.0.0.1", "all://localhost", "all://[::1]")),  # No proxy could reach these.
         )
 

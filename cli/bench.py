@@ -5,7 +5,7 @@ import signal
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from memplane.benchmarks import namespaces
@@ -79,6 +79,20 @@ def bench_codec(json_file: Path | None, model: str | None, prompts: Path | None,
         report(codec.measure(model, prompts, rounds, progress), json_file)
 
 
+def bench_memory(json_file: Path | None, model: str | None, rounds: int) -> None:
+    from memplane.benchmarks.memory import report as memory
+
+    with benchmarking(json_file), tempfile.TemporaryDirectory(prefix="memplane-bench-") as folder, ExitStack() as stack:
+        config, nodes = memory.cluster_config(model, Path(folder), 2 if namespaces.is_inside() else 1), None
+        model_folder(config.memory.embedding_model)
+        if namespaces.is_inside():
+            nodes = stack.enter_context(_namespace_nodes(config.pool.dram))
+            for node in nodes.nodes[1:]:
+                node.mount_privately(config.pool.disks[0].path.parent)
+        stack.enter_context(cluster(config, nodes.address if nodes else None))
+        report(memory.measure(config, nodes, rounds, progress), json_file)
+
+
 def _need_nodes(address: str | None) -> None:
     """With no cluster to join, start this command again where it can make one."""
     if not address and not namespaces.is_inside():
@@ -91,7 +105,11 @@ def _nodes(address: str | None, pool_bytes: int) -> Iterator[str | None]:
     if address or not namespaces.is_inside():
         yield address
     else:
-        progress("Starting three Ray nodes in network namespaces")
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
-        with namespaces.NamespaceCluster(2, pool_bytes + SPARE_STORE_BYTES) as nodes:
+        with _namespace_nodes(pool_bytes) as nodes:
             yield nodes.address
+
+
+def _namespace_nodes(pool_bytes: int) -> namespaces.NamespaceCluster:
+    progress("Starting three Ray nodes in network namespaces")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    return namespaces.NamespaceCluster(2, pool_bytes + SPARE_STORE_BYTES)

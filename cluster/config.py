@@ -10,6 +10,7 @@ from memplane.agents.config import WorkflowsConfig
 from memplane.cluster.auth import OPEN_TENANT, TenantConfig
 from memplane.engine.config import ModelConfig, default_model
 from memplane.kvpool.config import PoolConfig
+from memplane.memory.config import MemoryConfig
 
 
 class ConfigError(Exception):
@@ -42,6 +43,7 @@ class Config(WorkflowsConfig, extra="forbid", frozen=True):
     http: HttpConfig = HttpConfig()
     models: list[ModelConfig] = Field(default_factory=lambda: [default_model()], min_length=1)
     pool: PoolConfig = PoolConfig()
+    memory: MemoryConfig = MemoryConfig()
     tenants: dict[str, TenantConfig] = Field(default_factory=dict)
 
     @model_validator(mode="after")
@@ -53,6 +55,8 @@ class Config(WorkflowsConfig, extra="forbid", frozen=True):
             )
         if taken := [name for name in self.endpoints if name in aliases]:
             raise ValueError(f"An endpoint and a model are both called '{taken[0]}'. Rename the endpoint.")
+        if self.memory.summary_model not in (None, *aliases):
+            raise ValueError(f"memory.summary_model is not one of the cluster's models. Use one of {aliases}.")
         known = [*aliases, *self.endpoints]
         for name, template in self.templates.items():
             if unknown := [model for model in template.models if model not in known]:

@@ -19,6 +19,8 @@ from memplane.cluster.auth import Caller, Keyring
 from memplane.cluster.config import Config
 from memplane.cluster.errors import ApiError
 from memplane.cluster.gateway import Gateway
+from memplane.cluster.memory.routes import memory_routes
+from memplane.cluster.memory.service import Memory
 from memplane.cluster.model_call import ReplyField
 from memplane.cluster.model_routes import model_routes
 from memplane.cluster.request_fields import Options
@@ -28,6 +30,8 @@ from memplane.cluster.routing.replica_set import ReplicaSet
 from memplane.cluster.routing.shard_watch import ShardWatch
 from memplane.cluster.status_routes import status_routes
 from memplane.cluster.workflow_routes import workflow_routes
+from memplane.memory.database import OUTAGES, open_database
+from memplane.memory.records import Refusal
 
 
 @serve.ingress()
@@ -42,13 +46,17 @@ class Ingress:
         from memplane.engine.protocols import REQUEST_TYPES, protocol_app  # Not at the top: it imports vLLM.
 
         apps: dict[str, FastAPI] = {}
-        models, shards = [], ShardWatch()
+        models, by_alias, shards = [], dict[str, ReplicaSet](), ShardWatch()
         for model, handle in zip(self._config.models, self._replicas, strict=True):
             models.append(ReplicaSet(handle, self._config, shards))
+            by_alias |= dict.fromkeys(model.served_names, models[-1])
             with explained(model.alias[0]):
                 apps |= dict.fromkeys(model.served_names, await protocol_app(model, models[-1].generate))
         fields = {path: kind.model_fields for path, kind in REQUEST_TYPES.items()}
-        generating = model_routes(apps, fields, self._log, shards)
+        with explained("memory"):
+            database = await asyncio.to_thread(open_database, self._config.database_target)
+        self._memory = Memory(self._config, database, by_alias, shards, self.chat)
+        generating = model_routes(apps, fields, self._log, shards, self._memory)
         self._own_calls = _application()
         self._own_calls.include_router(generating)
 
@@ -57,6 +65,7 @@ class Ingress:
         for routes in (
             generating,
             workflow_routes(self._worker),
+            memory_routes(self._memory),
             request_routes(self._all_requests),
             status_routes(models, self._config.pool, self._worker),
         ):
@@ -67,7 +76,8 @@ class Ingress:
 
     async def chat(self, tenant: str, body: dict[str, Any]) -> dict[str, Any]:
         """A chat completion for a workflow, with where its KV is under `kv`. Only Serve handles reach this method."""
-        state: dict[str, Any] = {"caller": Caller(tenant, None, frozenset({"use"})), "json": body}
+        own = {name: body.pop(name, None) for name in ("quoted", "is_upkeep")}
+        state: dict[str, Any] = {"caller": Caller(tenant, None, frozenset({"use"})), "json": body, "own": own}
 
         async def as_tenant(scope: Scope, receive: Receive, send: Send) -> None:
             await self._own_calls({**scope, "state": state}, receive, send)
@@ -77,6 +87,13 @@ class Ingress:
         for served in state["call"].served if "choices" in reply else ():
             reply["kv"] = {"node": served.node, "keys": [key.hex() for key in served.chunk_keys()]}
         return reply
+
+    async def recall(self, tenant: str, subject: str, query: str, limit: int) -> list[str] | Refusal:
+        """For a workflow."""
+        try:
+            return await self._memory.recall(tenant, subject, query, limit)
+        except Refusal as refusal:
+            return refusal
 
     async def requests(self, tenant: str) -> list[RequestRecord]:
         return self._log.of(tenant)
@@ -99,7 +116,7 @@ class Ingress:
 
 def _application() -> FastAPI:
     handlers: dict[Any, Any] = dict.fromkeys(
-        (ApiError, HTTPException, RequestValidationError, Exception), _answer_error
+        (ApiError, Refusal, *OUTAGES, HTTPException, RequestValidationError, Exception), _answer_error
     )
     # The interactive pages would load scripts from outside.
     return FastAPI(title="memplane", docs_url=None, redoc_url=None, exception_handlers=handlers)
@@ -112,6 +129,10 @@ async def _answer_error(request: Request, error: Exception) -> Response:
         problem = error.errors()[0]
         where = ".".join(map(str, problem["loc"][1:] or problem["loc"]))
         error = ApiError(400, f"{where}: {problem['msg'].rstrip('.')}. See /openapi.json.", param=where)
+    elif isinstance(error, Refusal):
+        error = ApiError(error.status, error.message)
+    elif isinstance(error, OUTAGES):
+        error = ApiError(503, "The database does not answer. Try again, with the same Idempotency-Key.")
     elif not isinstance(error, ApiError):
         error = ApiError(500, "The server failed. Retry; its log has the cause, under this reply's x-request-id.")
     return error.response(request.url.path)

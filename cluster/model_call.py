@@ -4,7 +4,7 @@ import hashlib
 import json
 import time
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -12,9 +12,10 @@ from typing import NamedTuple
 from pydantic import BaseModel
 
 from memplane.cluster.request_fields import Options
-from memplane.engine.generation import Refusal
+from memplane.engine.generation import Card, Generation, Refusal
 from memplane.engine.reuse import Miss, Report, Reused
 from memplane.kvpool.keys import Key
+from memplane.memory.capsule import Ref
 
 
 class ReplyField(BaseModel):
@@ -24,7 +25,7 @@ class ReplyField(BaseModel):
     reused: Reused
     exact: bool = True
     miss: Miss
-    capsules: list[dict[str, str | int]] = []
+    capsules: list[Ref] = []
 
 
 class Served(NamedTuple):
@@ -48,6 +49,11 @@ class ModelCall:
     """One for each prompt that has its first token."""
     refusal: Refusal | None = None
     called_tool: bool = False
+    capsules: list[Ref] = field(default_factory=list)
+    place_capsules: Callable[[Generation, Card, Sequence[Key]], Awaitable[Generation]] | None = None
+    """Each prompt passes through this once its replica is chosen."""
+    on_first_token: Callable[[str], None] | None = None
+    """Takes the replica."""
 
     def salt(self, codec: str, callers_salt: str | None) -> str:
         """The only handle on vLLM's own prefix cache, and the root of the pool's keys."""
@@ -60,7 +66,8 @@ class ModelCall:
             return None
         sums = {tier: sum(getattr(report.reused, tier) for report in reports) for tier in Reused.model_fields}
         exact = all(report.exact for report in reports)
-        return ReplyField(replica=self.served[0].replica, reused=Reused(**sums), exact=exact, miss=reports[0].miss)
+        replica, miss = self.served[0].replica, reports[0].miss
+        return ReplyField(replica=replica, reused=Reused(**sums), exact=exact, miss=miss, capsules=self.capsules)
 
 
 CURRENT_CALL: ContextVar[ModelCall] = ContextVar("model_call")

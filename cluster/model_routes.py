@@ -12,6 +12,7 @@ from starlette.types import Receive, Scope, Send
 
 from memplane.cluster.disconnects import run_until_disconnect
 from memplane.cluster.errors import ApiError
+from memplane.cluster.memory.service import Memory
 from memplane.cluster.model_call import CURRENT_CALL, ModelCall
 from memplane.cluster.replies import Annotator
 from memplane.cluster.request_fields import check_fields, take_options
@@ -23,12 +24,17 @@ _OPTIONAL_USAGE_PATHS = ("/v1/chat/completions", "/v1/completions")
 
 
 def model_routes(
-    apps: Mapping[str, FastAPI], fields: Mapping[str, Collection[str]], log: RequestLog, shards: ShardWatch
+    apps: Mapping[str, FastAPI],
+    fields: Mapping[str, Collection[str]],
+    log: RequestLog,
+    shards: ShardWatch,
+    memory: Memory,
 ) -> APIRouter:
     """`apps` is by alias; `fields` holds each path's request fields."""
     router, started = APIRouter(), int(time.time())
     for path, known in fields.items():
-        router.add_route(path, _Forwarder(apps, path, known, log, shards), methods=["POST"], include_in_schema=False)  # type: ignore[arg-type]
+        forwarder = _Forwarder(apps, path, known, log, shards, memory)
+        router.add_route(path, forwarder, methods=["POST"], include_in_schema=False)  # type: ignore[arg-type]
 
     def card(alias: str) -> dict[str, Any]:
         length = _find(apps, alias).state.max_model_len
@@ -55,9 +61,16 @@ def _find(apps: Mapping[str, FastAPI], alias: object) -> FastAPI:
 
 class _Forwarder:
     def __init__(
-        self, apps: Mapping[str, FastAPI], path: str, fields: Collection[str], log: RequestLog, shards: ShardWatch
+        self,
+        apps: Mapping[str, FastAPI],
+        path: str,
+        fields: Collection[str],
+        log: RequestLog,
+        shards: ShardWatch,
+        memory: Memory,
     ) -> None:
         self._apps, self._path, self._fields, self._log, self._shards = apps, path, fields, log, shards
+        self._memory = memory
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         state = (request := Request(scope)).state
@@ -76,6 +89,7 @@ class _Forwarder:
         check_fields(body, self._fields)
         body["model"] = body.get("model") or next(iter(self._apps))
         app = _find(self._apps, body["model"])
+        await self._memory.prepare(call, self._path, body, app.state.tokenizer, getattr(state, "own", {}))
 
         usage_chunk_wanted = True
         stream_options = body.get("stream_options") or {}

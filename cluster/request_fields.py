@@ -7,6 +7,8 @@ from typing import Any, Literal
 from pydantic import BaseModel, ValidationError
 
 from memplane.cluster.errors import ApiError
+from memplane.memory.capsule import Recall, Sources
+from memplane.memory.records import Name
 
 _CONTROL = "it would reach the engine's control channel"
 _STORE = "no response is kept on the server; send the earlier turns in `input`"
@@ -37,16 +39,24 @@ class Options(BaseModel, extra="forbid"):
     replica: str | None = None
     """Admin only: skip the router."""
     cache: Literal["on", "off"] = "on"
+    capsules: Sources = []
+    recall: Recall | None = None
+    """Also the best matches for the last message."""
+    subject: Name | None = None
+    """The end user whom the request concerns. It may also stand at the body's top level."""
 
 
 def take_options(body: dict[str, Any]) -> Options:
     try:
         given = body.pop("memplane", None)
-        return Options.model_validate({} if given is None else given)
+        given, subject = {} if given is None else given, body.pop("subject", None)
+        if subject is not None and isinstance(given, dict) and given.setdefault("subject", subject) != subject:
+            raise ApiError(400, "`subject` and `memplane.subject` differ. Give one of them.", param="subject")
+        return Options.model_validate(given)
     except ValidationError as error:
         problem = error.errors()[0]
         where = ".".join(map(str, ("memplane", *problem["loc"])))
-        raise ApiError(400, f"{where}: {problem['msg']}. It takes `replica` and `cache`.", param=where) from None
+        raise ApiError(400, f"{where}: {problem['msg']}. It takes {list(Options.model_fields)}.", param=where) from None
 
 
 def check_fields(body: dict[str, Any], known: Collection[str]) -> None:

@@ -12,6 +12,7 @@ from memplane.cluster.errors import ApiError
 from memplane.cluster.model_call import ModelCall
 from memplane.cluster.workflow_routes import User
 from memplane.engine.reuse import Miss, Reused
+from memplane.memory.capsule import Ref
 
 REQUESTS_PER_TENANT = 1000
 
@@ -39,7 +40,7 @@ class RequestRecord(BaseModel):
     reused: Reused | None = None
     exact: bool | None = None
     miss: Miss | None = None
-    capsules: list[dict[str, str | int]] = []
+    capsules: list[Ref] = []
 
 
 class RequestPage(BaseModel):

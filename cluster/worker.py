@@ -1,5 +1,6 @@
 """A workflow worker as a Ray Serve replica, joined to its oracle, the issuer, the models and the pool."""
 
+from functools import cached_property
 from typing import Any
 
 import ray
@@ -11,6 +12,7 @@ from memplane.actors.listening import listen_on_node_address
 from memplane.actors.start_errors import explained
 from memplane.actors.worker import WorkflowWorker
 from memplane.cluster.config import Config
+from memplane.memory.records import Refusal
 
 
 class Worker(WorkflowWorker):
@@ -21,7 +23,6 @@ class Worker(WorkflowWorker):
         from memplane.actors.oracle import RemoteOracle
 
         listen_on_node_address()
-        self._ingress: Any = None
         oracle: Any = RemoteOracle(config) if config.templates else None
 
         from memplane.agents.service import Surroundings, WorkflowService  # While the oracle starts.
@@ -30,7 +31,7 @@ class Worker(WorkflowWorker):
             if oracle:
                 await oracle.start()
             node, model = ray.get_runtime_context().get_node_id(), config.models[0].alias[0]
-            around = Surroundings(RemoteIssuer(issuer), oracle, self._ask_ingress, model, Keeper(), node)
+            around = Surroundings(RemoteIssuer(issuer), oracle, self._ask_ingress, model, self._recall, Keeper(), node)
             super().__init__(WorkflowService(config, around))
 
     async def __del__(self) -> None:
@@ -38,11 +39,24 @@ class Worker(WorkflowWorker):
         if hasattr(self, "_service"):
             await self.close()
 
+    @cached_property
+    def _ingress(self) -> Any:
+        return serve.get_deployment_handle("ingress", serve.get_replica_context().app_name, _check_exists=False)
+
+    async def _recall(self, tenant: str, subject: str, query: str, limit: int) -> list[str]:
+        from memplane.agents.roles.moves import WorkflowFailure
+
+        try:
+            found = await self._ingress.recall.remote(tenant, subject, query, limit)
+        except (RayError, RayServeException) as error:
+            raise ConnectionError(f"The ingress did not recall ({type(error).__name__}).") from error
+        if isinstance(found, Refusal):
+            raise WorkflowFailure(found.message)
+        return found
+
     async def _ask_ingress(self, tenant: str, body: dict[str, Any]) -> dict[str, Any]:
         from memplane.agents.roles.models import ModelError
 
-        app = serve.get_replica_context().app_name
-        self._ingress = self._ingress or serve.get_deployment_handle("ingress", app, _check_exists=False)
         try:
             reply = await self._ingress.chat.remote(tenant, body)
         except (RayError, RayServeException) as error:

@@ -16,7 +16,6 @@ from memplane.agents.workflow import (
     Call,
     EventPage,
     Owner,
-    Refusal,
     Rejection,
     Resolution,
     Status,
@@ -26,6 +25,7 @@ from memplane.agents.workflow import (
 )
 from memplane.cluster.auth import Caller, Role
 from memplane.cluster.errors import ApiError
+from memplane.memory.records import Refusal
 
 KEEP_ALIVE_S = 15.0
 MAX_READ_ATTEMPTS = 3

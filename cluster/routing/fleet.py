@@ -43,6 +43,8 @@ class Fleet:
         self._asking: dict[str, _Asking] = {}
         self._waiters: dict[str, dict[asyncio.Timeout, bool]] = defaultdict(dict)
         self._active_s = 0.0
+        self.lets_serve: Callable[[str, str], bool] = lambda replica, node: True
+        """Asked of a replica that answers again after a silence."""
 
     async def run(self, on_tick: Callable[[], None]) -> None:
         while True:
@@ -96,7 +98,9 @@ class Fleet:
         try:
             pulse = await self._deployment.call(name, "pulse", self._ingress)
             if self._asking.get(name) is asking:
+                was_away = name in self._router.replicas and not self._router.replicas[name].is_answering
                 self._router.update(name, pulse, time.monotonic())
+                self._router.replicas[name].is_answering = not was_away or self.lets_serve(name, pulse.card.node)
         except (RayError, RayServeException):
             if replica := self._router.replicas.get(name):
                 replica.is_answering = False

@@ -4,7 +4,7 @@ import asyncio
 import math
 import time
 import uuid
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -50,8 +50,8 @@ class ReplicaSet:
         self._deployment, self._router = Deployment(handle), Router(shards.view, shards.speeds)
         self._queue: FairQueue[_Waiting] = FairQueue(config.http.max_queued)
         self._seen = SeenPrompts()
-        self._fleet = Fleet(self._deployment, self._router, shards, self._ingress, is_shared=config.http.replicas > 1)
-        self._tender = asyncio.create_task(self._fleet.run(self._dispatch))
+        self.fleet = Fleet(self._deployment, self._router, shards, self._ingress, is_shared=config.http.replicas > 1)
+        self._tender = asyncio.create_task(self.fleet.run(self._dispatch))
 
     async def generate(self, generation: Generation) -> AsyncGenerator[Tokens | Refusal, None]:
         """Run one prompt of the current call on a replica. Closing the generator aborts it there."""
@@ -64,6 +64,22 @@ class ReplicaSet:
                 if isinstance(message, Refusal):
                     call.refusal = message
                 yield message
+
+    def card(self, replica: str) -> Card | None:
+        return found.pulse.card if (found := self._router.replicas.get(replica)) else None
+
+    def nodes(self) -> dict[str, str | None]:
+        """By replica. None for one that has yet to answer."""
+        return {name: card.node if (card := self.card(name)) else None for name in self._deployment.replicas}
+
+    def roots(self) -> set[str]:
+        return {replica.pulse.card.cache.root for replica in self._router.replicas.values()}
+
+    def replays(self, root: str, keys: Sequence[Key], first_chunk: int) -> list[tuple[float, float, float]]:
+        return self._router.replays(root, keys, first_chunk, time.monotonic())
+
+    async def purge(self, replica: str, tags: list[str]) -> None:
+        await self._deployment.call(replica, "purge", tags)
 
     async def is_ready(self) -> bool:
         return bool(self._router.answering() or await self.describe())
@@ -89,8 +105,12 @@ class ReplicaSet:
                 return
             call.attempts = max(call.attempts, attempt)
             routed = replace(generation, holders=route.holders, work_s=route.work_s)
-            stream = self._deployment.generate(route.replica.id, routed)
+            stream = None
             try:
+                if call.place_capsules:
+                    card = route.replica.pulse.card
+                    routed = await call.place_capsules(routed, card, prompt.keys(card))
+                stream = self._deployment.generate(route.replica.id, routed)
                 if (first := await self._first_output(call, generation, route, stream)) is _STOPPED:
                     continue
                 yield first
@@ -99,7 +119,8 @@ class ReplicaSet:
             except (RayError, RayServeException):
                 yield _STOPPED
             finally:
-                stream.cancel()
+                if stream is not None:
+                    stream.cancel()
                 self._router.end(route, time.monotonic())
                 self._dispatch()
             return
@@ -111,7 +132,7 @@ class ReplicaSet:
         """Until this has come, the request can begin again elsewhere."""
         served, card = None, route.replica.pulse.card
         try:
-            async with self._fleet.unless_silent(route.replica.id, can_move=call.options.replica is None):
+            async with self.fleet.unless_silent(route.replica.id, can_move=call.options.replica is None):
                 message: Tokens | Refusal = await anext(stream)
                 if isinstance(message, Tokens) and (report := message.report):
                     report.miss = self._seen.explain(generation, report.miss, card.cache.chunk_tokens, call.began_s)
@@ -119,6 +140,8 @@ class ReplicaSet:
                     call.served.append(served := Served(route.replica.id, card.node, report, time.monotonic(), keys))
                     self._router.start(route, time.monotonic())
                     self._dispatch()
+                    if call.on_first_token:
+                        call.on_first_token(route.replica.id)
                     if message.output is None:
                         message = await anext(stream)
             if not isinstance(message, Refusal) or message.status != _STOPPED.status:

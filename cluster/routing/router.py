@@ -139,6 +139,23 @@ class Router:
         self.start(route, now_s)
         route.replica.num_running -= 1
 
+    def replays(self, root: str, keys: Sequence[Key], first: int, now_s: float) -> list[tuple[float, float, float]]:
+        """For the chunks of a prefix from `first` on, on each replica: the prefill that KV would save, the time to
+        load it, and the wait beyond the shortest. Each is a share of the time to prefill them all."""
+        replicas = [replica for replica in self.answering() if replica.pulse.card.cache.root == root]
+        matches, shares = self._match(keys), []
+        least_wait_s = min((replica.wait_s(now_s) for replica in replicas), default=0)
+        for replica in replicas:
+            card = replica.pulse.card
+            chunk_s, in_engine = (
+                card.cache.chunk_tokens / replica.pulse.tokens_per_s,
+                matches.engines.get(replica.id, 0),
+            )
+            load_s, end = self._best_load(card, in_engine, chunk_s, matches)
+            saved, wait_s = max(end - first, 0) / (len(keys) - first), replica.wait_s(now_s) - least_wait_s
+            shares.append((saved, load_s / (len(keys) * chunk_s), wait_s / ((len(keys) - first) * chunk_s)))
+        return shares
+
     def _match(self, keys: Sequence[Key]) -> _Matches:
         held = self._view.holders.match(keys)
         tiers: dict[str, dict[int, int]] = {}

@@ -1,12 +1,14 @@
 """Keeps an ingress's view of what the shards hold, by following their journals."""
 
 import asyncio
+from collections.abc import Sequence
 from contextlib import suppress
 
 from ray.actor import ActorHandle
 from ray.exceptions import RayError
 
 from memplane.actors.peers import find_shard
+from memplane.kvpool.keys import Key
 from memplane.kvpool.messages import Speeds
 from memplane.kvpool.view import View
 
@@ -29,6 +31,16 @@ class ShardWatch:
     def note_tool_call(self, node: str, ticket: str) -> None:
         if shard := self._shards.get(node):
             shard.note_tool_call.remote(ticket)
+
+    def has_slow_tiers(self) -> bool:
+        return len(self.speeds) > 1 or any(speeds.disks for speeds in self.speeds.values())
+
+    async def prefetch(
+        self, node: str, guesses: Sequence[tuple[Sequence[Key], Sequence[str]]], budget_bytes: int
+    ) -> None:
+        if shard := self._shards.get(node):
+            with suppress(RayError, TimeoutError):
+                await asyncio.wait_for(shard.prefetch.remote(guesses, budget_bytes), SILENCE_S)
 
     async def _follow(self, node: str) -> None:
         try:

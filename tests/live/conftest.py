@@ -13,8 +13,8 @@ from tiny_models import SMALL, save_tiny_model
 from memplane.cli.demo import EXAMPLE
 
 KEYS = {
-    "acme": {"admin": ["use", "admin"], "app": ["use"], "reviewer": ["approve"]},
-    "globex": {"admin": ["use", "admin"]},
+    "acme": {"admin": ["use", "admin", "curate"], "app": ["use"], "reviewer": ["approve"]},
+    "globex": {"admin": ["use", "admin", "curate"]},
 }
 
 
@@ -28,6 +28,7 @@ def both_examples(folder):
         subprocess.run(["git", "-C", repo, *words.split()], check=True)
     slow = {"tool": "notes.write_note", "arguments": {"ticket": {}, "text": {"pattern": "^(a+)+$"}}}
     helpdesk["templates"]["backtracking"] = {"allow": [slow]}
+    helpdesk["templates"]["remembering"] = {"recall": {"limit": 1}, "limits": {"answer_tokens": 200}}
     return helpdesk | {key: helpdesk[key] | git[key] for key in ("tools", "templates")}
 
 

@@ -1,0 +1,103 @@
+"""`bench memory`: what capsules save, and whether anything outlives a correction."""
+
+import json
+import os
+import signal
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import httpx
+from tokenizers import Tokenizer
+
+from memplane.benchmarks.data import BenchmarkError
+from memplane.benchmarks.memory import conditions, prefetch, scale
+from memplane.benchmarks.memory.client import DEADLINE_S, Client, until
+from memplane.benchmarks.memory.race import Race
+from memplane.benchmarks.namespaces import NamespaceCluster
+from memplane.benchmarks.result import Result, dots
+from memplane.benchmarks.reuse import CPU_MODEL
+from memplane.cluster.config import Config
+from memplane.cluster.preflight import free_port
+from memplane.engine.config import count_gpus, default_model
+from memplane.engine.download import model_folder
+
+ENGINE_TOKENS, DRAM_TOKENS = 4096, 3072  # Both are well under the prefetch workload's.
+_RACE_FIGURES = (
+    "reads",
+    "informed_answers",
+    "blind_reads",
+    "failed_reads",
+    "corrections",
+    "derived",
+    "derivations_refused",
+)
+
+
+def cluster_config(model_name: str | None, folder: Path, num_replicas: int) -> Config:
+    model = default_model(model_name or (None if count_gpus() else CPU_MODEL), replicas=num_replicas)
+    shape = json.loads((model_folder(model.name) / "config.json").read_text())
+    try:
+        heads = shape.get("num_key_value_heads") or shape["num_attention_heads"]
+        width = heads * (shape.get("head_dim") or shape["hidden_size"] // shape["num_attention_heads"])
+        token_bytes = 2 * shape["num_hidden_layers"] * width * (2 if count_gpus() else 4)
+    except KeyError:
+        raise BenchmarkError(
+            f"The size of {model.name}'s KV is not in its config.json. Choose another model."
+        ) from None
+    model.engine_args.update(max_model_len=2560, kv_cache_memory_bytes=ENGINE_TOKENS * token_bytes)
+    disk = {"path": folder / "disk/kv", "capacity": 16 * ENGINE_TOKENS * token_bytes}
+    pool = {"dram": DRAM_TOKENS * token_bytes, "disks": [disk]}
+    document = {"http": {"port": free_port()}, "state_dir": folder / "state", "models": [model], "pool": pool}
+    return Config.model_validate(document)
+
+
+def measure(config: Config, nodes: NamespaceCluster | None, rounds: int, progress: Callable[[str], None]) -> Result:
+    """Needs the cluster of `config` running, on `nodes` or else on this machine alone."""
+    model = config.models[0]
+    if not (tokenizer_file := model_folder(model.name) / "tokenizer.json").exists():
+        raise BenchmarkError(f"{tokenizer_file} is missing. Choose a model that has one.")
+    with httpx.Client(timeout=DEADLINE_S, trust_env=False) as http:
+        client = Client(http, config.http.url, Tokenizer.from_file(str(tokenizer_file)))
+        findings = conditions.measure(client, rounds, progress)
+        guesses = prefetch.measure(client, progress)
+        progress("Racing corrections against readers, writers and a restart")
+        (race := Race(client)).run(lambda: _restart_node(client, config, nodes))
+        for subject in race.subjects:  # Or rebuilding their summaries would take the cores from what follows.
+            client.call("/v1/erasures", {"subject": subject})
+        sizes = scale.measure(client, config, progress)
+    figures: dict[str, float] = {
+        "stale_answers": race.counts["stale_answers"] + sum(findings.stale["full"]),
+        "stale_prompts": race.counts["stale_prompts"],
+        "blind_stale_answers": race.counts["blind_stale_answers"] + sum(findings.stale["blind"]),
+        "blind_stale_prompts": race.counts["blind_stale_prompts"],
+        **{f"race_{name}": race.counts[name] for name in _RACE_FIGURES},
+    }
+    restart = "a node is killed, and another starts on its disk" if nodes else "the node's shard and engine are killed"
+    method = (
+        f"{model.name}, dtype {model.engine_args.get('dtype', 'auto')}, {model.replicas.min} replica(s), over HTTP. "
+        f"Times are medians over three model-written workloads with {min(findings.prompt_tokens)} to "
+        f"{max(findings.prompt_tokens)} tokens of memory, {rounds} requests each (text only: 3). In the race, {restart}. "
+        f"The {scale.NUM_CAPSULES:,} capsules have noisy copies of {scale.NUM_EMBEDDED} real embeddings."
+    )
+    plot = dots(findings.ttfts_s, "seconds to the first token; a dot for each request")
+    return Result("memory", method, figures | findings.figures() | guesses | sizes, plot)
+
+
+def _restart_node(client: Client, config: Config, nodes: NamespaceCluster | None) -> None:
+    state = client.call("/v1/cluster")
+    victim = state["replicas"][0]
+    if nodes:
+        node = next(each for each in nodes.nodes[1:] if victim["pid"] in each.pids())
+        node.kill()
+        nodes.add_worker().mount_privately(config.pool.disks[0].path.parent, node)
+    else:
+        for each in state["shards"] + state["replicas"]:
+            os.kill(each["pid"], signal.SIGKILL)
+
+    def is_back() -> bool:
+        time.sleep(1)
+        ids = [replica["id"] for replica in client.call("/v1/cluster")["replicas"]]
+        return len(ids) == len(state["replicas"]) and victim["id"] not in ids
+
+    until(is_back, "the node's restart")

@@ -1,0 +1,69 @@
+"""Chooses the capsules of a prompt, by name and by utility, and reads them as they are at this moment."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+
+from memplane.cluster.routing.replica_set import ReplicaSet
+from memplane.memory import prompt, purge_log, rows
+from memplane.memory.capsule import Ref
+from memplane.memory.database import lock_tenant
+from memplane.memory.prompt import Entry
+from memplane.memory.purge_log import Place
+from memplane.memory.recall.habits import Habits
+from memplane.memory.recall.index import Found, Index
+from memplane.memory.recall.utility import Replay, utility
+from memplane.memory.store import Store
+
+CANDIDATES_PER_PLACE = 3
+
+
+class Prompts:
+    def __init__(self, store: Store, index: Index, habits: Habits) -> None:
+        self._store, self._engine, self._index, self._habits = store, store.engine, index, habits
+
+    def search(self, tenant: str, subject: str, query: str, limit: int) -> list[Found]:
+        """It blocks."""
+        return self._index.search(tenant, subject, query, self._store.embedder.embed([query])[0], limit)
+
+    async def recall(self, model: ReplicaSet, tenant: str, subject: str, query: str, limit: int) -> list[str]:
+        """The most useful first. It gives more than `limit`, in case some are in the prompt already."""
+        roots = model.roots()
+
+        def find() -> tuple[list[Found], dict[str, Place]]:
+            found = self.search(tenant, subject, query, CANDIDATES_PER_PLACE * limit)
+            with self._engine.connect() as db:
+                return found, purge_log.find_places(db, tenant, [each.row.id for each in found], roots)
+
+        (found, places), now_s = await asyncio.to_thread(find), time.time()
+
+        def score(each: Found) -> float:
+            place, uses = places.get(each.row.id), self._habits.uses(tenant, each.row.id, now_s)
+            replays = [Replay(*shares) for shares in model.replays(*place)] if place else []
+            return utility(each.row, each.relevance, uses, replays, now_s)
+
+        return [each.row.id for each in sorted(found, key=score, reverse=True)]
+
+    def assemble(
+        self, tenant: str, subject: str, named: Sequence[str | Ref], recalled: Sequence[str] = (), limit: int = 0
+    ) -> list[Entry]:
+        """With up to `limit` of those recalled. It blocks, and raises Refusal."""
+        with self._engine.connect() as db:
+            found, now_s = rows.find(db, tenant, recalled), time.time()
+            entries = prompt.select(db, tenant, subject, named, [], now_s)
+            present = {entry.ref.id for entry in entries}
+            more = [found[each] for each in recalled if each in found and each not in present]
+            if more := [row for row in more if rows.status_of(row, now_s) == "valid"][:limit]:
+                entries += prompt.select(db, tenant, subject, [], more, now_s)
+            seal = prompt.find_seal(db, tenant, subject) if subject else None
+        if subject and not seal:
+            with self._engine.begin() as db:
+                lock_tenant(db, tenant)
+                seal = prompt.make_seal(db, tenant, subject)
+        return [*entries, seal] if seal else entries
+
+    def confirm(self, tenant: str, quoted: Sequence[str | Ref]) -> tuple[str, list[Entry]]:
+        """The subject and the entries of a prompt of the cluster's own. It blocks, and raises Refusal."""
+        with self._engine.connect() as db:
+            found = rows.usable(db, tenant, None, quoted, time.time())
+        return max((row.subject for row in found), default=""), list(map(Entry.of, found))

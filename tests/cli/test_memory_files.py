@@ -1,0 +1,75 @@
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from pdfs import save_pdf
+
+from memplane.cli import memory, memory_archive
+from memplane.cli.api import Api
+from memplane.cli.memory_files import read_document
+from memplane.cli.output import CommandError
+
+
+@pytest.fixture
+def sent(monkeypatch):
+    calls = []
+    monkeypatch.setattr(Api, "call", lambda api, path, body=None: calls.append(body) or {"added": 0, "present": 0})
+    return calls
+
+
+def test_a_pdf_and_a_file_with_a_bom_are_read(tmp_path):
+    assert read_document(save_pdf(tmp_path / "a.PDF", "Refunds take nine days.")).strip() == "Refunds take nine days."
+    (tmp_path / "b.md").write_bytes("\ufeffCafé".encode())
+    assert read_document(tmp_path / "b.md") == "Café"
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("empty.txt", b" \r\n", "is empty"),
+        ("empty.pdf", b"", "is empty"),
+        ("wide.txt", "hello".encode("utf-16"), "not UTF-8"),
+        ("long.md", b"word " * 400_001, "more than 2,000,000 characters"),
+        ("many.md", b"word\n\n" * 10_001, "10001 passages"),
+        ("broken.pdf", b"%PDF-1.4 and no more", "not a readable PDF"),
+        ("scan.pdf", None, "may be a scan"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_one_bad_file_in_a_folder_is_named_and_nothing_is_sent(tmp_path, sent, name, content, cause):
+    (tmp_path / "a.txt").write_text("Fine.")
+    save_pdf(tmp_path / name) if content is None else (tmp_path / name).write_bytes(content)
+    with pytest.raises(CommandError, match=f"{name} .*{cause}"):
+        memory.add([str(tmp_path)], None, False)
+    assert sent == []
+
+
+@pytest.mark.parametrize("typo", ["ntoes", "my notes.md", "./my notes"])
+def test_a_mistyped_file_does_not_become_a_note(sent, typo):
+    with pytest.raises(CommandError, match="no file or folder"):
+        memory.add([typo], None, False)
+
+
+@pytest.mark.parametrize(
+    ("columns", "cause"),
+    [
+        ({"id": ["a", "b"], "text": ["x", "y"], "depends_on": [["b"], ["a"]]}, "cycle"),
+        ({"id": ["a", "a"], "text": ["x", "y"]}, "two different rows"),
+        ({"text": ["x", " "]}, "row 2, text"),
+        ({"text": ["x"], "subjekt": ["ann"]}, "row 1, subjekt"),
+    ],
+)
+def test_a_bad_table_imports_nothing(tmp_path, sent, columns, cause):
+    pq.write_table(pa.table(columns), tmp_path / "a")
+    with pytest.raises(CommandError, match=cause):
+        memory_archive.import_capsules(tmp_path / "a")
+    assert sent == []
+
+
+def test_a_table_of_ones_own_is_sent_with_sources_first_and_a_newer_format_is_refused(tmp_path, sent):
+    table = pa.table({"ID": ["b", None, "a"], "Text ": ["y", None, "x"], "depends_on": [["a"], None, None]})
+    pq.write_table(table, tmp_path / "a")
+    memory_archive.import_capsules(tmp_path / "a")
+    assert [(each["id"], each["trust"]) for each in sent[0]["capsules"]] == [("a", "untrusted"), ("b", "untrusted")]
+    pq.write_table(table.replace_schema_metadata({"memplane.capsules.version": "2"}), tmp_path / "a")
+    with pytest.raises(CommandError, match="Upgrade"):
+        memory_archive.import_capsules(tmp_path / "a")

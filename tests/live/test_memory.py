@@ -1,0 +1,197 @@
+"""Capsules on real engines, with the real embedding model."""
+
+import json
+import os
+import time
+import uuid
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from live_cluster import new_tokens, reused
+from notes import files_with
+from pdfs import save_pdf
+from waiting import until
+
+FILLER = "The shop opens at nine and closes at five. " * 12
+
+
+@pytest.fixture
+def subject():
+    return uuid.uuid4().hex
+
+
+def post(cluster, path, **body):
+    return cluster.http.post(path, json=body).raise_for_status().json()
+
+
+def add(cluster, subject, text=None, **fields):
+    return post(cluster, "/v1/capsules", subject=subject, text=text, **fields)["id"]
+
+
+def ask(cluster, replica, subject, *capsules, question="Hello there. " * 12, **options):
+    """The prompt's tokens, and the reply's account."""
+    options |= {"replica": replica["id"], "subject": subject, "capsules": capsules}
+    reply = post(
+        cluster,
+        "/v1/completions",
+        model=replica["model"],
+        prompt=question,
+        max_tokens=1,
+        return_token_ids=True,
+        memplane=options,
+    )
+    return reply["choices"][0]["prompt_token_ids"], reply["memplane"]
+
+
+def cached(cluster, replica, tokens):
+    return cluster.complete(replica, tokens, 1)[1]["reused"]
+
+
+def test_a_correction_reaches_the_summary_both_engines_and_every_tier_and_spares_the_rest(cluster, subject):
+    first, second = cluster.replicas("small")
+    hours, fact = add(cluster, subject, FILLER), add(cluster, subject, f"The door code is 4711. {FILLER}")
+    summary = add(cluster, subject, depends_on=[add(cluster, subject, "The key is red.", depends_on=[fact])])
+    old, _ = ask(cluster, first, subject, hours, fact)
+    _, account = ask(cluster, second, subject, fact, hours)
+    assert account["capsules"] == [{"id": hours, "version": 1}, {"id": fact, "version": 1}]
+    assert reused(account).keys() == {"dram"} and account["miss"]["cause"] == "end_of_prompt"
+    post(cluster, "/v1/cluster/flush")
+
+    receipt = post(cluster, f"/v1/capsules/{fact}/correct", text=f"The door code is 9000. {FILLER}")
+
+    assert summary in receipt["stale"] and receipt["chunks_purged"] >= 4 and receipt["pending_nodes"] == []
+    for replica in (first, second):  # Only the first capsule is left of the old prompt.
+        assert 128 <= sum(cached(cluster, replica, old).values()) <= 176 < len(old) - 128
+    stale = cluster.http.post(
+        "/v1/completions", json={"prompt": "x", "subject": subject, "memplane": {"capsules": [summary]}}
+    )
+    assert stale.status_code == 409 and "stale" in stale.text
+
+    def is_warm():
+        return any(
+            each["capsules"][-1:] == [{"id": fact, "version": 2}]
+            for each in cluster.http.get("/v1/requests").json()["data"]
+        )
+
+    until(is_warm, 60, 0.2)
+    assert sum(ask(cluster, second, subject, hours, fact)[1]["reused"].values()) >= 256
+
+    post(cluster, f"/v1/capsules/{receipt['stale'][0]}/correct", text="The key is blue.")
+    rebuilt = until(
+        lambda: (found := cluster.http.get(f"/v1/capsules/{summary}").json())["status"] == "valid" and found, 120, 0.2
+    )
+    assert rebuilt["version"] == 2 and rebuilt["based_on"] == [{"id": receipt["stale"][0], "version": 2}]
+
+
+@pytest.mark.parametrize("model", ["tiny", "windowed"])
+def test_a_request_that_runs_through_a_correction_leaves_nothing(cluster, subject, model):
+    (replica,), fact = cluster.replicas(model), add(cluster, subject, FILLER)
+    body = {
+        "model": model,
+        "prompt": "Go on.",
+        "max_tokens": 150,
+        "ignore_eos": True,
+        "stream": True,
+        "return_token_ids": True,
+    }
+    with cluster.http.stream(
+        "POST", "/v1/completions", json=body | {"subject": subject, "memplane": {"capsules": [fact]}}
+    ) as reply:
+        lines = reply.iter_lines()
+        prompt = json.loads(next(lines).removeprefix("data: "))["choices"][0]["prompt_token_ids"]
+        assert post(cluster, f"/v1/capsules/{fact}/expire")["pending_nodes"] == []
+        assert "data: [DONE]" in list(lines)
+    assert sum(cached(cluster, replica, prompt).values()) <= 32
+
+
+def test_every_protocol_takes_capsules_and_shares_their_kv(cluster, subject, gpt, claude):
+    add(cluster, subject, "The van needs new tyres.")
+    pet = add(cluster, subject, f"Her dog is allergic to chicken. {FILLER}")
+    extra = {"model": "small", "extra_body": {"memplane": {"subject": subject, "recall": {"limit": 1}}}}
+    question = [{"role": "user", "content": "What food upsets my dog?"}]
+    replies = [
+        gpt.chat.completions.create(
+            messages=[{"role": "system", "content": "Be brief."}, *question], max_tokens=1, **extra
+        ),
+        gpt.responses.create(input=question, max_output_tokens=1, **extra),
+        claude.messages.create(messages=question, system=[{"type": "text", "text": "Be kind."}], max_tokens=1, **extra),
+    ]
+    assert all(reply.memplane["capsules"] == [{"id": pet, "version": 1}] for reply in replies)
+    assert all(sum(reply.memplane["reused"].values()) >= 128 for reply in replies[1:])
+    for key, own in (("acme-app", "other"), ("globex-admin", subject)):
+        body = {"prompt": "x", "subject": own, "memplane": {"capsules": [pet]}}
+        assert cluster.http.post("/v1/completions", json=body, headers={"x-api-key": key}).status_code == 404
+
+
+def test_a_related_capsule_is_brought_from_disk_before_it_is_asked_for(cluster, subject):
+    (replica,) = cluster.replicas("tiny")
+    bees, hives = (
+        add(cluster, subject, f"{text} " * 20) for text in ("Bees make honey in hives.", "Hives hold bees and honey.")
+    )
+    ask(cluster, replica, subject, hives)
+    post(cluster, "/v1/cluster/flush")
+    for _ in range(3):  # Out of the engine and DRAM.
+        cluster.complete(replica, new_tokens(2000), 1)
+    before = cluster.shard()["prefetch"]
+    ask(cluster, replica, subject, bees)
+    until(lambda: cluster.shard()["prefetch"]["waiting_bytes"] > before["waiting_bytes"], 30, 0.1)
+    time.sleep(0.2)
+    assert reused(ask(cluster, replica, subject, hives)[1])["dram"] >= 96
+    assert cluster.shard()["prefetch"]["used_chunks"] > before["used_chunks"]
+
+
+def test_erasing_a_subject_leaves_its_marker_in_no_file_and_its_kv_on_no_disk(cluster, subject):
+    marker, replica = f"zanzibar{subject}", cluster.replicas("small")[0]
+    fact = add(cluster, subject, f"Her code word is {marker}.")
+    post(cluster, f"/v1/capsules/{fact}/correct", text=f"Her new code word is {marker}x.")
+    workflow = post(cluster, "/v1/workflows", template="remembering", task=f"Greet {marker}.", subject=subject)
+    path = f"/v1/workflows/{workflow['id']}"
+    workflow = until(
+        lambda: (found := cluster.http.get(path).json())["status"] not in ("queued", "running") and found, 200, 0.2
+    )
+    assert workflow["capsules"] == [{"id": fact, "version": 2}] and workflow["status"] == "succeeded", workflow
+    tokens, _ = ask(cluster, replica, subject, question=f"{marker} {FILLER}")
+    post(cluster, "/v1/cluster/flush")
+    manifest = pa.ipc.open_stream((cluster.folder / "kv/manifest.arrows").read_bytes()).read_all().to_pylist()
+    last = max((row for row in manifest if row["bytes"]), key=lambda row: row["used_s"])
+
+    def stored_bytes():
+        with (cluster.folder / f"kv/chunks-{last['file']:04}.kv").open("rb") as file:
+            return os.pread(file.fileno(), last["bytes"], last["offset"])
+
+    assert any(stored_bytes()) and files_with(cluster.folder / "state", marker)
+
+    done = cluster.command("memory", "forget", "--subject", subject)
+
+    assert done.returncode == 0 and "is completed" in done.stdout, done.stderr
+    assert all(each in done.stdout for each in (fact, workflow["id"], *workflow["remembered"]))
+    assert not any(stored_bytes()) and sum(cached(cluster, replica, tokens).values()) == 0
+    for folder in ("state", "state/logs/"):
+        assert files_with((cluster.folder / folder).resolve(), subject) == []
+    assert cluster.http.get(f"/v1/capsules/{fact}").status_code == 404 and cluster.http.get(path).json()["erased"]
+    assert cluster.command("audit", "verify").returncode == 0
+
+
+def test_files_are_added_searched_corrected_exported_and_imported_from_the_command_line(cluster, subject, tmp_path):
+    def memory(*words):
+        done = cluster.command("memory", *map(str, words))
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    (tmp_path / "rules.md").write_text("# Rules\n\nParcels leave on Mondays.\n\nReturns are free.\n")
+    save_pdf(tmp_path / "fees.pdf", "A refund takes nine days.")
+    assert "passages 2 added" in memory("add", tmp_path, "--subject", subject)
+    (tmp_path / "rules.md").write_text("# Rules\n\nParcels leave on Fridays.\n\nReturns are free.\n")
+    assert "0 added, 1 corrected, 0 removed, 1 unchanged" in memory("add", tmp_path, "--subject", subject)
+    best = memory("search", "when do I get my money back?", "--subject", subject, "--limit", 1).splitlines()[-1]
+    assert "nine days" in best
+    assert "version 2" in memory("correct", capsule_id := best.split()[0], "A refund takes two days.")
+
+    memory("export", tmp_path / "all.parquet")
+    rows = pq.read_table(tmp_path / "all.parquet", filters=[("subject", "=", subject)])
+    pq.write_table(rows, tmp_path / "own.parquet")
+    post(cluster, "/v1/erasures", subject=subject)
+    assert "Added 5 capsules" in memory("import", tmp_path / "own.parquet")
+    versions = cluster.http.get(f"/v1/capsules/{capsule_id}/versions").json()["data"]
+    assert [each["text"] for each in versions] == ["A refund takes nine days.", "A refund takes two days."]
