@@ -77,8 +77,9 @@ def measure(config: Config, nodes: NamespaceCluster | None, rounds: int, progres
     method = (
         f"{model.name}, dtype {model.engine_args.get('dtype', 'auto')}, {model.replicas.min} replica(s), over HTTP. "
         f"Times are medians over three model-written workloads with {min(findings.prompt_tokens)} to "
-        f"{max(findings.prompt_tokens)} tokens of memory, {rounds} requests each (text only: 3). In the race, {restart}. "
-        f"The {scale.NUM_CAPSULES:,} capsules have noisy copies of {scale.NUM_EMBEDDED} real embeddings."
+        f"{max(findings.prompt_tokens)} tokens of memory, {rounds} requests each (text only: 3). "
+        f"In the race, {restart}. The {scale.NUM_CAPSULES:,} capsules have noisy copies of "
+        f"{scale.NUM_EMBEDDED} real embeddings."
     )
     plot = dots(findings.ttfts_s, "seconds to the first token; a dot for each request")
     return Result("memory", method, figures | findings.figures() | guesses | sizes, plot)

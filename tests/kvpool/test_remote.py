@@ -155,4 +155,5 @@ def test_a_prefetch_reads_from_another_node_but_not_what_has_been_purged(peers, 
     reader.live.purge([Purge(1, [KEYS[12]], scrubs=False)], 1)
     reader.live.prefetch([(KEYS[:20], ["holder"])], 100 * CHUNK)
     until(lambda: reader.live.describe()["remote"]["bytes_read"] == 12 * CHUNK)
+    reader.live.lookup(KEYS[:20])
     assert reader.load(KEYS[:20], ["holder"]) == reader.live.describe()["prefetch"]["used_chunks"] == 12

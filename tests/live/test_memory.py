@@ -186,7 +186,8 @@ def test_files_are_added_searched_corrected_exported_and_imported_from_the_comma
     assert "0 added, 1 corrected, 0 removed, 1 unchanged" in memory("add", tmp_path, "--subject", subject)
     best = memory("search", "when do I get my money back?", "--subject", subject, "--limit", 1).splitlines()[-1]
     assert "nine days" in best
-    assert "version 2" in memory("correct", capsule_id := best.split()[0], "A refund takes two days.")
+    capsule_id = best.split()[0]
+    assert "version 2" in memory("correct", capsule_id, "A refund takes two days.")
 
     memory("export", tmp_path / "all.parquet")
     rows = pq.read_table(tmp_path / "all.parquet", filters=[("subject", "=", subject)])

@@ -38,7 +38,7 @@ def test_the_real_model_finds_by_meaning_and_words_find_an_identifier(kind, enco
     assert notes.search("zx4417", limit=1) == [orders[7]]
     notes.correct(pet, "The invoice is due in March.")
     assert notes.search("when must we pay?", limit=1) == [pet]
-    if kind == "pgvector" and not notes.index.uses_pgvector and not os.environ.get("MEMPLANE_NEEDS_POSTGRES"):
+    if kind == "pgvector" and not notes.index.uses_pgvector and not os.environ.get("MEMPLANE_NEEDS_PGVECTOR"):
         pytest.skip("this PostgreSQL has no pgvector")
     assert notes.index.uses_pgvector == (kind == "pgvector")
 

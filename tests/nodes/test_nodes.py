@@ -18,7 +18,8 @@ from waiting import until
 
 pytestmark = pytest.mark.nodes
 TENANTS = {
-    name: {"keys": [{"name": "admin", "secret": name, "roles": ["use", "admin"]}]} for name in ("acme", "globex")
+    name: {"keys": [{"name": "admin", "secret": name, "roles": ["use", "admin", "curate"]}]}
+    for name in ("acme", "globex")
 }
 
 
@@ -259,6 +260,28 @@ def test_under_load_a_holder_that_goes_silent_fails_no_request_and_changes_no_to
     until(lambda: shard_of(cluster, pair[1])["remote"]["quarantined_bytes"] == 0, 120, 1)
 
 
+def remembered(cluster, *replicas):
+    """A capsule whose KV these replicas and their disks hold, and the tokens of its prompt."""
+    text = "The door code is 4711. " * 30
+    capsule = cluster.http.post("/v1/capsules", json={"text": text}).raise_for_status().json()["id"]
+    for replica in replicas:
+        reply = send(cluster, "Go on.", 1, memplane={"replica": replica["id"], "capsules": [capsule]})
+    assert cluster.http.post("/v1/cluster/flush").json() == {"unwritten_chunks": 0}
+    tokens = reply.json()["choices"][0]["prompt_token_ids"]
+    assert all(sum(cluster.complete(replica, tokens, 1)[1]["reused"].values()) >= 256 for replica in replicas)
+    return capsule, tokens
+
+
+def test_a_node_that_sleeps_through_a_correction_is_named_and_purges_when_it_wakes(cluster, ray_nodes, pair):
+    capsule, tokens = remembered(cluster, *pair)
+    with frozen_node(cluster, node_of(ray_nodes, pair[0]), pair[0]):
+        receipt = cluster.http.post(f"/v1/capsules/{capsule}/correct", json={"text": "It is 9000."}).json()
+        assert receipt["pending_nodes"] == [pair[0]["node"]] and receipt["chunks_purged"] >= 4
+    until(lambda: routed(cluster, new_tokens(10))["replica"] == pair[0]["id"], 60, 0.2)
+    for replica in pair:
+        assert sum(cluster.complete(replica, tokens, 1)[1]["reused"].values()) <= 16
+
+
 def test_a_shard_with_no_replica_beside_it_leaves(cluster, ray_nodes, pair):
     start = (
         "from memplane.actors.shard import *\n"
@@ -271,14 +294,20 @@ def test_a_shard_with_no_replica_beside_it_leaves(cluster, ray_nodes, pair):
     }
 
 
-def test_under_load_a_node_dies_and_another_joins_and_takes_its_share(cluster, ray_nodes, pair):
+def test_under_load_a_node_dies_and_another_takes_its_disk_its_erasure_and_its_share(cluster, ray_nodes, pair):
+    (erased, erased_tokens), (_, kept_tokens) = remembered(cluster, pair[0]), remembered(cluster, pair[0])
     with load(cluster, *pair) as begin:
         until_more(replies := begin(), 3)
-        node_of(ray_nodes, pair[0]).kill()
-        ray_nodes.add_worker().mount_privately(cluster.folder / "disk")
+        (dead := node_of(ray_nodes, pair[0])).kill()
+        erasure = cluster.http.post("/v1/erasures", json={"ids": [erased]}).json()
+        assert (erasure["status"], erasure["pending_nodes"]) == ("pending", [pair[0]["node"]])
+        ray_nodes.add_worker().mount_privately(cluster.folder / "disk", dead)
         until_more(replies, 12)
         until(lambda: len(cluster.replicas("tiny")) == 2, 400, 2)
     (new,) = [each for each in cluster.replicas("tiny") if each["id"] != pair[1]["id"]]
+    until(lambda: cluster.http.get(f"/v1/erasures/{erasure['id']}").json()["status"] == "completed", 60, 0.5)
+    assert reused(cluster.complete(new, erased_tokens, 1)[1]) == {}
+    assert reused(cluster.complete(new, kept_tokens, 1)[1])["disk"] >= 240
     cluster.complete(pair[1], system := new_tokens(1024))
     accounts = [routed(cluster, system + new_tokens(70)) for _ in range(24)]
     assert reused(next(each for each in accounts if each["replica"] == new["id"])) == {"remote": 1024}
