@@ -49,7 +49,7 @@ def with_rule(**rule):
             "cannot be `optional`",
         ),
         ({"database": "mysql://here"}, "postgresql://"),
-        ({"templates": {"t": {"capsules": ["a"]}}}, "`capsules` is not supported"),
+        ({"templates": {"t": {"capsules": ["a b"]}}}, "capsules"),
         ({"templates": {"t": {"allow": [{"tool": "a.b"}] * 2}}}, "more than one rule"),
         ({"tools": {"shop": {}}}, "`command` or `url`"),
         ({"policy": "missing.cedar"}, "cannot be read"),

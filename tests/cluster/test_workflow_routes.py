@@ -188,7 +188,7 @@ def test_the_list_is_paged_newest_first(client):
         ({"task": " "}, "nothing to do"),
         ({"task": "\ud800"}, "unicode"),
         ({"tenant": "globex"}, "extra_forbidden"),
-        ({"actions": [write("T-1001", "x") | {"based_on": []}]}, "extra_forbidden"),
+        ({"actions": [write("T-1001", "x") | {"trusted": True}]}, "extra_forbidden"),
         ({"actions": [write("T-1001", float("nan"))]}, "NaN"),
         ({"actions": [write("T-1001", "x" * 300_000)]}, "at most"),
         ({"actions": [write("T-1001", json.loads("[" * 40 + "]" * 40))]}, "nest"),

@@ -34,14 +34,14 @@ def ask(cluster, replica, subject, *capsules, question="Hello there. " * 12, **o
     options |= {"replica": replica["id"], "subject": subject, "capsules": capsules}
     reply = post(
         cluster,
-        "/v1/completions",
+        "/v1/chat/completions",
         model=replica["model"],
-        prompt=question,
+        messages=[{"role": "user", "content": question}],
         max_tokens=1,
         return_token_ids=True,
         memplane=options,
     )
-    return reply["choices"][0]["prompt_token_ids"], reply["memplane"]
+    return reply["prompt_token_ids"], reply["memplane"]
 
 
 def cached(cluster, replica, tokens):
@@ -131,7 +131,7 @@ def test_a_related_capsule_is_brought_from_disk_before_it_is_asked_for(cluster, 
     )
     ask(cluster, replica, subject, hives)
     post(cluster, "/v1/cluster/flush")
-    for _ in range(3):  # Out of the engine and DRAM.
+    for _ in range(8):  # Out of the engine and DRAM.
         cluster.complete(replica, new_tokens(2000), 1)
     before = cluster.shard()["prefetch"]
     ask(cluster, replica, subject, bees)

@@ -126,8 +126,8 @@ def test_generated_tokens_are_stored_for_the_next_turn(engine):
 
 def test_the_shard_hears_of_each_turn_once_it_has_ended(engine, monkeypatch):
     turns = []
-    monkeypatch.setattr(engine.shard, "end_turn", lambda request, turn: turns.append(turn))
-    engine.run(new_tokens(100), max_tokens=40)
+    monkeypatch.setattr(engine.shard, "end_turn", lambda request, turn: turns.extend([turn] * (request == "mine")))
+    engine.run(new_tokens(100), max_tokens=40, ticket="mine")
     (turn,) = until(lambda: turns)
     assert (len(turn.keys), turn.num_prompt_chunks, turn.output_tokens) == (2, 1, 40)
 
