@@ -5,18 +5,17 @@
 On a GPU, loads alternate between two staging areas: one is decoded while the other fills.
 """
 
-import threading
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from memplane.kernels import quantise
-from memplane.kernels.block_copy import block_copier, on_this_thread
+from memplane.kernels.block_copy import block_copier
 from memplane.kernels.block_layout import check_pairs
 from memplane.kernels.quantise import Codec
+from memplane.kernels.staging import Side, stacked
 
 _AREA_BYTES = {"cpu": 2 << 20, "cuda": 64 << 20}  # What stays in a CPU's cache; what keeps a bus busy between calls.
 _STORE_AREA = 2
@@ -25,13 +24,13 @@ _STORE_AREA = 2
 class CodedBlockCopier:
     def __init__(self, layers: Sequence[torch.Tensor], codec: Codec) -> None:
         """Raises ValueError for a cache that it cannot code."""
-        self._cache, self._codec = _stacked(layers), codec
+        self._cache, self._codec = stacked(layers), codec
         self._device = device = self._cache.device
         self.block_bytes = quantise.coded_bytes(self._cache.shape[1:])
         self._area_blocks = max(1, _AREA_BYTES[device.type] // self.block_bytes)
         self._staging = torch.zeros(3 * self._area_blocks, self.block_bytes, dtype=torch.uint8, device=device)
         self._plain = block_copier([self._staging])
-        self._loading, self._storing = _Side(device), _Side(device)
+        self._loading, self._storing = Side(device), Side(device)
         self._encode, self._decode = quantise.encode, quantise.decode
         if device.type == "cuda":
             from memplane.kernels import quantise_triton
@@ -77,44 +76,3 @@ class CodedBlockCopier:
 
     def _rows(self, area: int, count: int) -> range:
         return range(area * self._area_blocks, area * self._area_blocks + count)
-
-
-class _Side:
-    """Where one direction's coding runs, one call at a time: a side stream, or on a CPU the calling thread."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._lock = threading.Lock()
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-
-    @contextmanager
-    def running(self, after: object | None) -> Iterator[None]:
-        place: AbstractContextManager[object] = self._on_stream(after) if self._stream else on_this_thread()
-        with self._lock, torch.inference_mode(), place:
-            yield
-
-    @contextmanager
-    def _on_stream(self, after: object | None) -> Iterator[None]:
-        assert self._stream
-        torch.cuda.set_device(self._stream.device)
-        if isinstance(after, torch.cuda.Event):
-            self._stream.wait_event(after)
-        try:
-            with torch.cuda.stream(self._stream):
-                yield
-        finally:
-            self._stream.synchronize()
-
-
-def _stacked(layers: Sequence[torch.Tensor]) -> torch.Tensor:
-    """All layers as one view: [blocks, layers, heads, tokens, channels]."""
-    first = layers[0]
-    step = layers[1].storage_offset() - first.storage_offset() if len(layers) > 1 else 0
-    is_regular = step >= 0 and all(
-        (layer.shape, layer.stride(), layer.dtype) == (first.shape, first.stride(), first.dtype)
-        and layer.untyped_storage().data_ptr() == first.untyped_storage().data_ptr()
-        and layer.storage_offset() == first.storage_offset() + index * step
-        for index, layer in enumerate(layers)
-    )
-    if not is_regular or first.ndim != 4 or first.shape[3] % 2 or first.stride(3) != 1:
-        raise ValueError("pool.codec needs layers of one shape in one allocation; set it to exact")
-    return first.as_strided((len(first), len(layers), *first.shape[1:]), (first.stride(0), step, *first.stride()[1:]))

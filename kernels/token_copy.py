@@ -1,0 +1,93 @@
+"""Copies runs of tokens between a cache and slots, where the two are not aligned to the same blocks.
+
+cache <── move_tokens ──> staging, on the same device <── a block copier ──> slots
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from memplane.kernels import rotate
+from memplane.kernels.block_copy import BlockCopier
+from memplane.kernels.rotate import Rotary
+from memplane.kernels.staging import Side, stacked
+
+_AREA_BYTES = {"cpu": 4 << 20, "cuda": 32 << 20}
+
+
+class Placing(NamedTuple):
+    """The tokens from `stored_at` of a list of stored blocks are those from `position` of a request."""
+
+    stored_at: int
+    num_tokens: int
+    position: int
+    block_ids: Sequence[int]
+    """The request's, from its first token."""
+    shift: int = 0
+    """How far their position has moved since their keys were computed."""
+
+
+class TokenCopier:
+    """As a BlockCopier, but its `numbers` count the stored blocks from their first."""
+
+    def __init__(
+        self, layers: Sequence[torch.Tensor], rotary: Rotary, copier: Callable[[Sequence[torch.Tensor]], BlockCopier]
+    ) -> None:
+        """Raises ValueError for a cache that it cannot address."""
+        self._cache = stacked([layer.unsqueeze(1) if layer.ndim == 3 else layer for layer in layers])
+        self._rotary, self._copier = rotary, copier
+        self._device, self.block_tokens = self._cache.device, self._cache.shape[3]
+        self._side, self._move = Side(self._device), rotate.move_tokens
+        if self._device.type == "cuda":
+            from memplane.kernels import rotate_triton
+
+            self._move = rotate_triton.move_tokens
+
+    def load(
+        self, placing: Placing, slab: NDArray[np.uint8], offsets: Sequence[int], numbers: Sequence[int], after: object
+    ) -> None:
+        with self._side.running(after):
+            (staging, copier), turn = self._staging, self._rotary.turn(placing.shift, self._device)
+            for part, rows, staged, cached in self._batches(placing, numbers):
+                copier.load(slab, offsets[part], rows, copier.fence())
+                self._move(staging, staged, self._cache, cached, turn)
+
+    def store(
+        self, placing: Placing, slab: NDArray[np.uint8], offsets: Sequence[int], numbers: Sequence[int], after: object
+    ) -> None:
+        """Slots are zero outside the run, since a block's unused end holds the KV of some earlier request."""
+        with self._side.running(after):
+            (staging, copier), turn = self._staging, self._rotary.turn(0, self._device)
+            for part, rows, staged, cached in self._batches(placing, numbers):
+                staging[: len(rows)].zero_()
+                if len(staged):
+                    self._move(self._cache, cached, staging, staged, turn)
+                copier.store(slab, offsets[part], rows, copier.fence())
+
+    @cached_property
+    def _staging(self) -> tuple[torch.Tensor, BlockCopier]:
+        """Each layer of a block lies as in the cache, so that its slots are the same."""
+        block = self._cache[0]
+        order = [0, *sorted(range(1, 4), key=block.stride, reverse=True)]
+        count = max(1, _AREA_BYTES[self._device.type] // (block.numel() * block.element_size()))
+        area = block.new_zeros(count, *(block.shape[axis] for axis in order))
+        area = area.permute(0, *(1 + order.index(axis) for axis in range(4)))
+        return area, self._copier(area.unbind(1))
+
+    def _batches(
+        self, placing: Placing, numbers: Sequence[int]
+    ) -> Iterator[tuple[slice, range, torch.Tensor, torch.Tensor]]:
+        """For each: its part of `numbers`, its staging blocks, and its tokens' slots there and in the cache."""
+        size, step, block_ids = self.block_tokens, len(self._staging[0]), np.array(placing.block_ids, np.int64)
+        for first in range(0, len(numbers), step):
+            part = slice(first, first + step)
+            tokens = (np.array(numbers[part], np.int64)[:, None] * size + np.arange(size)).ravel() - placing.stored_at
+            staged = np.flatnonzero((tokens >= 0) & (tokens < placing.num_tokens))
+            positions = tokens[staged] + placing.position
+            slots = torch.from_numpy(np.stack([staged, block_ids[positions // size] * size + positions % size]))
+            slots = slots.to(self._device)
+            yield part, range(len(numbers[part])), slots[0], slots[1]
