@@ -20,7 +20,7 @@ from memplane.kvpool.config import PoolConfig
 from memplane.kvpool.journal import News
 from memplane.kvpool.keys import Key
 from memplane.kvpool.link import Greeting
-from memplane.kvpool.messages import Found, Grant, Offer, Remote, Speeds, Ticket
+from memplane.kvpool.messages import Found, Grant, Offer, Pin, Remote, Speeds, Ticket
 from memplane.kvpool.policy import Turn
 from memplane.kvpool.purge import Purge, Purged
 from memplane.kvpool.slab import Buffer
@@ -31,7 +31,12 @@ if TYPE_CHECKING:
 MAX_SLAB_BYTES = 4 << 30
 FLUSH_CALL_DEADLINE_S = 30.0
 KEEP_PERIOD_S, LINGER_S = 5.0, 45.0
-_THREADS = {"finding": 32, "lending": 32, "news": 128}  # These calls wait, and none may wait behind another kind.
+_THREADS = {
+    "finding": 32,
+    "lending": 32,
+    "news": 128,
+    "pinning": 16,
+}  # These calls wait, and none may wait behind another kind.
 
 
 class ShardActor:
@@ -122,6 +127,14 @@ class ShardActor:
     def prefetch(self, guesses: Sequence[tuple[Sequence[Key], Sequence[str]]], budget_bytes: int) -> None:
         if self._opened:
             self._opened.prefetch(guesses, budget_bytes)
+
+    @ray.method(concurrency_group="finding")
+    def count(self, chains: Sequence[Sequence[Key]]) -> list[int]:
+        return self._shard.count(chains)
+
+    @ray.method(concurrency_group="pinning")
+    def pin(self, pin: Pin) -> int | str:
+        return self._shard.pin(pin)
 
     def purge(self, page: Sequence[Purge], latest: int) -> tuple[str, list[str], Purged]:
         """After its epoch and the identities of its disks. It opens them, if no engine has done so since a restart."""

@@ -2,10 +2,19 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from memplane.engine.reuse import CacheShape, Report
+from memplane.engine.splice import Source, Stash
 from memplane.kvpool.keys import Media
+
+
+class Openers(NamedTuple):
+    """The tokens with which a reply may open a scope: one of `whole`, or one of `heads` and then one of `tails`."""
+
+    whole: Sequence[int]
+    heads: Sequence[int]
+    tails: Sequence[int]
 
 
 @dataclass
@@ -27,6 +36,12 @@ class Generation:
     """By tag: the token from which the prompt depends on that version of a capsule."""
     pooled_tokens: int | None = None
     """No KV beyond this many tokens goes into the pool."""
+    scratch_from: int | None = None
+    """From this token on, nothing is pooled, and the engine's own blocks are evicted at the end."""
+    openers: Openers | None = None
+    """The same holds from the first of these in the reply."""
+    sources: Sequence[Source] = ()
+    stash: Stash | None = None
 
     @property
     def tokens(self) -> Sequence[int]:

@@ -87,7 +87,8 @@ class EngineHost:
             "tokens_per_s": self.tokens_per_s,
             "describe": describe,
             "quotes": dict(call.quotes),
-            "pooled_tokens": call.pooled_tokens,
+            "sources": list(call.sources),
+            **{name: getattr(call, name) for name in ("pooled_tokens", "scratch_from", "openers", "stash")},
         }
         params.extra_args = {**(params.extra_args or {}), "kv_transfer_params": transfer}
         started = self._reports[ticket] = asyncio.get_running_loop().create_future()

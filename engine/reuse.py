@@ -49,6 +49,7 @@ class CacheShape(BaseModel, frozen=True):
     num_parts: int = 1
     capacity_tokens: int
     why_not_pooled: str | None = None
+    why_not_spliced: str | None = None
 
 
 class Report(BaseModel):

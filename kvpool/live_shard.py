@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import partial
 
 from memplane.kvpool.borrower import Borrower, Peers
 from memplane.kvpool.config import PoolConfig
@@ -14,11 +15,12 @@ from memplane.kvpool.dram import Dram
 from memplane.kvpool.fabric import Fabric, FabricError
 from memplane.kvpool.flush import Flush
 from memplane.kvpool.journal import Journal, News
-from memplane.kvpool.keys import Key
+from memplane.kvpool.keys import Key, part_keys
 from memplane.kvpool.lender import Lender
 from memplane.kvpool.lifetime import Lifetime
 from memplane.kvpool.link import Greeting, ShardError
-from memplane.kvpool.messages import Found, Grant, Offer, Remote, Speeds, Ticket
+from memplane.kvpool.messages import Found, Grant, Holding, Offer, Pin, Remote, Speeds, Ticket, patiently
+from memplane.kvpool.pins import PinRefused
 from memplane.kvpool.placement import Placement
 from memplane.kvpool.policy import Lru, Policy, Turn
 from memplane.kvpool.process import Process
@@ -28,6 +30,7 @@ from memplane.kvpool.slab import Buffer, Slab
 
 logger = logging.getLogger(__name__)
 TEND_PERIOD_S = 0.25
+WAIT_FOR_PINNED_S = 1.0
 NEWS_PERIOD_S, WAIT_FOR_NEWS_S = 0.05, 2.0
 
 
@@ -109,6 +112,27 @@ class LiveShard:
     def hold(self, name: str, keys: Sequence[Key], ttl_s: float) -> None:
         with self._lock:
             self.shard.hold(name, keys, ttl_s, now_s=self._now_s())
+
+    def count(self, chains: Sequence[Sequence[Key]]) -> list[int]:
+        """How many chunks of each it holds, once those that are being written have landed."""
+
+        def holding(keys: Sequence[Key]) -> Holding:
+            with self._lock:
+                return self.shard.holding(keys, now_s=self._now_s())
+
+        return [patiently(partial(holding, keys)).num_chunks for keys in chains]
+
+    def pin(self, pin: Pin) -> int | str:
+        """How many chunks are pinned, or why none is. It waits a while for those that have only just been computed."""
+        deadline_s, wanted = time.monotonic() + WAIT_FOR_PINNED_S, len(pin.keys)
+        chains = [part_keys(pin.keys, part) for part in range(pin.num_parts)]
+        while min(self.count(chains)) < wanted and time.monotonic() < deadline_s:
+            time.sleep(0.01)
+        with self._lock:
+            try:
+                return self.shard.pin_parts(pin, now_s=self._now_s())
+            except PinRefused as refusal:
+                return str(refusal)
 
     def purge(self, page: Sequence[Purge], latest: int) -> Purged:
         with self._lock:

@@ -80,6 +80,14 @@ class Offer(NamedTuple):
     chunk_bytes: int
 
 
+class Pin(NamedTuple):
+    name: str
+    keys: Sequence[Key]
+    num_parts: int
+    ttl_s: float
+    is_implied: bool = False
+
+
 _Reply = TypeVar("_Reply", Found, Grant, Holding)
 
 

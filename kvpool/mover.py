@@ -19,7 +19,7 @@ from memplane.kvpool.slab import PENDING, Buffer, Slot
 
 WAIT_FOR_CHUNK_S = 3.0  # For any one, on its way from a disk or another node.
 _serials = itertools.count()
-_Copy = Callable[[Buffer, Sequence[int], Sequence[int], object], None]
+Copy = Callable[[Buffer, Sequence[int], Sequence[int], object], None]
 
 
 class Copier(Device, Protocol):
@@ -35,26 +35,39 @@ class Mover:
         self._shard, self._copier, self._blocks_per_chunk = shard, copier, blocks_per_chunk
         self._process = Process.current()
 
-    def load(self, keys: Sequence[Key], found: Found, block_ids: Sequence[int | None], after: object = None) -> int:
+    def load(
+        self,
+        keys: Sequence[Key],
+        found: Found,
+        block_ids: Sequence[int | None],
+        after: object = None,
+        copy: Copy | None = None,
+    ) -> int:
         """Fill the blocks of each chunk, bar those given as None. Returns how many chunks, from the first, are sound.
 
-        The blocks of the other chunks may hold anything.
+        The blocks of the other chunks may hold anything. `copy` takes the place of the copier's own.
         """
-        num_sound, ticket = 0, Ticket(self._process, next(_serials))
+        num_sound, ticket, copy = 0, Ticket(self._process, next(_serials)), copy or self._copier.load
         with suppress(ShardError), self.link.use() as same_epoch:
             # Chunks nearly always lie where the lookup saw them, and a call costs as much as copying 30 MB.
             if found.epoch == self.link.epoch and len(found.slots) >= len(keys):
-                num_sound = self._read(found.slots[: len(keys)], 0, block_ids, after)
+                num_sound = self._read(copy, found.slots[: len(keys)], 0, block_ids, after)
             if num_sound < len(keys):
                 try:
                     grant = same_epoch(patiently(lambda: self._shard.lease(ticket, keys, found.remote)))
-                    num_sound = self._read(grant.slots, num_sound, block_ids, after)
+                    num_sound = self._read(copy, grant.slots, num_sound, block_ids, after)
                 finally:
                     self._shard.release(ticket)
         return num_sound
 
     def store(
-        self, tenant: str, parent: Key | None, keys: Sequence[Key], block_ids: Sequence[int], after: object = None
+        self,
+        tenant: str,
+        parent: Key | None,
+        keys: Sequence[Key],
+        block_ids: Sequence[int],
+        after: object = None,
+        copy: Copy | None = None,
     ) -> None:
         """Publish those of the chunks that the pool lacks and has room for."""
         offer = Offer(tenant, parent, keys, self._copier.block_bytes * self._blocks_per_chunk)
@@ -63,7 +76,8 @@ class Mover:
             ticket, written = Ticket(self._process, next(_serials)), False
             try:
                 grant = same_epoch(self._shard.reserve(ticket, offer))
-                self._copy(self._copier.store, grant.slots, block_ids[grant.first * self._blocks_per_chunk :], after)
+                own_ids = block_ids[grant.first * self._blocks_per_chunk :]
+                self._copy(copy or self._copier.store, grant.slots, own_ids, after)
                 written = True
                 return grant
             finally:
@@ -77,21 +91,23 @@ class Mover:
         with suppress(ShardError), self.link.use():
             self._shard.end_turn(request, turn)
 
-    def _read(self, slots: Sequence[Slot], first: int, block_ids: Sequence[int | None], after: object) -> int:
+    def _read(
+        self, copy: Copy, slots: Sequence[Slot], first: int, block_ids: Sequence[int | None], after: object
+    ) -> int:
         """Copy the chunks from `first` on, as they land. Returns the index of the first that is not sound."""
         while first < len(slots):
             deadline_s = time.monotonic() + WAIT_FOR_CHUNK_S
             while self._generation(slots[first]) == slots[first].generation | PENDING and time.monotonic() < deadline_s:
                 time.sleep(0.0005)
             landed = self._unchanged(slots[first:])
-            self._copy(self._copier.load, landed, block_ids[first * self._blocks_per_chunk :], after)
+            self._copy(copy, landed, block_ids[first * self._blocks_per_chunk :], after)
             num_sound = len(self._unchanged(landed))
             first += num_sound
             if not landed or num_sound < len(landed):
                 break
         return first
 
-    def _copy(self, copy: _Copy, slots: Sequence[Slot], block_ids: Sequence[int | None], after: object) -> None:
+    def _copy(self, copy: Copy, slots: Sequence[Slot], block_ids: Sequence[int | None], after: object) -> None:
         block_bytes = self._copier.block_bytes
         batches: dict[int, tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))
         for index, block_id in enumerate(block_ids[: len(slots) * self._blocks_per_chunk]):

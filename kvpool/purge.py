@@ -20,6 +20,9 @@ class Purge(NamedTuple):
     """Each goes with all that follows it."""
     scrubs: bool
     """Also wipe the disks' free room, where evicted copies may lie."""
+    branches: Sequence[Sequence[Key]] = ()
+    """Prefixes that anyone may send again, so their keys are not barred. The last key of each goes with all that
+    follows it, and those before it as far as nothing else follows them."""
 
 
 class Purged(NamedTuple):
@@ -43,7 +46,7 @@ class Purges:
         """Call until `settled` reaches `latest`, each time with the entries that follow `applied`."""
         for purge in page:
             if purge.number == self._applied + 1:
-                self._applied, self._counts[purge.number] = purge.number, self._remove(purge.keys)
+                self._applied, self._counts[purge.number] = purge.number, self._remove(purge)
                 self._last_scrub = purge.number if purge.scrubs else self._last_scrub
         while len(self._counts) > REMEMBERED_COUNTS:
             self._counts.popitem(last=False)
@@ -52,13 +55,16 @@ class Purges:
         self._settle()
         return Purged(self._applied, self._settled, dict(self._counts))
 
-    def _remove(self, keys: Sequence[Key]) -> int:
+    def _remove(self, purge: Purge) -> int:
         placement, removed = self._placement, set[Key]()
-        for key in keys:
-            placement.tombstones[key] = None
+        placement.tombstones.update(dict.fromkeys(purge.keys))
+        for *stem, last in (*([key] for key in purge.keys), *purge.branches):
             for tier in (placement.dram, *placement.disks):
-                if chunk := tier.chunks.get(key):
-                    removed.update(each.key for each in tier.remove(chunk))
+                for key in (last, *reversed(stem)):
+                    if chunk := tier.chunks.get(key):
+                        if chunk.children and key != last:
+                            break
+                        removed.update(each.key for each in tier.remove(chunk))
         while len(placement.tombstones) > MAX_TOMBSTONES:
             placement.tombstones.popitem(last=False)
         if removed:

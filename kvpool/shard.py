@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from memplane.kvpool.dram import Dram
 from memplane.kvpool.keys import Key, part_keys
-from memplane.kvpool.messages import Found, Grant, Holding, Offer, Remote, Ticket
+from memplane.kvpool.messages import Found, Grant, Holding, Offer, Pin, Remote, Ticket
 from memplane.kvpool.pins import PinRefused, Pins
 from memplane.kvpool.placement import Placement
 from memplane.kvpool.policy import Run, Turn, Visit
@@ -117,6 +117,22 @@ class Shard:
             raise PinRefused("The pool holds none of this prefix. Send it in a request first.")
         self.pins.pin(name := name or chunks[-1].key, chunks[-1], ttl_s, now_s)
         return name
+
+    def pin_parts(self, pin: Pin, *, now_s: float) -> int:
+        """Pin the pool's prefix of every part, or of none and raise PinRefused. Returns its length in chunks."""
+        counts, new = [], []
+        try:
+            for part in range(pin.num_parts):
+                counts.append(len(chunks := self._bring(part_keys(pin.keys, part), now_s)))
+                if chunks:
+                    if (name := f"{pin.name}/{part}".encode()) not in self.pins.names:
+                        new.append(name)
+                    self.pins.pin(name, chunks[-1], pin.ttl_s, now_s, is_implied=pin.is_implied)
+        except PinRefused:
+            for name in new:
+                self.pins.release(name)
+            raise
+        return min(counts)
 
     def hold(self, name: str, keys: Sequence[Key], ttl_s: float, *, now_s: float) -> None:
         """Replace what is pinned under this name by every part of this prompt, as far as the pool and quota allow."""

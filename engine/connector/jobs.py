@@ -9,6 +9,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorWorkerMetadata,
 )
 
+from memplane.engine.connector.splices import Piece
 from memplane.kvpool.keys import Key
 from memplane.kvpool.messages import Found
 from memplane.kvpool.policy import Turn
@@ -23,17 +24,27 @@ class Load(NamedTuple):
     """The blocks of those chunks, from the first of the prompt. None stands for one that the engine already has."""
 
 
+class SplicedLoad(NamedTuple):
+    request_id: str
+    pieces: list[Piece]
+    span: range
+    """The tokens that the engine lacks."""
+    block_ids: list[int | None]
+
+
 class Store(NamedTuple):
     serial: int
     tenant: str
     parent: Key | None
     keys: list[Key]
     block_ids: list[int]
+    span: range | None = None
+    """For a stash: which of these blocks' tokens it takes."""
 
 
 @dataclass
 class Jobs(KVConnectorMetadata):
-    loads: list[Load] = field(default_factory=list)
+    loads: list[Load | SplicedLoad] = field(default_factory=list)
     stores: list[Store] = field(default_factory=list)
     turns: list[tuple[str, Turn]] = field(default_factory=list)
     """Requests that have ended, by ticket. They go this way so as to reach the shard after their stores."""
@@ -56,3 +67,4 @@ class WorkerCache(KVConnectorHandshakeMetadata):
     layout: object = None
     is_lossy: bool = False
     why_not_pooled: str | None = None
+    why_not_spliced: str | None = None

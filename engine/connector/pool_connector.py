@@ -1,6 +1,8 @@
 """vLLM's KV connector interface, over the pool. vLLM makes one instance for the scheduler and one for each worker."""
 
 import pkgutil
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,11 +22,14 @@ from memplane.engine.connector.identity import chunk_format, count_parts, why_no
 from memplane.engine.connector.jobs import FinishedStores, Jobs, WorkerCache
 from memplane.engine.connector.quotes import Quotes
 from memplane.engine.connector.reporter import NOTHING_LOADED, Loaded, Reporter, options
+from memplane.engine.connector.rotary import find_rotary
 from memplane.engine.connector.scheduler_half import SchedulerHalf
+from memplane.engine.connector.scratch import Scratch
 from memplane.engine.connector.worker_half import WorkerHalf
 from memplane.engine.reuse import CacheShape, MissCause
 from memplane.kernels.block_codec import CodedBlockCopier
-from memplane.kernels.block_copy import block_copier
+from memplane.kernels.block_copy import BlockCopier, block_copier
+from memplane.kernels.token_copy import TokenCopier
 from memplane.kvpool.config import Codec
 from memplane.kvpool.link import Link, ShardClient
 
@@ -50,7 +55,7 @@ class PoolConnector(KVConnectorBase_V1, SupportsHMA):
     def __init__(self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         self._cache = WorkerCache(why_not_pooled=why_not_pooled(vllm_config, kv_cache_config))
-        self._reporter = Reporter()
+        self._reporter, self._scratch = Reporter(), Scratch()
         self._scheduler: SchedulerHalf | None = None
         self._worker: WorkerHalf | None = None
 
@@ -83,21 +88,26 @@ class PoolConnector(KVConnectorBase_V1, SupportsHMA):
         capacity_tokens = self._kv_cache_config.num_blocks * block_tokens
         if reason := cache.why_not_pooled:
             self._shape = CacheShape(
-                chunk_tokens=UNPOOLED_CHUNK_TOKENS, capacity_tokens=capacity_tokens, why_not_pooled=reason
+                chunk_tokens=UNPOOLED_CHUNK_TOKENS,
+                capacity_tokens=capacity_tokens,
+                why_not_pooled=reason,
+                why_not_spliced=reason,
             )
         elif not self._scheduler:
             chunks = chunk_format(self._vllm_config, self._kv_cache_config, cache.block_bytes, cache.layout)
-            self._scheduler = SchedulerHalf(Link(self._shard_client()), chunks, self._blocks)
+            self._scheduler = SchedulerHalf(Link(self._shard_client()), chunks, self._blocks, self._scratch)
             self._shape = CacheShape(
                 root=chunks.root.hex(),
                 chunk_tokens=chunks.chunk_tokens,
                 chunk_bytes=cache.block_bytes * chunks.blocks_per_chunk * chunks.num_parts,
                 num_parts=chunks.num_parts,
                 capacity_tokens=capacity_tokens,
+                why_not_spliced=cache.why_not_spliced,
             )
 
     def on_new_request(self, request: Request) -> None:
         self.quotes.admit(request)
+        self._scratch.admit(request)
         if self._scheduler and not _cache_is_off(request):
             self._scheduler.admit(request)
 
@@ -126,10 +136,12 @@ class PoolConnector(KVConnectorBase_V1, SupportsHMA):
     def request_finished_all_groups(self, request: Request, block_ids: tuple[list[int], ...]) -> tuple[bool, None]:
         self._reporter.forget(request)
         self.quotes.finish(request)
-        if _cache_is_off(request):
-            self._blocks.evict_blocks({block_id for group in block_ids for block_id in group})
-        elif self._scheduler:
+        if (first := 0 if _cache_is_off(request) else self._scratch.first_token(request)) is not None:
+            groups = zip(block_ids, self._kv_cache_config.kv_cache_groups, strict=False)
+            self._blocks.evict_blocks({each for ids, group in groups for each in ids[first // group.block_size :]})
+        if self._scheduler:
             self._scheduler.finish(request, block_ids[0])
+        self._scratch.forget(request)
         return False, None
 
     def has_pending_push_work(self) -> bool:
@@ -154,10 +166,13 @@ class PoolConnector(KVConnectorBase_V1, SupportsHMA):
         # A cache that vLLM has quantised itself is stored as it is.
         is_wide = all(layer.is_floating_point() and layer.element_size() > 1 for layer in layers)
         codec: Codec = self._kv_transfer_config.kv_connector_extra_config["codec"] if is_wide else "exact"
+        make_copier: Callable[[Sequence[torch.Tensor]], BlockCopier] = (
+            block_copier if codec == "exact" else partial(CodedBlockCopier, codec=codec)
+        )
         try:
             if any(len(layer) != self._kv_cache_config.num_blocks for layer in layers):
                 raise ValueError("its attention backend divides the blocks")
-            copier = block_copier(layers) if codec == "exact" else CodedBlockCopier(layers, codec)
+            copier = make_copier(layers)
         except ValueError as error:
             self._cache = WorkerCache(why_not_pooled=str(error))
             return
@@ -165,9 +180,13 @@ class PoolConnector(KVConnectorBase_V1, SupportsHMA):
         shapes = [[str(layer.dtype), *layer.shape[1:], *layer.stride()[1:]] for layer in layers]
         layout = {"backends": backends, "layers": shapes, "codec": codec}
         self._cache = WorkerCache(copier.block_bytes, layout, is_lossy=codec != "exact")
+        try:
+            tokens = TokenCopier(layers, find_rotary(self._vllm_config, layers[0]), make_copier)
+        except ValueError as error:
+            tokens, self._cache.why_not_spliced = None, str(error)
         ranks_per_part = self._vllm_config.parallel_config.tensor_parallel_size // count_parts(self._vllm_config)
         part, place = divmod(get_tensor_model_parallel_rank(), ranks_per_part)
-        self._worker = WorkerHalf(self._shard_client(), copier, part, is_writer=place == 0)
+        self._worker = WorkerHalf(self._shard_client(), copier, tokens, part, is_writer=place == 0)
 
     def get_handshake_metadata(self) -> WorkerCache:
         return self._cache

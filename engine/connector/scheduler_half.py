@@ -11,10 +11,13 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.request import Request, RequestStatus
 
 from memplane.engine.connector.identity import ChunkFormat
-from memplane.engine.connector.jobs import Jobs, Load, Store
+from memplane.engine.connector.jobs import Jobs, Load, SplicedLoad, Store
 from memplane.engine.connector.reporter import NOTHING_LOADED, Loaded, options
+from memplane.engine.connector.scratch import Scratch
+from memplane.engine.connector.splices import Assembly, find_prefix
 from memplane.engine.reuse import MissCause
-from memplane.kvpool.hit import Hit, find_chunks
+from memplane.engine.splice import Source, Stash
+from memplane.kvpool.hit import Hit
 from memplane.kvpool.keys import KeyChain, Media
 from memplane.kvpool.link import Link
 from memplane.kvpool.policy import Turn
@@ -28,8 +31,11 @@ class _Pooled:
     request: Request
     chain: KeyChain
     arrival_s: float
+    sources: list[Source]
+    stash: Stash | None
+    """Until it has been offered."""
     was_considered: bool = False
-    lookup: Future[Hit | None] | None = None
+    lookup: Future[Hit | Assembly | None] | None = None
     load_span: range = range(0)
     """The tokens last offered to the scheduler."""
     loaded: Loaded = NOTHING_LOADED
@@ -40,8 +46,8 @@ class _Pooled:
 
 
 class SchedulerHalf:
-    def __init__(self, link: Link, chunks: ChunkFormat, blocks: BlockPool) -> None:
-        self._link, self._format, self._blocks = link, chunks, blocks
+    def __init__(self, link: Link, chunks: ChunkFormat, blocks: BlockPool, scratch: Scratch) -> None:
+        self._link, self._format, self._blocks, self._scratch = link, chunks, blocks, scratch
         self._lookups = ThreadPoolExecutor(LOOKUP_THREADS, "memplane-lookup")
         self._requests: dict[str, _Pooled] = {}
         self._jobs = Jobs()
@@ -60,7 +66,9 @@ class SchedulerHalf:
         media = [Media(item.mm_hash, item.mm_position.offset, item.mm_position.length) for item in request.mm_features]
         size = self._format
         chain = KeyChain(size.root, size.chunk_tokens, salt=request.cache_salt or "", adapter=adapter, media=media)
-        self._requests[request.request_id] = pooled = _Pooled(request, chain, arrival_s=time.monotonic())
+        sources, stash = [Source(*each) for each in options(request).get("sources", ())], options(request).get("stash")
+        pooled = _Pooled(request, chain, time.monotonic(), sources, Stash(*stash) if stash else None)
+        self._requests[request.request_id] = pooled
         self._look_up(pooled)
 
     def match(self, request: Request, num_engine_tokens: int) -> int | None:
@@ -70,7 +78,7 @@ class SchedulerHalf:
             return 0
         if pooled.loaded_at_preemption == request.num_preemptions:
             return 0  # That load failed, and is not tried again.
-        if num_engine_tokens >= self._reusable_chunks(request) * self._format.chunk_tokens:
+        if num_engine_tokens >= self._reusable_tokens(pooled):
             return 0
         # While a request waits in the queue, its chunks can come and go.
         is_stale = not pooled.was_considered and time.monotonic() - pooled.arrival_s > STALE_LOOKUP_S
@@ -81,25 +89,30 @@ class SchedulerHalf:
         if not pooled.lookup.done():
             return None
         size, end = self._format.chunk_tokens, 0
-        if hit := pooled.lookup.result():
-            end = hit.best_end(num_engine_tokens // size, size / options(request).get("tokens_per_s", 1))
-            pooled.skipped_some = hit.end > max(end, num_engine_tokens // size)
-        pooled.load_span = range(num_engine_tokens, end * size)
+        if isinstance(hit := pooled.lookup.result(), Assembly):
+            end = min(hit.end, request.num_tokens - 1)
+        elif hit:
+            end = size * hit.best_end(num_engine_tokens // size, size / options(request).get("tokens_per_s", 1))
+            pooled.skipped_some = hit.end > max(end, num_engine_tokens) // size
+        pooled.load_span = range(num_engine_tokens, end)
         return len(pooled.load_span)
 
     def load(self, request: Request, block_ids: list[int]) -> None:
         """The scheduler has made room for the tokens that `match` offered."""
         pooled, size = self._requests[request.request_id], self._format
         pooled.loaded_at_preemption = request.num_preemptions
-        first_block, end_block = pooled.load_span.start // size.block_tokens, pooled.load_span.stop // size.block_tokens
-        hit = pooled.lookup.result() if pooled.lookup else None
+        span, hit = pooled.load_span, pooled.lookup.result() if pooled.lookup else None
         assert hit
-        pooled.loaded = Loaded(hit.dram_end * size.chunk_tokens, hit.local_end * size.chunk_tokens)
+        first_block, end_block = span.start // size.block_tokens, -(-span.stop // size.block_tokens)
+        wanted: list[int | None] = [*[None] * first_block, *block_ids[first_block:end_block]]
         pooled.load_began_s = time.monotonic()
-        keys = pooled.chain.keys[: pooled.load_span.stop // size.chunk_tokens]
-        self._jobs.loads.append(
-            Load(request.request_id, keys, hit.parts, [*[None] * first_block, *block_ids[first_block:end_block]])
-        )
+        if isinstance(hit, Assembly):
+            pooled.loaded = hit.loaded(size.chunk_tokens)
+            self._jobs.loads.append(SplicedLoad(request.request_id, hit.pieces, span, wanted))
+        else:
+            pooled.loaded = Loaded(hit.dram_end * size.chunk_tokens, hit.local_end * size.chunk_tokens)
+            keys = pooled.chain.keys[: span.stop // size.chunk_tokens]
+            self._jobs.loads.append(Load(request.request_id, keys, hit.parts, wanted))
 
     def end_load(self, request_id: str) -> None:
         if pooled := self._requests.get(request_id):
@@ -129,6 +142,8 @@ class SchedulerHalf:
                 num_tokens = min(pooled.request.num_computed_tokens + num_scheduled, pooled.request.num_tokens)
                 if self._storable_chunks(pooled, num_tokens) > pooled.num_offered_chunks:
                     self._store(pooled, num_tokens, step.kv_connector_block_state.get_block_ids(request_id)[0])
+                if pooled.stash and num_tokens >= pooled.request.num_prompt_tokens:
+                    self._stash(pooled, pooled.stash, step.kv_connector_block_state.get_block_ids(request_id)[0])
         jobs, self._jobs = self._jobs, Jobs()
         return jobs
 
@@ -161,15 +176,19 @@ class SchedulerHalf:
     def _reusable_chunks(self, request: Request) -> int:
         return (request.num_tokens - 1) // self._format.chunk_tokens  # The last token must run, to give logits.
 
+    def _reusable_tokens(self, pooled: _Pooled) -> int:
+        num_own = self._reusable_chunks(pooled.request) * self._format.chunk_tokens
+        return max(num_own, sum(source.num_tokens for source in pooled.sources))
+
     def _storable_chunks(self, pooled: _Pooled, num_tokens: int) -> int:
-        limit = options(pooled.request).get("pooled_tokens")
-        return (num_tokens if limit is None else min(num_tokens, limit)) // self._format.chunk_tokens
+        limits = num_tokens, options(pooled.request).get("pooled_tokens"), self._scratch.first_token(pooled.request)
+        return min(limit for limit in limits if limit is not None) // self._format.chunk_tokens
 
     def _look_up(self, pooled: _Pooled) -> None:
         pooled.chain.extend(pooled.request.all_token_ids)
         keys = pooled.chain.keys[: self._reusable_chunks(pooled.request)]
-        wanted = self._link, keys, self._format.num_parts, options(pooled.request).get("holders", ())
-        pooled.lookup = self._lookups.submit(find_chunks, *wanted) if keys else None
+        wanted = self._link, self._format, keys, options(pooled.request).get("holders", ()), pooled.sources
+        pooled.lookup = self._lookups.submit(find_prefix, *wanted) if keys or pooled.sources else None
 
     def _store(self, pooled: _Pooled, num_tokens: int, block_ids: list[int]) -> None:
         """Offer every chunk from the prompt's start, hit or not: the shard takes those that it lacks."""
@@ -183,8 +202,18 @@ class SchedulerHalf:
             keys[first:end],
             block_ids[first * per_chunk : end * per_chunk],
         )
+        self._begin(store)
+        pooled.num_offered_chunks = end
+
+    def _stash(self, pooled: _Pooled, stash: Stash, block_ids: list[int]) -> None:
+        size, pooled.stash = self._format.block_tokens, None
+        first, end = stash.first_token // size, -(-stash.end_token // size)
+        span = range(stash.first_token - first * size, stash.end_token - first * size)
+        tenant = options(pooled.request).get("tenant", "")
+        self._begin(Store(next(self._serials), tenant, None, list(stash.keys), block_ids[first:end], span))
+
+    def _begin(self, store: Store) -> None:
         # Our own reference keeps the blocks as they are until the copy ends, through any preemption or abort.
         self._blocks.touch([self._blocks.blocks[block_id] for block_id in store.block_ids])
         self._held_blocks[store.serial] = store.block_ids
         self._jobs.stores.append(store)
-        pooled.num_offered_chunks = end
