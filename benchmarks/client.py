@@ -1,4 +1,4 @@
-"""The HTTP calls of `bench memory`."""
+"""The HTTP calls of `bench memory` and `bench directives`."""
 
 import time
 from collections.abc import Callable

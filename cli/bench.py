@@ -93,6 +93,16 @@ def bench_memory(json_file: Path | None, model: str | None, rounds: int) -> None
         report(memory.measure(config, nodes, rounds, progress), json_file)
 
 
+def bench_directives(json_file: Path | None, model: str | None, rounds: int) -> None:
+    from memplane.benchmarks.directives import conversations
+    from memplane.benchmarks.directives import report as directives
+
+    with benchmarking(json_file), tempfile.TemporaryDirectory(prefix="memplane-bench-") as folder:
+        chats, config = conversations.load(), directives.cluster_config(model, Path(folder))
+        with cluster(config, None):
+            report(directives.measure(config, chats, rounds, progress), json_file)
+
+
 def _need_nodes(address: str | None) -> None:
     """With no cluster to join, start this command again where it can make one."""
     if not address and not namespaces.is_inside():

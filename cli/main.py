@@ -172,6 +172,14 @@ def bench_memory(json_file: JsonOption = None, model: ModelOption = None, rounds
     bench_memory(json_file, model, rounds)
 
 
+@bench.command("directives")
+def bench_directives(json_file: JsonOption = None, model: ModelOption = None, rounds: RoundsOption = 7) -> None:
+    """Splicing against recomputing, on agents' conversations; and a pinned session in a flood."""
+    from memplane.cli.bench import bench_directives
+
+    bench_directives(json_file, model, rounds)
+
+
 @bench.command()
 def reuse(
     json_file: JsonOption = None,

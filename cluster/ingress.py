@@ -28,6 +28,8 @@ from memplane.cluster.request_log import RequestLog, RequestRecord, request_rout
 from memplane.cluster.routing.fleet import TICK_S
 from memplane.cluster.routing.replica_set import ReplicaSet
 from memplane.cluster.routing.shard_watch import ShardWatch
+from memplane.cluster.sessions.routes import session_routes
+from memplane.cluster.sessions.service import Sessions
 from memplane.cluster.status_routes import status_routes
 from memplane.cluster.workflow_routes import workflow_routes
 from memplane.memory.database import OUTAGES, open_database
@@ -43,7 +45,8 @@ class Ingress:
         self._ingresses: DeploymentHandle | None = None
 
     async def __serve_build_asgi_app__(self) -> FastAPI:
-        from memplane.engine.protocols import REQUEST_TYPES, protocol_app  # Not at the top: it imports vLLM.
+        from memplane.engine.prompter import Prompter  # Not at the top: these import vLLM.
+        from memplane.engine.protocols import REQUEST_TYPES, protocol_app
 
         apps: dict[str, FastAPI] = {}
         models, by_alias, shards = [], dict[str, ReplicaSet](), ShardWatch()
@@ -56,7 +59,11 @@ class Ingress:
         with explained("memory"):
             database = await asyncio.to_thread(open_database, self._config.database_target)
         self._memory = Memory(self._config, database, by_alias, shards, self.chat)
-        generating = model_routes(apps, fields, self._log, shards, self._memory)
+        prompters = {app: Prompter(app) for app in apps.values()}
+        sessions = Sessions(
+            self._memory, by_alias, {name: prompters[app] for name, app in apps.items()}, shards, self._log
+        )
+        generating = model_routes(apps, fields, self._log, shards, sessions)
         self._own_calls = _application()
         self._own_calls.include_router(generating)
 
@@ -66,6 +73,7 @@ class Ingress:
             generating,
             workflow_routes(self._worker),
             memory_routes(self._memory),
+            session_routes(sessions),
             request_routes(self._all_requests),
             status_routes(models, self._config.pool, self._worker),
         ):

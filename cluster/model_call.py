@@ -7,15 +7,16 @@ import uuid
 from collections.abc import Awaitable, Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from memplane.cluster.request_fields import Options
 from memplane.engine.generation import Card, Generation, Refusal
 from memplane.engine.reuse import Miss, Report, Reused
 from memplane.kvpool.keys import Key
 from memplane.memory.capsule import Ref
+from memplane.memory.sessions.schema import Applied
 
 
 class ReplyField(BaseModel):
@@ -26,6 +27,17 @@ class ReplyField(BaseModel):
     exact: bool = True
     miss: Miss
     capsules: list[Ref] = []
+    directives: list[Applied] = Field(default=[], exclude_if=lambda value: not value)
+    message_index: int | None = Field(default=None, exclude_if=lambda value: value is None)
+    """In a session, that of the reply."""
+
+
+class Spliced(NamedTuple):
+    lineage: str
+    num_tokens: int
+    """That need no prefill."""
+    replica: str | None
+    """The one that is likely to hold them."""
 
 
 class Served(NamedTuple):
@@ -34,6 +46,7 @@ class Served(NamedTuple):
     report: Report
     first_token_s: float
     chunk_keys: Callable[[], Sequence[Key]]
+    prompt_tokens: int = 0
 
 
 @dataclass(eq=False)
@@ -50,24 +63,35 @@ class ModelCall:
     refusal: Refusal | None = None
     called_tool: bool = False
     capsules: list[Ref] = field(default_factory=list)
-    place_capsules: Callable[[Generation, Card, Sequence[Key]], Awaitable[Generation]] | None = None
+    place: Callable[[Generation, Card, Sequence[Key]], Awaitable[Generation]] | None = None
     """Each prompt passes through this once its replica is chosen."""
     on_first_token: Callable[[str], None] | None = None
     """Takes the replica."""
+    spliced: Spliced | None = None
+    directives: list[Applied] = field(default_factory=list)
+    message_index: int | None = None
+    generated: list[int] | None = None
+    """If it is a list, the reply's tokens are added to it."""
 
     def salt(self, codec: str, callers_salt: str | None) -> str:
-        """The only handle on vLLM's own prefix cache, and the root of the pool's keys."""
-        nonce = uuid.uuid4().hex if self.options.cache == "off" else None
-        return hashlib.sha256(json.dumps([self.tenant, codec, callers_salt, nonce]).encode()).hexdigest()
+        if self.options.cache == "off":
+            return salt_of(self.tenant, codec, callers_salt, uuid.uuid4().hex)
+        return salt_of(self.tenant, codec, callers_salt, self.spliced.lineage if self.spliced else None)
 
     def reply_field(self) -> ReplyField | None:
         """For several prompts, `reused` is their sum and the rest speaks of the first to answer."""
         if not (reports := [each.report for each in self.served]):
             return None
         sums = {tier: sum(getattr(report.reused, tier) for report in reports) for tier in Reused.model_fields}
-        exact = all(report.exact for report in reports)
+        exact = all(report.exact for report in reports) and not self.spliced
         replica, miss = self.served[0].replica, reports[0].miss
-        return ReplyField(replica=replica, reused=Reused(**sums), exact=exact, miss=miss, capsules=self.capsules)
+        own: dict[str, Any] = {name: getattr(self, name) for name in ("capsules", "directives", "message_index")}
+        return ReplyField(replica=replica, reused=Reused(**sums), exact=exact, miss=miss, **own)
+
+
+def salt_of(tenant: str, codec: str, callers_salt: str | None, lineage: str | None = None) -> str:
+    """The only handle on vLLM's own prefix cache, and the root of the pool's keys."""
+    return hashlib.sha256(json.dumps([tenant, codec, callers_salt, lineage]).encode()).hexdigest()
 
 
 CURRENT_CALL: ContextVar[ModelCall] = ContextVar("model_call")

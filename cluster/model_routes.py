@@ -12,12 +12,15 @@ from starlette.types import Receive, Scope, Send
 
 from memplane.cluster.disconnects import run_until_disconnect
 from memplane.cluster.errors import ApiError
-from memplane.cluster.memory.service import Memory
-from memplane.cluster.model_call import CURRENT_CALL, ModelCall
+from memplane.cluster.model_call import CURRENT_CALL, ModelCall, Served
 from memplane.cluster.replies import Annotator
 from memplane.cluster.request_fields import check_fields, take_options
 from memplane.cluster.request_log import RequestLog
 from memplane.cluster.routing.shard_watch import ShardWatch
+from memplane.cluster.sessions.implied_pins import ImpliedPin, find_implied_pin
+from memplane.cluster.sessions.service import Sessions
+from memplane.cluster.sessions.turn import take_turn
+from memplane.kvpool.messages import Pin
 
 MAX_ID_CHARS = 200
 _OPTIONAL_USAGE_PATHS = ("/v1/chat/completions", "/v1/completions")
@@ -28,12 +31,12 @@ def model_routes(
     fields: Mapping[str, Collection[str]],
     log: RequestLog,
     shards: ShardWatch,
-    memory: Memory,
+    sessions: Sessions,
 ) -> APIRouter:
     """`apps` is by alias; `fields` holds each path's request fields."""
     router, started = APIRouter(), int(time.time())
     for path, known in fields.items():
-        forwarder = _Forwarder(apps, path, known, log, shards, memory)
+        forwarder = _Forwarder(apps, path, known, log, shards, sessions)
         router.add_route(path, forwarder, methods=["POST"], include_in_schema=False)  # type: ignore[arg-type]
 
     def card(alias: str) -> dict[str, Any]:
@@ -67,10 +70,10 @@ class _Forwarder:
         fields: Collection[str],
         log: RequestLog,
         shards: ShardWatch,
-        memory: Memory,
+        sessions: Sessions,
     ) -> None:
         self._apps, self._path, self._fields, self._log, self._shards = apps, path, fields, log, shards
-        self._memory = memory
+        self._sessions = sessions
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         state = (request := Request(scope)).state
@@ -86,10 +89,8 @@ class _Forwarder:
         )
         if call.options.replica is not None:
             state.caller.require("admin")
+        implied = find_implied_pin(call.tenant, body)
         check_fields(body, self._fields)
-        body["model"] = body.get("model") or next(iter(self._apps))
-        app = _find(self._apps, body["model"])
-        await self._memory.prepare(call, self._path, body, app.state.tokenizer, getattr(state, "own", {}))
 
         usage_chunk_wanted = True
         stream_options = body.get("stream_options") or {}
@@ -98,23 +99,43 @@ class _Forwarder:
             if not usage_chunk_wanted:
                 body["stream_options"] = stream_options | {"include_usage": True, "continuous_usage_stats": False}
 
+        state.call = call
+        annotator = Annotator(send, call, self._path, usage_chunk_wanted=usage_chunk_wanted)
+        if call.options.session or call.options.directives:
+            async with take_turn(self._sessions, call, self._path, body, annotator) as recorder:
+                await self._forward(scope, receive, recorder, body, call, annotator)
+        else:
+            body["model"] = body.get("model") or next(iter(self._apps))
+            tokenizer = _find(self._apps, body["model"]).state.tokenizer
+            await self._sessions.memory.prepare(call, self._path, body, tokenizer, getattr(state, "own", {}))
+            await self._forward(scope, receive, annotator, body, call, annotator)
+        await annotator.finish()
+        for served in call.served if call.called_tool else ():
+            self._shards.note_tool_call(served.node, served.report.ticket)
+        if implied and call.served and call.options.cache == "on" and not call.spliced:
+            self._pin(implied, body["model"], call.served[0])
+
+    async def _forward(
+        self, scope: Scope, receive: Receive, send: Send, body: dict[str, Any], call: ModelCall, annotator: Annotator
+    ) -> None:
         content = json.dumps(body).encode()
         inner = {key: value for key, value in scope.items() if key in _ASGI_KEYS}
         MutableHeaders(scope=inner)["content-length"] = str(len(content))
         CURRENT_CALL.set(call)
-        state.call = call
-        annotator = Annotator(send, call, self._path, usage_chunk_wanted=usage_chunk_wanted)
         try:
-            await run_until_disconnect(app, inner, content, receive, annotator)
+            await run_until_disconnect(self._apps[body["model"]], inner, content, receive, send)
         except Exception:
             if not call.refusal:
                 raise
         finally:
             if not self._path.endswith("/count_tokens"):
                 self._log.add(call, body["model"], annotator.status)
-        await annotator.finish()
-        for served in call.served if call.called_tool else ():
-            self._shards.note_tool_call(served.node, served.report.ticket)
+
+    def _pin(self, implied: ImpliedPin, model: str, served: Served) -> None:
+        """Whatever becomes of it, the request has been answered."""
+        if (card := self._sessions.models[model].card(served.replica)) and card.cache.root:
+            pin = Pin(implied.name, served.chunk_keys(), card.cache.num_parts, implied.ttl_s, is_implied=True)
+            self._sessions.spawn(self._shards.pin(served.node, pin))
 
 
 _ASGI_KEYS = {"type", "asgi", "http_version", "method", "scheme", "path", "query_string", "headers", "client", "server"}

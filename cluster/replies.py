@@ -68,7 +68,7 @@ class Annotator:
 
     async def _end_stream(self, refusal: Refusal) -> None:
         error = {"code": str(refusal.status), "message": refusal.message, "param": refusal.param}
-        event = b"event: error\ndata: %s\n\n" % _dump({"type": "error", **error, "error": error})
+        event = b"event: error\ndata: %s\n\n" % dump({"type": "error", **error, "error": error})
         await self._send({"type": "http.response.body", "body": event})
 
     async def _pass_on(self, message: Message) -> None:
@@ -94,7 +94,7 @@ class Annotator:
     def _whole(self, status: int, body: bytes) -> bytes:
         reply = json.loads(body)
         if status < 400:
-            return _dump(self._annotate(reply))
+            return dump(self._annotate(reply))
         error = reply.get("error") or {}
         return bytes(ApiError(status, error.get("message", ""), param=error.get("param")).response(self._path).body)
 
@@ -102,12 +102,12 @@ class Annotator:
         held, self._held = self._held, b""
         if event.startswith(_LAST_EVENTS):
             head, _, data = event.partition(b"\ndata: ")
-            return b"%s\ndata: %s\n\n" % (head, _dump(self._annotate(json.loads(data))))
+            return b"%s\ndata: %s\n\n" % (head, dump(self._annotate(json.loads(data))))
         if event.startswith(b"data: {") and _USAGE_CHUNK in event:
             chunk = json.loads(event.removeprefix(b"data: "))
             if held:
                 chunk = json.loads(held.removeprefix(b"data: ")) | {"usage": chunk["usage"]}
-            return b"data: %s\n\n" % _dump(self._annotate(chunk))
+            return b"data: %s\n\n" % dump(self._annotate(chunk))
         if not self._usage_chunk_wanted and event.startswith(b"data: {") and _FINISHED_CHOICE in event:
             # Such clients read `choices[0]` of every chunk, so the usage joins the last chunk that has a choice.
             self._held = event
@@ -116,7 +116,7 @@ class Annotator:
 
     def _annotate(self, reply: dict[str, Any]) -> dict[str, Any]:
         if field := self._call.reply_field():
-            reply["memplane"] = field.model_dump(mode="json")
+            reply["memplane"] = field.modeldump(mode="json")
             if "response" in reply:
                 reply["response"]["memplane"] = reply["memplane"]
             if details := (reply.get("usage") or {}).get("prompt_tokens_details"):
@@ -124,5 +124,5 @@ class Annotator:
         return reply
 
 
-def _dump(value: Any) -> bytes:
+def dump(value: Any) -> bytes:
     return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode()

@@ -9,6 +9,7 @@ from pydantic import BaseModel, ValidationError
 from memplane.cluster.errors import ApiError
 from memplane.memory.capsule import Recall, Sources
 from memplane.memory.records import Name
+from memplane.memory.sessions.schema import Directive, Directives
 
 _CONTROL = "it would reach the engine's control channel"
 _STORE = "no response is kept on the server; send the earlier turns in `input`"
@@ -44,6 +45,9 @@ class Options(BaseModel, extra="forbid"):
     """Also the best matches for the last message."""
     subject: Name | None = None
     """The end user whom the request concerns. It may also stand at the body's top level."""
+    session: Name | None = None
+    """`messages` then holds only the new turn."""
+    directives: Directives = []
 
 
 def take_options(body: dict[str, Any]) -> Options:
@@ -56,7 +60,8 @@ def take_options(body: dict[str, Any]) -> Options:
     except ValidationError as error:
         problem = error.errors()[0]
         where = ".".join(map(str, ("memplane", *problem["loc"])))
-        raise ApiError(400, f"{where}: {problem['msg']}. It takes {list(Options.model_fields)}.", param=where) from None
+        kind = Directive if problem["loc"][:1] == ("directives",) else Options
+        raise ApiError(400, f"{where}: {problem['msg']}. It takes {list(kind.model_fields)}.", param=where) from None
 
 
 def check_fields(body: dict[str, Any], known: Collection[str]) -> None:

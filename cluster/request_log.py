@@ -13,6 +13,7 @@ from memplane.cluster.model_call import ModelCall
 from memplane.cluster.workflow_routes import User
 from memplane.engine.reuse import Miss, Reused
 from memplane.memory.capsule import Ref
+from memplane.memory.sessions.schema import Applied
 
 REQUESTS_PER_TENANT = 1000
 
@@ -36,11 +37,13 @@ class RequestRecord(BaseModel):
     http_status: int | None
     attempts: int
     ms: Milliseconds
+    prompt_tokens: int
     replica: str | None = None
     reused: Reused | None = None
     exact: bool | None = None
     miss: Miss | None = None
     capsules: list[Ref] = []
+    directives: list[Applied] = []
 
 
 class RequestPage(BaseModel):
@@ -68,6 +71,7 @@ class RequestLog:
             status="cancelled" if status is None else "succeeded" if status < 400 else "failed",
             http_status=status,
             attempts=call.attempts,
+            prompt_tokens=sum(each.prompt_tokens for each in call.served),
             ms=Milliseconds(**{name: round(1000 * time_s, 1) for name, time_s in times_s.items()}),
             **dict(field or {}),
         )

@@ -15,7 +15,7 @@ MAX_ENTITIES = 64
 
 Trust = Literal["trusted", "untrusted"]
 Status = Literal["valid", "stale", "expired", "upcoming"]
-Kind = Literal["note", "document", "passage", "summary", "finding"]
+Kind = Literal["note", "document", "passage", "summary", "finding", "transcript"]
 _ENTITY = re.compile(r"\b[A-Za-z]{1,20}[-_]?\d[\w-]{0,40}|\b[A-Z][a-z]{1,30}(?: ?[A-Z][a-z]{1,30}){1,4}")
 
 
@@ -174,7 +174,7 @@ class ErasureRequest(BaseModel, extra="forbid", frozen=True):
 class Erasure(BaseModel):
     id: str
     status: Literal["pending", "completed"]
-    erased: list[str] = Field(description="Capsules, and workflows that lost their payloads.")
+    erased: list[str] = Field(description="Capsules, sessions, and workflows that lost their payloads.")
     pending_nodes: list[str]
     retained: list[str] = Field(description="The kinds of trace that remain.")
 

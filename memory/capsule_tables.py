@@ -119,6 +119,7 @@ purges = sql.Table(
     sql.Column("tags", sql.JSON, nullable=False),
     sql.Column("scrubs", sql.Boolean, nullable=False),
     sql.Column("since", sql.Double, nullable=False),  # None of its KV is older.
+    sql.Column("branches", sql.JSON, nullable=False),  # The keys of each, in hexadecimal.
 )
 
 pool_disks = sql.Table(

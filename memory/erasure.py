@@ -1,6 +1,7 @@
-"""Erases capsules with every version and all that was derived from them, down to the database's free pages."""
+"""Erases capsules and sessions with all that was derived from them, down to the database's free pages."""
 
 from collections.abc import Collection
+from typing import Any
 
 import sqlalchemy as sql
 
@@ -10,6 +11,8 @@ from memplane.memory.capsule_tables import capsules, erasures, history, links
 from memplane.memory.database import Row, batches, count_up
 from memplane.memory.records import Refusal, digest_of, key_reused, new_id
 from memplane.memory.revision import Revision
+from memplane.memory.sessions import quoting
+from memplane.memory.sessions.store import no_such_session
 from memplane.memory.store import Store, need_curator
 
 _RETAINED = ["audit_digests", "ids_and_counts", "backups", "tool_servers_and_endpoints", "process_memory"]
@@ -26,22 +29,46 @@ def erase(store: Store, author: Author, request: ErasureRequest, key: str | None
             if earlier.request_digest != digest:
                 raise key_reused()
             return earlier
-        whole, parts = _closure(revision, _named(db, author, request))
+        origin = {"idempotency_key": key, "request_digest": digest}
+        return _erase(store, revision, *_named(db, author, request), request.subject, origin)
+
+
+def erase_session(store: Store, tenant: str, session_id: str) -> Row:
+    """Its forks stay."""
+    with store.revise(tenant) as revision:
+        if not (sessions := quoting.find(revision.db, tenant, [session_id])):
+            raise no_such_session()
+        return _erase(store, revision, [], sessions, None, {})
+
+
+def _erase(
+    store: Store,
+    revision: Revision,
+    named: Collection[Row],
+    sessions: dict[str, Row],
+    subject: str | None,
+    origin: dict[str, Any],
+) -> Row:
+    db, tenant = revision.db, revision.tenant
+    while True:  # A session goes with any capsule that it has read, and takes its own transcripts along.
+        transcripts = rows.find(db, tenant, quoting.own_capsules(db, tenant, sessions)).values()
+        whole, parts = _closure(revision, [*named, *transcripts])
         refs = parts | {Ref(id=row.id, version=n) for row in whole.values() for n in range(1, row.version + 1)}
-        for row in _one_of_each_document(whole):
-            revision.outdate_document(row)
-        store.readers.outdate(db, tenant, revision.retired)
-        workflows = store.readers.erase(db, tenant, request.subject, refs)
-        _delete(revision, whole, parts)
-        tags = {**revision.retired, **{rows.ref_of(row): row.tag for row in whole.values()}}
-        since_s = min((row.created_at for row in whole.values()), default=revision.now_s)
-        count_up(db, f"erasures/{tenant}")
-        entry = {"id": new_id("era"), "tenant": tenant, "idempotency_key": key, "request_digest": digest}
-        erased = [row.id for row in whole.values() if row.kind != rows.SEAL] + workflows
-        stored = erasures.insert().values(
-            **entry, erased=erased, purge=purge_log.append(db, tenant, tags, since_s), is_compacted=False
-        )
-        return db.execute(stored.returning(erasures)).one()
+        if not (more := quoting.readers_of(db, tenant, refs) - sessions.keys()):
+            break
+        sessions = sessions | quoting.find(db, tenant, more)
+    for row in _one_of_each_document(whole):
+        revision.outdate_document(row)
+    store.readers.outdate(db, tenant, revision.retired)
+    workflows = store.readers.erase(db, tenant, subject, refs)
+    _delete(revision, whole, parts)
+    tags = {**revision.retired, **{rows.ref_of(row): row.tag for row in whole.values()}}
+    since_s = min((row.created_at for row in (*whole.values(), *sessions.values())), default=revision.now_s)
+    count_up(db, f"erasures/{tenant}")
+    erased = [*(row.id for row in whole.values() if row.kind != rows.SEAL), *sessions, *workflows]
+    purge = purge_log.append(db, tenant, tags, since_s, quoting.delete(db, sessions))
+    entry = {"id": new_id("era"), "tenant": tenant, "erased": erased, "purge": purge, "is_compacted": False}
+    return db.execute(erasures.insert().values(entry | origin).returning(erasures)).one()
 
 
 def find_erasure(engine: sql.Engine, tenant: str, erasure_id: str) -> Row:
@@ -67,14 +94,16 @@ def compact(engine: sql.Engine) -> None:
         db.execute(erasures.update().where(erasures.c.id.in_(waiting)).values(is_compacted=True))
 
 
-def _named(db: sql.Connection, author: Author, request: ErasureRequest) -> Collection[Row]:
-    if request.ids is None:
-        return db.execute(rows.LIGHT.filter_by(subject=request.subject, tenant=author.tenant)).all()
+def _named(db: sql.Connection, author: Author, request: ErasureRequest) -> tuple[Collection[Row], dict[str, Row]]:
+    """Capsules, and sessions."""
+    if request.subject:
+        own = db.execute(rows.LIGHT.filter_by(subject=request.subject, tenant=author.tenant)).all()
+        return own, quoting.of_subject(db, author.tenant, request.subject)
     need_curator(author, None)
-    found = rows.find(db, author.tenant, request.ids)
-    if unknown := [capsule_id for capsule_id in request.ids if capsule_id not in found]:
+    found, sessions = rows.find(db, author.tenant, ids := request.ids or []), quoting.find(db, author.tenant, ids)
+    if unknown := [each for each in ids if each not in found and each not in sessions]:
         raise rows.no_such_capsule(unknown[0])
-    return found.values()
+    return found.values(), sessions | quoting.forks_of(db, sessions)
 
 
 def _closure(revision: Revision, named: Collection[Row]) -> tuple[dict[str, Row], set[Ref]]:

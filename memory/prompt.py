@@ -9,7 +9,7 @@ import sqlalchemy as sql
 
 from memplane.memory import rows
 from memplane.memory.capsule import MAX_SOURCES, Ref, Trust
-from memplane.memory.database import Row
+from memplane.memory.database import Row, lock_tenant
 from memplane.memory.records import Refusal, digest_of
 from memplane.memory.revision import Draft, Revision
 
@@ -64,12 +64,34 @@ def select(
     chosen: dict[str, Row] = {}
     for group in (rows.usable(db, tenant, subject, named, now_s), recalled):
         for row in sorted(group, key=lambda row: (bool(row.subject), row.number)):
-            parts = rows.passages(db, tenant, row.id) if row.kind == "document" else []
-            for each in (row, *(part for part in parts if rows.status_of(part, now_s) == "valid")):
+            for each in with_passages(db, row, now_s):
                 chosen.setdefault(each.id, each)
             if len(chosen) > MAX_SOURCES:
                 raise Refusal(400, f"A prompt takes at most {MAX_SOURCES} capsules and passages. Use `recall` instead.")
     return [Entry.of(row) for row in chosen.values() if row.kind != rows.SEAL]
+
+
+def with_passages(db: sql.Connection, row: Row, now_s: float) -> list[Row]:
+    parts = rows.passages(db, row.tenant, row.id) if row.kind == "document" else []
+    return [row, *(part for part in parts if rows.status_of(part, now_s) == "valid")]
+
+
+def before(memory: str, content: object) -> object:
+    """A message's content, opened by rendered memory. Raises Refusal."""
+    if isinstance(content, list):
+        return [{"type": "text", "text": f"{memory}\n"}, *content]
+    if content is None or isinstance(content, str):
+        return f"{memory}\n\n{content}" if content else memory
+    raise Refusal(400, "The text that capsules stand before must be a string, or a list of parts.")
+
+
+def ensure_seal(engine: sql.Engine, tenant: str, subject: str) -> Entry:
+    with engine.connect() as db:
+        if seal := find_seal(db, tenant, subject):
+            return seal
+    with engine.begin() as db:
+        lock_tenant(db, tenant)
+        return make_seal(db, tenant, subject)
 
 
 def find_seal(db: sql.Connection, tenant: str, subject: str) -> Entry | None:

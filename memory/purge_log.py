@@ -54,7 +54,20 @@ def find_places(db: sql.Connection, tenant: str, ids: Collection[str], roots: Co
     return {row.id: Place(row.root, _split(row.chunk_keys), row.first_chunk) for row in found if row.root in roots}
 
 
-def append(db: sql.Connection, tenant: str, tags: Mapping[Ref, str], scrub_since_s: float | None = None) -> int | None:
+class Branches(NamedTuple):
+    """The KV of sessions, and their tags."""
+
+    keys: Sequence[bytes] = ()
+    tags: Sequence[str] = ()
+
+
+def append(
+    db: sql.Connection,
+    tenant: str,
+    tags: Mapping[Ref, str],
+    scrub_since_s: float | None = None,
+    branches: Branches | None = None,
+) -> int | None:
     """Log a purge of these versions, if there is anything to do."""
     found: list[Row] = []
     for ids in batches({ref.id for ref in tags}):  # Only a capsule's current version has marks.
@@ -62,11 +75,12 @@ def append(db: sql.Connection, tenant: str, tags: Mapping[Ref, str], scrub_since
         db.execute(places.delete().where(places.c.tenant == tenant, places.c.id.in_(ids)))
     if not found and scrub_since_s is None:
         return None
-    marked = {row.id for row in found}
+    marked, branches = {row.id for row in found}, branches or Branches()
     entry = {
         "number": (number := count_up(db, _COUNTER)),
         "chunk_keys": b"".join(row.chunk_keys for row in found),
-        "tags": [tag for ref, tag in tags.items() if ref.id in marked],
+        "tags": [*(tag for ref, tag in tags.items() if ref.id in marked), *branches.tags],
+        "branches": [keys.hex() for keys in branches.keys],
         "scrubs": scrub_since_s is not None,
         "since": min([scrub_since_s or time.time(), *(row.recorded_at for row in found)]),
     }
@@ -86,7 +100,7 @@ class PurgeLog:
         """Each with its tags."""
         query = purges.select().where(purges.c.number > after).order_by(purges.c.number).limit(ENTRIES_PER_PAGE)
         with self._engine.connect() as db:
-            return [(Purge(row.number, _split(row.chunk_keys), row.scrubs), row.tags) for row in db.execute(query)]
+            return [(_purge_of(row), row.tags) for row in db.execute(query)]
 
     def note_disks(self, node: str, ids: Collection[str], settled: int) -> None:
         with self._engine.begin() as db:
@@ -114,6 +128,10 @@ class PurgeLog:
         was_there = pool_disks.c.left_at.is_(None) | (pool_disks.c.left_at >= since)
         with self._engine.connect() as db:
             return set(db.scalars(sql.select(pool_disks.c.node).where(pool_disks.c.settled < number, was_there)))
+
+
+def _purge_of(row: Row) -> Purge:
+    return Purge(row.number, _split(row.chunk_keys), row.scrubs, [_split(bytes.fromhex(each)) for each in row.branches])
 
 
 def _split(packed: bytes) -> list[Key]:

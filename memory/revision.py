@@ -13,6 +13,7 @@ from memplane.memory.capsule import Receipt, Ref, Trust, find_entities
 from memplane.memory.capsule_tables import Embedding, capsules, history, links
 from memplane.memory.database import Row, batches, count_up
 from memplane.memory.records import Refusal
+from memplane.memory.sessions import quoting
 
 _UNINDEXED = {"embedding": None, "embedder": None}
 
@@ -81,7 +82,7 @@ class Revision:
             raise Refusal(400, "`valid_until` is not after `valid_from`. Correct one of them.")
         ends = [draft.valid_until, *(source.expires_at for source in draft.sources)]
         is_trusted = all(each.trust == "trusted" for each in (draft, *draft.sources))  # type: ignore[attr-defined]
-        embedder, embedding = draft.embedded or (None if draft.kind in ("document", rows.SEAL) else "", None)
+        embedder, embedding = draft.embedded or (None if draft.kind in rows.NOT_RECALLED else "", None)
         return {
             **{name: getattr(draft, name) for name in ("id", "kind", "subject", "text", "position")},
             "tenant": self.tenant,
@@ -153,7 +154,8 @@ class Revision:
     def finish(self, capsule_id: str, readers: Readers) -> Revised:
         row = rows.find(self.db, self.tenant, [capsule_id])[capsule_id]
         claimed = readers.outdate(self.db, self.tenant, self._retired) if self._retired else []
-        receipt = Receipt(id=row.id, version=row.version, stale=list(self._stale), claimed_actions=claimed)
+        stale = [*self._stale, *sorted(quoting.readers_of(self.db, self.tenant, self._retired))]
+        receipt = Receipt(id=row.id, version=row.version, stale=stale, claimed_actions=claimed)
         return Revised(receipt, self.log_purge())
 
     def log_purge(self) -> int | None:

@@ -11,6 +11,7 @@ from memplane.memory.records import Refusal
 
 SEAL = "seal"
 """The kind of a subject's hidden capsule. It has no text; its tag marks where a prompt becomes that subject's."""
+NOT_RECALLED = ("document", "transcript", SEAL)
 FULL_PAGE_CHARS = 8 << 20
 
 LIGHT = sql.select(*(column for column in capsules.c if column.name != "embedding"))

@@ -7,7 +7,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 
-from memplane.benchmarks.memory.client import ANSWER_TOKENS, Answer, Client, until
+from memplane.benchmarks.client import ANSWER_TOKENS, Answer, Client, until
 from memplane.benchmarks.memory.workloads import WORKLOADS, Workload
 
 MEMORY_TOKENS, NUM_NOTES = 1500, 9

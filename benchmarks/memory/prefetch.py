@@ -4,7 +4,7 @@ import random
 import time
 from collections.abc import Callable
 
-from memplane.benchmarks.memory.client import Answer, Client
+from memplane.benchmarks.client import Answer, Client
 from memplane.benchmarks.memory.workloads import WORKLOADS
 
 NUM_TOPICS, NOTES_PER_TOPIC, NOTE_TOKENS = 12, 4, 180

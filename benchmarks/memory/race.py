@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
-from memplane.benchmarks.memory.client import ANSWER_TOKENS, Client, chat_body, until
+from memplane.benchmarks.client import ANSWER_TOKENS, Client, chat_body, until
 from memplane.benchmarks.memory.workloads import WORKLOADS, Workload
 
 CORRECTION_PERIOD_S = 2.0

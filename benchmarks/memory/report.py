@@ -1,6 +1,5 @@
 """`bench memory`: what capsules save, and whether anything outlives a correction."""
 
-import json
 import os
 import signal
 import time
@@ -8,19 +7,17 @@ from collections.abc import Callable
 from pathlib import Path
 
 import httpx
-from tokenizers import Tokenizer
 
-from memplane.benchmarks.data import BenchmarkError
+from memplane.benchmarks.client import DEADLINE_S, Client, until
 from memplane.benchmarks.memory import conditions, prefetch, scale
-from memplane.benchmarks.memory.client import DEADLINE_S, Client, until
 from memplane.benchmarks.memory.race import Race
+from memplane.benchmarks.model_files import kv_shape, tokenizer_of
 from memplane.benchmarks.namespaces import NamespaceCluster
 from memplane.benchmarks.result import Result, dots
 from memplane.benchmarks.reuse import CPU_MODEL
 from memplane.cluster.config import Config
 from memplane.cluster.preflight import free_port
 from memplane.engine.config import count_gpus, default_model
-from memplane.engine.download import model_folder
 
 ENGINE_TOKENS, DRAM_TOKENS = 4096, 3072  # Both are well under the prefetch workload's.
 _RACE_FIGURES = (
@@ -36,15 +33,7 @@ _RACE_FIGURES = (
 
 def cluster_config(model_name: str | None, folder: Path, num_replicas: int) -> Config:
     model = default_model(model_name or (None if count_gpus() else CPU_MODEL), replicas=num_replicas)
-    shape = json.loads((model_folder(model.name) / "config.json").read_text())
-    try:
-        heads = shape.get("num_key_value_heads") or shape["num_attention_heads"]
-        width = heads * (shape.get("head_dim") or shape["hidden_size"] // shape["num_attention_heads"])
-        token_bytes = 2 * shape["num_hidden_layers"] * width * (2 if count_gpus() else 4)
-    except KeyError:
-        raise BenchmarkError(
-            f"The size of {model.name}'s KV is not in its config.json. Choose another model."
-        ) from None
+    token_bytes = kv_shape(model.name).token_bytes
     model.engine_args.update(max_model_len=2560, kv_cache_memory_bytes=ENGINE_TOKENS * token_bytes)
     disk = {"path": folder / "disk/kv", "capacity": 16 * ENGINE_TOKENS * token_bytes}
     pool = {"dram": DRAM_TOKENS * token_bytes, "disks": [disk]}
@@ -55,10 +44,8 @@ def cluster_config(model_name: str | None, folder: Path, num_replicas: int) -> C
 def measure(config: Config, nodes: NamespaceCluster | None, rounds: int, progress: Callable[[str], None]) -> Result:
     """Needs the cluster of `config` running, on `nodes` or else on this machine alone."""
     model = config.models[0]
-    if not (tokenizer_file := model_folder(model.name) / "tokenizer.json").exists():
-        raise BenchmarkError(f"{tokenizer_file} is missing. Choose a model that has one.")
     with httpx.Client(timeout=DEADLINE_S, trust_env=False) as http:
-        client = Client(http, config.http.url, Tokenizer.from_file(str(tokenizer_file)))
+        client = Client(http, config.http.url, tokenizer_of(model.name))
         findings = conditions.measure(client, rounds, progress)
         guesses = prefetch.measure(client, progress)
         progress("Racing corrections against readers, writers and a restart")

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from memplane.agents.ledger.quoting import QuotingWorkflows
+from memplane.benchmarks.client import Client
 from memplane.benchmarks.data import BenchmarkError
-from memplane.benchmarks.memory.client import Client
 from memplane.benchmarks.memory.workloads import WORKLOADS
 from memplane.cluster.auth import OPEN_TENANT
 from memplane.cluster.config import Config

@@ -3,6 +3,7 @@
 from typing import Any
 
 from memplane.cluster.errors import ApiError
+from memplane.memory.prompt import before
 
 _SYSTEM_FIELDS = {"/v1/responses": "instructions", "/v1/messages": "system", "/v1/messages/count_tokens": "system"}
 
@@ -12,7 +13,7 @@ def put_memory(path: str, body: dict[str, Any], memory: str) -> None:
     if body.get("truncate_prompt_tokens") is not None or body.get("truncation") == "auto":
         raise ApiError(400, "Truncation would cut the capsules from the prompt. Leave it out.", param="memplane")
     if field := _SYSTEM_FIELDS.get(path):
-        body[field] = _before(memory, body.get(field), field)
+        body[field] = before(memory, body.get(field))
     elif path == "/v1/completions":
         prompts = prompt if isinstance(prompt := body.get("prompt"), list) else [prompt]
         if not prompts or not all(isinstance(each, str) for each in prompts):
@@ -21,7 +22,7 @@ def put_memory(path: str, body: dict[str, Any], memory: str) -> None:
     elif not isinstance(messages := body.get("messages"), list) or not messages:
         raise ApiError(400, "`messages` must be a list with a message in it.", param="messages")
     elif isinstance(messages[0], dict) and messages[0].get("role") == "system":
-        messages[0]["content"] = _before(memory, messages[0].get("content"), "messages")
+        messages[0]["content"] = before(memory, messages[0].get("content"))
     else:
         messages.insert(0, {"role": "system", "content": memory})
 
@@ -33,14 +34,6 @@ def last_text(body: dict[str, Any]) -> str:
     if text := next((text for text in texts if text.strip()), None):
         return text
     raise ApiError(400, "`recall` needs a message with text to match. Add one.", param="memplane.recall")
-
-
-def _before(memory: str, content: object, field: str) -> object:
-    if isinstance(content, list):
-        return [{"type": "text", "text": f"{memory}\n"}, *content]
-    if content is None or isinstance(content, str):
-        return f"{memory}\n\n{content}" if content else memory
-    raise ApiError(400, "The system text must be a string, or a list of parts.", param=field)
 
 
 def _text_of(part: object) -> str:

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from memplane.cluster.routing.replica_set import ReplicaSet
 from memplane.memory import prompt, purge_log, rows
 from memplane.memory.capsule import Ref
-from memplane.memory.database import lock_tenant
 from memplane.memory.prompt import Entry
 from memplane.memory.purge_log import Place
 from memplane.memory.recall.habits import Habits
@@ -55,12 +54,7 @@ class Prompts:
             more = [found[each] for each in recalled if each in found and each not in present]
             if more := [row for row in more if rows.status_of(row, now_s) == "valid"][:limit]:
                 entries += prompt.select(db, tenant, subject, [], more, now_s)
-            seal = prompt.find_seal(db, tenant, subject) if subject else None
-        if subject and not seal:
-            with self._engine.begin() as db:
-                lock_tenant(db, tenant)
-                seal = prompt.make_seal(db, tenant, subject)
-        return [*entries, seal] if seal else entries
+        return [*entries, prompt.ensure_seal(self._engine, tenant, subject)] if subject else entries
 
     def confirm(self, tenant: str, quoted: Sequence[str | Ref]) -> tuple[str, list[Entry]]:
         """The subject and the entries of a prompt of the cluster's own. It blocks, and raises Refusal."""

@@ -49,9 +49,10 @@ class Memory:
         settings, self._models, self._habits = config.memory, models, Habits()
         self.store = Store(engine, SentenceEncoder(settings.embedding_model), QuotingWorkflows())
         index, self.log = Index(engine, settings.embedding_model), PurgeLog(engine)
-        self.prompts, self._marks = Prompts(self.store, index, self._habits), Marks(engine)
+        self.prompts, self.marks = Prompts(self.store, index, self._habits), Marks(engine)
         self.purger = Purger(self.log, shards, list(dict.fromkeys(models.values())))
-        self._writer = Writer(self.store, self.prompts, chat, settings.summary_model or config.models[0].alias[0])
+        self.summary_model = settings.summary_model or config.models[0].alias[0]
+        self._writer = Writer(self.store, self.prompts, chat, self.summary_model)
         self._prefetcher = Prefetcher(engine, index, self._habits, shards, settings.prefetch)
         # Writes wait for locks and embed at length. On threads of their own, they hold up no prompt.
         self._writing = ThreadPoolExecutor(WRITING_THREADS, "memplane-memory")
@@ -122,7 +123,7 @@ class Memory:
                 bodies.put_memory(path, body, memory)
         else:
             return
-        call.capsules, call.place_capsules = prompt.public_refs(entries), partial(self._marks.place, entries, tokenizer)
+        call.capsules, call.place = prompt.public_refs(entries), partial(self.marks.place, entries, tokenizer)
         if call.capsules and options.cache == "on" and not own.get("is_upkeep") and not path.endswith("/count_tokens"):
             ids = [ref.id for ref in prompt.public_refs(prompt.quoted_entries(entries))]
             self._habits.note(call.tenant, subject, ids, time.time())

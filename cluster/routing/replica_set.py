@@ -46,7 +46,7 @@ class _Waiting:
 class ReplicaSet:
     def __init__(self, handle: DeploymentHandle, config: Config, shards: ShardWatch) -> None:
         """Call on the ingress's event loop."""
-        self._codec, self._ingress = config.pool.codec, uuid.uuid4().hex
+        self.codec, self._ingress = config.pool.codec, uuid.uuid4().hex
         self._deployment, self._router = Deployment(handle), Router(shards.view, shards.speeds)
         self._queue: FairQueue[_Waiting] = FairQueue(config.http.max_queued)
         self._seen = SeenPrompts()
@@ -56,17 +56,22 @@ class ReplicaSet:
     async def generate(self, generation: Generation) -> AsyncGenerator[Tokens | Refusal, None]:
         """Run one prompt of the current call on a replica. Closing the generator aborts it there."""
         call = CURRENT_CALL.get()
-        prompt = {**generation.prompt, "cache_salt": call.salt(self._codec, generation.prompt.get("cache_salt"))}
+        prompt = {**generation.prompt, "cache_salt": call.salt(self.codec, generation.prompt.get("cache_salt"))}
         use_cache = call.options.cache == "on"
         generation = replace(generation, prompt=prompt, use_cache=use_cache, tenant=call.tenant, ingress=self._ingress)
         async with aclosing(self._messages(call, generation)) as messages:
             async for message in messages:
                 if isinstance(message, Refusal):
                     call.refusal = message
+                elif call.generated is not None:
+                    call.generated += message.output.outputs[0].token_ids
                 yield message
 
     def card(self, replica: str) -> Card | None:
         return found.pulse.card if (found := self._router.replicas.get(replica)) else None
+
+    def any_card(self) -> Card | None:
+        return next((replica.pulse.card for replica in self._router.replicas.values()), None)
 
     def nodes(self) -> dict[str, str | None]:
         """By replica. None for one that has yet to answer."""
@@ -96,6 +101,8 @@ class ReplicaSet:
 
     async def _messages(self, call: ModelCall, generation: Generation) -> AsyncGenerator[Tokens | Refusal, None]:
         prompt = Prompt(len(generation.tokens), lambda card: _keys(generation, card))
+        if call.spliced:  # Its KV lies under keys that the router does not follow.
+            prompt = Prompt(prompt.num_tokens - call.spliced.num_tokens, lambda card: (), call.spliced.replica)
         can_move = call.options.replica is None
         for attempt in range(1, 1 + (MAX_ATTEMPTS if can_move else 1)):
             may_refuse = call.may_be_refused and attempt == 1
@@ -107,9 +114,9 @@ class ReplicaSet:
             routed = replace(generation, holders=route.holders, work_s=route.work_s)
             stream = None
             try:
-                if call.place_capsules:
+                if call.place:
                     card = route.replica.pulse.card
-                    routed = await call.place_capsules(routed, card, prompt.keys(card))
+                    routed = await call.place(routed, card, prompt.keys(card))
                 stream = self._deployment.generate(route.replica.id, routed)
                 if (first := await self._first_output(call, generation, route, stream)) is _STOPPED:
                     continue
@@ -137,7 +144,8 @@ class ReplicaSet:
                 if isinstance(message, Tokens) and (report := message.report):
                     report.miss = self._seen.explain(generation, report.miss, card.cache.chunk_tokens, call.began_s)
                     keys = partial(_keys, generation, card)
-                    call.served.append(served := Served(route.replica.id, card.node, report, time.monotonic(), keys))
+                    served = Served(route.replica.id, card.node, report, time.monotonic(), keys, len(generation.tokens))
+                    call.served.append(served)
                     self._router.start(route, time.monotonic())
                     self._dispatch()
                     if call.on_first_token:

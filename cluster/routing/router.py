@@ -38,6 +38,8 @@ QUEUED_S, QUEUED_REQUESTS = 2.0, 2  # For each replica: enough to keep it busy. 
 class Prompt(NamedTuple):
     num_tokens: int
     keys: Callable[[Card], Sequence[Key]]
+    home: str | None = None
+    """A replica that takes it for as long as it has a seat."""
 
 
 @dataclass(eq=False)
@@ -113,6 +115,8 @@ class Router:
     def assign(self, prompt: Prompt, now_s: float, among: Collection[Replica] = ()) -> Route:
         """Follow with `start` at its first token, and with `end` whatever happens."""
         among = among or self.answering()
+        if prompt.home:
+            among = [each for each in among if each.id == prompt.home and each.load < each.pulse.card.seats] or among
         by_root: dict[str, _Matches] = {}
         choices = []
         for replica in [each for each in among if each.load < each.pulse.card.seats] or among:

@@ -9,11 +9,12 @@ from ray.exceptions import RayError
 
 from memplane.actors.peers import find_shard
 from memplane.kvpool.keys import Key
-from memplane.kvpool.messages import Speeds
+from memplane.kvpool.messages import Pin, Speeds
 from memplane.kvpool.view import View
 
 SILENCE_S = 5.0  # A shard answers every 2 s, news or none.
 RETRY_S = 0.5
+COUNT_S = 2.0
 
 
 class ShardWatch:
@@ -41,6 +42,26 @@ class ShardWatch:
         if shard := self._shards.get(node):
             with suppress(RayError, TimeoutError):
                 await asyncio.wait_for(shard.prefetch.remote(guesses, budget_bytes), SILENCE_S)
+
+    async def count(self, node: str, chains: Sequence[Sequence[Key]]) -> list[int]:
+        """How many chunks of each that node holds."""
+        if shard := self._shards.get(node):
+            with suppress(RayError, TimeoutError):
+                return await asyncio.wait_for(shard.count.remote(chains), COUNT_S)
+        return [0] * len(chains)
+
+    async def pin(self, node: str, pin: Pin) -> int | str | None:
+        """How many chunks are pinned, or why none is. None if the shard does not answer."""
+        if shard := self._shards.get(node):
+            with suppress(RayError, TimeoutError):
+                return await asyncio.wait_for(shard.pin.remote(pin), SILENCE_S)
+        return None
+
+    async def release(self, name: str, but_on: str | None = None) -> None:
+        """A shard that is silent gets it when it wakes."""
+        replies = [shard.hold.remote(name, [], 0) for node, shard in self._shards.items() if node != but_on]
+        with suppress(TimeoutError):
+            await asyncio.wait_for(asyncio.gather(*replies, return_exceptions=True), COUNT_S)
 
     async def _follow(self, node: str) -> None:
         try:

@@ -19,7 +19,7 @@ MEANING_SHARE = 0.6
 MAX_QUERY_WORDS = 32
 MAX_QUERY_CHARS = 20_000
 MAX_SHELVES = 4096
-_INDEXED = capsules.c.kind.not_in(["document", rows.SEAL])
+_INDEXED = capsules.c.kind.not_in(rows.NOT_RECALLED)
 _ON_SHELF = (capsules.c.subject == sql.bindparam("subject")) & (capsules.c.tenant == sql.bindparam("tenant"))
 _WHOLE = capsules.select().where(
     capsules.c.tenant == sql.bindparam("tenant"), capsules.c.id.in_(sql.bindparam("ids", expanding=True))

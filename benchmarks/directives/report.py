@@ -1,0 +1,91 @@
+"""`bench directives`: what a splice saves and changes, and whether a pin holds."""
+
+import random
+from collections import Counter
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import httpx
+
+from memplane.benchmarks.client import DEADLINE_S, Client
+from memplane.benchmarks.directives import replay
+from memplane.benchmarks.directives.conversations import Chat, opening
+from memplane.benchmarks.directives.edits import ANSWER_TOKENS, QUESTIONS, Edits
+from memplane.benchmarks.directives.stored_kv import BLOCK_TOKENS
+from memplane.benchmarks.model_files import kv_shape, tokenizer_of
+from memplane.benchmarks.result import Result, dots
+from memplane.benchmarks.reuse import CPU_MODEL
+from memplane.cluster.config import Config
+from memplane.cluster.preflight import free_port
+from memplane.engine.config import default_model
+
+CONTEXT_TOKENS, MAX_TOKENS = 3000, 8192
+ENGINE_TOKENS, DRAM_TOKENS, DISK_TOKENS = 10_000, 20_000, 4000
+NUM_REPLAYED = 2
+FLOOD_POOLS, FLOOD_PROMPT_TOKENS = 3, 512
+
+
+def cluster_config(model_name: str | None, folder: Path) -> Config:
+    model = default_model(model_name or CPU_MODEL, replicas=1)
+    token_bytes = kv_shape(model.name, "float32").token_bytes
+    model.engine_args.update(dtype="float32", max_model_len=MAX_TOKENS, block_size=BLOCK_TOKENS)
+    model.engine_args.update(kv_cache_memory_bytes=ENGINE_TOKENS * token_bytes)
+    pool = {
+        "dram": DRAM_TOKENS * token_bytes,
+        "disks": [{"path": folder / "kv", "capacity": DISK_TOKENS * token_bytes}],
+    }
+    document = {"http": {"port": free_port()}, "state_dir": folder / "state", "models": [model], "pool": pool}
+    return Config.model_validate(document)
+
+
+def measure(config: Config, chats: Sequence[Chat], rounds: int, progress: Callable[[str], None]) -> Result:
+    """Needs the cluster of `config` running."""
+    name, totals = config.models[0].name, Counter[str]()
+    with httpx.Client(timeout=DEADLINE_S, trust_env=False) as http:
+        edits = Edits(client := Client(http, config.http.url, tokenizer_of(name)))
+        short = opening(chats[0], DISK_TOKENS // 4, client.count)
+        key_error = edits.key_error(short, config.pool.disks[0].path, kv_shape(name, "float32"))
+        for number in range(rounds):
+            progress(f"An early edit, {number + 1} of {rounds}")
+            edits.run(opening(chats[number % len(chats)], CONTEXT_TOKENS, client.count))
+        progress("Choosing conversations")
+        fitting = (chat for chat in chats if replay.longest_prompt(chat, client) < 0.98 * MAX_TOKENS)
+        for number, chat in zip(range(NUM_REPLAYED), fitting, strict=False):
+            progress(f"A whole conversation, {number + 1} of {NUM_REPLAYED}")
+            totals += replay.replay(client, chat)
+        progress("Flooding the pool")
+        hits = _flood(client, [opening(chat, CONTEXT_TOKENS, client.count) for chat in chats[-2:]])
+    figures = edits.figures() | {"first_layer_key_error": key_error}
+    figures["prefilled_over_client"] = totals["session_prefilled"] / totals["client_prefilled"]
+    method = (
+        f"{name}, float32, one replica, over HTTP, on the MLPerf conversations. {rounds} edits with warming off, "
+        f"in prompts of {min(edits.lengths)} to {max(edits.lengths)} tokens; "
+        f"agreement is of {ANSWER_TOKENS} greedy tokens, for "
+        f"{len(QUESTIONS)} questions each. Replayed: the first {NUM_REPLAYED} that fit {MAX_TOKENS} tokens whole."
+    )
+    plot = dots(edits.ttfts_s, "seconds to the first token after an edit; a dot for each")
+    return Result(
+        "directives", method, figures | {f"replay_{key}": count for key, count in totals.items()} | hits, plot
+    )
+
+
+def _flood(client: Client, chats: Sequence[Chat]) -> dict[str, float]:
+    """Of the tokens that a session could reuse before the flood, the share that it can after."""
+
+    def reused(session: str, chat: Chat) -> int:
+        reply = client.call("/v1/chat/completions", {"messages": [], "max_tokens": 1, "memplane": {"session": session}})
+        client.call(f"/v1/sessions/{session}/rollback", {"messages": len(chat)})
+        return sum(reply["memplane"]["reused"].values())
+
+    sessions = {
+        name: (client.call("/v1/sessions", {"messages": chat})["id"], chat)
+        for name, chat in zip(("pinned", "unpinned"), chats, strict=True)
+    }
+    before = {name: max(reused(*each), reused(*each)) for name, each in sessions.items()}
+    client.call(f"/v1/sessions/{sessions['pinned'][0]}/directives", {"directives": [{"op": "pin", "ttl_s": 7200}]})
+    rng = random.Random(0)
+    for _ in range(-(-FLOOD_POOLS * (DRAM_TOKENS + DISK_TOKENS) // FLOOD_PROMPT_TOKENS)):
+        client.call(
+            "/v1/completions", {"prompt": rng.choices(range(100, 30_000), k=FLOOD_PROMPT_TOKENS), "max_tokens": 1}
+        )
+    return {f"{name}_hit_share": reused(*each) / before[name] for name, each in sessions.items()}

@@ -1,0 +1,232 @@
+"""A conversation is its messages as they were sent, and a log of directives. What a model sees follows from those."""
+
+import secrets
+import time
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+from memplane.memory import prompt
+from memplane.memory.capsule import Ref
+from memplane.memory.prompt import Entry
+from memplane.memory.records import Refusal
+from memplane.memory.sessions.basis import Basis
+from memplane.memory.sessions.schema import EDITS, Applied, Directive, Policies, ShownMessage, Status
+
+Body = dict[str, Any]
+CUT_MARK = "\n[cut]"
+WITHDRAWN = "[This reply rested on memory that has since been corrected.]"
+
+
+class Message(NamedTuple):
+    body: Body
+    capsules: Sequence[str] = ()
+    """Those that came with its turn, and stand before its text."""
+    origin: str = "caller"
+    """Or "model", or "scratch" for the place of a message that was not kept."""
+
+
+class Logged(Applied):
+    num_messages: int
+    """In the conversation at that time."""
+    content: str | None = None
+    cut_to: dict[int, int] = {}  # noqa: RUF012 - pydantic copies it.
+    """Characters, by index."""
+
+    def shown(self) -> Applied:
+        return Applied(**{name: getattr(self, name) for name in Applied.model_fields})
+
+
+class Read(NamedTuple):
+    """The replies in [first, end) were written with a capsule's version before the model, or after such a reply."""
+
+    first: int
+    end: int
+    is_own: bool = False
+    """The conversation made that capsule."""
+
+
+class Recollected(NamedTuple):
+    """A conversation's capsules, as they are at this moment."""
+
+    entries: Mapping[str, Sequence[Entry]]
+    """By id, of those that are valid. A document has its passages."""
+    seal: Entry | None = None
+    outdated: Collection[Ref] = ()
+
+
+class Slot(NamedTuple):
+    """What stands for the messages [first, end)."""
+
+    first: int
+    end: int
+    status: Status
+    body: Body | None
+    entries: Sequence[Entry] = ()
+
+
+def new_tag() -> str:
+    return secrets.token_hex(8)
+
+
+@dataclass
+class Conversation:
+    tenant: str
+    model: str
+    subject: str = ""
+    id: str | None = None
+    """None if it is only one request's."""
+    family: str = ""
+    """The subject of its summaries, if it has none itself. Forks share it."""
+    tag: str = field(default_factory=new_tag)
+    policies: Policies = field(default_factory=Policies)
+    tools: list[Body] | None = None
+    fields: Body = field(default_factory=dict)
+    """Those of its last turn that shape a prompt."""
+    capsules: list[str] = field(default_factory=list)
+    """They open the system text."""
+    messages: list[Message] = field(default_factory=list)
+    log: list[Logged] = field(default_factory=list)
+    reads: dict[Ref, Read] = field(default_factory=dict)
+    basis: Basis = field(default_factory=Basis)
+
+    def note(self, op: Any, messages: tuple[int, int] | None, **fields: Any) -> Logged:
+        stamp = {"number": len(self.log), "created_at": time.time(), "num_messages": len(self.messages)}
+        self.log.append(Logged(op=op, messages=messages, **stamp, **fields))
+        return self.log[-1]
+
+    def capsule_ids(self) -> set[str]:
+        lists = [self.capsules, *(each.capsules for each in self.messages), *(each.capsules for each in self.log)]
+        return {capsule_id for ids in lists for capsule_id in ids}
+
+    def pins(self) -> list[Logged]:
+        """Those in force."""
+        pins, now_s = list[Logged](), time.time()
+        for entry in self.log:
+            if entry.op == "pin" and not entry.is_undone and (entry.expires_at or 0) > now_s:
+                pins = [*(pin for pin in pins if pin.messages != entry.messages), entry]
+            elif entry.op == "release":
+                pins = [pin for pin in pins if entry.messages and not overlap(pin.messages, entry.messages)]
+        return pins
+
+    def slots(self, memory: Recollected) -> list[Slot]:
+        """In order. Each message is in one."""
+        stale = {index for ref in memory.outdated for index in range(self.reads[ref].first, self.reads[ref].end)}
+        unedited = [_first_slot(index, each, index in stale, memory) for index, each in enumerate(self.messages)]
+        owners = list(unedited)
+        for edit in self.log:
+            if edit.op == "cut" and not edit.is_undone:
+                for index, length in edit.cut_to.items():
+                    if (slot := owners[index]).status == "active" and slot.body:
+                        body = slot.body | {"content": text_of(slot.body)[:length] + CUT_MARK}
+                        owners[index] = slot._replace(status="cut", body=body)
+            elif edit.op in EDITS and not edit.is_undone and edit.messages:
+                first, end = edit.messages
+                for slot in (owners[first], owners[end - 1]):
+                    if slot.first < first or slot.end > end:  # A summary that was out of use when this edit was made.
+                        owners[slot.first : slot.end] = unedited[slot.first : slot.end]
+                if edit.op == "drop":
+                    owners[first:end] = [Slot(index, index + 1, "dropped", None) for index in range(first, end)]
+                elif new := self._replacement(edit, first, end, memory):
+                    owners[first:end] = [new] * (end - first)
+        return [slot for index, slot in enumerate(owners) if slot.first == index]
+
+    def shown(self, memory: Recollected) -> list[ShownMessage]:
+        shown = []
+        for slot in self.slots(memory):
+            for index in range(slot.first, slot.end):
+                body = (index == slot.first and slot.body) or {"role": self.messages[index].body["role"]}
+                if slot.status == "summarized" and index == slot.first:
+                    body = body | {"content": "\n".join(entry.text for entry in slot.entries)}
+                shown.append(ShownMessage.model_validate(body | {"index": index, "status": slot.status}))
+        return shown
+
+    def check(self, directives: Sequence[Directive], first_new: int, slots: Sequence[Slot]) -> None:
+        """Raises Refusal. Messages from `first_new` on came with the directives."""
+        spans = sorted(each.messages for each in directives if each.messages)
+        for earlier, later in pairwise(spans):
+            if overlap(earlier, later):
+                raise Refusal(
+                    400, f"The ranges {list(earlier)} and {list(later)} overlap. Give each message one directive."
+                )
+        scratch = min((each.messages[0] for each in directives if each.op == "scratch" and each.messages), default=None)
+        edges = {slot.first for slot in slots} | {count := len(self.messages)}
+        for op, (first, end) in ((each.op, each.messages) for each in directives if each.messages):
+            if end > count:
+                raise Refusal(400, f"The range {[first, end]} passes the end: there are {count} messages. Shorten it.")
+            if op in EDITS and not {first, end} <= edges:
+                raise Refusal(400, f"The range {[first, end]} splits messages that were replaced together. Widen it.")
+            if op == "scratch" and first < first_new:
+                raise Refusal(400, f"Message {first} has been kept already, so it cannot be scratch. Drop it instead.")
+            if op == "pin" and scratch is not None and end > scratch:
+                raise Refusal(400, f"The pin reaches past message {scratch}, which is scratch. Shorten it.")
+
+    def roll_back(self, count: int) -> None:
+        """To how it was when it had that many messages."""
+        if count > len(self.messages):
+            raise Refusal(400, f"The session has only {len(self.messages)} messages. Give that many or fewer.")
+        del self.messages[count:]
+        for entry in self.log:
+            entry.is_undone |= entry.num_messages > count and entry.op not in ("release", "rollback")
+        self.reads = {
+            ref: read._replace(first=min(read.first, count), end=min(read.end, count))
+            for ref, read in self.reads.items()
+        }
+        self.basis.splices = [number for number in self.basis.splices if not self.log[number].is_undone]
+
+    def note_reads(self, entries: Sequence[Entry], reply: int | None = None) -> None:
+        for entry in entries:
+            read = self.reads.get(entry.ref, Read(0, 0))
+            if reply is not None:
+                read = read._replace(first=read.first if read.first < read.end else reply, end=reply + 1)
+            self.reads[entry.ref] = read
+
+    def _replacement(self, edit: Logged, first: int, end: int, memory: Recollected) -> Slot | None:
+        """None for a summary that no longer holds: the messages then stand for themselves again."""
+        if edit.op == "summarize":
+            if not all(each in memory.entries for each in edit.capsules):
+                return None
+            return Slot(first, end, "summarized", {"role": "user", "content": ""}, _entries(edit.capsules, memory))
+        old = self.messages[first].body
+        kept = old if end == first + 1 else {name: old[name] for name in ("role", "tool_call_id") if name in old}
+        return Slot(first, end, "replaced", kept | {"content": edit.content})
+
+
+def _first_slot(index: int, message: Message, is_stale: bool, memory: Recollected) -> Slot:
+    if message.origin == "scratch":
+        return Slot(index, index + 1, "scratch", None)
+    if is_stale and message.origin == "model":
+        return Slot(index, index + 1, "stale", message.body | {"content": WITHDRAWN})
+    return Slot(index, index + 1, "active", message.body, _entries(message.capsules, memory))
+
+
+def _entries(ids: Sequence[str], memory: Recollected) -> list[Entry]:
+    """Each once, though a passage may be named beside its document."""
+    return list({entry.tag: entry for capsule_id in ids for entry in memory.entries.get(capsule_id, ())}.values())
+
+
+def opening(conversation: Conversation, memory: Recollected) -> list[Entry]:
+    return [*_entries(conversation.capsules, memory), *([memory.seal] if memory.seal else [])]
+
+
+def bodies_of(top: Sequence[Entry], slots: Sequence[Slot]) -> list[Body]:
+    """The messages of a prompt, each after its capsules."""
+    bodies = [_after(slot.entries, slot.body) for slot in slots if slot.body]
+    if bodies and bodies[0]["role"] == "system":
+        return [_after(top, bodies[0]), *bodies[1:]]
+    return [{"role": "system", "content": text}, *bodies] if (text := prompt.render(top)) else bodies
+
+
+def _after(entries: Sequence[Entry], body: Body) -> Body:
+    return body | {"content": prompt.before(text, body.get("content"))} if (text := prompt.render(entries)) else body
+
+
+def text_of(body: Body) -> str:
+    if isinstance(content := body.get("content"), list):
+        return "\n".join(part if isinstance(part, str) else str(part.get("text", "")) for part in content)
+    return str(content or "")
+
+
+def overlap(first: tuple[int, int] | None, second: tuple[int, int]) -> bool:
+    return first is not None and first[0] < second[1] and second[0] < first[1]

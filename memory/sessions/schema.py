@@ -1,0 +1,145 @@
+"""Sessions and directives as callers write and see them. It needs pydantic alone."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, Field, model_validator
+
+from memplane.memory.records import Name
+
+MAX_MESSAGES, MAX_LOG_ENTRIES, MAX_SESSION_CHARS = 10_000, 20_000, 32 << 20
+MAX_DIRECTIVES, MAX_PINS = 32, 16
+DEFAULT_TTL_S, MAX_TTL_S = 300.0, 24 * 3600
+
+Op = Literal["pin", "release", "prefetch", "scratch", "drop", "replace", "summarize"]
+Mode = Literal["recompute", "splice"]
+Status = Literal["active", "scratch", "dropped", "replaced", "cut", "summarized", "stale"]
+EDITS = ("drop", "replace", "summarize", "cut")
+Count = Annotated[int, Field(ge=0, le=1 << 30, strict=True)]
+_FIELDS = {"ttl_s": ("pin",), "content": ("replace",), "mode": EDITS}
+_TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
+
+
+def check_message(message: dict[str, Any]) -> dict[str, Any]:
+    if not isinstance(message.get("role"), str):
+        raise ValueError("A message needs a `role`")
+    for part in content if isinstance(content := message.get("content"), list) else ():
+        if not isinstance(part, str) and not (isinstance(part, dict) and part.get("type") in _TEXT_PARTS):
+            raise ValueError("Sessions and directives take only text. Send media in a request without them")
+    return message
+
+
+Messages = Annotated[list[Annotated[dict[str, Any], AfterValidator(check_message)]], Field(max_length=MAX_MESSAGES)]
+
+
+class Directive(BaseModel, extra="forbid", frozen=True):
+    op: Op
+    messages: tuple[Count, Count] | None = Field(default=None, description="[FIRST, END), counted from 0.")
+    ttl_s: float | None = Field(default=None, gt=0, le=MAX_TTL_S, strict=True)
+    content: str | None = None
+    mode: Mode | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.messages is None and self.op not in ("pin", "release", "prefetch"):
+            raise ValueError(f"`{self.op}` needs `messages`: [FIRST, END]")
+        if self.messages and self.messages[0] >= self.messages[1]:
+            raise ValueError("`messages` is empty. END is the index after the last message")
+        if self.op == "replace" and self.content is None:
+            raise ValueError("`replace` needs `content`")
+        for name, ops in _FIELDS.items():
+            if getattr(self, name) is not None and self.op not in ops:
+                raise ValueError(f"`{self.op}` takes no `{name}`")
+        return self
+
+
+Directives = Annotated[list[Directive], Field(max_length=MAX_DIRECTIVES)]
+
+
+class Applied(BaseModel):
+    """A directive as it was carried out. Its counts are of tokens."""
+
+    number: int
+    op: Op | Literal["cut", "rollback"]
+    messages: tuple[int, int] | None
+    source: Literal["request", "policy"] = "request"
+    mode: Mode | None = None
+    created_at: float
+    expires_at: float | None = Field(default=None, description="Of a pin.")
+    capsules: list[str] = Field(default=[], description="The summaries that it made.")
+    is_undone: bool = Field(default=False, description="By a rollback.")
+    kept: int = Field(default=0, description="Before an edit or scratch; or pinned.")
+    dropped: int = 0
+    recomputed: int = Field(default=0, description="To be prefilled because of it.")
+    moved: int = Field(default=0, description="After a splice, with their keys rotated.")
+
+
+class CutToolOutput(BaseModel, extra="forbid", frozen=True):
+    after_turns: int = Field(default=2, ge=1, le=MAX_MESSAGES, strict=True, description="Replies that follow it.")
+    keep_chars: Count = 200
+    mode: Mode = "recompute"
+
+
+class Summarize(BaseModel, extra="forbid", frozen=True):
+    at: float = Field(default=0.8, gt=0, le=1, description="The share of the context that sets it off.")
+    keep_turns: int = Field(default=2, ge=0, le=MAX_MESSAGES, strict=True)
+    mode: Mode = "recompute"
+
+
+class Policies(BaseModel, extra="forbid", frozen=True):
+    cut_tool_output: CutToolOutput | None = None
+    summarize: Summarize | None = None
+
+
+class NewSession(BaseModel, extra="forbid", frozen=True):
+    model: Name | None = None
+    subject: Name | None = None
+    messages: Messages = []
+    tools: list[dict[str, Any]] | None = Field(default=None, description="For each turn that gives none.")
+    policies: Policies = Policies()
+
+
+class SessionDirectives(BaseModel, extra="forbid", frozen=True):
+    directives: Directives = Field(min_length=1)
+    warm: bool = Field(default=True, description="Compute the edited context in the background.")
+
+
+class Fork(BaseModel, extra="forbid", frozen=True):
+    messages: Count | None = Field(default=None, description="How many to take. By default, all.")
+
+
+class Rollback(BaseModel, extra="forbid", frozen=True):
+    messages: Count = Field(description="How many to keep.")
+
+
+class ShownMessage(BaseModel, extra="allow"):
+    """With the fields of a chat message, as the model now sees it."""
+
+    index: int
+    status: Status
+    role: str
+    content: Any = None
+
+
+class SessionHead(BaseModel):
+    id: str
+    model: str
+    subject: str | None
+    policies: Policies
+    forked_from: str | None
+    num_messages: int
+    created_at: float
+    updated_at: float
+
+
+class Session(SessionHead):
+    messages: list[ShownMessage]
+
+
+class SessionPage(BaseModel):
+    data: list[SessionHead]
+    has_more: bool
+
+
+class AppliedPage(BaseModel):
+    data: list[Applied]
+    has_more: bool

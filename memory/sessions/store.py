@@ -1,0 +1,270 @@
+"""Keeps conversations in SQL, and lets one turn at a time change each. Its calls block."""
+
+import json
+import time
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import sqlalchemy as sql
+
+from memplane.kvpool.keys import Key
+from memplane.memory import prompt, purge_log, rows
+from memplane.memory.capsule import Ref
+from memplane.memory.database import Row, lock_tenant, upsert
+from memplane.memory.records import Refusal, digest_of, key_reused, new_id
+from memplane.memory.sessions import tables
+from memplane.memory.sessions.basis import Basis
+from memplane.memory.sessions.conversation import Conversation, Logged, Message, Read, Recollected
+from memplane.memory.sessions.schema import (
+    MAX_LOG_ENTRIES,
+    MAX_MESSAGES,
+    MAX_SESSION_CHARS,
+    Policies,
+    SessionHead,
+    SessionPage,
+)
+from memplane.memory.sessions.tables import sessions
+
+HOLD_S = 15.0  # If its ingress dies, a session is free again after this long.
+_HEADS = sql.select(*(column for column in sessions.c if column.name not in ("settings", "basis")))
+
+
+@dataclass
+class Stored:
+    """A conversation, and what SQL had of it when it was read."""
+
+    conversation: Conversation
+    row: Row
+    holder: str | None = None
+    log: Sequence[Logged] = ()
+    reads: dict[Ref, Read] = field(default_factory=dict)
+    branches: set[str] = field(default_factory=set)
+    pins: Sequence[Logged] = ()
+    new_branches: list[bytes] = field(default_factory=list)
+
+
+def no_such_session() -> Refusal:
+    return Refusal(404, "There is no session with that id and subject. Make one with POST /v1/sessions.")
+
+
+class SessionStore:
+    def __init__(self, engine: sql.Engine) -> None:
+        self._engine = engine
+
+    def create(self, new: Conversation, key: str | None, digest: str, parent: Row | None = None) -> str:
+        with self._engine.begin() as db:
+            lock_tenant(db, new.tenant)
+            if made := _find_made(db, new.tenant, key, digest):
+                return made
+            if parent and not db.execute(_HEADS.filter_by(id=parent.id)).first():
+                raise no_such_session()
+            new = replace(new, id=(session_id := new_id("ses")), family=parent.family if parent else session_id)
+            head = {name: getattr(new, name) for name in ("id", "tenant", "subject", "tag", "family")}
+            head |= {"ancestors": [*parent.ancestors, parent.id] if parent else [], "created_at": time.time()}
+            head |= {"idempotency_key": key, "request_digest": key and digest, "policies": new.policies.model_dump()}
+            head |= _changing(new, 0) | {"revision": 0, "num_messages": 0}
+            _write(db, Stored(new, db.execute(sessions.insert().values(head).returning(sessions)).one()))
+        return session_id
+
+    def read(self, tenant: str, session_id: str, subject: str | None) -> Stored:
+        while True:
+            with self._engine.connect() as db:
+                stored = _read(db, _find(db, tenant, session_id, subject))
+                if db.scalar(sql.select(sessions.c.revision).filter_by(id=session_id)) == stored.row.revision:
+                    return stored
+
+    def take(self, tenant: str, session_id: str, subject: str | None) -> Stored:
+        """Follow with `save` or `let_go`, and meanwhile `keep_holding`."""
+        holder, now_s = new_id("turn"), time.time()
+        with self._engine.begin() as db:
+            _find(db, tenant, session_id, subject, _HEADS)
+            free = sessions.update().filter_by(id=session_id).where(sessions.c.held_until <= now_s)
+            row = db.execute(free.values(holder=holder, held_until=now_s + HOLD_S).returning(sessions)).first()
+        if not row:
+            raise Refusal(409, "The session is in the middle of another turn. Wait for its end, or fork the session.")
+        with self._engine.connect() as db:
+            return replace(_read(db, row), holder=holder)
+
+    def keep_holding(self, stored: Stored) -> None:
+        with self._engine.begin() as db:
+            db.execute(_held(stored).values(held_until=time.time() + HOLD_S))
+
+    def let_go(self, stored: Stored) -> None:
+        with self._engine.begin() as db:
+            db.execute(_held(stored).values(holder=None, held_until=0))
+
+    def save(self, stored: Stored) -> None:
+        """And let go of it. Raises Refusal."""
+        with self._engine.begin() as db:
+            lock_tenant(db, stored.row.tenant)
+            if not db.execute(_held(stored).values(holder=None, held_until=0)).rowcount:
+                raise Refusal(
+                    409, "The session was erased or taken over during this turn, which is not kept. Read it again."
+                )
+            _write(db, stored)
+        stored.holder = None
+
+    def save_warmed(self, stored: Stored) -> None:
+        """Only if nothing else has changed it."""
+        with self._engine.begin() as db:
+            same = sessions.update().filter_by(id=stored.row.id, revision=stored.row.revision, holder=None)
+            if db.execute(same.values(basis=stored.conversation.basis.model_dump_json().encode())).rowcount:
+                _write_log(db, stored)
+
+    def note_branches(self, stored: Stored, chains: Collection[Sequence[Key]]) -> bool:
+        """Call before their KV is computed. False if the session has been erased."""
+        packed = {digest_of(keys.hex()): keys for keys in map(b"".join, chains)}
+        if new := packed.keys() - stored.branches:
+            with self._engine.begin() as db:
+                lock_tenant(db, stored.row.tenant)
+                if not db.execute(_HEADS.filter_by(id=stored.row.id)).first():
+                    return False
+                for digest in new:
+                    upsert(
+                        db,
+                        tables.branches,
+                        {"session_id": stored.row.id, "digest": digest, "chunk_keys": packed[digest]},
+                    )
+            stored.branches |= new
+        stored.new_branches += packed.values()
+        return True
+
+    def purge_if_erased(self, stored: Stored) -> None:
+        """An erasure does not bar a session's keys, so a prompt that ran through it may have stored them again."""
+        with self._engine.begin() as db:
+            if not db.execute(_HEADS.filter_by(id=stored.row.id)).first():
+                branches = purge_log.Branches(stored.new_branches, [stored.row.tag])
+                purge_log.append(db, stored.row.tenant, {}, stored.row.updated_at, branches)
+
+    def page(self, tenant: str, subject: str | None, after: str | None, limit: int) -> SessionPage:
+        """Newest first."""
+        query = _HEADS.filter_by(tenant=tenant, **({"subject": subject} if subject else {}))
+        with self._engine.connect() as db:
+            if after is not None:
+                query = query.where(sessions.c.number < _find(db, tenant, after, subject, _HEADS).number)
+            found = db.execute(query.order_by(sessions.c.number.desc()).limit(limit + 1)).all()
+        return SessionPage(data=list(map(head_of, found[:limit])), has_more=len(found) > limit)
+
+    def recollect(self, conversation: Conversation) -> Recollected:
+        tenant, subject, ids = conversation.tenant, conversation.subject, conversation.capsule_ids()
+        if not (ids or subject or conversation.reads):
+            return Recollected({})
+        with self._engine.connect() as db:
+            found, now_s = rows.find(db, tenant, ids | {ref.id for ref in conversation.reads}), time.time()
+            valid = {row.id: row for row in found.values() if rows.status_of(row, now_s) == "valid"}
+            entries = {
+                each: list(map(prompt.Entry.of, prompt.with_passages(db, valid[each], now_s)))
+                for each in ids & valid.keys()
+            }
+        outdated = conversation.reads.keys() - map(rows.ref_of, valid.values())
+        return Recollected(entries, prompt.ensure_seal(self._engine, tenant, subject) if subject else None, outdated)
+
+
+def head_of(row: Row) -> SessionHead:
+    derived = {"subject": row.subject or None, "forked_from": row.ancestors[-1] if row.ancestors else None}
+    return SessionHead.model_validate(row._asdict() | derived)
+
+
+def check_size(conversation: Conversation, row: Row | None = None) -> int:
+    """Returns how many characters its messages have. Raises Refusal."""
+    first, num_chars = (
+        (row.num_messages, row.num_chars) if row and row.num_messages <= len(conversation.messages) else (0, 0)
+    )
+    num_chars += sum(len(json.dumps(message.body, ensure_ascii=False)) for message in conversation.messages[first:])
+    edited = sum(len(entry.content or "") for entry in conversation.log)
+    if (
+        len(conversation.messages) > MAX_MESSAGES
+        or len(conversation.log) > MAX_LOG_ENTRIES
+        or num_chars + edited > MAX_SESSION_CHARS
+    ):
+        raise Refusal(
+            413,
+            f"A session holds at most {MAX_MESSAGES:,} messages, {MAX_LOG_ENTRIES:,} directives and "
+            f"{MAX_SESSION_CHARS:,} characters. Go on in a new one.",
+        )
+    return num_chars
+
+
+def _held(stored: Stored) -> sql.Update:
+    return sessions.update().filter_by(id=stored.row.id, holder=stored.holder or "")
+
+
+def _find(db: sql.Connection, tenant: str, session_id: str, subject: str | None, query: Any = None) -> Row:
+    row = db.execute((sessions.select() if query is None else query).filter_by(id=session_id, tenant=tenant)).first()
+    if row is None or subject not in (None, row.subject):
+        raise no_such_session()
+    return row
+
+
+def _find_made(db: sql.Connection, tenant: str, key: str | None, digest: str) -> str | None:
+    if key is None or not (row := db.execute(_HEADS.filter_by(idempotency_key=key, tenant=tenant)).first()):
+        return None
+    if row.request_digest != digest:
+        raise key_reused()
+    return row.id
+
+
+def _read(db: sql.Connection, row: Row) -> Stored:
+    def own(table: sql.Table, *columns: str) -> Sequence[Row]:
+        return db.execute(sql.select(*table.c[columns]).filter_by(session_id=row.id).order_by(*table.primary_key)).all()
+
+    log = [Logged.model_validate(entry) for (entry,) in own(tables.directives, "entry")]
+    found = own(tables.reads, "id", "version", "first_reply", "end_reply", "is_own")
+    reads = {Ref(id=capsule_id, version=version): Read(*read) for capsule_id, version, *read in found}
+    conversation = Conversation(
+        **{name: getattr(row, name) for name in ("tenant", "model", "subject", "id", "family", "tag")},
+        **row.settings,
+        policies=Policies.model_validate(row.policies),
+        messages=[Message(*each) for each in own(tables.messages, "body", "capsules", "origin")],
+        log=[entry.model_copy() for entry in log],
+        reads=dict(reads),
+        basis=Basis.model_validate_json(row.basis),
+    )
+    branches = {digest for (digest,) in own(tables.branches, "digest")}
+    return Stored(conversation, row, None, log, reads, branches, conversation.pins())
+
+
+def _changing(conversation: Conversation, num_chars: int) -> dict[str, Any]:
+    return {
+        "updated_at": time.time(),
+        "model": conversation.model,
+        "held_until": 0,
+        "num_messages": len(conversation.messages),
+        "num_chars": num_chars,
+        "settings": {name: getattr(conversation, name) for name in ("tools", "fields", "capsules")},
+        "basis": conversation.basis.model_dump_json().encode(),
+    }
+
+
+def _write(db: sql.Connection, stored: Stored) -> None:
+    conversation, row, own = stored.conversation, stored.row, {"session_id": stored.row.id}
+    changing = _changing(conversation, check_size(conversation, row))
+    db.execute(sessions.update().filter_by(id=row.id).values(changing | {"revision": row.revision + 1}))
+    if len(conversation.messages) < row.num_messages:
+        db.execute(
+            tables.messages.delete().filter_by(**own).where(tables.messages.c.number >= len(conversation.messages))
+        )
+    elif new := list(enumerate(conversation.messages))[row.num_messages :]:
+        db.execute(tables.messages.insert(), [own | {"number": number, **message._asdict()} for number, message in new])
+    _write_log(db, stored)
+    changed = {ref: read for ref, read in conversation.reads.items() if stored.reads.get(ref) != read}
+    if {ref.id for ref in changed} - rows.find(db, row.tenant, {ref.id for ref in changed}).keys():
+        raise Refusal(409, "A capsule of this turn was erased meanwhile, so the turn is not kept. Send it again.")
+    for ref, read in changed.items():
+        write_read(db, conversation, ref, read)
+
+
+def write_read(db: sql.Connection, conversation: Conversation, ref: Ref, read: Read) -> None:
+    which = {"session_id": conversation.id, "tenant": conversation.tenant, **dict(ref)}
+    upsert(db, tables.reads, which | {"first_reply": read.first, "end_reply": read.end, "is_own": read.is_own})
+
+
+def _write_log(db: sql.Connection, stored: Stored) -> None:
+    for entry in stored.conversation.log:
+        if entry.number >= len(stored.log) or entry != stored.log[entry.number]:
+            upsert(
+                db,
+                tables.directives,
+                {"session_id": stored.row.id, "number": entry.number, "entry": entry.model_dump(mode="json")},
+            )

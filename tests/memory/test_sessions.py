@@ -1,0 +1,100 @@
+"""Sessions in SQL."""
+
+from dataclasses import replace
+
+import pytest
+from notes import CURATOR
+
+from memplane.memory import erasure
+from memplane.memory.capsule import ErasureRequest
+from memplane.memory.purge_log import PurgeLog
+from memplane.memory.records import Refusal
+from memplane.memory.sessions import store as session_store
+from memplane.memory.sessions import transcripts
+from memplane.memory.sessions.conversation import Conversation, Message, opening
+from memplane.memory.sessions.store import SessionStore
+
+TENANT = CURATOR.tenant
+
+
+@pytest.fixture
+def sessions(notes):
+    return SessionStore(notes.store.engine)
+
+
+def start(sessions, key=None, **fields):
+    return sessions.create(
+        Conversation(TENANT, "small", messages=[Message({"role": "user", "content": "Hi\0"})], **fields), key, "digest"
+    )
+
+
+def fork(sessions, session_id):
+    parent = sessions.read(TENANT, session_id, None)
+    return sessions.create(replace(parent.conversation, tag="other"), None, "", parent.row)
+
+
+def reply(sessions, session_id):
+    conversation = (stored := sessions.take(TENANT, session_id, None)).conversation
+    conversation.note_reads(opening(conversation, sessions.recollect(conversation)), len(conversation.messages))
+    conversation.messages.append(Message({"role": "assistant", "content": "Hello"}, (), "model"))
+    sessions.save(stored)
+
+
+def alive(sessions):
+    return {head.id for head in sessions.page(TENANT, None, None, 100).data}
+
+
+def test_one_turn_at_a_time_and_a_turn_whose_hold_has_lapsed_changes_nothing(sessions, monkeypatch):
+    session_id = start(sessions, "key")
+    assert start(sessions, "key") == session_id
+    held = sessions.take(TENANT, session_id, None)
+    with pytest.raises(Refusal, match="another turn"):
+        reply(sessions, session_id)
+    monkeypatch.setattr(session_store, "HOLD_S", -1)
+    sessions.keep_holding(held)
+    reply(sessions, session_id)
+    held.conversation.messages.append(Message({"role": "user", "content": "late"}))
+    with pytest.raises(Refusal, match="not kept"):
+        sessions.save(held)
+    assert [each.body["content"] for each in sessions.read(TENANT, session_id, None).conversation.messages] == [
+        "Hi\0",
+        "Hello",
+    ]
+    for tenant, subject in (("globex", None), (TENANT, "bob")):
+        with pytest.raises(Refusal, match="no session"):
+            sessions.take(tenant, session_id, subject)
+
+
+def test_a_correction_reaches_the_replies_of_a_session_and_its_fork_and_an_erasure_takes_both(notes, sessions):
+    fact, other = notes.add("The code is 1."), start(sessions)
+    reply(sessions, session_id := start(sessions, capsules=[fact]))
+    child = fork(sessions, session_id)
+    assert set(notes.correct(fact, "The code is 2.").stale) == {session_id, child}
+    reply(sessions, child)
+    conversation = sessions.read(TENANT, child, None).conversation
+    assert [each.status for each in conversation.shown(sessions.recollect(conversation))] == [
+        "active",
+        "stale",
+        "active",
+    ]
+    assert set(erasure.erase(notes.store, CURATOR, ErasureRequest(ids=[fact])).erased) == {fact, session_id, child}
+    assert alive(sessions) == {other}
+
+
+def test_a_transcript_goes_with_the_last_session_that_has_it_and_their_kv_is_logged(notes, sessions):
+    stored = sessions.read(TENANT, session_id := start(sessions), None)
+    transcript, _, _ = transcripts.write(notes.store, stored.conversation, "user: Hi", [])
+    assert sessions.note_branches(stored, [branch := [b"a" * 16, b"b" * 16]])
+    grandchild = fork(sessions, child := fork(sessions, session_id))
+
+    assert erasure.erase_session(notes.store, TENANT, session_id).erased == [session_id]
+    assert not sessions.note_branches(stored, [[b"c" * 16]])
+    sessions.purge_if_erased(stored)
+    assert [(purge.branches, tags) for purge, tags in PurgeLog(notes.store.engine).page(0)] == [
+        ([branch], [stored.row.tag])
+    ] * 2
+    assert set(erasure.erase(notes.store, CURATOR, ErasureRequest(ids=[child])).erased) == {
+        transcript.id,
+        child,
+        grandchild,
+    }
