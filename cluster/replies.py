@@ -116,7 +116,7 @@ class Annotator:
 
     def _annotate(self, reply: dict[str, Any]) -> dict[str, Any]:
         if field := self._call.reply_field():
-            reply["memplane"] = field.modeldump(mode="json")
+            reply["memplane"] = field.model_dump(mode="json")
             if "response" in reply:
                 reply["response"]["memplane"] = reply["memplane"]
             if details := (reply.get("usage") or {}).get("prompt_tokens_details"):

@@ -53,7 +53,7 @@ class Prompter:
     @cached_property
     def delimiters(self) -> frozenset[int]:
         """The tokens with which a chat template parts its messages. No other token spans one."""
-        added = getattr(self.tokenizer, "get_added_vocab", dict)()
+        added: dict[str, int] = getattr(self.tokenizer, "get_added_vocab", dict)()
         return frozenset(
             [*self.tokenizer.all_special_ids, *(token for text, token in added.items() if re.match(r"[<\[]", text))]
         )

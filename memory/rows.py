@@ -20,7 +20,7 @@ IS_CURRENT &= links.c.version == capsules.c.version
 _BY_ID = LIGHT.where(
     capsules.c.tenant == sql.bindparam("tenant"), capsules.c.id.in_(sql.bindparam("ids", expanding=True))
 )
-_DEPENDENTS = LIGHT.join_from(links, capsules, IS_CURRENT).where(
+_LINKS = sql.select(*links.c["id", "version"]).where(
     links.c.tenant == sql.bindparam("tenant"), links.c.source_id.in_(sql.bindparam("ids", expanding=True))
 )
 
@@ -34,7 +34,10 @@ def find(db: sql.Connection, tenant: str, ids: Iterable[str]) -> dict[str, Row]:
 
 
 def dependents(db: sql.Connection, tenant: str, ids: Iterable[str]) -> dict[str, Row]:
-    return {row.id: row for part in batches(ids) for row in db.execute(_DEPENDENTS, {"tenant": tenant, "ids": part})}
+    """In two steps: given a join and many ids, SQLite walks all of the tenant's capsules."""
+    edges = {tuple(edge) for part in batches(ids) for edge in db.execute(_LINKS, {"tenant": tenant, "ids": part})}
+    found = find(db, tenant, {capsule_id for capsule_id, _ in edges}).values()
+    return {row.id: row for row in sorted(found, key=lambda row: row.number) if (row.id, row.version) in edges}
 
 
 def passages(db: sql.Connection, tenant: str, document: str) -> list[Row]:

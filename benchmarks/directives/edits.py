@@ -66,9 +66,7 @@ class Edits:
         )
         pin = partial(client.call, f"/v1/sessions/{session}/directives", {"directives": [{"op": "pin", "ttl_s": 5}]})
         spliced = first_layer_keys(disk, shape, flush, pin)  # Only a pin puts the whole of it in the pool.
-        fresh = first_layer_keys(
-            disk, shape, flush, lambda: (self._ask(_replaced(chat), uuid.uuid4().hex), time.sleep(1))
-        )
+        fresh = first_layer_keys(disk, shape, flush, partial(self._ask, _replaced(chat), uuid.uuid4().hex))
         return float(np.abs(spliced - fresh[: len(spliced)]).max() / np.abs(fresh).max())
 
     def _computed(self, chat: Chat, salt: str) -> str:

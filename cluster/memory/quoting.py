@@ -15,8 +15,10 @@ from memplane.memory import purge_log
 from memplane.memory.database import OUTAGES
 from memplane.memory.prompt import Entry, quoted_entries
 from memplane.memory.purge_log import Mark, Place
+from memplane.memory.rows import SEAL
 
 REMEMBERED_PROMPTS = 4096
+FOLLOWING_TOKENS = 256  # What follows memory is mostly instructions, which recur with it.
 WINDOW_TOKENS, OVERLAP_TOKENS = 256, 32  # The overlap is longer than any header.
 
 
@@ -63,6 +65,8 @@ class Marks:
             return None
         size, found = card.cache.chunk_tokens, []
         ends = [*positions[1:], positions[-1] + _count_tokens(entries[-1], tokenizer)]
+        last = -2 if len(entries) > 1 and entries[-1].kind == SEAL else -1
+        ends[last] += FOLLOWING_TOKENS
         for entry, position, end in zip(entries, positions, ends, strict=True):
             first = keys[position // size : position // size + 1] if card.cache.root else []
             parts = [key for part in range(card.cache.num_parts) for key in part_keys(first, part)]

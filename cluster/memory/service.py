@@ -127,7 +127,8 @@ class Memory:
         if call.capsules and options.cache == "on" and not own.get("is_upkeep") and not path.endswith("/count_tokens"):
             ids = [ref.id for ref in prompt.public_refs(prompt.quoted_entries(entries))]
             self._habits.note(call.tenant, subject, ids, time.time())
-            self._writer.note_prompt(call.tenant, subject, entries, body)
+            if path != "/v1/completions":  # Warming renders a chat.
+                self._writer.note_prompt(call.tenant, subject, entries, body)
             call.on_first_token = partial(self._queue_prefetch, model, call.tenant, subject, ids)
 
     def _queue_prefetch(self, model: ReplicaSet, tenant: str, subject: str, ids: Sequence[str], replica: str) -> None:

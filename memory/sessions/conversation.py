@@ -92,8 +92,8 @@ class Conversation:
     basis: Basis = field(default_factory=Basis)
 
     def note(self, op: Any, messages: tuple[int, int] | None, **fields: Any) -> Logged:
-        stamp = {"number": len(self.log), "created_at": time.time(), "num_messages": len(self.messages)}
-        self.log.append(Logged(op=op, messages=messages, **stamp, **fields))
+        fields |= {"number": len(self.log), "created_at": time.time(), "num_messages": len(self.messages)}
+        self.log.append(Logged(op=op, messages=messages, **fields))
         return self.log[-1]
 
     def capsule_ids(self) -> set[str]:
