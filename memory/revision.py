@@ -73,6 +73,10 @@ class Revision:
             ended = [rows.as_capsule(row, self.now_s).model_dump() | {"status": "stale"} for row in old]
             self.db.execute(history.insert(), [self.history_row(capsule) for capsule in ended])
             self.update([each for each in values if each["version"] > 1])
+            # A summary whose sources were all out of use has been waiting for this.
+            waiting = rows.dependents(self.db, self.tenant, [row.id for row in old if row.status != "valid"]).values()
+            stale = (row for row in waiting if (row.kind, row.status) == ("summary", "stale"))
+            self.update([{"id": row.id, "rebuild_at": self.now_s} for row in stale])
         self.link(values)
         for draft in drafts:
             self._stale.pop(draft.id, None)

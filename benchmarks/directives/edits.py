@@ -12,7 +12,7 @@ import numpy as np
 
 from memplane.benchmarks.client import Client
 from memplane.benchmarks.directives.conversations import Chat
-from memplane.benchmarks.directives.stored_kv import first_layer_keys
+from memplane.benchmarks.directives.stored_kv import first_layer
 from memplane.benchmarks.model_files import KvShape
 from memplane.benchmarks.timing import Timed, time_chat
 
@@ -58,15 +58,15 @@ class Edits:
             self._outcomes["original_agrees_with_edited"].append(original == edited)
 
     def key_error(self, chat: Chat, disk: Path, shape: KvShape) -> float:
-        """The largest difference between spliced and fresh keys in the first layer, over the largest key."""
+        """The largest difference between spliced and fresh KV in the first layer, over its largest number."""
         client, salt = self._client, uuid.uuid4().hex
         session, flush = (
             self._edited(self._computed(chat, salt), chat, "splice"),
             partial(client.call, "/v1/cluster/flush", {}),
         )
         pin = partial(client.call, f"/v1/sessions/{session}/directives", {"directives": [{"op": "pin", "ttl_s": 5}]})
-        spliced = first_layer_keys(disk, shape, flush, pin)  # Only a pin puts the whole of it in the pool.
-        fresh = first_layer_keys(disk, shape, flush, partial(self._ask, _replaced(chat), uuid.uuid4().hex))
+        spliced = first_layer(disk, shape, flush, pin)  # Only a pin puts the whole of it in the pool.
+        fresh = first_layer(disk, shape, flush, partial(self._ask, _replaced(chat), uuid.uuid4().hex))
         return float(np.abs(spliced - fresh[: len(spliced)]).max() / np.abs(fresh).max())
 
     def _computed(self, chat: Chat, salt: str) -> str:

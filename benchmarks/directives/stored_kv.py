@@ -1,4 +1,4 @@
-"""Reads the first layer's keys of a prompt back from a pool's disk."""
+"""Reads the first layer's keys and values of a prompt back from a pool's disk."""
 
 import os
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from memplane.benchmarks.model_files import KvShape
 BLOCK_TOKENS = 32
 
 
-def first_layer_keys(
+def first_layer(
     folder: Path, shape: KvShape, flush: Callable[[], object], store: Callable[[], object]
 ) -> NDArray[np.float32]:
     """Of the longest chain that `store` begins, as [tokens, heads, channels]. The cache is in float32."""
@@ -36,7 +36,7 @@ def first_layer_keys(
         chunk = np.frombuffer(content, np.float32).reshape(
             -1, shape.layers, shape.heads, BLOCK_TOKENS, 2 * shape.head_size
         )
-        blocks.append(chunk[:, 0, :, :, : shape.head_size].swapaxes(1, 2).reshape(-1, shape.heads, shape.head_size))
+        blocks.append(chunk[:, 0].swapaxes(1, 2).reshape(-1, shape.heads, 2 * shape.head_size))
     return np.concatenate(blocks)
 
 

@@ -39,6 +39,7 @@ T = TypeVar("T")
 UPKEEP_S, AFTER_FAILURE_S = 1.0, 10.0
 WRITING_THREADS = 4
 WAITING_PREFETCHES = 16
+FIRST_TOKEN_LEAVES_S = 0.03  # Until then, guessing would compete with it for the interpreter.
 
 
 class Memory:
@@ -136,7 +137,10 @@ class Memory:
             self._prefetches.put_nowait(partial(self._prefetcher.follow, model, replica, tenant, subject, ids))
 
     async def _prefetch(self) -> bool:
-        await (await self._prefetches.get())()
+        guess = await self._prefetches.get()
+        if self._prefetches.empty():
+            await asyncio.sleep(FIRST_TOKEN_LEAVES_S)
+        await guess()
         return True
 
     async def _compact(self) -> bool:

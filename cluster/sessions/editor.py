@@ -71,6 +71,7 @@ class Editor:
         quoting = [slot for slot in slots if slot.first < span[0] and slot.status != "summarized"] + replaced
         entries = [*opening(conversation, context.memory), *(entry for slot in quoting for entry in slot.entries)]
         read = {ref for ref, each in conversation.reads.items() if overlap((each.first, each.end), span)}
+        read -= {context.memory.seal.ref} if context.memory.seal else set()
         sources = sorted(
             {*prompt.public_refs(entries), *read.difference(context.memory.outdated)}, key=lambda ref: ref.id
         )

@@ -68,6 +68,32 @@ def test_moved_keys_equal_those_that_vllm_makes_at_the_new_position(
     torch.testing.assert_close(moved, cache_at(400 + shift), atol=2e-4, rtol=0)
 
 
+def test_moved_keys_equal_those_of_transformers_in_every_layer_of_every_listed_architecture(cpu_environment):
+    from transformers import AutoConfig, AutoModel
+
+    from memplane.engine.connector.rotary import HALF_SPLIT_TYPES, transformers_rotary
+
+    sizes = {"vocab_size": 50, "hidden_size": 64, "intermediate_size": 16, "num_hidden_layers": 5, "pad_token_id": 0}
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 32, "initializer_range": 0.1}
+    sizes |= {"moe_intermediate_size": 8, "shared_expert_intermediate_size": 8, "max_position_embeddings": 1024}
+    scaled = [
+        ("llama", {"rope_parameters": {"rope_theta": 1e4, **more}}) for more in (LLAMA3, {"rope_type": "yarn", **YARN})
+    ]
+    for kind, settings in [*((kind, {}) for kind in HALF_SPLIT_TYPES), *scaled]:
+        torch.manual_seed(0)
+        model, slots = AutoModel.from_config(AutoConfig.for_model(kind, **sizes, **settings)).eval(), torch.arange(6)
+        with torch.inference_mode():
+            outputs = [model(slots[None] + 5, position_ids=slots[None] + first, use_cache=True) for first in (300, 9)]
+        old, new = (
+            torch.stack([torch.cat([layer.keys, layer.values], -1) for layer in each.past_key_values.layers], 1)
+            for each in outputs
+        )
+        rotate.move_tokens(
+            old, slots, moved := torch.zeros(old.shape), slots, transformers_rotary(model.config).turn(-291, "cpu")
+        )
+        assert torch.allclose(moved, new, atol=1e-3) and not torch.allclose(old, new, atol=0.1), kind
+
+
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
 @pytest.mark.parametrize(("layout", "codec"), [("BLHNC", None), ("LBNHC", None), ("BLHNC", "int8")])
 def test_a_run_is_repacked_by_token_and_takes_nothing_else_along(device, layout, codec, monkeypatch):

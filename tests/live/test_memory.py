@@ -131,9 +131,9 @@ def test_a_related_capsule_is_brought_from_disk_before_it_is_asked_for(cluster, 
     )
     ask(cluster, replica, subject, hives)
     post(cluster, "/v1/cluster/flush")
-    for _ in range(8):  # Out of the engine and DRAM.
+    before = cluster.kill_shard()["prefetch"]
+    for _ in range(8):  # Out of the engine too.
         cluster.complete(replica, new_tokens(2000), 1)
-    before = cluster.shard()["prefetch"]
     ask(cluster, replica, subject, bees)
     until(lambda: cluster.shard()["prefetch"]["waiting_bytes"] > before["waiting_bytes"], 30, 0.1)
     time.sleep(0.2)

@@ -71,11 +71,6 @@ def flush(cluster):
     assert cluster.http.post("/v1/cluster/flush").json() == {"unwritten_chunks": 0}
 
 
-def kill_shard(cluster):
-    os.kill(old := cluster.shard()["pid"], signal.SIGKILL)
-    return until(lambda: (shard := cluster.shard()) and shard["pid"] != old and shard, 120)
-
-
 def wait_until_shared(cluster, first, second):
     def shares(writer, reader):
         cluster.complete(writer, prompt := new_tokens(40), 1)
@@ -104,7 +99,7 @@ def test_what_was_flushed_outlives_the_shard_and_a_flipped_byte_costs_only_time(
     with (cluster.folder / f"kv/chunks-{last['file']:04}.kv").open("r+b") as file:
         byte = os.pread(file.fileno(), 1, last["offset"] + 5)[0]
         os.pwrite(file.fileno(), bytes([byte ^ 1]), last["offset"] + 5)
-    kill_shard(cluster)
+    cluster.kill_shard()
     wait_until_shared(cluster, *pair)
     (first, whole), (second, cut) = (cluster.complete(pair[1], prompt) for prompt in prompts)
     assert [first, second] == expected

@@ -14,7 +14,7 @@ from notes import files_with
 from tiny_models import CHUNK_TOKENS
 from waiting import until
 
-from memplane.benchmarks.directives.stored_kv import first_layer_keys
+from memplane.benchmarks.directives.stored_kv import first_layer
 from memplane.benchmarks.model_files import kv_shape
 
 WORDS = ["red", "green", "blue", "river", "stone", "cloud", "seven", "table", "north", "bread", "glass", "horse"]
@@ -125,7 +125,7 @@ def test_recompute_equals_a_fresh_request_and_is_warmed(cluster):
     drop, replace = session.direct(
         {"op": "drop", "messages": [1, 2]}, {"op": "replace", "messages": [2, 3], "content": "Short."}, warm=True
     )
-    assert (drop["dropped"], drop["moved"], replace["mode"]) == (55, 0, "recompute") and 200 < drop["kept"] < 250
+    assert (drop["dropped"], drop["moved"], replace["mode"]) == (56, 0, "recompute") and 200 < drop["kept"] < 250
     edited, reply = [*session.visible(), last := message(5)], session.say(last)
     fresh = chat(cluster, edited, cache="off")
     assert (reply["prompt_token_ids"], reply["choices"][0]["token_ids"]) == (
@@ -156,7 +156,7 @@ def test_splices_move_the_later_kv_and_leave_first_layer_keys_as_if_fresh(cluste
     tokens, (replica,) = plain["prompt_token_ids"], cluster.replicas("tiny")
 
     keys_of = partial(
-        first_layer_keys, cluster.folder / "kv", kv_shape(str(tiny_model)), partial(post, cluster, "/v1/cluster/flush")
+        first_layer, cluster.folder / "kv", kv_shape(str(tiny_model)), partial(post, cluster, "/v1/cluster/flush")
     )
     spliced = keys_of(lambda: session.direct({"op": "pin", "ttl_s": 2}))
     fresh = keys_of(lambda: (cluster.complete(replica, tokens, 1, cache_salt=uuid.uuid4().hex), time.sleep(0.5)))

@@ -3,10 +3,11 @@
 import json
 import os
 import shutil
-import signal
 import threading
 import time
+from functools import partial
 
+import numpy as np
 import psutil
 import pyarrow as pa
 import pytest
@@ -15,6 +16,9 @@ from live_cluster import LiveCluster, new_tokens, reused
 from safetensors.torch import save_file
 from tiny_models import save_tiny_model
 from waiting import until
+
+from memplane.benchmarks.directives.stored_kv import first_layer
+from memplane.benchmarks.model_files import KvShape
 
 pytestmark = pytest.mark.nodes
 LATENT = {"kv_lora_rank": 448, "qk_rope_head_dim": 64, "qk_nope_head_dim": 32, "v_head_dim": 32, "q_lora_rank": None}
@@ -86,6 +90,25 @@ def test_latent_attention_gives_the_tokens_that_transformers_does(cluster):
     assert model(torch.tensor([prompt + tokens[:-1]])).logits[0, -6:].argmax(-1).tolist() == tokens
 
 
+@pytest.mark.parametrize("model", ["red", "latent"])
+def test_two_ranks_splice_and_latent_keys_turn_as_the_model_turns_them(cluster, model):
+    def post(path, **body):
+        return cluster.http.post(path, json=body).raise_for_status().json()
+
+    messages = [{"role": "user", "content": text} for text in ("One two. " * 20, "Cut me. " * 30, "Go on. " * 100)]
+    path = f"/v1/sessions/{(session := post('/v1/sessions', model=model)['id'])}/directives"
+    post("/v1/chat/completions", messages=messages, max_tokens=1, memplane={"session": session})
+    edit = {"op": "replace", "messages": [1, 2], "content": "Gone.", "mode": "splice"}
+    options = {"session": session, "directives": [edit]}
+    reply = post("/v1/chat/completions", messages=[], max_tokens=1, return_token_ids=True, memplane=options)
+    assert not reply["memplane"]["exact"] and sum(reply["memplane"]["reused"].values()) > 280
+    if model == "latent":
+        read = partial(first_layer, cluster.folder / "kv", KvShape(4, 1, 256, "float32"), partial(num_chunks, cluster))
+        spliced = read(lambda: post(path, directives=[{"op": "pin", "ttl_s": 5}]))
+        fresh = read(lambda: cluster.complete(cluster.replicas(model)[0], reply["prompt_token_ids"], cache_salt="new"))
+        assert len(fresh) == 384 and np.allclose(spliced, fresh, atol=2e-3)
+
+
 def test_an_adapter_shares_kv_only_with_one_of_the_same_content(cluster):
     (replica,), prompt = cluster.replicas("split"), new_tokens(270)
     assert [card["id"] for card in cluster.http.get("/v1/models").json()["data"]] == [
@@ -122,8 +145,7 @@ def test_when_one_ranks_chunk_is_damaged_both_use_the_prefix_before_it(cluster):
     (last, _) = [row for row in rows if row["key"] not in {each["parent"] for each in rows}]
     with (cluster.folder / f"kv/chunks-{last['file']:04}.kv").open("r+b") as file:
         os.pwrite(file.fileno(), b"damaged", last["offset"])
-    os.kill(old := cluster.shard()["pid"], signal.SIGKILL)
-    until(lambda: (shard := cluster.shard()) and shard["pid"] != old, 120)
+    cluster.kill_shard()
 
     def pools_again():
         cluster.complete(replica, other := new_tokens(130), 1)

@@ -75,6 +75,10 @@ class LiveCluster:
     def shard(self):
         return next(iter(self.http.get("/v1/cluster").json()["shards"]), None)
 
+    def kill_shard(self):
+        os.kill(old := self.shard()["pid"], signal.SIGKILL)
+        return until(lambda: (shard := self.shard()) and shard["pid"] != old and shard, 120)
+
     def complete(self, replica, prompt, max_tokens=6, cache="on", **fields):
         """Greedy tokens from one replica, and its account of what it reused."""
         body = {"model": replica["model"], "prompt": prompt, "max_tokens": max_tokens, "temperature": 0}
