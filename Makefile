@@ -3,6 +3,7 @@ PYTHON ?= $(firstword $(shell for p in python3.12 python3.11 python3; do \
 BIN := .venv/bin
 FOLDERS := cli benchmarks cluster actors agents memory engine kvpool kernels examples
 IN_NAMESPACE := $(BIN)/python -m memplane.benchmarks.namespaces
+PYTEST := $(BIN)/pytest -n 2 --dist loadgroup --no-loadscope-reorder
 BENCH ?= reuse
 TEST_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 EMBEDDING_MODEL := sentence-transformers/all-MiniLM-L6-v2
@@ -15,10 +16,10 @@ demo: .venv/installed
 	$(BIN)/memplane demo
 
 test: .venv/test-model
-	$(BIN)/pytest -m "not slow and not nodes"
+	$(PYTEST) -m "not slow and not nodes"
 
 test-slow: setup
-	$(BIN)/pytest -m slow
+	$(PYTEST) -m slow
 
 test-cluster: .venv/test-model
 	$(IN_NAMESPACE) $(BIN)/pytest -m nodes

@@ -15,6 +15,15 @@ ENVIRONMENT = {
 }
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Two processes share the tests. One begins with the longest part; a file's tests share their fixtures."""
+    longest = {item for item in items if item.path.parent.name == "live" or item.get_closest_marker("xdist_group")}
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group("longest" if item in longest else item.path.stem))
+    items.sort(key=lambda item: item not in longest)
+
+
 @pytest.fixture(scope="module")
 def cpu_environment():
     with pytest.MonkeyPatch.context() as patch:

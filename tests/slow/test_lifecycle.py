@@ -31,6 +31,7 @@ def engine_of(replica):
     return engine
 
 
+@pytest.mark.xdist_group("longest")
 def test_an_engine_killed_ten_times_comes_back_hits_the_pool_and_leaves_nothing(tmp_path, config):
     shared_memory = set(Path("/dev/shm").iterdir())
     with LiveCluster(tmp_path, config) as cluster:
@@ -44,7 +45,8 @@ def test_an_engine_killed_ten_times_comes_back_hits_the_pool_and_leaves_nothing(
             tokens, account = cluster.complete(replica, prompt)
             assert (tokens, reused(account)) == (expected, {"dram": 192})
         assert (cluster.shard()["leases"], cluster.shard()["pending_writes"]) == (0, 0)
-    assert set(Path("/dev/shm").iterdir()) <= shared_memory
+    left = set(Path("/dev/shm").iterdir()) - shared_memory
+    until(lambda: not any(path.exists() for path in left), 300, 1)  # Some may be those of a test beside this one.
 
 
 def test_sigterm_lets_an_open_stream_finish_and_leaves_nothing_running(tmp_path, config):
