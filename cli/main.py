@@ -158,7 +158,7 @@ def export_memory(file: ParquetArgument) -> None:
 
 @memory.command("import")
 def import_memory(file: ParquetArgument) -> None:
-    """Add the capsules of an export, or of any table with a `text` column."""
+    """Add the capsules of an export, or of a table with `text` and any other of its columns."""
     from memplane.cli.memory_archive import import_capsules
 
     import_capsules(file)

@@ -1,6 +1,7 @@
 """`memplane memory add`, `search`, `correct` and `forget`."""
 
 import os
+import re
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -8,9 +9,11 @@ from urllib.parse import quote
 from memplane.cli.api import Api
 from memplane.cli.memory_files import SUFFIXES, files_under, read_document
 from memplane.cli.output import CommandError, print_table, printable, progress
+from memplane.memory.capsule import MAX_TEXT_CHARS
 from memplane.memory.passages import MAX_PASSAGES, split
 
 SHOWN_CHARS = 300
+_PATH = re.compile(r"^(\.{0,2}/|~)|^[^:]*/$|\.(te?xt|md|markdown|pdf|docx?|odt|rtf|csv|xlsx?|pptx?)$", re.IGNORECASE)
 
 
 def add(items: list[str], subject: str | None, is_trusted: bool) -> None:
@@ -69,14 +72,12 @@ def _sort_out(items: list[str]) -> tuple[list[str], list[Path]]:
                 raise CommandError(f"{item} holds no file that ends in {', '.join(SUFFIXES)}. Give another folder.")
             if num_others:
                 progress(printable(f"Leaving out {num_others} file(s) in {item} that are not text, Markdown or PDF."))
-            paths += known
+            paths += [path.resolve() for path in known]
         elif os.path.isfile(item):  # noqa: PTH113
             paths.append(Path(item).resolve())
-        elif (
-            len(item.split()) > 1
-            and not item.lower().endswith(SUFFIXES)
-            and not item.startswith(("/", "./", "../", "~"))
-        ):
+        elif not _PATH.search(item) and (len(item.split()) > 1 or not item.isascii()):
+            if len(item) > MAX_TEXT_CHARS:
+                raise CommandError(f"A note holds at most {MAX_TEXT_CHARS:,} characters. Save it as a file.")
             notes.append(item)
         else:
             raise CommandError(

@@ -136,7 +136,9 @@ async def _answer_error(request: Request, error: Exception) -> Response:
     elif isinstance(error, RequestValidationError):
         problem = error.errors()[0]
         where = ".".join(map(str, problem["loc"][1:] or problem["loc"]))
-        error = ApiError(400, f"{where}: {problem['msg'].rstrip('.')}. See /openapi.json.", param=where)
+        error = ApiError(
+            400, f"{where}: {problem['msg'].removeprefix('Value error, ').rstrip('.')}. See /openapi.json.", param=where
+        )
     elif isinstance(error, Refusal):
         error = ApiError(error.status, error.message)
     elif isinstance(error, OUTAGES):

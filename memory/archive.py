@@ -43,6 +43,7 @@ def import_records(store: Store, author: Author, records: Sequence[Record]) -> I
     """All or none. Sources come before what depends on them, and each capsule's versions together, oldest first."""
     by_id: dict[str, list[Record]] = {}
     for record in records:
+        rows.refuse_reserved(record.id)
         versions = by_id.setdefault(record.id, [])
         if versions and versions[-1].version >= record.version:
             raise Refusal(400, f"The versions of '{record.id}' do not rise. Give each once, oldest first.")
@@ -50,7 +51,7 @@ def import_records(store: Store, author: Author, records: Sequence[Record]) -> I
     with store.engine.connect() as db:
         present = rows.find(db, author.tenant, by_id)
     latest = [each[-1] for each in by_id.values() if each[-1].id not in present]
-    indexed = [each for each in latest if each.kind != "document" and each.status in ("valid", "upcoming")]
+    indexed = [each for each in latest if each.kind not in rows.NOT_RECALLED and each.status in ("valid", "upcoming")]
     embedded = dict(zip((each.id for each in indexed), store.embedded([each.text for each in indexed]), strict=True))
     with store.revise(author.tenant) as revision:
         present = rows.find(revision.db, author.tenant, by_id)
@@ -74,8 +75,10 @@ def _insert(revision: Revision, record: Record, earlier: Sequence[Record], embed
             raise Refusal(
                 400, f"'{record.id}' depends on '{source_id}', which is unknown or another subject's. Add it."
             )
-    if record.kind == "passage" and [source.kind for source in sources.values()] != ["document"]:
-        raise Refusal(400, f"The passage '{record.id}' must depend on one document. Make it a note.")
+    if record.kind == "passage" and [(each.kind, each.subject or None) for each in sources.values()] != [
+        ("document", record.subject)
+    ]:
+        raise Refusal(400, f"The passage '{record.id}' must depend on one document of its subject. Make it a note.")
     based_on = [dict(ref) for ref in record.based_on] or [dict(rows.ref_of(source)) for source in sources.values()]
     is_behind = record.kind != "passage" and any(each["version"] != sources[each["id"]].version for each in based_on)
     is_orphan = any(rows.status_of(source, now_s) != "valid" for source in sources.values())

@@ -108,7 +108,7 @@ class NewCapsule(BaseModel, extra="forbid", frozen=True):
 
 
 class Correction(BaseModel, extra="forbid", frozen=True):
-    """What is left out stays as it was, but for `valid_from`, `entities` and a `valid_until` that has passed."""
+    """What is left out stays as it was, but for `entities`, and an end of its window that has passed."""
 
     text: DocumentText
     if_version: Version | None = None

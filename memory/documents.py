@@ -12,7 +12,7 @@ from memplane.memory.database import Row
 from memplane.memory.passages import MAX_PASSAGES, split
 from memplane.memory.records import Refusal, digest_of, new_id
 from memplane.memory.revision import Draft, Revised, Revision
-from memplane.memory.store import Store, label, need_curator
+from memplane.memory.store import Store, label, need_curator, need_same_subject
 
 
 class _Plan(NamedTuple):
@@ -33,6 +33,7 @@ def add_document(store: Store, author: Author, new: NewDocument) -> Revised:
 
 def correct_document(store: Store, author: Author, seen: Row, correction: Correction) -> Revised:
     need_curator(author, seen.subject)
+    need_same_subject(seen, correction.subject)
     if others := correction.model_dump(exclude_none=True).keys() - {"text", "if_version", "subject", "trust"}:
         raise Refusal(400, f"A document has no `{min(others)}` of its own. Leave it out, or correct one passage.")
     new = NewDocument(name=seen.text, text=correction.text, subject=seen.subject or None)
@@ -49,7 +50,9 @@ def _put(
         plan = _plan(db, author.tenant, document_id, texts, trust)
     if plan.document and (plan.document.kind, plan.document.subject) != ("document", new.subject or ""):
         raise Refusal(409, f"The id '{document_id}' is taken by another capsule. Give the document another name.")
-    embedded = dict(zip(plan.written, store.embedded([texts[at] for at in plan.written]), strict=True))
+    embedded = dict(
+        zip(plan.written, store.embedded([_words(texts[at], old) for at, old in plan.written.items()]), strict=True)
+    )
     with store.revise(author.tenant) as revision:
         earlier, plan = plan, _plan(revision.db, author.tenant, document_id, texts, trust)
         versions = {each.version if each else None for each in (earlier.document, plan.document)}
@@ -71,7 +74,7 @@ def _put(
                         id=old.id if old else new_id("cap"),
                         kind="passage",
                         subject=document.subject,
-                        text=texts[at],
+                        text=_words(texts[at], old),
                         trust=trust,
                         provenance=provenance | {"digest": digest_of(texts[at])},
                         sources=[document],
@@ -88,6 +91,11 @@ def _put(
         added=num_added, corrected=len(plan.written) - num_added, removed=len(plan.removed), unchanged=len(plan.kept)
     )
     return revised
+
+
+def _words(text: str, old: Row | None) -> str:
+    """A passage that is only relabelled or revived keeps any correction."""
+    return old.text if old and old.provenance.get("digest") == digest_of(text) else text
 
 
 def _write(revision: Revision, draft: Draft, plan: _Plan) -> Row:

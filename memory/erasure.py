@@ -53,7 +53,7 @@ def _erase(
     while True:  # A session goes with any capsule that it has read, and takes its own transcripts along.
         transcripts = rows.find(db, tenant, quoting.own_capsules(db, tenant, sessions)).values()
         whole, parts = _closure(revision, [*named, *transcripts])
-        refs = parts | {Ref(id=row.id, version=n) for row in whole.values() for n in range(1, row.version + 1)}
+        refs = parts | _versions(revision, whole)
         if not (more := quoting.readers_of(db, tenant, refs) - sessions.keys()):
             break
         sessions = sessions | quoting.find(db, tenant, more)
@@ -64,10 +64,17 @@ def _erase(
     _delete(revision, whole, parts)
     tags = {**revision.retired, **{rows.ref_of(row): row.tag for row in whole.values()}}
     since_s = min((row.created_at for row in (*whole.values(), *sessions.values())), default=revision.now_s)
-    count_up(db, f"erasures/{tenant}")
+    if whole:
+        count_up(db, f"erasures/{tenant}")
     erased = [*(row.id for row in whole.values() if row.kind != rows.SEAL), *sessions, *workflows]
     purge = purge_log.append(db, tenant, tags, since_s, quoting.delete(db, sessions))
-    entry = {"id": new_id("era"), "tenant": tenant, "erased": erased, "purge": purge, "is_compacted": False}
+    entry = {
+        "id": new_id("era"),
+        "tenant": tenant,
+        "erased": erased,
+        "purge": purge,
+        "is_compacted": not whole and not erased,
+    }
     return db.execute(erasures.insert().values(entry | origin).returning(erasures)).one()
 
 
@@ -131,6 +138,12 @@ def _closure(revision: Revision, named: Collection[Row]) -> tuple[dict[str, Row]
                 else:
                     parts.add(ref)
     return whole, parts
+
+
+def _versions(revision: Revision, whole: dict[str, Row]) -> set[Ref]:
+    earlier = sql.select(*history.c["id", "version"]).filter_by(tenant=revision.tenant)
+    found = (row for ids in batches(whole) for row in revision.db.execute(earlier.where(history.c.id.in_(ids))))
+    return set(map(rows.ref_of, (*found, *whole.values())))
 
 
 def _one_of_each_document(whole: dict[str, Row]) -> Collection[Row]:

@@ -85,7 +85,11 @@ class Revision:
         if draft.valid_from is not None and draft.valid_until is not None and draft.valid_until <= draft.valid_from:
             raise Refusal(400, "`valid_until` is not after `valid_from`. Correct one of them.")
         ends = [draft.valid_until, *(source.expires_at for source in draft.sources)]
-        is_trusted = all(each.trust == "trusted" for each in (draft, *draft.sources))  # type: ignore[attr-defined]
+        documents = [each.id for each in draft.sources if each.kind == "document" and draft.kind != "passage"]
+        parts = [
+            each for name in documents for each in rows.passages(self.db, self.tenant, name) if each.status == "valid"
+        ]
+        is_trusted = draft.trust == "trusted" and all(each.trust == "trusted" for each in (*draft.sources, *parts))
         embedder, embedding = draft.embedded or (None if draft.kind in rows.NOT_RECALLED else "", None)
         return {
             **{name: getattr(draft, name) for name in ("id", "kind", "subject", "text", "position")},

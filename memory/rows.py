@@ -70,6 +70,11 @@ def no_such_capsule(capsule_id: str) -> Refusal:
     return Refusal(404, f"There is no capsule '{capsule_id[:128]}'. Check its id and its subject.")
 
 
+def refuse_reserved(capsule_id: str) -> None:
+    if capsule_id.startswith(f"{SEAL}_"):
+        raise Refusal(400, f"Ids that begin with '{SEAL}_' are memplane's own. Choose another.")
+
+
 def usable(
     db: sql.Connection, tenant: str, subject: str | None, wanted: Sequence[str | Ref], now_s: float
 ) -> list[Row]:

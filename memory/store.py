@@ -12,6 +12,7 @@ from memplane.memory import rows
 from memplane.memory.capsule import MAX_TEXT_CHARS, Author, Capsule, Correction, NewCapsule, Ref, Trust, Withdrawal
 from memplane.memory.capsule_tables import Embedding, capsules
 from memplane.memory.database import Row, lock_tenant
+from memplane.memory.prompt import Entry, least_trust
 from memplane.memory.recall.embedder import Embedder
 from memplane.memory.records import Refusal, digest_of, key_reused, new_id
 from memplane.memory.revision import Draft, Readers, Revised, Revision, redraft
@@ -22,8 +23,17 @@ class Summary(NamedTuple):
 
     text: str
     model: str
-    read: Sequence[Ref]
-    trust: Trust
+    read: Sequence[Entry]
+
+    @property
+    def trust(self) -> Trust:
+        return least_trust(self.read)
+
+    def check(self, revision: Revision) -> None:
+        """Raises Refusal if one has changed. An id that is erased and used again begins at version 1 again."""
+        found = rows.usable(revision.db, revision.tenant, None, [entry.ref for entry in self.read], revision.now_s)
+        if not {row.tag for row in found} <= {entry.tag for entry in self.read}:
+            raise Refusal(409, "A source was erased while it was being summarised. Read the sources again.")
 
 
 class Store:
@@ -56,7 +66,7 @@ class Store:
             if isinstance(checked := _check_new(revision.db, author, new, key), Capsule):
                 return checked
             if summary:
-                rows.usable(revision.db, author.tenant, None, summary.read, revision.now_s)
+                summary.check(revision)
             draft = Draft(
                 id=new.id or new_id("cap"),
                 kind="summary" if summary else "note",
@@ -78,6 +88,8 @@ class Store:
         """`seen` is the capsule as the request found it. Of two corrections that overlap, the second is refused."""
         if len(correction.text) > MAX_TEXT_CHARS:
             raise Refusal(400, f"A capsule holds at most {MAX_TEXT_CHARS} characters. Add it as a document.")
+        if seen.kind == "passage" and seen.position is None and seen.status == "stale":
+            raise Refusal(409, "Its document no longer has this passage. Correct the document, or add a note.")
         if seen.kind == "passage" and correction.depends_on is not None:
             raise Refusal(400, "A passage depends on its document alone. Leave out `depends_on`.")
         (embedded,) = self.embedded([correction.text])
@@ -90,6 +102,9 @@ class Store:
             valid_until = _seconds(correction.valid_until)
             if "valid_until" not in correction.model_fields_set and (row.valid_until or 0) > revision.now_s:
                 valid_until = row.valid_until
+            valid_from = _seconds(correction.valid_from)
+            if "valid_from" not in correction.model_fields_set and (row.valid_from or 0) > revision.now_s:
+                valid_from = row.valid_from
             draft = redraft(
                 row,
                 kind="passage" if row.kind == "passage" else "note",  # No rebuild may write over a person's words.
@@ -101,7 +116,7 @@ class Store:
                     "digest": row.provenance.get("digest"),
                 },
                 sources=sources,
-                valid_from=_seconds(correction.valid_from),
+                valid_from=valid_from,
                 valid_until=valid_until,
                 entities=correction.entities,
                 embedded=embedded,
@@ -123,8 +138,11 @@ class Store:
             row = changeable(revision, author, capsule_id, request.subject, request.if_version)
             if row.status == "valid":
                 sources = rows.find(revision.db, row.tenant, [source["id"] for source in row.based_on]).values()
+                parts = [each for each in rows.passages(revision.db, row.tenant, row.id) if each.status == "valid"]
                 _spread(revision, row)
                 revision.write([redraft(row, trust="untrusted", sources=list(sources))])
+                document = list(rows.find(revision.db, row.tenant, [row.id]).values())
+                revision.write([redraft(each, sources=document) for each in parts])
             else:
                 revision.update([{"id": row.id, "trust": "untrusted"}])
             return revision.finish(row.id, self.readers)
@@ -178,9 +196,15 @@ def need_curator(author: Author, subject: str | None) -> None:
         )
 
 
+def need_same_subject(row: Row, subject: str | None) -> None:
+    if subject and not row.subject:
+        raise Refusal(400, "The capsule is shared, so a change reaches every subject. Leave out `subject` to make it.")
+
+
 def changeable(revision: Revision, author: Author, capsule_id: str, subject: str | None, version: int | None) -> Row:
     row = rows.managed(revision.db, author, capsule_id, subject)
     need_curator(author, row.subject)
+    need_same_subject(row, subject)
     if version not in (None, row.version):
         raise Refusal(409, f"The capsule is at version {row.version}, not {version}. Read it again, and then decide.")
     return row
@@ -194,6 +218,7 @@ def _check_new(db: sql.Connection, author: Author, new: NewCapsule, key: str | N
         return rows.as_capsule(row, now_s)
     if new.id and new.id in (each if isinstance(each, str) else each.id for each in new.depends_on):
         raise Refusal(400, f"'{new.id}' would depend on itself, which is a cycle. Take it out of `depends_on`.")
+    rows.refuse_reserved(new.id or "")
     if new.id and rows.find(db, tenant, [new.id]):
         raise Refusal(409, f"The id '{new.id}' is taken. Correct that capsule, or choose another id.")
     may_inherit = new.subject is None and author.may_curate

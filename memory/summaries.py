@@ -55,7 +55,7 @@ def finish_rebuild(store: Store, rebuild: Rebuild, summary: Summary) -> None:
     with store.revise(old.tenant) as revision:
         row = rows.find(revision.db, old.tenant, [old.id]).get(old.id)
         if row and (row.tag, row.status) == (old.tag, "stale"):
-            rows.usable(revision.db, row.tenant, row.subject, summary.read, revision.now_s)
+            summary.check(revision)
             sources = rows.usable(
                 revision.db, row.tenant, row.subject, list(map(rows.ref_of, rebuild.sources)), revision.now_s
             )

@@ -42,11 +42,13 @@ class Writer:
     async def summarise(self, tenant: str, subject: str, sources: Sequence[Row]) -> Summary:
         """Raises Refusal."""
         entries = await asyncio.to_thread(self._prompts.assemble, tenant, subject, list(map(rows.ref_of, sources)))
+        if not prompt.public_refs(prompt.quoted_entries(entries)):
+            raise Refusal(400, "Its sources have no valid passage, so there is nothing to summarise. Choose others.")
         fields = {"model": self._model, "max_tokens": summaries.MAX_TOKENS, "temperature": 0}
         reply = await self._ask(tenant, entries, summaries.INSTRUCTION, fields)
         if not (text := (reply["choices"][0]["message"].get("content") or "").strip()[:MAX_TEXT_CHARS]):
             raise Refusal(502, "The model wrote an empty summary. Give `text`, or set memory.summary_model.")
-        return Summary(text, self._model, prompt.public_refs(entries), prompt.least_trust(entries))
+        return Summary(text, self._model, entries)
 
     async def rebuild_one(self) -> bool:
         """Returns whether one was due."""

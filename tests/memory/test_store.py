@@ -10,6 +10,7 @@ from notes import CURATOR, Notes, files_with
 from memplane.memory import archive, purge_log, rows, summaries
 from memplane.memory.archive_format import Record
 from memplane.memory.capsule import Author, Correction, NewCapsule, Ref, Withdrawal
+from memplane.memory.prompt import Entry
 from memplane.memory.purge_log import Mark, Place, PurgeLog
 from memplane.memory.records import Refusal
 from memplane.memory.store import Summary
@@ -22,11 +23,13 @@ def refused(status, words):
     return pytest.raises(Refusal, match=words, check=lambda refusal: refusal.status == status)
 
 
-def summarise(notes, *sources):
-    read = [notes.get(each).ref for each in sources]
-    return notes.store.add(
-        CURATOR, NewCapsule(depends_on=list(sources)), None, Summary("gist", "m", read, "trusted")
-    ).id
+def entries(notes, *ids):
+    return [Entry.of(notes.store.get(CURATOR, each, None)) for each in ids]
+
+
+def summarise(notes, *sources, read=None):
+    summary = Summary("gist", "m", read or entries(notes, *sources))
+    return notes.store.add(CURATOR, NewCapsule(depends_on=list(sources)), None, summary).id
 
 
 def exported(notes):
@@ -118,7 +121,7 @@ def test_trust_follows_derivation_and_a_rebuild_keeps_it(notes):
     assert notes.get(notes.add("laundered", fact, trust="trusted")).trust == "untrusted"
     rebuild = summaries.take_rebuild(notes.store)
     assert rebuild.summary.id == inner and summaries.take_rebuild(notes.store) is None
-    summaries.finish_rebuild(notes.store, rebuild, Summary("new gist", "m", [notes.get(fact).ref], "trusted"))
+    summaries.finish_rebuild(notes.store, rebuild, Summary("new gist", "m", entries(notes, fact)))
     assert (notes.get(inner).status, notes.get(inner).version, notes.get(inner).trust) == ("valid", 2, "untrusted")
     assert notes.store.embed_due() and notes.search("a fact")[0] == fact and not notes.store.embed_due()
 
@@ -126,11 +129,55 @@ def test_trust_follows_derivation_and_a_rebuild_keeps_it(notes):
 def test_a_summary_of_a_version_that_was_corrected_meanwhile_is_refused(notes):
     summary = summarise(notes, fact := notes.add("one"))
     notes.correct(fact, "two")
-    rebuild, read = summaries.take_rebuild(notes.store), [notes.get(fact).ref]
+    rebuild, read = summaries.take_rebuild(notes.store), entries(notes, fact)
     notes.correct(fact, "three")
     with refused(409, "version 3"):
-        summaries.finish_rebuild(notes.store, rebuild, Summary("two", "m", read, "trusted"))
+        summaries.finish_rebuild(notes.store, rebuild, Summary("two", "m", read))
     assert notes.statuses(summary) == ["stale"]
+
+
+def test_a_summary_of_an_erased_capsule_is_refused_though_its_id_is_in_use_again(notes):
+    read = entries(notes, notes.add(MARKER, id="address"))
+    notes.erase(ids=["address"])
+    with refused(409, "erased"):
+        summarise(notes, notes.add("another", id="address"), read=read)
+
+
+def test_a_summary_with_no_valid_source_is_rebuilt_once_one_returns(notes):
+    summary = summarise(notes, note := notes.add("derived", fact := notes.add("one")))
+    notes.correct(fact, "two")
+    assert summaries.take_rebuild(notes.store) is None
+    notes.correct(note, "derived again")
+    assert summaries.take_rebuild(notes.store).summary.id == summary
+
+
+def test_a_corrected_passage_stays_so_through_a_new_label_and_distrust_reaches_every_passage(notes):
+    document = notes.document(text := "Nine days.\n\nFree returns.").id
+    notes.correct(notes.passages(document)[0].id, "Two days.")
+    notes.document(text, trust="trusted")
+    assert [(row.text, row.trust) for row in notes.passages(document)] == [
+        ("Two days.", "trusted"),
+        ("Free returns.", "trusted"),
+    ]
+    notes.store.distrust(CURATOR, last := notes.passages(document)[1].id, Withdrawal())
+    assert notes.get(notes.add("All of it.", document)).trust == "untrusted"
+    notes.store.distrust(CURATOR, document, Withdrawal())
+    assert [(row.text, row.trust) for row in notes.passages(document)] == [
+        ("Two days.", "untrusted"),
+        ("Free returns.", "untrusted"),
+    ]
+    notes.document("Nine days.")
+    with refused(409, "no longer has"):
+        notes.correct(last, "Back again.")
+
+
+def test_a_correction_neither_opens_a_window_early_nor_puts_a_subjects_words_in_a_shared_capsule(notes):
+    notes.correct(later := notes.add("one", valid_from=time.time() + 100), "two")
+    assert notes.statuses(later) == ["upcoming"]
+    with refused(400, "shared"):
+        notes.correct(later, "Bob's address", subject="bob")
+    with refused(400, "memplane's own"):
+        notes.add("squatter", id="seal_0123")
 
 
 def test_a_window_closes_for_what_was_derived_too_before_any_sweep(notes, monkeypatch):
