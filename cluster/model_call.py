@@ -65,7 +65,7 @@ class ModelCall:
     capsules: list[Ref] = field(default_factory=list)
     place: Callable[[Generation, Card, Sequence[Key]], Awaitable[Generation]] | None = None
     """Each prompt passes through this once its replica is chosen."""
-    on_first_token: Callable[[str], None] | None = None
+    on_first_token: Callable[[str], object] | None = None
     """Takes the replica."""
     spliced: Spliced | None = None
     directives: list[Applied] = field(default_factory=list)

@@ -89,7 +89,7 @@ class _Forwarder:
         )
         if call.options.replica is not None:
             state.caller.require("admin")
-        implied = find_implied_pin(call.tenant, body)
+        implied = find_implied_pin(call.tenant, call.options.session, body)
         check_fields(body, self._fields)
 
         usage_chunk_wanted = True

@@ -55,7 +55,7 @@ capsules = sql.Table(
     sql.Column("position", sql.Integer),
     sql.Column("idempotency_key", Text),
     sql.Column("request_digest", Text),
-    sql.Column("embedder", Text),  # The model's name. Empty while the embedding is yet to be made.
+    sql.Column("embedder", Text),  # The model's name. Empty until it is embedded; null if it is never recalled.
     sql.Column("based_on", sql.JSON, nullable=False),
     sql.Column("entities", sql.JSON, nullable=False),
     sql.Column("provenance", sql.JSON, nullable=False),

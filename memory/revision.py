@@ -90,7 +90,10 @@ class Revision:
             each for name in documents for each in rows.passages(self.db, self.tenant, name) if each.status == "valid"
         ]
         is_trusted = draft.trust == "trusted" and all(each.trust == "trusted" for each in (*draft.sources, *parts))
-        embedder, embedding = draft.embedded or (None if draft.kind in rows.NOT_RECALLED else "", None)
+        is_private = draft.kind == "summary" and any(each.kind == "transcript" for each in draft.sources)
+        embedder, embedding = (
+            (None, None) if is_private or draft.kind in rows.NOT_RECALLED else draft.embedded or ("", None)
+        )
         return {
             **{name: getattr(draft, name) for name in ("id", "kind", "subject", "text", "position")},
             "tenant": self.tenant,

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING
@@ -12,6 +13,7 @@ from memplane.cluster.routing.replica_set import ReplicaSet
 from memplane.engine.generation import Card
 from memplane.memory.prompt import Entry
 from memplane.memory.sessions.alignment import Aligner, Alignment
+from memplane.memory.sessions.basis import Basis
 from memplane.memory.sessions.conversation import Body, Conversation, Recollected, Slot, bodies_of, opening
 from memplane.memory.sessions.store import Stored
 
@@ -71,13 +73,22 @@ class Context:
             Aligner(self.prompter.delimiters, decode).align, old, new, finds_moves=finds_moves
         )
 
+    async def own_basis(self) -> Basis:
+        """Only the tokens of the messages that it has, and exact."""
+        old = self.conversation.basis
+        with suppress(ApiError):  # Its template may not take so short a chat.
+            kept = (await self.align(old.tokens, await self.render())).kept
+            return Basis(holds_for="" if old.lineage else old.holds_for, tokens=old.tokens[:kept], nodes=old.nodes)
+        return Basis()
+
     async def count_before(self, index: int | None, tokens: Sequence[int]) -> int:
         """How many of the prompt's tokens stand before the words of that message. With None, all do."""
         slots = [slot for slot in self.slots() if slot.body]
         place = next((place for place, slot in enumerate(slots) if index is not None and slot.first >= index), None)
         if place is None:
             return len(tokens)
-        changed = slots[place]._replace(body={**(slots[place].body or {}), "content": _UNLIKE_ANY_TEXT}, entries=())
+        header = {name: value for name, value in (slots[place].body or {}).items() if name in ("role", "tool_call_id")}
+        changed = slots[place]._replace(body=header | {"content": _UNLIKE_ANY_TEXT}, entries=())
         # Some templates refuse a chat that ends before its user has spoken.
         has_user = any(slot.body and slot.body["role"] == "user" for slot in slots[: place + 1])
         others = self.bodies([*slots[:place], changed, *([] if has_user else slots[place + 1 :])])

@@ -13,7 +13,7 @@ from memplane.memory import prompt, summaries
 from memplane.memory.capsule import Author, NewCapsule
 from memplane.memory.sessions import policies, transcripts
 from memplane.memory.sessions.basis import Basis
-from memplane.memory.sessions.conversation import opening, overlap
+from memplane.memory.sessions.conversation import overlap
 from memplane.memory.sessions.schema import EDITS, Directive, Mode
 from memplane.memory.sessions.store import SessionStore
 
@@ -51,9 +51,9 @@ class Editor:
 
     async def _edit(self, context: Context, op: str, span: tuple[int, int], mode: Mode, **fields: Any) -> None:
         conversation, before = context.conversation, await context.render()
-        capsules = await self._summarise(context, span) if op == "summarize" else []
-        entry = conversation.note(op, span, mode=mode, capsules=capsules, **fields)
-        if capsules:
+        made = await self._summarise(context, span) if op == "summarize" else {}
+        entry = conversation.note(op, span, mode=mode, capsules=list(made), transcripts=list(made.values()), **fields)
+        if made:
             context.memory = await asyncio.to_thread(self._sessions.recollect, conversation)
         tokens, entry.kept, moves = await context.align(before, await context.render(), finds_moves=True)
         num_later = sum(move.length for move in moves)
@@ -64,12 +64,11 @@ class Editor:
         else:  # Nothing inexact may stay, not even a reply's own spelling in tokens.
             conversation.basis = Basis(splices=conversation.basis.splices)
 
-    async def _summarise(self, context: Context, span: tuple[int, int]) -> list[str]:
-        """One summary for each piece that the model can read at once."""
+    async def _summarise(self, context: Context, span: tuple[int, int]) -> dict[str, str]:
+        """One summary for each piece that the model can read at once, with its transcript."""
         conversation, slots = context.conversation, context.slots()
         replaced = [slot for slot in slots if span[0] <= slot.first < span[1]]
-        quoting = [slot for slot in slots if slot.first < span[0] and slot.status != "summarized"] + replaced
-        entries = [*opening(conversation, context.memory), *(entry for slot in quoting for entry in slot.entries)]
+        entries = set(context.entries(span[1])).difference(*(slot.summaries for slot in slots if slot.first < span[0]))
         read = {ref for ref, each in conversation.reads.items() if overlap((each.first, each.end), span)}
         read -= {context.memory.seal.ref} if context.memory.seal else set()
         sources = sorted(
@@ -78,14 +77,13 @@ class Editor:
         pieces = await asyncio.to_thread(transcripts.divide, transcripts.transcribe(replaced), self._fits)
         if not pieces:
             raise ApiError(400, f"The range {list(span)} has no message left to summarise. Choose another.")
-        author, made = Author(conversation.tenant, may_curate=False), []
+        author, made = Author(conversation.tenant, may_curate=False), {}
         for piece in pieces:
             ref, subject, known = await self._memory.write(
                 transcripts.write, self._memory.store, conversation, piece, sources
             )
-            made.append(
-                known or (await self._memory.add(author, NewCapsule(subject=subject, depends_on=[ref]), None)).id
-            )
+            new = NewCapsule(subject=subject, depends_on=[ref])
+            made[known or (await self._memory.add(author, new, None)).id] = ref.id
         return made
 
     def _fits(self, text: str) -> bool:

@@ -15,7 +15,7 @@ class ImpliedPin(NamedTuple):
     ttl_s: float
 
 
-def find_implied_pin(tenant: str, body: dict[str, Any]) -> ImpliedPin | None:
+def find_implied_pin(tenant: str, session: str | None, body: dict[str, Any]) -> ImpliedPin | None:
     """A hint that makes no sense is passed over."""
     turns = _dicts(body.get("messages") or body.get("input"))
     parts = [body, *_dicts(body.get("system")), *_dicts(body.get("tools")), *turns]
@@ -27,7 +27,7 @@ def find_implied_pin(tenant: str, body: dict[str, Any]) -> ImpliedPin | None:
         return None
     first = next((turn.get("content") for turn in turns if turn.get("role") not in INSTRUCTING_ROLES), None)
     words = [part.get("text") for part in _dicts(first)] or [first]
-    name = digest_of([tenant, repr([body.get("model"), body.get("prompt_cache_key"), words])])
+    name = digest_of([tenant, session or repr([body.get("model"), body.get("prompt_cache_key"), words])])
     return ImpliedPin(name, max(_TTLS_S.get(str(wish), DEFAULT_TTL_S) for wish in wishes))
 
 

@@ -12,7 +12,7 @@ from memplane.kvpool.messages import Pin
 from memplane.memory.records import digest_of
 from memplane.memory.sessions.basis import Basis
 from memplane.memory.sessions.conversation import Conversation, Logged
-from memplane.memory.sessions.schema import MAX_PINS
+from memplane.memory.sessions.schema import MAX_PINS, Directive
 
 
 def pin_names(conversation: Conversation) -> set[str]:
@@ -23,13 +23,14 @@ class Pinner:
     def __init__(self, sender: Sender, shards: ShardWatch) -> None:
         self._sender, self._shards = sender, shards
 
-    def check(self, context: Context) -> None:
-        """For a request with a pin."""
+    def check(self, context: Context, directives: Sequence[Directive]) -> None:
+        if not (spans := {each.messages for each in directives if each.op == "pin"}):
+            return
         if context.options.cache == "off":
             raise ApiError(400, 'With "cache": "off" there is nothing to pin. Leave out one of them.')
         if reason := context.card.cache.why_not_pooled:
             raise ApiError(400, f"This model's KV cannot be pinned, because {reason}. Leave out the pin.")
-        if len(context.conversation.pins()) > MAX_PINS:
+        if len(spans | {pin.messages for pin in context.conversation.pins()}) > MAX_PINS:
             raise ApiError(409, f"A conversation has at most {MAX_PINS} pins. Release one.")
 
     async def pin(self, context: Context, basis: Basis, pins: Sequence[Logged], limit: int) -> None:
@@ -48,9 +49,9 @@ class Pinner:
             )
             pin.recomputed = max(length - served.report.reused.total, 0)
 
-    async def release(self, context: Context, basis: Basis, entry: Logged, limit: int) -> None:
+    async def names(self, context: Context, basis: Basis, entries: Sequence[Logged], limit: int) -> set[str]:
         """Without a session, a pin is known by the prefix that it holds."""
-        await self._shards.release(self._name(context, basis, entry, await self._length(context, basis, entry, limit)))
+        return {self._name(context, basis, each, await self._length(context, basis, each, limit)) for each in entries}
 
     async def _hold(self, context: Context, served: Served, name: str, num_chunks: int, ttl_s: float) -> int:
         pin = Pin(name, served.chunk_keys()[:num_chunks], context.card.cache.num_parts, ttl_s)

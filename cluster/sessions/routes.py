@@ -1,7 +1,6 @@
 """The routes under /v1/sessions. A turn is a chat completion that names its session."""
 
 import asyncio
-from dataclasses import replace
 from typing import Annotated
 
 from fastapi import APIRouter, Query
@@ -14,7 +13,7 @@ from memplane.cluster.workflow_routes import IdempotencyKey, User
 from memplane.memory import erasure
 from memplane.memory.capsule import Erasure
 from memplane.memory.records import digest_of
-from memplane.memory.sessions.conversation import Conversation, Message, new_tag
+from memplane.memory.sessions.conversation import Conversation, Message
 from memplane.memory.sessions.schema import (
     AppliedPage,
     Fork,
@@ -93,7 +92,7 @@ def session_routes(sessions: Sessions) -> APIRouter:
         return AppliedPage(data=[entry.shown() for entry in entries[:limit]], has_more=len(entries) > limit)
 
     @router.post("/{session_id}/fork", status_code=201)
-    def fork_session(
+    async def fork_session(
         session_id: str,
         user: User,
         fork: Fork | None = None,
@@ -101,11 +100,12 @@ def session_routes(sessions: Sessions) -> APIRouter:
         idempotency_key: IdempotencyKey = None,
     ) -> Session:
         """A new session that is as this one was when it had that many messages. They share their KV."""
-        parent, count = store.read(user.tenant, session_id, subject), fork.messages if fork else None
-        child = replace(parent.conversation, tag=new_tag())
-        if count is not None:
-            child.roll_back(count)
-        return get_session(store.create(child, idempotency_key, digest_of([session_id, count]), parent.row), user)
+        parent, count = await asyncio.to_thread(store.read, user.tenant, session_id, subject), (fork or Fork()).messages
+        child = parent.conversation.fork(parent.row.num_messages if count is None else count)
+        if len(child.messages) < parent.row.num_messages:
+            child.basis = await (await sessions.context(child, None)).own_basis()
+        made = await asyncio.to_thread(store.create, child, idempotency_key, digest_of([session_id, count]), parent.row)
+        return await asyncio.to_thread(get_session, made, user)
 
     @router.post("/{session_id}/rollback")
     async def roll_back_session(session_id: str, rollback: Rollback, user: User, subject: Subject = None) -> Session:

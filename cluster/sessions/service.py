@@ -95,13 +95,12 @@ class Sessions:
     async def edit(self, context: Context, directives: Sequence[Directive], first_new: int) -> list[Logged]:
         """Carry out the edits, and log the other directives, which it returns."""
         conversation = context.conversation
+        self.pinner.check(context, directives)
         await self.editor.apply(context, directives, first_new)
         others = [each for each in directives if each.op not in EDITS]
         entries = [conversation.note(each.op, each.messages) for each in others]
         for each, entry in zip(others, entries, strict=True):
             entry.expires_at = entry.created_at + (each.ttl_s or DEFAULT_TTL_S) if each.op == "pin" else None
-        if any(each.op == "pin" for each in others):
-            self.pinner.check(context)
         check_size(conversation, context.stored.row if context.stored else None)
         return entries
 

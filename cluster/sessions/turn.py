@@ -56,11 +56,15 @@ async def take_turn(sessions: Sessions, call: ModelCall, path: str, body: Body, 
         sending = await turn.prepare(new)
         body |= {"messages": turn.context.bodies(), "kv_transfer_params": {"prompt_token_ids": sending.basis.tokens}}
         yield await turn.recorder(sending, send) if stored else send
+        if not call.served:
+            await sessions.release(turn.new_pins)
 
 
 class _Turn:
     def __init__(self, sessions: Sessions, context: Context, call: ModelCall) -> None:
         self._sessions, self.context, self._call, self._conversation = sessions, context, call, context.conversation
+        self.new_pins: set[str] = set()
+        """Of a request without a session."""
 
     async def prepare(self, new: list[Body]) -> Sending:
         sessions, context, conversation, call = self._sessions, self.context, self._conversation, self._call
@@ -85,9 +89,10 @@ class _Turn:
             entry.kept, entry.dropped = end, len(basis.tokens) - end
         if pins := [entry for entry in others if entry in conversation.pins()]:
             await sessions.pinner.pin(context, basis, pins, end)
-        for entry in others:
-            if entry.op == "release" and not context.stored:
-                await sessions.pinner.release(context, basis, entry, end)
+        if not context.stored:
+            self.new_pins = await sessions.pinner.names(context, basis, pins, end)
+            ended = await sessions.pinner.names(context, basis, [each for each in others if each.op == "release"], end)
+            call.on_first_token = lambda replica: sessions.spawn(sessions.release(ended))
 
         sending = Sending(
             basis,
@@ -105,6 +110,7 @@ class _Turn:
         prompter, fields = self.context.prompter, self.context.fields
         # In JSON, a tag can only be part of a string.
         is_json = (fields.get("response_format") or {}).get("type") in ("json_object", "json_schema")
+        is_json |= any((fields.get("structured_outputs") or {}).get(name) for name in ("json", "json_object"))
         is_open = fields.get("add_generation_prompt", True) and not prompter.parses_reasoning
         end = prompter.tokenizer.decode(sending.basis.tokens[-8:], skip_special_tokens=False) if is_open else ""
         scopes = None if is_json else Scopes(end)
@@ -136,9 +142,8 @@ class _Turn:
             basis.tokens = [*basis.tokens, *(call.generated or ())]
         for entry in call.directives:
             for index in range(*entry.messages) if entry.op == "scratch" and entry.messages else ():
-                conversation.messages[index] = Message(
-                    {"role": conversation.messages[index].body["role"]}, (), "scratch"
-                )
+                body, capsules, _ = conversation.messages[index]
+                conversation.messages[index] = Message({"role": body["role"]}, capsules, "scratch")
         conversation.note_reads(sending.entries, len(conversation.messages))
         conversation.messages.append(Message(reply, (), "model"))
         conversation.fields = {name: value for name, value in self.context.fields.items() if name in _SHAPING}
@@ -170,7 +175,7 @@ class _Turn:
         if new and any(message.origin == "model" for message in conversation.messages):
             conversation.messages[-1] = conversation.messages[-1]._replace(capsules=ids)
         else:
-            conversation.capsules = [*conversation.capsules, *ids]
+            conversation.capsules |= dict.fromkeys(ids, len(conversation.messages))
         context.memory = await asyncio.to_thread(self._sessions.store.recollect, conversation)
 
 

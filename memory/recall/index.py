@@ -87,7 +87,7 @@ class Index:
             )
             for capsule_id, status, opens_s, closes_s, text, entities, embedder, vector in db.execute(changes, which):
                 shelf.drop(capsule_id)
-                if status == "valid":
+                if status == "valid" and embedder is not None:
                     window = -math.inf if opens_s is None else opens_s, math.inf if closes_s is None else closes_s
                     shelf.add(
                         capsule_id, words_of(text, entities), vector if embedder == self._embedder else None, window

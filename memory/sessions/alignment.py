@@ -1,7 +1,7 @@
 """Finds which tokens of a new prompt an earlier one had, message by message."""
 
+from collections import Counter
 from collections.abc import Callable, Collection, Sequence
-from difflib import SequenceMatcher
 from itertools import accumulate, chain
 from typing import NamedTuple
 
@@ -36,7 +36,7 @@ class Aligner(NamedTuple):
         blocks = []
         if finds_moves:
             texts = [[self.decode(part) for part in parts[same:]] for parts in (olds, news)]
-            blocks = SequenceMatcher(None, texts[0], texts[1], autojunk=False).get_matching_blocks()[:-1]
+            blocks = _match_parts(texts[0], texts[1])
         for was, now, count in blocks:
             news[same + now : same + now + count] = olds[same + was : same + was + count]
         old_starts, new_starts = (list(accumulate(map(len, parts), initial=0))[same:] for parts in (olds, news))
@@ -56,3 +56,27 @@ class Aligner(NamedTuple):
             if token in self.delimiters and index - starts[-1] > HEADER_TOKENS:
                 starts.append(index)
         return [list(tokens[start:end]) for start, end in zip(starts, [*starts[1:], len(tokens)], strict=True)]
+
+
+def _match_parts(old: Sequence[str], new: Sequence[str]) -> list[Match]:
+    """In linear time. Edits keep the order, so parts that each side has once anchor those around them."""
+    counts = Counter(old), Counter(new)
+    places = {text: index for index, text in enumerate(old) if counts[0][text] == counts[1][text] == 1}
+    anchors = [(places[text], index) for index, text in enumerate(new) if text in places]
+    pairs, was, now = list[tuple[int, int]](), 0, 0
+    for old_end, new_end in (*anchors, (len(old), len(new))):
+        if old_end < was:
+            continue
+        room, back = min(old_end - was, new_end - now), 0
+        while back < room and old[old_end - back - 1] == new[new_end - back - 1]:
+            back += 1
+        pairs += [(was + step, now + step) for step in range(room - back) if old[was + step] == new[now + step]]
+        pairs += [(old_end + step, new_end + step) for step in range(-back, old_end < len(old))]
+        was, now = old_end + 1, new_end + 1
+    matches: list[Match] = []
+    for was, now in pairs:
+        if matches and (was - matches[-1].old == now - matches[-1].new == matches[-1].length):
+            matches[-1] = matches[-1]._replace(length=matches[-1].length + 1)
+        else:
+            matches.append(Match(was, now, 1))
+    return matches

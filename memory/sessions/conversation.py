@@ -3,7 +3,7 @@
 import secrets
 import time
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -31,6 +31,7 @@ class Logged(Applied):
     num_messages: int
     """In the conversation at that time."""
     content: str | None = None
+    transcripts: list[str] = []  # noqa: RUF012 - pydantic copies it.
     cut_to: dict[int, int] = {}  # noqa: RUF012 - pydantic copies it.
     """Characters, by index."""
 
@@ -39,7 +40,7 @@ class Logged(Applied):
 
 
 class Read(NamedTuple):
-    """The replies in [first, end) were written with a capsule's version before the model, or after such a reply."""
+    """The replies in [first, end) were written with a capsule's version before the model."""
 
     first: int
     end: int
@@ -64,6 +65,8 @@ class Slot(NamedTuple):
     status: Status
     body: Body | None
     entries: Sequence[Entry] = ()
+    """All that stand before its text."""
+    summaries: Sequence[Entry] = ()
 
 
 def new_tag() -> str:
@@ -84,8 +87,8 @@ class Conversation:
     tools: list[Body] | None = None
     fields: Body = field(default_factory=dict)
     """Those of its last turn that shape a prompt."""
-    capsules: list[str] = field(default_factory=list)
-    """They open the system text."""
+    capsules: dict[str, int] = field(default_factory=dict)
+    """They open the system text. With how many messages there were when each came."""
     messages: list[Message] = field(default_factory=list)
     log: list[Logged] = field(default_factory=list)
     reads: dict[Ref, Read] = field(default_factory=dict)
@@ -97,7 +100,7 @@ class Conversation:
         return self.log[-1]
 
     def capsule_ids(self) -> set[str]:
-        lists = [self.capsules, *(each.capsules for each in self.messages), *(each.capsules for each in self.log)]
+        lists = [list(self.capsules), *(each.capsules for each in self.messages), *(each.capsules for each in self.log)]
         return {capsule_id for ids in lists for capsule_id in ids}
 
     def pins(self) -> list[Logged]:
@@ -113,24 +116,26 @@ class Conversation:
     def slots(self, memory: Recollected) -> list[Slot]:
         """In order. Each message is in one."""
         stale = {index for ref in memory.outdated for index in range(self.reads[ref].first, self.reads[ref].end)}
-        unedited = [_first_slot(index, each, index in stale, memory) for index, each in enumerate(self.messages)]
-        owners = list(unedited)
-        for edit in self.log:
-            if edit.op == "cut" and not edit.is_undone:
+        owners = [_first_slot(index, each, index in stale) for index, each in enumerate(self.messages)]
+        edits = [
+            (edit, *edit.messages) for edit in self.log if edit.op in EDITS and edit.messages and not edit.is_undone
+        ]
+        for number, (edit, first, end) in enumerate(edits):
+            if edit.op == "cut":
                 for index, length in edit.cut_to.items():
                     if (slot := owners[index]).status == "active" and slot.body:
                         body = slot.body | {"content": text_of(slot.body)[:length] + CUT_MARK}
                         owners[index] = slot._replace(status="cut", body=body)
-            elif edit.op in EDITS and not edit.is_undone and edit.messages:
-                first, end = edit.messages
-                for slot in (owners[first], owners[end - 1]):
-                    if slot.first < first or slot.end > end:  # A summary that was out of use when this edit was made.
-                        owners[slot.first : slot.end] = unedited[slot.first : slot.end]
-                if edit.op == "drop":
-                    owners[first:end] = [Slot(index, index + 1, "dropped", None) for index in range(first, end)]
-                elif new := self._replacement(edit, first, end, memory):
-                    owners[first:end] = [new] * (end - first)
-        return [slot for index, slot in enumerate(owners) if slot.first == index]
+            elif edit.op == "drop":
+                owners[first:end] = [Slot(index, index + 1, "dropped", None) for index in range(first, end)]
+            elif edit.op == "replace":
+                owners[first:end] = [Slot(first, end, "replaced", self._replacement(edit, first, end))] * (end - first)
+            elif all(each in memory.entries for each in edit.capsules):  # Or its messages stand for themselves again.
+                edges = (edge for later, *span in edits[number + 1 :] if later.op != "cut" for edge in span)
+                if not any(first < edge < end for edge in edges):  # Such an edit was made while it was out of use.
+                    body, made = {"role": "user", "content": ""}, _entries(edit.capsules, memory)
+                    owners[first:end] = [Slot(first, end, "summarized", body, summaries=made)] * (end - first)
+        return self._with_capsules([slot for index, slot in enumerate(owners) if slot.first == index], memory)
 
     def shown(self, memory: Recollected) -> list[ShownMessage]:
         shown = []
@@ -138,7 +143,7 @@ class Conversation:
             for index in range(slot.first, slot.end):
                 body = (index == slot.first and slot.body) or {"role": self.messages[index].body["role"]}
                 if slot.status == "summarized" and index == slot.first:
-                    body = body | {"content": "\n".join(entry.text for entry in slot.entries)}
+                    body = body | {"content": "\n".join(entry.text for entry in slot.summaries)}
                 shown.append(ShownMessage.model_validate(body | {"index": index, "status": slot.status}))
         return shown
 
@@ -167,6 +172,7 @@ class Conversation:
         if count > len(self.messages):
             raise Refusal(400, f"The session has only {len(self.messages)} messages. Give that many or fewer.")
         del self.messages[count:]
+        self.capsules = {capsule_id: since for capsule_id, since in self.capsules.items() if since <= count}
         for entry in self.log:
             entry.is_undone |= entry.num_messages > count and entry.op not in ("release", "rollback")
         self.reads = {
@@ -182,23 +188,42 @@ class Conversation:
                 read = read._replace(first=read.first if read.first < read.end else reply, end=reply + 1)
             self.reads[entry.ref] = read
 
-    def _replacement(self, edit: Logged, first: int, end: int, memory: Recollected) -> Slot | None:
-        """None for a summary that no longer holds: the messages then stand for themselves again."""
-        if edit.op == "summarize":
-            if not all(each in memory.entries for each in edit.capsules):
-                return None
-            return Slot(first, end, "summarized", {"role": "user", "content": ""}, _entries(edit.capsules, memory))
+    def fork(self, count: int) -> "Conversation":
+        """It has nothing of what came after that many messages, but for its basis, which the caller must cut."""
+        child = replace(self, tag=new_tag(), messages=list(self.messages), log=[each.model_copy() for each in self.log])
+        child.roll_back(count)
+        for entry in child.log:
+            if entry.is_undone:
+                entry.content, entry.capsules, entry.transcripts = None, [], []
+        ids = child.capsule_ids().union(*(entry.transcripts for entry in child.log))
+        child.reads = {ref: read for ref, read in child.reads.items() if read.first < read.end or ref.id in ids}
+        return child
+
+    def _replacement(self, edit: Logged, first: int, end: int) -> Body:
         old = self.messages[first].body
         kept = old if end == first + 1 else {name: old[name] for name in ("role", "tool_call_id") if name in old}
-        return Slot(first, end, "replaced", kept | {"content": edit.content})
+        return kept | {"content": edit.content}
+
+    def _with_capsules(self, slots: list[Slot], memory: Recollected) -> list[Slot]:
+        """Those of a message that is left out pass to the next that is shown, or else to the last."""
+        last, ids = max((slot.first for slot in slots if slot.body), default=-1), list[str]()
+        for place, slot in enumerate(slots):
+            ids += [
+                each
+                for message in self.messages[slot.first : None if slot.first == last else slot.end]
+                for each in message.capsules
+            ]
+            if slot.body and (ids or slot.summaries):
+                slots[place], ids = slot._replace(entries=[*_entries(ids, memory), *slot.summaries]), []
+        return slots
 
 
-def _first_slot(index: int, message: Message, is_stale: bool, memory: Recollected) -> Slot:
+def _first_slot(index: int, message: Message, is_stale: bool) -> Slot:
     if message.origin == "scratch":
         return Slot(index, index + 1, "scratch", None)
     if is_stale and message.origin == "model":
         return Slot(index, index + 1, "stale", message.body | {"content": WITHDRAWN})
-    return Slot(index, index + 1, "active", message.body, _entries(message.capsules, memory))
+    return Slot(index, index + 1, "active", message.body)
 
 
 def _entries(ids: Sequence[str], memory: Recollected) -> list[Entry]:
@@ -207,7 +232,7 @@ def _entries(ids: Sequence[str], memory: Recollected) -> list[Entry]:
 
 
 def opening(conversation: Conversation, memory: Recollected) -> list[Entry]:
-    return [*_entries(conversation.capsules, memory), *([memory.seal] if memory.seal else [])]
+    return [*_entries(list(conversation.capsules), memory), *([memory.seal] if memory.seal else [])]
 
 
 def bodies_of(top: Sequence[Entry], slots: Sequence[Slot]) -> list[Body]:

@@ -22,6 +22,9 @@ _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 def check_message(message: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(message.get("role"), str):
         raise ValueError("A message needs a `role`")
+    calls = message.get("tool_calls") or []
+    if not isinstance(calls, list) or not all(isinstance(call, dict) and "function" in call for call in calls):
+        raise ValueError("`tool_calls` must be a list of objects, each with a `function`")
     for part in content if isinstance(content := message.get("content"), list) else ():
         if not isinstance(part, str) and not (isinstance(part, dict) and part.get("type") in _TEXT_PARTS):
             raise ValueError("Sessions and directives take only text. Send media in a request without them")

@@ -26,8 +26,8 @@ class Scopes:
         return "".join(map(self._take, _TAG.split(text)))
 
     def end(self) -> str:
-        """Half a tag is dropped, as is a scope that was never closed."""
-        return self._take(self._held) if self._held == "<" else ""
+        """What is clearly half a tag is dropped, as is a scope that was never closed."""
+        return self._take(self._held) if len(self._held) <= 2 else ""
 
     def _take(self, piece: str) -> str:
         if piece not in _TAGS:

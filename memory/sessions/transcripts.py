@@ -19,7 +19,7 @@ def transcribe(slots: Sequence[Slot]) -> str:
     lines = []
     for slot in slots:
         if slot.status == "summarized":
-            lines += [f"Earlier: {entry.text}" for entry in slot.entries]
+            lines += [f"Earlier: {entry.text}" for entry in slot.summaries]
         elif slot.body:
             calls = [json.dumps(call.get("function"), ensure_ascii=False) for call in slot.body.get("tool_calls") or ()]
             lines.append(" ".join([f"{slot.body['role']}:", text_of(slot.body), *calls]))

@@ -310,6 +310,7 @@ def test_a_summary_is_a_capsule_and_a_correction_reaches_it_and_the_replies_and_
     summary = cluster.http.get(f"/v1/capsules/{reply['memplane']['directives'][0]['capsules'][0]}").json()
     transcript = cluster.http.get(f"/v1/capsules/{summary['depends_on'][0]}").json()
     assert (transcript["kind"], transcript["depends_on"]) == ("transcript", [fact]) and "Ada" in transcript["text"]
+    assert [each["id"] for each in post(cluster, "/v1/capsules/search", query="Ada", subject=subject)["data"]] == [fact]
 
     receipt = post(cluster, f"/v1/capsules/{fact}/correct", text="The door code is 9000.")
 
@@ -326,6 +327,7 @@ def test_erasing_a_session_takes_its_text_and_kv_and_spares_what_others_share(cl
     doomed.say({"role": "user", "content": f"{marker} {message(200)['content']}"})
     tokens = doomed.say(message(200))["prompt_token_ids"]
     other.say(message(200))
+    doomed.fork(messages=1)
 
     erased = cluster.http.delete(doomed.path).json()
 

@@ -160,6 +160,28 @@ def test_a_correction_withdraws_the_replies_that_read_it_and_a_stale_summary_giv
     assert statuses(conversation, valid) == ["active", "active", "dropped", "active", "active", "active"]
 
 
+def test_capsules_outlast_their_message_and_a_fork_has_nothing_of_what_came_later():
+    conversation = chat("user", "assistant", "user")
+    entry = Entry(Ref(id="b", version=1), "tag", "note", "trusted", "B")
+    conversation.capsules, memory = {"a": 1}, Recollected({"b": [entry]})
+    conversation.messages[2] = conversation.messages[2]._replace(capsules=["b"])
+    conversation.note_reads([entry])
+    conversation.note("replace", (2, 3), content="secret")
+    assert conversation.slots(memory)[2].entries == [entry]
+    conversation.note("drop", (2, 3))
+    assert conversation.slots(memory)[1].entries == [entry]
+    child = conversation.fork(2)
+    assert "secret" not in repr(child)
+    assert (child.capsule_ids(), child.reads, conversation.fork(0).capsule_ids()) == ({"a"}, {}, set())
+    assert statuses(conversation) == ["active", "active", "dropped"]
+
+
+def test_repeated_messages_are_moved_too():
+    old = [b"first message", *[b"same call", b"long result"] * 3000]
+    new = [b"first message", *[b"same call", b"cut result"] * 3000, b"new turn"]
+    assert len(ALIGNER.align(tokens_of(*old), tokens_of(*new), finds_moves=True).moved) == 2999
+
+
 def test_policies_spare_pinned_recent_and_instructing_messages_and_never_part_a_call_from_its_result():
     conversation = chat("system", "user", *["assistant", "tool"] * 5)
     conversation.note("pin", (5, 6), expires_at=1e12)

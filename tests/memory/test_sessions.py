@@ -67,7 +67,7 @@ def test_one_turn_at_a_time_and_a_turn_whose_hold_has_lapsed_changes_nothing(ses
 
 def test_a_correction_reaches_the_replies_of_a_session_and_its_fork_and_an_erasure_takes_both(notes, sessions):
     fact, other = notes.add("The code is 1."), start(sessions)
-    reply(sessions, session_id := start(sessions, capsules=[fact]))
+    reply(sessions, session_id := start(sessions, capsules={fact: 1}))
     child = fork(sessions, session_id)
     assert set(notes.correct(fact, "The code is 2.").stale) == {session_id, child}
     reply(sessions, child)
