@@ -7,7 +7,7 @@ from typing import Any
 
 from memplane.benchmarks.client import Client
 from memplane.benchmarks.data import BenchmarkError
-from memplane.benchmarks.directives.conversations import Chat, count_tokens
+from memplane.benchmarks.directives.conversations import Chat
 from memplane.memory.sessions.conversation import CUT_MARK
 from memplane.memory.sessions.schema import CutToolOutput
 
@@ -27,10 +27,6 @@ def cut(chat: Chat) -> Chat:
 
 def turn_ends(chat: Chat) -> list[int]:
     return [index for index, message in enumerate(chat) if message["role"] == "assistant"]
-
-
-def longest_prompt(chat: Chat, client: Client) -> int:
-    return max(count_tokens(cut(chat[:end]), client.count) for end in turn_ends(chat))
 
 
 def replay(client: Client, chat: Chat) -> Counter[str]:

@@ -1,7 +1,7 @@
 """`bench directives`: what a splice saves and changes, and whether a pin holds."""
 
+import json
 import random
-from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -18,10 +18,10 @@ from memplane.benchmarks.reuse import CPU_MODEL
 from memplane.cluster.config import Config
 from memplane.cluster.preflight import free_port
 from memplane.engine.config import default_model
+from memplane.engine.download import model_folder
 
-CONTEXT_TOKENS, MAX_TOKENS = 3000, 8192
+CONTEXT_TOKENS, MAX_TOKENS = 3000, 9216
 ENGINE_TOKENS, DRAM_TOKENS, DISK_TOKENS = 10_000, 20_000, 4000
-NUM_REPLAYED = 2
 FLOOD_POOLS, FLOOD_PROMPT_TOKENS = 3, 512
 
 
@@ -30,6 +30,10 @@ def cluster_config(model_name: str | None, folder: Path) -> Config:
     token_bytes = kv_shape(model.name, "float32").token_bytes
     model.engine_args.update(dtype="float32", max_model_len=MAX_TOKENS, block_size=BLOCK_TOKENS)
     model.engine_args.update(kv_cache_memory_bytes=ENGINE_TOKENS * token_bytes)
+    # Even cut, no conversation fits SmolLM2's 8,192 positions. Past them, the replay only counts tokens.
+    trained = json.loads((model_folder(model.name) / "config.json").read_text()).get("max_position_embeddings", 0)
+    if trained < MAX_TOKENS:
+        model.engine_args.update(hf_overrides={"max_position_embeddings": MAX_TOKENS})
     pool = {
         "dram": DRAM_TOKENS * token_bytes,
         "disks": [{"path": folder / "kv", "capacity": DISK_TOKENS * token_bytes}],
@@ -40,7 +44,7 @@ def cluster_config(model_name: str | None, folder: Path) -> Config:
 
 def measure(config: Config, chats: Sequence[Chat], rounds: int, progress: Callable[[str], None]) -> Result:
     """Needs the cluster of `config` running."""
-    name, totals = config.models[0].name, Counter[str]()
+    name = config.models[0].name
     with httpx.Client(timeout=DEADLINE_S, trust_env=False) as http:
         edits = Edits(client := Client(http, config.http.url, tokenizer_of(name)))
         short = opening(chats[0], DISK_TOKENS // 4, client.count)
@@ -48,11 +52,8 @@ def measure(config: Config, chats: Sequence[Chat], rounds: int, progress: Callab
         for number in range(rounds):
             progress(f"An early edit, {number + 1} of {rounds}")
             edits.run(opening(chats[number % len(chats)], CONTEXT_TOKENS, client.count))
-        progress("Choosing conversations")
-        fitting = (chat for chat in chats if replay.longest_prompt(chat, client) < 0.98 * MAX_TOKENS)
-        for number, chat in zip(range(NUM_REPLAYED), fitting, strict=False):
-            progress(f"A whole conversation, {number + 1} of {NUM_REPLAYED}")
-            totals += replay.replay(client, chat)
+        progress("A whole conversation")
+        totals = replay.replay(client, min(chats, key=len))
         progress("Flooding the pool")
         hits = _flood(client, [opening(chat, CONTEXT_TOKENS, client.count) for chat in chats[-2:]])
     figures = edits.figures() | {"first_layer_key_error": key_error}
@@ -61,7 +62,7 @@ def measure(config: Config, chats: Sequence[Chat], rounds: int, progress: Callab
         f"{name}, float32, one replica, over HTTP, on the MLPerf conversations. {rounds} edits with warming off, "
         f"in prompts of {min(edits.lengths)} to {max(edits.lengths)} tokens; "
         f"agreement is of {ANSWER_TOKENS} greedy tokens, for "
-        f"{len(QUESTIONS)} questions each. Replayed: the first {NUM_REPLAYED} that fit {MAX_TOKENS} tokens whole."
+        f"{len(QUESTIONS)} questions each. The conversation with the fewest turns is replayed whole."
     )
     plot = dots(edits.ttfts_s, "seconds to the first token after an edit; a dot for each")
     return Result(
