@@ -26,9 +26,10 @@ class _Layout(NamedTuple):
     """Where the capsules stand in a prompt whose marks have been recorded."""
 
     positions: list[int]
-    chunk: int
-    """The one that holds the last header."""
-    key: Key
+    stem: tuple[object, ...]
+    """The prompt as far as the last header."""
+    keys: Sequence[Key]
+    """Of the chunk that holds that header, if the prompt fills it."""
 
 
 class Marks:
@@ -44,19 +45,32 @@ class Marks:
             return generation
         size, tags = card.cache.chunk_tokens, [entry.tag for entry in entries]
         name = generation.prompt["cache_salt"], card.cache.root, *tags
-        if (layout := self._layouts.get(name)) and keys[layout.chunk : layout.chunk + 1] == [layout.key]:
-            self._layouts.move_to_end(name)
-            return replace(generation, quotes=dict(zip(tags, layout.positions, strict=True)))
-        positions = await asyncio.to_thread(self._record, entries, tokenizer, generation, card, keys)
+        layout = self._layouts.get(name)
+        if layout and layout.stem == (seen := _layout_of(layout.positions, generation, keys, size)).stem:
+            # What follows memory often shares the last header's chunk. Then only that chunk's key is new.
+            is_known = seen.keys in ([], layout.keys)
+            is_marked = is_known or await asyncio.to_thread(self._record_last, entries, seen, generation, card)
+            positions = layout.positions if is_marked else None
+        else:
+            positions = await asyncio.to_thread(self._record, entries, tokenizer, generation, card, keys)
         if positions is None:
             return replace(generation, use_cache=False)
-        generation = replace(generation, quotes=dict(zip(tags, positions, strict=True)))
-        if (chunk := max(positions) // size) >= len(keys):  # The reply will fill that chunk, so its key is unknown.
-            return replace(generation, pooled_tokens=len(keys) * size)
-        self._layouts[name] = _Layout(positions, chunk, keys[chunk])
+        self._layouts[name] = layout = _layout_of(positions, generation, keys, size)
+        self._layouts.move_to_end(name)
         if len(self._layouts) > REMEMBERED_PROMPTS:
             self._layouts.popitem(last=False)
-        return generation
+        generation = replace(generation, quotes=dict(zip(tags, positions, strict=True)))
+        # If the reply will fill that chunk, its key is unknown.
+        return generation if layout.keys else replace(generation, pooled_tokens=len(keys) * size)
+
+    def _record_last(self, entries: Sequence[Entry], layout: _Layout, generation: Generation, card: Card) -> bool:
+        size, parts = card.cache.chunk_tokens, _parts(layout.keys, card)
+        last = [
+            each
+            for each, at in zip(entries, layout.positions, strict=True)
+            if at // size == layout.positions[-1] // size
+        ]
+        return self._write(generation.tenant, [Mark(each.ref, each.tag, parts, Place("", [], 0)) for each in last])
 
     def _record(
         self, entries: Sequence[Entry], tokenizer: Any, generation: Generation, card: Card, keys: Sequence[Key]
@@ -68,14 +82,25 @@ class Marks:
         last = -2 if len(entries) > 1 and entries[-1].kind == SEAL else -1
         ends[last] += FOLLOWING_TOKENS
         for entry, position, end in zip(entries, positions, ends, strict=True):
-            first = keys[position // size : position // size + 1] if card.cache.root else []
-            parts = [key for part in range(card.cache.num_parts) for key in part_keys(first, part)]
-            place = Place(card.cache.root, keys[: end // size], position // size)
-            found.append(Mark(entry.ref, entry.tag, parts, place))
+            place = Place(card.cache.root, keys[: end // size], chunk := position // size)
+            found.append(Mark(entry.ref, entry.tag, _parts(keys[chunk : chunk + 1], card), place))
+        return positions if self._write(generation.tenant, found) else None
+
+    def _write(self, tenant: str, marks: Sequence[Mark]) -> bool:
         try:
-            return positions if purge_log.record(self._engine, generation.tenant, found) else None
+            return purge_log.record(self._engine, tenant, marks)
         except OUTAGES:
-            return None
+            return False
+
+
+def _layout_of(positions: list[int], generation: Generation, keys: Sequence[Key], size: int) -> _Layout:
+    chunk = positions[-1] // size
+    stem = *keys[:chunk][-1:], *generation.tokens[chunk * size : positions[-1] + 1]
+    return _Layout(positions, stem, list(keys[chunk : chunk + 1]))
+
+
+def _parts(keys: Sequence[Key], card: Card) -> list[Key]:
+    return [key for part in range(card.cache.num_parts) for key in part_keys(keys, part)] if card.cache.root else []
 
 
 def locate(headers: Sequence[str], tokens: Sequence[int], decode: Callable[[Sequence[int]], str]) -> list[int] | None:

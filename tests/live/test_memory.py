@@ -84,6 +84,13 @@ def test_a_correction_reaches_the_summary_both_engines_and_every_tier_and_spares
     assert rebuilt["version"] == 2 and rebuilt["based_on"] == [{"id": receipt["stale"][0], "version": 2}]
 
 
+def test_each_question_that_shares_a_chunk_with_the_capsule_is_purged(cluster, subject):
+    (replica,), fact = cluster.replicas("tiny"), add(cluster, subject, "The code is 4711.")
+    prompts = [ask(cluster, replica, subject, fact, question=f"{word} {FILLER}")[0] for word in ("One", "Two", "One")]
+    assert post(cluster, f"/v1/capsules/{fact}/expire")["pending_nodes"] == []
+    assert all(cached(cluster, replica, tokens)["dram"] == 0 for tokens in prompts[:2])
+
+
 @pytest.mark.parametrize("model", ["tiny", "windowed"])
 def test_a_request_that_runs_through_a_correction_leaves_nothing(cluster, subject, model):
     (replica,), fact = cluster.replicas(model), add(cluster, subject, FILLER)
