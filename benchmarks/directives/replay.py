@@ -42,10 +42,7 @@ def replay(client: Client, chat: Chat) -> Counter[str]:
             prompts[name].append(client.call("/v1/chat/completions", fields | body)["prompt_token_ids"])
             if name == "session":
                 client.call(f"/v1/sessions/{session}/rollback", {"messages": end})
-        totals[f"{name}_s"], totals[f"{name}_prefilled"] = (
-            round(time.time() - began_s),
-            _prefilled_since(client, began_s),
-        )
+        totals[f"{name}_prefilled"] = _prefilled_since(client, began_s)
     if prompts["session"] != prompts["client"]:
         raise BenchmarkError("The session's prompts differ from the client's, so they cannot be compared.")
     return totals + Counter(turns=len(ends))
