@@ -16,7 +16,8 @@ from waiting import until
 from memplane.cluster.preflight import free_port
 
 MEMPLANE = str(Path(sys.executable).with_name("memplane"))
-ENVIRONMENT = {"HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": ""}
+# By default Ray lowers its workers' priority, and the tests that run beside these would starve them.
+ENVIRONMENT = {"HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": "", "RAY_worker_niceness": "0"}
 
 
 def new_tokens(count):
