@@ -136,13 +136,20 @@ def test_a_related_capsule_is_brought_from_disk_before_it_is_asked_for(cluster, 
     bees, hives = (
         add(cluster, subject, f"{text} " * 20) for text in ("Bees make honey in hives.", "Hives hold bees and honey.")
     )
-    ask(cluster, replica, subject, hives)
+    for _ in range(2):  # By the second's end, the first has been stored.
+        ask(cluster, replica, subject, hives)
     post(cluster, "/v1/cluster/flush")
     before = cluster.kill_shard()["prefetch"]
     for _ in range(8):  # Out of the engine too.
         cluster.complete(replica, new_tokens(2000), 1)
-    ask(cluster, replica, subject, bees)
-    until(lambda: cluster.shard()["prefetch"]["waiting_bytes"] > before["waiting_bytes"], 30, 0.1)
+    post(cluster, "/v1/cluster/flush")  # A guess does not wait for DRAM to write out its backlog.
+
+    def is_guessed():
+        ask(cluster, replica, subject, bees)
+        time.sleep(0.5)
+        return cluster.shard()["prefetch"]["waiting_bytes"] > before["waiting_bytes"]
+
+    until(is_guessed, 30)
     time.sleep(0.2)
     assert reused(ask(cluster, replica, subject, hives)[1])["dram"] >= 96
     assert cluster.shard()["prefetch"]["used_chunks"] > before["used_chunks"]
