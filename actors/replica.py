@@ -80,6 +80,7 @@ class Replica:
             "pid": os.getpid(),
             "running": self._host.num_running,
             "why_not_pooled": self._card.cache.why_not_pooled,
+            "attention": self._host.tally.ended.model_dump() if self._model.on_demand_attention else None,
         }
 
     async def _exit_with_engine(self) -> None:

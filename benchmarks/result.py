@@ -64,7 +64,7 @@ def dots(samples: dict[str, list[float]], label: str, scale: str = "log") -> Cal
 def bars(shares: dict[str, float], label: str) -> Callable[[Any], None]:
     def draw(axes: Any) -> None:
         axes.bar_label(axes.barh(list(shares), list(shares.values())), fmt="%.2f", padding=3, fontsize="small")
-        axes.set(xlim=(0, 1.1), xlabel=label)
+        axes.set(xlim=(0, 1.1 * max([1, *shares.values()])), xlabel=label)
         axes.tick_params(axis="y", labelsize="small")
         axes.invert_yaxis()
 

@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from memplane.benchmarks import namespaces
+from memplane.benchmarks.result import Result, bars
 from memplane.cli.bench_report import benchmarking, report
 from memplane.cli.output import CommandError, progress
 from memplane.cli.up import cluster
@@ -101,6 +102,27 @@ def bench_directives(json_file: Path | None, model: str | None, rounds: int) -> 
         chats, config = conversations.load(), directives.cluster_config(model, Path(folder))
         with cluster(config, None):
             report(directives.measure(config, chats, rounds, progress), json_file)
+
+
+def bench_oda(json_file: Path | None, model: str | None, prompts: Path | None, head: Path | None) -> None:
+    prepare_process(own_cluster=False)
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+    from memplane.benchmarks.on_demand import report as on_demand
+
+    if head and not os.access(head if head.exists() else head.parent, os.R_OK if head.exists() else os.W_OK):
+        raise CommandError(f"{head} can be neither read nor made. Give --head a file in a writable folder.")
+    with benchmarking(json_file), tempfile.TemporaryDirectory(prefix="memplane-bench-") as folder:
+        report(on_demand.measure(model, prompts, head or Path(folder, "head.safetensors"), progress), json_file)
+
+
+def bench_kernels(json_file: Path | None) -> None:
+    from memplane.benchmarks import kernels
+
+    with benchmarking(json_file):
+        rows = kernels.measure(progress)
+        shares = {row.name: row.share for row in rows}
+        draw = bars(shares, "Share of a plain copy's bandwidth")
+        report(Result("kernels", kernels.method(), kernels.figures(rows), draw), json_file)
 
 
 def _need_nodes(address: str | None) -> None:

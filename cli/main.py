@@ -15,6 +15,8 @@ audit = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="The log o
 app.add_typer(audit, name="audit")
 memory = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="The capsules at MEMPLANE_URL.")
 app.add_typer(memory, name="memory")
+oda = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="On-demand attention.")
+app.add_typer(oda, name="oda")
 SubjectOption = Annotated[str | None, typer.Option(help="The end user whom it concerns.")]
 ParquetArgument = Annotated[Path, typer.Argument(help="A Parquet file.")]
 ConfigArgument = Annotated[Path | None, typer.Argument(help="A YAML file. Without one, every key has its default.")]
@@ -162,6 +164,50 @@ def import_memory(file: ParquetArgument) -> None:
     from memplane.cli.memory_archive import import_capsules
 
     import_capsules(file)
+
+
+@oda.command("train")
+def train_oda(
+    model: Annotated[str, typer.Argument(help="A hub name or a folder.")],
+    text: Annotated[list[Path], typer.Argument(help="Text, Markdown, PDF or JSON Lines files, or folders of them.")],
+    out: Annotated[Path, typer.Option(help="The head's file.")] = Path("recall-head.safetensors"),
+    window: Annotated[
+        int | None, typer.Option(min=16, max=1 << 16, help="The tokens that a local step sees. 256; on a GPU, 2048.")
+    ] = None,
+    width: Annotated[int | None, typer.Option(min=8, max=4096, help="Of the head. 192; on a GPU, 1024.")] = None,
+    tokens: Annotated[
+        int | None, typer.Option(min=1, max=1 << 26, help="The most text to use. 131072; on a GPU, 4194304.")
+    ] = None,
+    share: Annotated[float, typer.Option(help="The share of full steps that the default threshold gives.")] = 0.5,
+) -> None:
+    """Train a recall head for a frozen model. The same command resumes a run that was stopped."""
+    from memplane.cli.oda import train_head
+
+    train_head(model, text, out, share, window=window, width=width, tokens=tokens)
+
+
+@bench.command("oda")
+def bench_oda(
+    json_file: JsonOption = None,
+    model: ModelOption = None,
+    prompts: PromptsOption = None,
+    head: Annotated[
+        Path | None,
+        typer.Option(help="A recall head that has not seen the text. If it is missing, one is trained there."),
+    ] = None,
+) -> None:
+    """On-demand attention: quality against the share of full steps, and decode speed against full attention."""
+    from memplane.cli.bench import bench_oda
+
+    bench_oda(json_file, model, prompts, head)
+
+
+@bench.command("kernels")
+def bench_kernels(json_file: JsonOption = None) -> None:
+    """Each kernel's share of the bandwidth of a plain copy."""
+    from memplane.cli.bench import bench_kernels
+
+    bench_kernels(json_file)
 
 
 @bench.command("memory")

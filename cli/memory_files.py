@@ -13,7 +13,7 @@ MAX_FILE_BYTES = 64 << 20
 MAX_PDF_PAGES = 5000
 
 
-def files_under(folder: Path) -> tuple[list[Path], int]:
+def files_under(folder: Path, suffixes: tuple[str, ...] = SUFFIXES) -> tuple[list[Path], int]:
     """Those of a known kind, and how many others there are. Hidden files and folders are left out."""
 
     def refuse(error: OSError) -> None:
@@ -23,7 +23,7 @@ def files_under(folder: Path) -> tuple[list[Path], int]:
     for parent, folders, names in os.walk(folder, onerror=refuse):
         folders[:] = [name for name in folders if not name.startswith(".")]
         found += [Path(parent, name) for name in names if not name.startswith(".")]
-    known = sorted(path for path in found if path.suffix.lower() in SUFFIXES and path.is_file())
+    known = sorted(path for path in found if path.suffix.lower() in suffixes and path.is_file())
     return known, len(found) - len(known)
 
 

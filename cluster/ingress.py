@@ -21,6 +21,7 @@ from memplane.cluster.errors import ApiError
 from memplane.cluster.gateway import Gateway
 from memplane.cluster.memory.routes import memory_routes
 from memplane.cluster.memory.service import Memory
+from memplane.cluster.metrics import metrics_routes
 from memplane.cluster.model_call import ReplyField
 from memplane.cluster.model_routes import model_routes
 from memplane.cluster.request_fields import Options
@@ -76,6 +77,7 @@ class Ingress:
             session_routes(sessions),
             request_routes(self._all_requests),
             status_routes(models, self._config.pool, self._worker),
+            metrics_routes(models),
         ):
             app.include_router(routes)
         _document_model_routes(app, next(iter(apps.values())), REQUEST_TYPES)
@@ -158,7 +160,10 @@ def _document_model_routes(app: FastAPI, vllm_app: FastAPI, paths: Collection[st
             ours["paths"] |= {path: theirs["paths"][path] for path in paths}
             schemas = ours["components"]["schemas"] = theirs["components"]["schemas"] | ours["components"]["schemas"]
             for kind, suffix in ((Options, "Request"), (ReplyField, "Response")):
-                field = kind.model_json_schema(ref_template="#/components/schemas/{model}")
+                field = kind.model_json_schema(
+                    ref_template="#/components/schemas/{model}",
+                    mode="validation" if kind is Options else "serialization",
+                )
                 schemas |= field.pop("$defs", {})
                 for protocol in ("ChatCompletion", "Completion", "Responses", "AnthropicMessages"):
                     schemas.get(protocol + suffix, {}).get("properties", {})["memplane"] = field

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 from pydantic import BaseModel, Field
 
 from memplane.cluster.request_fields import Options
-from memplane.engine.generation import Card, Generation, Refusal
+from memplane.engine.generation import Card, Generation, Refusal, Tokens
+from memplane.engine.on_demand.steps import Steps
 from memplane.engine.reuse import Miss, Report, Reused
 from memplane.kvpool.keys import Key
 from memplane.memory.capsule import Ref
@@ -30,6 +31,7 @@ class ReplyField(BaseModel):
     directives: list[Applied] = Field(default=[], exclude_if=lambda value: not value)
     message_index: int | None = Field(default=None, exclude_if=lambda value: value is None)
     """In a session, that of the reply."""
+    attention: Steps | None = Field(default=None, exclude_if=lambda value: value is None)
 
 
 class Spliced(NamedTuple):
@@ -72,6 +74,14 @@ class ModelCall:
     message_index: int | None = None
     generated: list[int] | None = None
     """If it is a list, the reply's tokens are added to it."""
+    steps: dict[str, Steps] = field(default_factory=dict)
+    """By prompt, under on-demand attention."""
+
+    def note(self, prompt_id: str, message: Tokens) -> None:
+        if self.generated is not None:
+            self.generated += message.output.outputs[0].token_ids
+        if message.steps:
+            self.steps[prompt_id] = message.steps
 
     def salt(self, codec: str, callers_salt: str | None) -> str:
         if self.options.cache == "off":
@@ -83,10 +93,11 @@ class ModelCall:
         if not (reports := [each.report for each in self.served]):
             return None
         sums = {tier: sum(getattr(report.reused, tier) for report in reports) for tier in Reused.model_fields}
-        exact = all(report.exact for report in reports) and not self.spliced
+        steps = Steps.total(self.steps.values()) if self.options.demand else None
+        exact = all(report.exact for report in reports) and not self.spliced and not (steps and steps.local)
         replica, miss = self.served[0].replica, reports[0].miss
         own: dict[str, Any] = {name: getattr(self, name) for name in ("capsules", "directives", "message_index")}
-        return ReplyField(replica=replica, reused=Reused(**sums), exact=exact, miss=miss, **own)
+        return ReplyField(replica=replica, reused=Reused(**sums), exact=exact, miss=miss, attention=steps, **own)
 
 
 def salt_of(tenant: str, codec: str, callers_salt: str | None, lineage: str | None = None) -> str:

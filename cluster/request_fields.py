@@ -4,9 +4,10 @@ import difflib
 from collections.abc import Collection
 from typing import Any, Literal
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from memplane.cluster.errors import ApiError
+from memplane.engine.on_demand.steps import Demand
 from memplane.memory.capsule import Recall, Sources
 from memplane.memory.records import Name
 from memplane.memory.sessions.schema import Directive, Directives
@@ -48,6 +49,13 @@ class Options(BaseModel, extra="forbid"):
     session: Name | None = None
     """`messages` then holds only the new turn."""
     directives: Directives = []
+    attention: Literal["full", "on_demand"] = "full"
+    attention_threshold: float | None = Field(None, strict=True, allow_inf_nan=False)
+    """A step whose score is above this runs in full. By default, the model's own."""
+
+    @property
+    def demand(self) -> Demand | None:
+        return Demand(self.attention_threshold) if self.attention == "on_demand" else None
 
 
 def take_options(body: dict[str, Any]) -> Options:
@@ -56,12 +64,16 @@ def take_options(body: dict[str, Any]) -> Options:
         given, subject = {} if given is None else given, body.pop("subject", None)
         if subject is not None and isinstance(given, dict) and given.setdefault("subject", subject) != subject:
             raise ApiError(400, "`subject` and `memplane.subject` differ. Give one of them.", param="subject")
-        return Options.model_validate(given)
+        options = Options.model_validate(given)
     except ValidationError as error:
         problem = error.errors()[0]
         where = ".".join(map(str, ("memplane", *problem["loc"])))
         kind = Directive if problem["loc"][:1] == ("directives",) else Options
         raise ApiError(400, f"{where}: {problem['msg']}. It takes {list(kind.model_fields)}.", param=where) from None
+    if options.attention_threshold is not None and not options.demand:
+        message = '`attention_threshold` needs "attention": "on_demand". Add that, or leave it out.'
+        raise ApiError(400, message, param="memplane.attention_threshold")
+    return options
 
 
 def check_fields(body: dict[str, Any], known: Collection[str]) -> None:

@@ -11,6 +11,7 @@ from pydantic import BaseModel
 from memplane.cluster.errors import ApiError
 from memplane.cluster.model_call import ModelCall
 from memplane.cluster.workflow_routes import User
+from memplane.engine.on_demand.steps import Steps
 from memplane.engine.reuse import Miss, Reused
 from memplane.memory.capsule import Ref
 from memplane.memory.sessions.schema import Applied
@@ -44,6 +45,7 @@ class RequestRecord(BaseModel):
     miss: Miss | None = None
     capsules: list[Ref] = []
     directives: list[Applied] = []
+    attention: Steps | None = None
 
 
 class RequestPage(BaseModel):

@@ -1,4 +1,4 @@
-"""Reads `engine_args` with the parser of `vllm serve`."""
+"""Turns a model's entry into vLLM's configuration, with the parser of `vllm serve`."""
 
 import argparse
 import difflib
@@ -8,11 +8,16 @@ from pathlib import Path
 from typing import NoReturn
 
 from pydantic import JsonValue
+from vllm.config import KVTransferConfig, VllmConfig
+from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.entrypoints.common import cli_args
+from vllm.usage.usage_lib import UsageContext
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
+from memplane.engine import speculation
 from memplane.engine.config import ModelConfig
 from memplane.engine.download import ModelError, model_folder
+from memplane.engine.on_demand import settings
 
 _DEFAULTS: dict[str, JsonValue] = {
     "allowed_media_domains": ["none.invalid"],  # To vLLM, an empty list allows every host.
@@ -27,6 +32,18 @@ _FIXED: dict[str, JsonValue] = {
 class _Parser(FlexibleArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise ModelError(f"engine_args: {message}. See `vllm serve --help=all`.")
+
+
+def engine_config(model: ModelConfig, args: argparse.Namespace, transfer: KVTransferConfig | None) -> VllmConfig:
+    engine_args = AsyncEngineArgs.from_cli_args(args)
+    engine_args.kv_transfer_config = transfer
+    speculation.confine(engine_args)
+    if model.on_demand_attention:
+        settings.install(engine_args, model.on_demand_attention)
+    config = engine_args.create_engine_config(UsageContext.OPENAI_API_SERVER)
+    if model.on_demand_attention:
+        settings.check(config)
+    return config
 
 
 def parse_arguments(model: ModelConfig) -> argparse.Namespace:

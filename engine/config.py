@@ -42,12 +42,29 @@ class ReplicaRange(BaseModel, extra="forbid", frozen=True):
         return self
 
 
+class OnDemandConfig(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
+    head: Path
+    """From `memplane oda train`."""
+    window: int | None = Field(None, ge=1)
+    """If it is given, it must be the head's."""
+    threshold: float | None = None
+    """By default, the head's own."""
+    cost_fallback: bool = True
+    """Run full attention wherever measured costs say that it is the faster."""
+
+    @field_validator("head")
+    @classmethod
+    def _from_folder(cls, given: Path, info: ValidationInfo) -> Path:
+        return Path((info.context or {}).get("folder", "."), given.expanduser()).absolute()
+
+
 class ModelConfig(BaseModel, extra="forbid", frozen=True):
     name: str = Field(min_length=1)
     """A hub name or a folder."""
     alias: list[Annotated[str, Field(min_length=1)]] = Field([], min_length=1)
     replicas: ReplicaRange = ReplicaRange()
     engine_args: dict[str, JsonValue] = {}
+    on_demand_attention: OnDemandConfig | None = None
 
     @property
     def revision(self) -> str | None:

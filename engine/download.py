@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import huggingface_hub
+from blake3 import blake3
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
 
 from memplane.engine.config import default_model
@@ -45,6 +46,10 @@ def model_folder(name: str, revision: str | None = None) -> Path:
 
 def weight_files(folder: Path) -> list[Path]:
     return sorted(path for path in folder.iterdir() if path.suffix in WEIGHT_SUFFIXES)
+
+
+def weight_digests(folder: Path) -> list[str]:
+    return sorted(blake3(max_threads=blake3.AUTO).update_mmap(path).hexdigest() for path in weight_files(folder))
 
 
 def _snapshot(name: str, revision: str | None, *, local_files_only: bool) -> Path:

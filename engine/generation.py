@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from memplane.engine.on_demand.steps import Demand, Steps
 from memplane.engine.reuse import CacheShape, Report
 from memplane.engine.splice import Source, Stash
 from memplane.kvpool.keys import Media
@@ -42,6 +43,8 @@ class Generation:
     """The same holds from the first of these in the reply."""
     sources: Sequence[Source] = ()
     stash: Stash | None = None
+    demand: Demand | None = None
+    """For on-demand attention."""
 
     @property
     def tokens(self) -> Sequence[int]:
@@ -92,6 +95,8 @@ class Tokens:
     """A RequestOutput of vLLM's, less the prompt's tokens. None at the first token of a reply that comes whole."""
     report: Report | None
     """Only in the first message."""
+    steps: Steps | None = None
+    """So far, under on-demand attention."""
 
 
 @dataclass

@@ -6,38 +6,44 @@ import uuid
 from collections.abc import AsyncIterator
 from typing import Any
 
-from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.entrypoints.serve.exception_handling.error_response import create_error_response
 from vllm.exceptions import VLLMError
 from vllm.inputs import tokens_input
 from vllm.sampling_params import RequestOutputKind, SamplingParams
-from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from memplane.engine.adapters import adapter_digest, adapter_requests
-from memplane.engine.arguments import parse_arguments
+from memplane.engine.arguments import engine_config, parse_arguments
 from memplane.engine.config import ModelConfig
 from memplane.engine.connector.pool_connector import transfer_config
 from memplane.engine.connector.quotes import PURGE_METHOD
 from memplane.engine.download import ModelError
 from memplane.engine.generation import FAILED, Card, Generation, Refusal, Tokens
+from memplane.engine.on_demand.steps import Costs, Tally
 from memplane.engine.reuse import REPORT_HEADER, Report
 from memplane.kvpool.config import Codec
 from memplane.kvpool.rate import Rate
 
 COALESCE_S = 0.01  # A message to the ingress costs about a millisecond of CPU, so a fast engine's tokens share one.
 TIMED_TOKENS = 256  # A shorter prefill says little of the engine's speed.
+_NO_HEAD = Refusal(
+    400,
+    "This model has no recall head; an adapter cannot use its base model's. Leave out `attention`, or train a head "
+    "with `memplane oda train` and name it under the model's `on_demand_attention`.",
+    "memplane.attention",
+)
 
 
 class EngineHost:
     def __init__(self, model: ModelConfig, codec: Codec, shard_client: str, shard_arguments: dict[str, str]) -> None:
-        engine_args = AsyncEngineArgs.from_cli_args(args := parse_arguments(model))
+        args = parse_arguments(model)
         self._adapter_requests = adapter_requests(args)
         self._adapters = {request.lora_name: adapter_digest(request, args) for request in self._adapter_requests}
         self._prefill, self._last_first_token_s = Rate(memory_s=20), 0.0
-        engine_args.kv_transfer_config = transfer_config(shard_client, shard_arguments, codec)
-        config = engine_args.create_engine_config(UsageContext.OPENAI_API_SERVER)
-        self._engine = AsyncLLM.from_vllm_config(config, disable_log_stats=engine_args.disable_log_stats)
+        config = engine_config(model, args, transfer_config(shard_client, shard_arguments, codec))
+        self._engine = AsyncLLM.from_vllm_config(config, disable_log_stats=args.disable_log_stats)
+        self._on_demand, self.tally = model.on_demand_attention, Tally()
+        self._costs: Costs | None = None
         self._timed_tokens = min(TIMED_TOKENS, self._engine.model_config.max_model_len - 1)
         self._reports: dict[str, asyncio.Future[Report]] = {}
         self._process_outputs = self._engine.output_processor.process_outputs
@@ -71,11 +77,16 @@ class EngineHost:
         first = await self._try_prompt(1)
         await self._try_prompt(self._timed_tokens)
         step = await self._try_prompt(1)
+        if self._on_demand and self._on_demand.cost_fallback:
+            self._costs = Costs(*(await self._engine.collective_rpc("measure_costs"))[0])
         assert first.cache
         return Card(node, first.cache, self._adapters, config.scheduler_config.max_num_seqs, step.prefill_s)
 
     async def generate(self, call: Generation, *, describe: bool = False) -> AsyncIterator[Tokens | Refusal]:
         """Closing the iterator aborts the request."""
+        if call.demand and (not self._on_demand or call.adapter):
+            yield _NO_HEAD
+            return
         ticket = uuid.uuid4().hex
         params = call.sampling_params
         transfer = {
@@ -88,10 +99,13 @@ class EngineHost:
             "describe": describe,
             "quotes": dict(call.quotes),
             "sources": list(call.sources),
+            "on_demand": call.demand and call.demand._replace(costs=self._costs),
             **{name: getattr(call, name) for name in ("pooled_tokens", "scratch_from", "openers", "stash")},
         }
         params.extra_args = {**(params.extra_args or {}), "kv_transfer_params": transfer}
         started = self._reports[ticket] = asyncio.get_running_loop().create_future()
+        if call.demand:
+            self.tally.open(ticket)
         outputs = self._engine.generate(call.prompt, params, call.request_id, **call.options)
         coming = asyncio.ensure_future(anext(outputs))
         try:
@@ -105,7 +119,7 @@ class EngineHost:
             output = await coming
             while output:
                 output.prompt_token_ids = None  # Or the whole prompt would cross with every token.
-                yield Tokens(output, report)
+                yield Tokens(output, report, self.tally.of(ticket))
                 if not output.finished:
                     await asyncio.sleep(COALESCE_S)
                 output, report = await anext(outputs, None), None
@@ -113,6 +127,7 @@ class EngineHost:
             yield self._refusal(error)
         finally:
             del self._reports[ticket]
+            self.tally.close(ticket)
             if not coming.cancel():  # Either way, vLLM aborts the request.
                 await outputs.aclose()
 
@@ -146,6 +161,7 @@ class EngineHost:
             self._last_first_token_s = now_s
 
     def _collect_reports(self, outputs: list[Any], *args: Any, **kwargs: Any) -> Any:
+        self.tally.read(outputs)
         for output in outputs:
             if output.prefill_stats and output.trace_headers:
                 report = Report.model_validate_json(output.trace_headers[REPORT_HEADER])

@@ -1,8 +1,11 @@
+import os
+
 import pytest
 from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # Or OpenMP's threads spin on the core that the other test process needs.
 
 ENVIRONMENT = {
     "HF_HUB_OFFLINE": "1",
@@ -56,3 +59,11 @@ def tiny_model(tmp_path_factory):
     from tiny_models import save_tiny_model
 
     return save_tiny_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def tiny_head(tmp_path_factory, tiny_model):
+    from recall_heads import train_head
+
+    train_head(tiny_model, path := tmp_path_factory.mktemp("head") / "head.safetensors")
+    return path

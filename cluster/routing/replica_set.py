@@ -59,12 +59,13 @@ class ReplicaSet:
         prompt = {**generation.prompt, "cache_salt": call.salt(self.codec, generation.prompt.get("cache_salt"))}
         use_cache = call.options.cache == "on"
         generation = replace(generation, prompt=prompt, use_cache=use_cache, tenant=call.tenant, ingress=self._ingress)
+        generation.demand = call.options.demand
         async with aclosing(self._messages(call, generation)) as messages:
             async for message in messages:
                 if isinstance(message, Refusal):
                     call.refusal = message
-                elif call.generated is not None:
-                    call.generated += message.output.outputs[0].token_ids
+                else:
+                    call.note(generation.request_id, message)
                 yield message
 
     def card(self, replica: str) -> Card | None:

@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any
 
 import vllm
-from blake3 import blake3
 from vllm.config import VllmConfig
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
-from memplane.engine.download import weight_files
+from memplane.engine import speculation
+from memplane.engine.download import weight_digests
 from memplane.kvpool.keys import Key, model_root
 
 MIN_CHUNK_BYTES = 1 << 20
@@ -40,11 +40,9 @@ def why_not_pooled(config: VllmConfig, cache: KVCacheConfig) -> str | None:
     parallel = config.parallel_config
     if parallel.world_size > parallel.tensor_parallel_size or parallel.decode_context_parallel_size > 1:
         return "its cache is split by layers or by tokens"
-    if config.speculative_config is not None:
-        return "it uses speculative decoding"
     if config.model_config.is_multimodal_model and config.model_config.uses_mrope:
         return "its positions depend on the images in the prompt"
-    return None
+    return speculation.why_not_pooled(config.speculative_config)
 
 
 def count_parts(config: VllmConfig) -> int:
@@ -71,7 +69,7 @@ def model_identity(config: VllmConfig) -> dict[str, Any]:
     load_format = str(config.load_config.load_format)
     return {
         "vllm": vllm.__version__,
-        "weights": _digest_weights(Path(model.model)),
+        "weights": weight_digests(Path(model.model)),
         "random_weights": model.seed if load_format == "dummy" else None,
         "architecture": _without_provenance(model.hf_config.to_dict()),
         "dtype": str(model.dtype),
@@ -82,10 +80,6 @@ def model_identity(config: VllmConfig) -> dict[str, Any]:
         "rope_length": None if rope.get("rope_type", "default") in _LENGTH_FREE_ROPE else model.max_model_len,
         "media": model.multimodal_config.compute_hash() if model.multimodal_config else None,
     }
-
-
-def _digest_weights(folder: Path) -> list[str]:
-    return sorted(blake3(max_threads=blake3.AUTO).update_mmap(path).hexdigest() for path in weight_files(folder))
 
 
 def _without_provenance(value: Any) -> Any:

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, AttentionMetadataBuilder, CommonAttentionMetadata
 
-from memplane.kernels.paged_attention import Scoring, paged_attention
+from memplane.kernels.decode_attention import Gate
+from memplane.kernels.paged_attention import Scoring, local_attention, paged_attention
 
 
 class SequenceStep(NamedTuple):
@@ -45,6 +46,8 @@ class StepMetadataBuilder(AttentionMetadataBuilder):
 
 
 class TorchAttention(AttentionImpl):
+    gate: Gate | None = None  # Set for on-demand attention.
+
     def __init__(
         self,
         num_heads: int,
@@ -85,8 +88,11 @@ class TorchAttention(AttentionImpl):
         if self._owns_cache:
             new_kv = torch.cat((key, value), dim=-1)[: attn_metadata.num_actual_tokens]
             kv_cache[attn_metadata.write_blocks, :, attn_metadata.write_offsets] = new_kv
-        for tokens, seq_len, blocks in attn_metadata.sequences:
-            output[tokens] = paged_attention(query[tokens], kv_cache, blocks, seq_len, self._scoring)
+        for row, (tokens, seq_len, blocks) in enumerate(attn_metadata.sequences):
+            if self.gate and self.gate.is_local_R.numpy()[row]:
+                output[tokens] = local_attention(query[tokens], kv_cache, blocks, seq_len, self.scale, self.gate)
+            else:
+                output[tokens] = paged_attention(query[tokens], kv_cache, blocks, seq_len, self._scoring)
         return output
 
 

@@ -1,5 +1,6 @@
 """A vLLM platform that runs the CUDA wheel on a CPU, with torch in place of the compiled CPU kernels."""
 
+import gc
 import os
 import sys
 from typing import TYPE_CHECKING, Any
@@ -13,6 +14,8 @@ if TYPE_CHECKING:
 
 # After a prefix hit the tokens past the last whole block are computed again, so small blocks make quick hits.
 DEFAULT_BLOCK_TOKENS = 32
+
+gc.set_threshold(100_000)  # At the default, collections take a fifth of the time that vLLM needs to import itself.
 
 
 class TorchCpuPlatform(CpuPlatform):

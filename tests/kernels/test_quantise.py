@@ -1,16 +1,12 @@
-import os
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from kernel_cases import each_triton_mode, needs_gpu, new_slab, run_apart
 
 from memplane.kernels import block_codec, quantise
 from memplane.kernels.block_codec import CodedBlockCopier
-from memplane.kvpool.disk_files import aligned_buffer
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
 each_codec = pytest.mark.parametrize("codec", ["int8", "fp8"])
 
 
@@ -31,7 +27,7 @@ def test_blocks_return_close_beside_outliers_and_nothing_else_changes(codec, dev
     monkeypatch.setitem(block_codec._AREA_BYTES, device, 1000)  # Several batches.
     cache = make_cache(dtype=dtype, layout=layout, device=device)
     before, copier = cache.clone(), CodedBlockCopier(cache.unbind(1), codec)
-    slab, stored, loaded = aligned_buffer(6 * copier.block_bytes), [8, 0, 3, 3, 0], [1, 7, 4, 2, 6]
+    slab, stored, loaded = new_slab(6 * copier.block_bytes), [8, 0, 3, 3, 0], [1, 7, 4, 2, 6]
     offsets = [place * copier.block_bytes for place in (5, 0, 1, 3, 2)]
     copier.attach(slab)
     with ThreadPoolExecutor(1) as background:
@@ -52,7 +48,7 @@ def test_a_cache_that_it_cannot_code_and_a_block_outside_it_are_refused():
     with pytest.raises(ValueError, match="one allocation"):
         CodedBlockCopier([torch.zeros(2, 1, 4, 4) for _ in range(2)], "int8")
     with pytest.raises(ValueError, match="outside the cache"):
-        CodedBlockCopier(make_cache().unbind(1), "int8").load(aligned_buffer(4096), [0], [9], None)
+        CodedBlockCopier(make_cache().unbind(1), "int8").load(new_slab(4096), [0], [9], None)
 
 
 def compare_triton_with_torch(device):
@@ -94,17 +90,9 @@ def compile_for_gpus():
         assert triton.compile(source, GPUTarget("cuda", architecture, 32), {"num_warps": 8}).asm["cubin"]
 
 
-@pytest.mark.parametrize(
-    ("call", "interpret"),
-    [("['compare_triton_with_torch']('cpu')", "1"), ("['compile_for_gpus']()", "0")],
-    ids=["matches torch in the interpreter", "compiles for an A100 and an H100"],
-)
+@each_triton_mode
 def test_the_triton_kernel(call, interpret, tmp_path):
-    # Triton chooses between compiler and interpreter when it is imported.
-    environment = os.environ | {"TRITON_INTERPRET": interpret, "TRITON_CACHE_DIR": str(tmp_path)}
-    command = [sys.executable, "-c", f"import runpy; runpy.run_path({__file__!r}){call}"]
-    run = subprocess.run(command, env=environment, cwd=tmp_path, capture_output=True, text=True)
-    assert run.returncode == 0, run.stderr[-3000:]
+    run_apart(__file__, call, interpret, tmp_path)
 
 
 @needs_gpu

@@ -33,14 +33,15 @@ def both_examples(folder):
 
 
 @pytest.fixture(scope="package")
-def cluster(tmp_path_factory, tiny_model):
+def cluster(tmp_path_factory, tiny_model, tiny_head):
     folder = tmp_path_factory.mktemp("live")
     windowed = save_tiny_model(folder / "windowed", "mistral", sliding_window=48)
     args = {"dtype": "float32", "max_model_len": 2048, "kv_cache_memory_bytes": 192 << 20}
+    on_demand = {"on_demand_attention": {"head": str(tiny_head), "cost_fallback": False}}
     config = both_examples(folder) | {
         "models": [
             {"name": SMALL, "alias": "small", "replicas": 2, "engine_args": args | {"tool_call_parser": "hermes"}},
-            {"name": str(tiny_model), "alias": ["tiny", "org/tiny"], "engine_args": args},
+            {"name": str(tiny_model), "alias": ["tiny", "org/tiny"], "engine_args": args} | on_demand,
             {"name": str(windowed), "alias": "windowed", "engine_args": args},
         ],
         "pool": {"dram": "128MiB", "disks": [{"path": "kv", "capacity": "2GiB"}]},

@@ -1,0 +1,82 @@
+"""The recall head, which scores how much a decode step would gain from full attention, and its file.
+
+Shapes: B steps, E the model's hidden size.
+"""
+
+import itertools
+from pathlib import Path
+from typing import Literal
+
+import torch
+from pydantic import BaseModel, Field, ValidationError
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor, nn
+from torch.nn.functional import silu
+
+from memplane.engine.download import ModelError
+
+SINKS = 4
+_METADATA_KEY = "memplane.recall_head"
+
+
+class HeadCard(BaseModel, frozen=True, allow_inf_nan=False):
+    """What a head belongs to. It is stored as JSON in the file's metadata."""
+
+    version: Literal[1] = 1
+    model: str
+    weights: list[str]
+    """The digests of that model's weight files. These decide, and the name only helps people."""
+    window: int = Field(ge=1)
+    sinks: int = Field(SINKS, ge=0)
+    hidden_size: int = Field(ge=1)
+    width: int = Field(ge=1)
+    threshold: float = 0.0
+
+
+class _SwiGlu(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.norm, self.up, self.down = nn.RMSNorm(width), nn.Linear(width, 4 * width), nn.Linear(2 * width, width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        gate, value = self.up(self.norm(x)).chunk(2, -1)
+        return x + self.down(silu(gate) * value)
+
+
+class RecallHead(nn.Module):
+    def __init__(self, hidden_size: int, width: int) -> None:
+        super().__init__()
+        self.inputs = nn.ModuleList(
+            nn.Sequential(nn.RMSNorm(hidden_size), nn.Linear(hidden_size, width), nn.SiLU()) for _ in range(3)
+        )
+        self.reduce, self.combine = nn.Linear(9 * width, width), nn.Linear(4 * width, width)
+        self.output = nn.Sequential(_SwiGlu(width), _SwiGlu(width), nn.RMSNorm(width), nn.Linear(width, 1))
+
+    def forward(self, previous_BE: Tensor, embedding_BE: Tensor, local_BE: Tensor) -> Tensor:
+        """From the final hidden state of the step before, this step's token, and that of its local pass."""
+        given = previous_BE, embedding_BE, local_BE
+        three = [layer(each.float()) for layer, each in zip(self.inputs, given, strict=True)]
+        pairs = [part for a, b in itertools.combinations(three, 2) for part in (a * b, (a - b).abs())]
+        reduced = silu(self.reduce(torch.cat(three + pairs, -1)))
+        return self.output(self.combine(torch.cat([reduced, *three], -1))).squeeze(-1)
+
+
+def head_bytes(head: RecallHead, card: HeadCard) -> bytes:
+    return save(head.state_dict(), {_METADATA_KEY: card.model_dump_json()})
+
+
+def load_head(path: Path) -> tuple[RecallHead, HeadCard]:
+    try:
+        with safe_open(path, "pt") as file:
+            card = HeadCard.model_validate_json((file.metadata() or {})[_METADATA_KEY])
+            with torch.device("meta"):
+                head = RecallHead(card.hidden_size, card.width)
+            head.load_state_dict(file.get_tensors(), assign=True)
+    except OSError:
+        raise ModelError(f"The recall head {path} cannot be read. Make it with `memplane oda train`.") from None
+    except (SafetensorError, KeyError, ValidationError, RuntimeError):
+        raise ModelError(
+            f"{path} is not a recall head of format 1, or is damaged. Make one with `memplane oda train`."
+        ) from None
+    return head.float().eval().requires_grad_(False), card

@@ -1,0 +1,75 @@
+"""How a request asks for on-demand attention, and how its steps are counted. It imports neither vLLM nor torch."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from pydantic import BaseModel, computed_field
+
+STEPS_HEADER = "memplane-steps"
+
+
+class Costs(NamedTuple):
+    """In seconds, as the worker measured them."""
+
+    token_s: float
+    """To attend to one more token, in all layers."""
+    head_s: float
+
+
+class Demand(NamedTuple):
+    threshold: float | None = None
+    """None stands for the model's own."""
+    costs: Costs | None = None
+    """With these, the engine runs full attention wherever that is the faster."""
+    forced_share: float | None = None
+    """For benchmarks: ignore the head's score, and make this share of the steps full, at even intervals."""
+    seed: int | None = None
+    """With `forced_share`: at random, instead."""
+
+
+class Steps(BaseModel, frozen=True):
+    """One for each token of a reply but the first, which comes from the prefill."""
+
+    full: int = 0
+    local: int = 0
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def full_step_share(self) -> float:
+        return self.full / (self.full + self.local) if self.local else 1.0
+
+    @staticmethod
+    def total(parts: Iterable["Steps"]) -> "Steps":
+        full = local = 0
+        for part in parts:
+            full, local = full + part.full, local + part.local
+        return Steps(full=full, local=local)
+
+
+def write_header(ticket: str, full: int, local: int) -> str:
+    return f"{ticket} {full} {local}"
+
+
+class Tally:
+    """Reads the counts that the scheduler puts on the engine's outputs. A ticket has `n` sequences."""
+
+    def __init__(self) -> None:
+        self._open: dict[str, dict[str, Steps]] = {}
+        self.ended = Steps()
+
+    def open(self, ticket: str) -> None:
+        self._open[ticket] = {}
+
+    def read(self, outputs: Iterable[Any]) -> None:
+        for output in outputs if self._open else ():
+            if output.trace_headers and (header := output.trace_headers.get(STEPS_HEADER)):
+                ticket, full, local = header.split(" ")
+                if ticket in self._open:
+                    self._open[ticket][output.request_id] = Steps(full=int(full), local=int(local))
+
+    def of(self, ticket: str) -> Steps | None:
+        return Steps.total(self._open[ticket].values()) if ticket in self._open else None
+
+    def close(self, ticket: str) -> None:
+        if ticket in self._open:
+            self.ended = Steps.total([self.ended, *self._open.pop(ticket).values()])

@@ -1,0 +1,86 @@
+"""Fits a recall head to measured gains, and reports what it keeps of them on passages that it has not seen."""
+
+import math
+import random
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import dropout, huber_loss
+
+from memplane.engine.on_demand.head import RecallHead
+from memplane.engine.on_demand.training.gains import Examples
+from memplane.engine.on_demand.training.workspace import Workspace
+
+EPOCHS = 4
+_STEP_COST = 0.001  # In nats. A score of 0 stands for this gain.
+_BATCH = 256
+_PASSAGES_AT_ONCE = 32
+_DROPOUT = 0.1
+
+
+class Point(NamedTuple):
+    """One threshold, on held-out text."""
+
+    threshold: float
+    full_step_share: float
+    gain_kept: float
+
+
+def target(gains: Tensor) -> Tensor:
+    return (gains - _STEP_COST).sign() * (gains - _STEP_COST).abs().log1p()
+
+
+def fit(
+    head: RecallHead, embed: torch.nn.Module, work: Workspace, passages: list[int], progress: Callable[[str], None]
+) -> None:
+    """Each round draws on a seed of its own, so a resumed run ends with the weights of an unbroken one."""
+    device, rate = str(head.reduce.weight.device), 0.25 / max(head.reduce.out_features, 256)
+    optimizer, num_done = torch.optim.AdamW(head.parameters(), weight_decay=0.1), 0
+    if saved := work.load_checkpoint():
+        head.load_state_dict(saved["head"])
+        optimizer.load_state_dict(saved["optimizer"])
+        num_done = saved["rounds"]
+    orders = (random.Random(epoch).sample(passages, len(passages)) for epoch in range(EPOCHS))
+    per_epoch = math.ceil(len(passages) / _PASSAGES_AT_ONCE)
+    rounds = [order[first::per_epoch] for order in orders for first in range(per_epoch)]
+    for index in range(num_done, len(rounds)):
+        torch.manual_seed(index)
+        examples, total = work.get(rounds[index], device), torch.zeros((), device=device)
+        batches = torch.randperm(len(examples.gains_N), device=device).split(_BATCH)
+        for step, rows in enumerate(batches):
+            done = (index + (step + 1) / len(batches)) / len(rounds)
+            optimizer.param_groups[0]["lr"] = rate * min(done / 0.03, 1 - done)
+            scores = head(*(dropout(each, _DROPOUT) for each in _inputs(examples, embed, rows)))
+            loss = huber_loss(scores, target(examples.gains_N[rows]))
+            optimizer.zero_grad()
+            loss.backward()
+            torch.nn.utils.clip_grad_norm_(head.parameters(), 1.0)
+            optimizer.step()
+            total += loss.detach()
+        work.save_checkpoint({"head": head.state_dict(), "optimizer": optimizer.state_dict(), "rounds": index + 1})
+        progress(f"Fitting the head: round {index + 1} of {len(rounds)}, loss {total / len(batches):.4f}")
+
+
+@torch.no_grad()
+def evaluate(
+    head: RecallHead, embed: torch.nn.Module, work: Workspace, passages: list[int], shares: list[float]
+) -> tuple[list[Point], float]:
+    """The thresholds that give those shares, and the mean gain."""
+    device, parts = str(head.reduce.weight.device), []
+    for passage in passages:
+        examples = work.get([passage], device)
+        parts.append((head(*_inputs(examples, embed, slice(None))), examples.gains_N))
+    scores, gains = map(torch.cat, zip(*parts, strict=True))
+    ranked, points = scores.sort(descending=True).values, []
+    for share in shares:
+        is_full = scores > (threshold := ranked[min(round(share * len(ranked)), len(ranked) - 1)])
+        points.append(Point(float(threshold), float(is_full.float().mean()), float(gains[is_full].sum() / gains.sum())))
+    return points, float(gains.mean())
+
+
+def _inputs(examples: Examples, embed: torch.nn.Module, rows: Tensor | slice) -> list[Tensor]:
+    return [
+        each.float() for each in (examples.previous_NE[rows], embed(examples.tokens_N[rows]), examples.local_NE[rows])
+    ]

@@ -1,0 +1,79 @@
+"""The CUDA paths, in an engine with CUDA graphs. Run this file on its own: other tests choose the CPU platform."""
+
+from contextlib import closing
+
+import local_shard
+import pytest
+import torch
+from kernel_cases import needs_gpu
+from live_cluster import new_tokens
+from recall_heads import decode_on_demand
+from waiting import until
+
+from memplane.engine.config import ModelConfig
+from memplane.engine.on_demand.head import load_head
+from memplane.engine.on_demand.steps import Demand
+from memplane.engine.on_demand.training.gains import load_model
+
+pytestmark = needs_gpu
+ARGS = {"dtype": "float32", "max_model_len": 512, "max_num_seqs": 8, "kv_cache_memory_bytes": 256 << 20}
+
+
+@pytest.fixture(autouse=True)
+def on_cuda(monkeypatch):
+    from vllm.platforms import current_platform
+
+    monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
+    if not current_platform.is_cuda():
+        pytest.skip("this process has already chosen the CPU")
+
+
+def test_a_mixed_batch_agrees_with_transformers(tiny_model, tiny_head):
+    from memplane.engine.on_demand.offline import Job, OfflineEngine
+
+    model, (head, card) = load_model(tiny_model, "cpu"), load_head(tiny_head)
+    sampling = {"max_tokens": 30, "ignore_eos": True, "logprobs": 0}
+    thresholds = [card.threshold, -torch.inf, 1e30, None]
+    jobs = [Job(new_tokens(90), None if each is None else Demand(each), sampling) for each in thresholds]
+    config = ModelConfig(name=str(tiny_model), engine_args=ARGS, on_demand_attention={"head": tiny_head})
+    with closing(OfflineEngine(config)) as engine:
+        assert all(cost > 0 for cost in engine.measure_costs())
+        replies = engine.run(jobs)
+    for job, threshold, reply in zip(jobs, thresholds, replies, strict=True):
+        logprobs, _ = decode_on_demand(model, head, threshold or -torch.inf, job.prompt, reply.tokens)
+        assert reply.logprobs == pytest.approx(logprobs[range(30), reply.tokens].tolist(), abs=0.05)
+
+
+@pytest.mark.parametrize(
+    "args",
+    [
+        {"spec_method": "ngram", "spec_tokens": 3},
+        {"spec_method": "suffix"},
+        {"quantization": "fp8", "dtype": "bfloat16"},
+    ],
+    ids=str,
+)
+def test_speculation_and_low_bit_weights_answer_from_the_pool_as_from_their_own_cache(tiny_model, args):
+    from vllm import LLMEngine, SamplingParams
+
+    from memplane.engine.arguments import engine_config, parse_arguments
+    from memplane.engine.connector.pool_connector import transfer_config
+
+    shard = local_shard.RUNNING["gpu"] = local_shard.LocalShard(64 << 20)
+    model = ModelConfig(name=str(tiny_model), engine_args=ARGS | args)
+    config = engine_config(model, parse_arguments(model), transfer_config("local_shard:connect", {"name": "gpu"}))
+    llm, prompt = LLMEngine.from_vllm_config(config, disable_log_stats=True), new_tokens(20) * 13
+
+    def run():
+        llm.add_request("id", {"prompt_token_ids": prompt}, SamplingParams(temperature=0, max_tokens=30))
+        (output,) = until(lambda: [each for each in llm.step() if each.finished], period_s=0)
+        until(lambda: not llm.step() and not shard.usage().pending_writes, period_s=0)
+        return list(output.outputs[0].token_ids), output.num_cached_tokens
+
+    try:
+        run()
+        from_engine = run()
+        until(lambda: not llm.step() and llm.reset_prefix_cache())
+        assert run() == from_engine == (from_engine[0], 256)
+    finally:
+        llm.engine_core.shutdown()
