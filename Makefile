@@ -8,7 +8,7 @@ BENCH ?= reuse
 TEST_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 EMBEDDING_MODEL := sentence-transformers/all-MiniLM-L6-v2
 
-.PHONY: setup demo test test-slow test-cluster test-rdma bench-cluster check lock
+.PHONY: setup demo test test-slow test-soak test-cluster test-rdma bench-cluster check lock
 
 setup: .venv/test-model .venv/demo-model
 
@@ -19,7 +19,10 @@ test: .venv/test-model
 	$(PYTEST) -m "not slow and not nodes"
 
 test-slow: setup
-	$(PYTEST) -m slow
+	$(PYTEST) -m "slow and not soak"
+
+test-soak: .venv/test-model
+	$(BIN)/pytest -m soak
 
 test-cluster: .venv/test-model
 	$(IN_NAMESPACE) $(BIN)/pytest -m nodes

@@ -32,12 +32,13 @@ def engine_of(replica):
 
 
 @pytest.mark.xdist_group("longest")
-def test_an_engine_killed_ten_times_comes_back_hits_the_pool_and_leaves_nothing(tmp_path, config):
+@pytest.mark.parametrize("num_kills", [2, pytest.param(10, marks=pytest.mark.soak)])
+def test_a_killed_engine_comes_back_hits_the_pool_and_leaves_nothing(tmp_path, config, num_kills):
     shared_memory = set(Path("/dev/shm").iterdir())
     with LiveCluster(tmp_path, config) as cluster:
         (replica,) = cluster.replicas("tiny")
         expected, _ = cluster.complete(replica, prompt := new_tokens(200))
-        for _ in range(10):
+        for _ in range(num_kills):
             family = [psutil.Process(replica["pid"]), *psutil.Process(replica["pid"]).children(recursive=True)]
             engine_of(replica).kill()
             until(lambda family=family: not any(map(is_running, family)))
