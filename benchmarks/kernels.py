@@ -1,4 +1,7 @@
-"""Each kernel against one plain copy. It needs only torch and Triton: `python -m memplane.benchmarks.kernels`."""
+"""Each kernel against one plain copy. With only torch, Triton and NumPy installed, run it as
+
+python -m memplane.benchmarks.kernels
+"""
 
 import json
 import mmap

@@ -174,7 +174,7 @@ def train_oda(
     window: Annotated[
         int | None, typer.Option(min=16, max=1 << 16, help="The tokens that a local step sees. 256; on a GPU, 2048.")
     ] = None,
-    width: Annotated[int | None, typer.Option(min=8, max=4096, help="Of the head. 192; on a GPU, 1024.")] = None,
+    width: Annotated[int | None, typer.Option(min=8, max=4096, help="Of the head. 128; on a GPU, 1024.")] = None,
     tokens: Annotated[
         int | None, typer.Option(min=1, max=1 << 26, help="The most text to use. 131072; on a GPU, 4194304.")
     ] = None,

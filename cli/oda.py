@@ -1,6 +1,7 @@
 """`memplane oda train`."""
 
 import os
+import signal
 from pathlib import Path
 
 from memplane.benchmarks.data import MAX_TEXT_BYTES, BenchmarkError, read_text
@@ -22,6 +23,7 @@ def train_head(model: str, paths: list[Path], out: Path, share: float, **sizes: 
     if not model:
         raise CommandError("The model's name is empty. Give a hub name or a folder.")
     text = read_corpus(paths)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         from memplane.engine.on_demand.training.run import Sizes, train
 

@@ -42,7 +42,7 @@ def engine_config(model: ModelConfig, args: argparse.Namespace, transfer: KVTran
         settings.install(engine_args, model.on_demand_attention)
     config = engine_args.create_engine_config(UsageContext.OPENAI_API_SERVER)
     if model.on_demand_attention:
-        settings.check(config)
+        settings.complete(config)
     return config
 
 

@@ -37,11 +37,16 @@ def measure(name: str | None, path: Path | None, head: Path, progress: Callable[
     setting = ON_GPU if torch.cuda.is_available() else ON_CPU
     name, path = ModelConfig(name=name or setting.model).name, path or published_file(MLPERF_FILE, MLPERF_SOURCE)
     text, tokenizer = read_text(path), AutoTokenizer.from_pretrained(model_folder(name))
+    tokenizer.model_max_length = 1 << 30  # Or it warns of texts that are cut before any model sees them.
     seen, unseen = text[: int(TRAINING_PART * len(text))], text[int(TRAINING_PART * len(text)) :]
     if not tokenizer.chat_template:
         raise BenchmarkError(f"{name} has no chat template. Choose an instruction-tuned model.")
     longest = max(setting.contexts) + 2 * speed.DECODED_TOKENS
     long_texts = spread_cuts(path, unseen, tokenizer.encode, max(setting.batches), longest)
+    token_bytes, num_held = kv_shape(name, setting.dtype).token_bytes, max(setting.batches) * (longest + 256)
+    if torch.cuda.is_available() and num_held * token_bytes > 0.85 * torch.cuda.mem_get_info()[0]:
+        needed = f"{num_held * token_bytes / 1e9:.0f} GB"
+        raise BenchmarkError(f"The largest batch has {needed} of KV. Use a larger GPU, or a smaller --model.")
     if not head.exists():
         train(name, seen, head, Sizes.default(), 0.5, progress)
     card = load_head(head)[1]
@@ -49,9 +54,8 @@ def measure(name: str | None, path: Path | None, head: Path, progress: Callable[
     passages = spread_cuts(path, unseen, tokenizer.encode, NUM_PASSAGES, length)
     lookups = tasks.lookups(tokenizer, path, unseen, NUM_LOOKUPS, 3 * card.window, card.window)
 
-    num_held = max(max(setting.batches) * (longest + 256), NUM_LOOKUPS * length)
     args = {"dtype": setting.dtype, "max_model_len": max(longest, length + 256), "enable_trace_replay": True}
-    args["kv_cache_memory_bytes"] = num_held * kv_shape(name, setting.dtype).token_bytes
+    args["kv_cache_memory_bytes"] = max(num_held, NUM_LOOKUPS * length) * token_bytes
     model = ModelConfig.model_validate({"name": name, "engine_args": args, "on_demand_attention": {"head": head}})
     progress("Starting the engine")
     with closing(OfflineEngine(model)) as engine:
@@ -76,7 +80,8 @@ def measure(name: str | None, path: Path | None, head: Path, progress: Callable[
         f"step by step. recall: {NUM_LOOKUPS} RULER-style needles beyond the window, greedy. "
         "The unprefixed figures are the worse of the two. "
         f"Speed: {speed.DECODED_TOKENS} tokens a request, median of {speed.ROUNDS} paired rounds; `forced` ignores the "
-        f"head's score and makes {speed.FORCED_SHARE:.1%} of the steps full, so it says nothing of quality."
+        f"head's score and makes {speed.FORCED_SHARE:.1%} of the steps full, so it says nothing of quality. "
+        "`full` runs in the same engine: on a GPU, with our decode kernel and without asynchronous scheduling."
     )
     return Result("oda", method, _quality_figures(scores) | _speed_figures(cells), lambda axes: _draw(axes, scores))
 
@@ -110,7 +115,7 @@ def _speed_figures(cells: dict[tuple[int, int], speed.Cell]) -> dict[str, float]
     for batch in sorted({batch for batch, _ in cells}):
         for gate in ("learned", "forced"):
             speeds = {context: getattr(cell, gate) for (size, context), cell in cells.items() if size == batch}
-            if context := speed.break_even(speeds) or 0:
+            if context := speed.break_even(speeds):
                 figures[f"batch_{batch}.{gate}_break_even_tokens"] = context
     return figures
 

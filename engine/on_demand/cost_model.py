@@ -1,7 +1,7 @@
 """Whether on-demand attention would be faster than full attention, for the batch at hand.
 
-A step takes a base time, plus `token_s` for each token attended to, plus `head_s` if the head runs. A request whose
-share of full steps is p needs 1 + p steps for a token: a local one, and with chance p a full one.
+A decode step takes a base time, plus `token_s` for each token attended to, plus `head_s` if the head runs. A request
+whose share of full steps is p needs 1 + p steps for a token: a local one, and with chance p a full one.
 """
 
 from collections.abc import Sequence
@@ -17,21 +17,21 @@ _FORGETTING = 0.0005  # A share that is too high to win would otherwise never be
 class CostModel:
     def __init__(self, local_tokens: int) -> None:
         self._local_tokens = local_tokens
-        self._base_s: dict[int, float] = {}  # By the bit length of the step's count of new tokens.
+        self._base_s: dict[int, float] = {}  # By the bit length of the batch's size.
         self._share = _FIRST_SHARE
 
-    def wins(self, costs: Costs, num_new: int, lengths: Sequence[int], others_length: int) -> bool:
-        """`lengths` are those of the requests that may go local. A kind of step that was never timed runs in full."""
-        if (base_s := self._base_s.get(num_new.bit_length())) is None:
+    def wins(self, costs: Costs, lengths: Sequence[int], others_length: int, batch_size: int) -> bool:
+        """`lengths` are those of the requests that may go local. A size that was never timed runs in full."""
+        if (base_s := self._base_s.get(batch_size.bit_length())) is None:
             return False
         shared_s, own_s = base_s + costs.token_s * others_length, costs.token_s * sum(lengths)
         local_s = costs.token_s * self._local_tokens * len(lengths)
         return (1 + self._share) * (shared_s + costs.head_s) + local_s + self._share * own_s < shared_s + own_s
 
-    def note_step(self, costs: Costs, num_new: int, num_attended: int, ran_head: bool, took_s: float) -> None:
+    def note_step(self, costs: Costs, batch_size: int, num_attended: int, ran_head: bool, took_s: float) -> None:
         base_s = max(took_s - costs.token_s * num_attended - costs.head_s * ran_head, 0.0)
-        known_s = self._base_s.get(num_new.bit_length(), base_s)
-        self._base_s[num_new.bit_length()] = known_s + _STEP_WEIGHT * (base_s - known_s)
+        known_s = self._base_s.get(batch_size.bit_length(), base_s)
+        self._base_s[batch_size.bit_length()] = known_s + _STEP_WEIGHT * (base_s - known_s)
         if not ran_head:
             self._share += _FORGETTING * (min(_FIRST_SHARE, self._share) - self._share)
 

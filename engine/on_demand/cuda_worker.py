@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from vllm.v1.worker.gpu_worker import Worker
 
-from memplane.engine.on_demand.gated_forward import GatedForward
+from memplane.engine.on_demand.gated_forward import GatedForward, why_not_gated
 from memplane.engine.on_demand.worker import GatedWorker
 from memplane.kernels.decode_attention import Batch, Gate
 
@@ -15,9 +15,9 @@ _TIMED_REQUESTS, _TIMED_TOKENS = 16, 16384  # Enough for the kernels to outlast 
 
 class CudaWorker(GatedWorker, Worker):
     def gate_layer(self, layer: Any, gate: Gate) -> None:
-        if layer.attn_backend.forward_includes_kv_cache_update:
-            raise ValueError("on_demand_attention does not work with that attention_backend. Remove one or the other.")
-        layer.impl.forward = GatedForward(layer.impl, gate)
+        if reason := why_not_gated(layer):
+            raise ValueError(f"On-demand attention cannot serve a model with {reason}. Remove `on_demand_attention`.")
+        layer.impl.forward = GatedForward(layer.impl, gate, lambda: self._local_rows is not None)
 
     def prepare_attending(self, layers: list[Any], num_blocks: int) -> tuple[Callable[[], None], int]:
         size, count = layers[0].kv_cache.shape[2], min(_TIMED_REQUESTS, self.model_runner.max_num_reqs)

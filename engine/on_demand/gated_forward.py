@@ -1,5 +1,6 @@
 """Takes the place of `forward` in vLLM's FlashAttention and Triton backends, whose metadata agree in what it reads."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,9 +10,24 @@ from memplane.kernels.decode_attention import Batch, Gate, Scales
 from memplane.kernels.decode_attention_triton import decode_attention
 
 
+def why_not_gated(layer: Any) -> str | None:
+    """What a loaded layer does that our kernel would leave out. A model's configuration does not always say."""
+    impl = layer.impl
+    features = {
+        "ALiBi": impl.alibi_slopes is not None,
+        "learned attention sinks": impl.sinks is not None,
+        "a soft cap": impl.logits_soft_cap,
+        "a sliding window": layer.sliding_window,
+        "values of another size than its keys": layer.head_size_v != layer.head_size,
+        "FP8 scales for each head": any(each.numel() > 1 for each in (layer._q_scale, layer._k_scale, layer._v_scale)),
+        "an attention backend of its own": layer.attn_backend.forward_includes_kv_cache_update,
+    }
+    return next((name for name, is_used in features.items() if is_used), None)
+
+
 class GatedForward:
-    def __init__(self, impl: Any, gate: Gate) -> None:
-        self._forward, self._scale, self._gate = impl.forward, impl.scale, gate
+    def __init__(self, impl: Any, gate: Gate, is_any_local: Callable[[], bool]) -> None:
+        self._forward, self._scale, self._gate, self._is_any_local = impl.forward, impl.scale, gate, is_any_local
 
     def __call__(
         self,
@@ -24,11 +40,11 @@ class GatedForward:
         output: Tensor,
         **rest: Any,
     ) -> Tensor:
-        """A CUDA graph fixes whether its steps are all decodes. Who is local is read anew at each replay."""
+        """Only steps without a prefill run this inside a CUDA graph. There, the device alone knows who is local."""
         has_prefill = step is None or step.max_query_len > 1
         if has_prefill:
             self._forward(layer, query, key, value, cache, step, output=output, **rest)
-        if step is not None:
+        if step is not None and (not has_prefill or self._is_any_local()):
             batch = Batch(step.query_start_loc, step.seq_lens, step.block_table)
             self.decode(layer, query, cache, batch, output, only_local=has_prefill)
         return output

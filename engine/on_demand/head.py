@@ -51,15 +51,19 @@ class RecallHead(nn.Module):
             nn.Sequential(nn.RMSNorm(hidden_size), nn.Linear(hidden_size, width), nn.SiLU()) for _ in range(3)
         )
         self.reduce, self.combine = nn.Linear(9 * width, width), nn.Linear(4 * width, width)
-        self.output = nn.Sequential(_SwiGlu(width), _SwiGlu(width), nn.RMSNorm(width), nn.Linear(width, 1))
+        self.blocks = nn.Sequential(_SwiGlu(width), _SwiGlu(width), nn.RMSNorm(width))
+        self.output = nn.Linear(width, 1)
 
     def forward(self, previous_BE: Tensor, embedding_BE: Tensor, local_BE: Tensor) -> Tensor:
         """From the final hidden state of the step before, this step's token, and that of its local pass."""
+        return self.output(self.features(previous_BE, embedding_BE, local_BE)).squeeze(-1)
+
+    def features(self, previous_BE: Tensor, embedding_BE: Tensor, local_BE: Tensor) -> Tensor:
         given = previous_BE, embedding_BE, local_BE
         three = [layer(each.float()) for layer, each in zip(self.inputs, given, strict=True)]
         pairs = [part for a, b in itertools.combinations(three, 2) for part in (a * b, (a - b).abs())]
         reduced = silu(self.reduce(torch.cat(three + pairs, -1)))
-        return self.output(self.combine(torch.cat([reduced, *three], -1))).squeeze(-1)
+        return self.blocks(self.combine(torch.cat([reduced, *three], -1)))
 
 
 def head_bytes(head: RecallHead, card: HeadCard) -> bytes:

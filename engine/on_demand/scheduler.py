@@ -69,9 +69,9 @@ class OnDemandScheduler(Scheduler):
 
     def update_from_output(self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput) -> Any:
         plan: Plan = scheduler_output.on_demand
-        if plan and self._costs:
+        num_new, took_s = scheduler_output.total_num_scheduled_tokens, time.perf_counter() - self._began_s
+        if plan and self._costs and num_new == len(scheduler_output.num_scheduled_tokens):
             ran_head = any(threshold is not None for threshold in plan.values())
-            num_new, took_s = scheduler_output.total_num_scheduled_tokens, time.perf_counter() - self._began_s
             self._cost_model.note_step(self._costs, num_new, self._num_attended, ran_head, took_s)
         for request_id, tokens in zip(model_runner_output.req_ids, model_runner_output.sampled_token_ids, strict=False):
             if request_id in plan and (each := self._decoding.get(request_id)):
@@ -88,8 +88,9 @@ class OnDemandScheduler(Scheduler):
         far = [name for name in asking if lengths[name] > self._settings.local_tokens]
         self._num_attended = sum(lengths.values())
         far_lengths, num_new = [lengths[name] for name in far], step.total_num_scheduled_tokens
-        wins = self._costs and self._cost_model.wins(
-            self._costs, num_new, far_lengths, self._num_attended - sum(far_lengths)
+        others_length, has_prefill = self._num_attended - sum(far_lengths), num_new > len(lengths)
+        wins = (
+            self._costs and not has_prefill and self._cost_model.wins(self._costs, far_lengths, others_length, num_new)
         )
         plan: Plan = dict.fromkeys(asking)
         for name in far:

@@ -62,12 +62,9 @@ def install(args: EngineArgs, given: OnDemandConfig) -> None:
     args.additional_config = {**args.additional_config, _KEY: settings._asdict()}
     args.scheduler_cls, args.async_scheduling = f"{_PACKAGE}.scheduler.OnDemandScheduler", False
     args.worker_cls = f"{_PACKAGE}.{'cpu_worker.CpuWorker' if current_platform.is_cpu() else 'cuda_worker.CudaWorker'}"
-    if not current_platform.is_cpu() and not (args.attention_backend or args.attention_config.backend):
-        is_plain = args.kv_cache_dtype == "auto" and args.dtype not in ("float", "float32")
-        args.attention_backend = _CUDA_BACKENDS[not is_plain]
 
 
-def check(config: VllmConfig) -> None:
+def complete(config: VllmConfig) -> None:
     """What can be known only once vLLM has filled in its defaults."""
     if reason := why_unsuited(config.model_config.hf_config):
         raise ModelError(
@@ -86,6 +83,10 @@ def check(config: VllmConfig) -> None:
             "fuse_attn_quant": compilation.pass_config.fuse_attn_quant,
         }
     )
+    if not current_platform.is_cpu() and config.attention_config.backend is None:
+        is_16_bit = config.model_config.dtype.itemsize == 2 and not config.cache_config.cache_dtype.startswith("fp8")
+        flash, triton = _CUDA_BACKENDS
+        config.attention_config.backend = flash if is_16_bit and current_platform.has_device_capability(80) else triton
 
 
 def _refuse(conflicts: dict[str, Any]) -> None:

@@ -73,8 +73,8 @@ class GatedWorker(WorkerBase):
         if self._plan:
             states, final = batch.idx_mapping.long(), hidden[batch.logits_indices].float()
             if (rows := self._local_rows) is not None:
-                embeddings = self.model_runner.model.embed_input_ids(batch.input_ids[batch.logits_indices[rows]])
-                scores = self._head(self._previous[states[rows]], embeddings, final[rows])
+                embeddings = self.model_runner.model.embed_input_ids(batch.input_ids)  # LoRA knows only whole batches.
+                scores = self._head(self._previous[states[rows]], embeddings[batch.logits_indices[rows]], final[rows])
                 stands = scores.isfinite() & (scores <= self._thresholds)
                 # To the runner this is a draft that was rejected: it keeps the request where it was.
                 num_sampled[rows], num_rejected[rows] = stands.to(num_sampled.dtype), (~stands).to(num_rejected.dtype)

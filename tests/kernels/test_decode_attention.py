@@ -70,7 +70,7 @@ def compare_triton_with_torch(device):
         **{f"_{k}_scale": torch.tensor(v, device=device) for k, v in {"q": 2.0, "k": 0.1, "v": 0.2}.items()}
     )
     scales = Scales(0.3, layer._k_scale, layer._v_scale)
-    forward = GatedForward(SimpleNamespace(scale=0.3, forward=lambda *_, output: output.fill_(7)), gate)
+    forward = GatedForward(SimpleNamespace(scale=0.3, forward=lambda *_, output: output.fill_(7)), gate, lambda: True)
     for longest in (3, 1):
         step = dict(zip(("query_start_loc", "seq_lens", "block_table"), batch, strict=True), max_query_len=longest)
         out = torch.full(query.shape, 7 * (longest == 1), dtype=torch.float16, device=device)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import dropout, huber_loss
+from torch.nn.functional import huber_loss
 
 from memplane.engine.on_demand.head import RecallHead
 from memplane.engine.on_demand.training.gains import Examples
@@ -17,7 +17,7 @@ EPOCHS = 4
 _STEP_COST = 0.001  # In nats. A score of 0 stands for this gain.
 _BATCH = 256
 _PASSAGES_AT_ONCE = 32
-_DROPOUT = 0.1
+_NUM_SIDE_TARGETS = 4
 
 
 class Point(NamedTuple):
@@ -28,18 +28,29 @@ class Point(NamedTuple):
     gain_kept: float
 
 
-def target(gains: Tensor) -> Tensor:
-    return (gains - _STEP_COST).sign() * (gains - _STEP_COST).abs().log1p()
+def _targets(examples: Examples) -> Tensor:
+    """The score's, and then the side targets, which only shape the head's features.
+
+    The gain at one next token is so noisy that, with little text, a head learns far more from its expectation.
+    """
+    expected = examples.expected_gains_N
+    gains = [(each - _STEP_COST).sign() * (each - _STEP_COST).abs().log1p() for each in (expected, examples.gains_N)]
+    logs = [(examples.entropies_N + 0.05).log() / 2, (expected + 0.01).log() / 2 + 1.5]
+    return torch.stack([*gains, *logs, expected.sqrt()], 1)
 
 
 def fit(
     head: RecallHead, embed: torch.nn.Module, work: Workspace, passages: list[int], progress: Callable[[str], None]
 ) -> None:
     """Each round draws on a seed of its own, so a resumed run ends with the weights of an unbroken one."""
-    device, rate = str(head.reduce.weight.device), 0.25 / max(head.reduce.out_features, 256)
-    optimizer, num_done = torch.optim.AdamW(head.parameters(), weight_decay=0.1), 0
+    device, rate = str(head.reduce.weight.device), 0.25 / max(head.output.in_features, 128)
+    side = torch.nn.Linear(head.output.in_features, _NUM_SIDE_TARGETS, device=device)
+    for parameter in (*head.output.parameters(), *side.parameters()):
+        torch.nn.init.zeros_(parameter)
+    both = torch.nn.ModuleList([head, side])
+    optimizer, num_done = torch.optim.AdamW(both.parameters(), weight_decay=0.1, fused=True), 0
     if saved := work.load_checkpoint():
-        head.load_state_dict(saved["head"])
+        both.load_state_dict(saved["head"])
         optimizer.load_state_dict(saved["optimizer"])
         num_done = saved["rounds"]
     orders = (random.Random(epoch).sample(passages, len(passages)) for epoch in range(EPOCHS))
@@ -48,18 +59,19 @@ def fit(
     for index in range(num_done, len(rounds)):
         torch.manual_seed(index)
         examples, total = work.get(rounds[index], device), torch.zeros((), device=device)
-        batches = torch.randperm(len(examples.gains_N), device=device).split(_BATCH)
+        targets = _targets(examples)
+        batches = torch.randperm(len(targets), device=device).split(_BATCH)
         for step, rows in enumerate(batches):
             done = (index + (step + 1) / len(batches)) / len(rounds)
             optimizer.param_groups[0]["lr"] = rate * min(done / 0.03, 1 - done)
-            scores = head(*(dropout(each, _DROPOUT) for each in _inputs(examples, embed, rows)))
-            loss = huber_loss(scores, target(examples.gains_N[rows]))
+            features = head.features(*_inputs(examples, embed, rows))
+            loss = huber_loss(torch.cat([head.output(features), side(features)], 1), targets[rows]) * targets.shape[1]
             optimizer.zero_grad()
             loss.backward()
-            torch.nn.utils.clip_grad_norm_(head.parameters(), 1.0)
+            torch.nn.utils.clip_grad_norm_(both.parameters(), 1.0)
             optimizer.step()
             total += loss.detach()
-        work.save_checkpoint({"head": head.state_dict(), "optimizer": optimizer.state_dict(), "rounds": index + 1})
+        work.save_checkpoint({"head": both.state_dict(), "optimizer": optimizer.state_dict(), "rounds": index + 1})
         progress(f"Fitting the head: round {index + 1} of {len(rounds)}, loss {total / len(batches):.4f}")
 
 
@@ -80,7 +92,5 @@ def evaluate(
     return points, float(gains.mean())
 
 
-def _inputs(examples: Examples, embed: torch.nn.Module, rows: Tensor | slice) -> list[Tensor]:
-    return [
-        each.float() for each in (examples.previous_NE[rows], embed(examples.tokens_N[rows]), examples.local_NE[rows])
-    ]
+def _inputs(examples: Examples, embed: torch.nn.Module, rows: Tensor | slice) -> tuple[Tensor, Tensor, Tensor]:
+    return examples.previous_NE[rows], embed(examples.tokens_N[rows]), examples.local_NE[rows]

@@ -3,15 +3,16 @@
 The first pass is ordinary. In the second, each token sees the first pass's KV of the sinks and of its window, and its
 own new KV. So all positions run at once, and each is what a local step would give after a history of full ones.
 
-Shapes: S tokens, E the model's hidden size, N = S - 1 - sinks - window positions at which the two can differ.
+Shapes: S tokens, E the model's hidden size, V its vocabulary, N the positions where the two passes differ.
 """
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import linear
 from transformers import AutoModelForCausalLM, DynamicCache
 
 from memplane.engine.on_demand.head import SINKS
@@ -25,6 +26,10 @@ class Examples(NamedTuple):
     local_NE: Tensor
     gains_N: Tensor
     """The next token's negative log-likelihood after the local pass, less that after the full one."""
+    expected_gains_N: Tensor
+    """The same, averaged over all next tokens as the full pass weighs them: a KL divergence."""
+    entropies_N: Tensor
+    """Of the local pass's prediction."""
 
 
 def load_model(folder: Path, device: str) -> Any:
@@ -38,11 +43,18 @@ def measure_gains(model: Any, tokens: list[int], window: int) -> Examples:
     tokens_S = torch.tensor(tokens, device=model.device)
     full = model.base_model(tokens_S[None, :-1], use_cache=True)
     full_SE, tiles = full.last_hidden_state[0], []
+    predict = _predictor(model)
     for positions in torch.arange(SINKS + window, len(full_SE), device=model.device).split(_TILE_TOKENS):
         local = _local_pass(model, full.past_key_values, tokens_S, positions, window)
-        local_loss, full_loss = (_loss(model, each, tokens_S[positions + 1]) for each in (local, full_SE[positions]))
-        tiles.append((full_SE[positions - 1].bfloat16(), tokens_S[positions], local.bfloat16(), local_loss - full_loss))
+        labels = compare(predict(local), predict(full_SE[positions]), tokens_S[positions + 1])
+        tiles.append((full_SE[positions - 1].bfloat16(), tokens_S[positions], local.bfloat16(), *labels))
     return Examples(*(torch.cat(column).cpu() for column in zip(*tiles, strict=True)))
+
+
+def compare(local_NV: Tensor, full_NV: Tensor, following_N: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    gains_NV = full_NV - local_NV
+    expected_N = full_NV.exp().mul_(gains_NV).sum(-1).clamp_min(0)
+    return gains_NV.gather(1, following_N[:, None])[:, 0], expected_N, -local_NV.exp().mul_(local_NV).sum(-1)
 
 
 def _local_pass(model: Any, history: Any, tokens_S: Tensor, positions: Tensor, window: int) -> Tensor:
@@ -57,7 +69,9 @@ def _local_pass(model: Any, history: Any, tokens_S: Tensor, positions: Tensor, w
     return model.base_model(tokens_S[None, positions], **inputs).last_hidden_state[0]
 
 
-def _loss(model: Any, hidden: Tensor, following: Tensor) -> Tensor:
-    config = model.config  # Granite and Cohere scale their logits outside the output layer.
-    scale = getattr(config, "logit_scale", 1) / getattr(config, "logits_scaling", 1)
-    return cross_entropy(model.get_output_embeddings()(hidden).float().mul_(scale), following, reduction="none")
+def _predictor(model: Any) -> Callable[[Tensor], Tensor]:
+    """From hidden states to log-probabilities, in float32: bfloat16 would round most gains away."""
+    config, layer = model.config, model.get_output_embeddings()
+    scale = getattr(config, "logit_scale", 1) / getattr(config, "logits_scaling", 1)  # Cohere's, and Granite's.
+    weight, bias = layer.weight.float(), None if layer.bias is None else layer.bias.float()
+    return lambda hidden: linear(hidden.float() * scale, weight, bias).log_softmax(-1)

@@ -35,7 +35,7 @@ class Sizes:
     @staticmethod
     def default(**given: int | None) -> "Sizes":
         """On a GPU, the window and the width are those of the method's authors."""
-        sizes = Sizes(2048, 1024, 1 << 22) if torch.cuda.is_available() else Sizes(256, 192, 1 << 17)
+        sizes = Sizes(2048, 1024, 1 << 22) if torch.cuda.is_available() else Sizes(256, 128, 1 << 17)
         return replace(sizes, **{name: value for name, value in given.items() if value is not None})
 
 
@@ -50,6 +50,7 @@ class Trained(NamedTuple):
 def train(name: str, text: str, out: Path, sizes: Sizes, share: float, progress: Callable[[str], None]) -> Trained:
     """The head's own threshold is the one at which `share` of the held-out steps are full."""
     transformers.logging.disable_progress_bar()
+    transformers.logging.set_verbosity_error()
     warnings.filterwarnings("ignore", "`past_key_values` is deprecated")  # Every version that vLLM admits takes it.
     folder, device = model_folder(name), "cuda" if torch.cuda.is_available() else "cpu"
     passages, num_training = _passages(folder, text, sizes)

@@ -28,12 +28,13 @@ def test_the_gains_of_one_pass_equal_those_of_a_local_step_after_each_full_histo
         local = step(model, cache, token, is_local=True)
         cache.crop(-1)
         full = step(model, cache, token, is_local=False)
-        local_logprob, full_logprob = model.lm_head(torch.stack([local, full])).log_softmax(-1)[:, following]
-        expected.append((full, local, full_logprob - local_logprob))
-    full, local, gain = map(torch.stack, zip(*expected, strict=True))
+        near, far = (torch.distributions.Categorical(logits=model.lm_head(each)) for each in (local, full))
+        divergence = torch.distributions.kl_divergence(far, near)
+        expected.append((full, local, (far.logits - near.logits)[following], divergence, near.entropy()))
+    full, local, gain, divergence, entropy = map(torch.stack, zip(*expected, strict=True))
     first = 4 + WINDOW
     assert not gain[:first].any() and gain[first] != 0
-    torch.testing.assert_close(examples.gains_N, gain[first:], atol=1e-3, rtol=0)
+    torch.testing.assert_close(examples[3:], (gain[first:], divergence[first:], entropy[first:]), atol=1e-3, rtol=0)
     torch.testing.assert_close(examples.local_NE.float(), local[first:], atol=0.02, rtol=0)
     torch.testing.assert_close(examples.previous_NE.float(), full[first - 1 : -1], atol=0.02, rtol=0)
     assert examples.tokens_N.tolist() == tokens[first:-1]
@@ -44,7 +45,8 @@ def test_the_head_learns_which_steps_gain_and_has_about_30m_parameters_at_full_s
     work, embed, head = Workspace(tmp_path, "job"), torch.nn.Embedding(9, 8).requires_grad_(False), RecallHead(8, 16)
     for index in range(10):
         previous, local = torch.randn(2, 1000, 8)
-        work.put(index, gains.Examples(previous, torch.randint(9, (1000,)), local, (local[:, 0] > 1) * 3.0))
+        labels = [(local[:, 0] > 1) * 3.0 for _ in range(3)]
+        work.put(index, gains.Examples(previous, torch.randint(9, (1000,)), local, *labels))
     fitting.fit(head, embed, work, list(range(9)), print)
     (point,), _ = fitting.evaluate(head, embed, work, [9], [0.25])
     assert point.full_step_share == 0.25 and point.gain_kept > 0.9
@@ -83,7 +85,8 @@ def test_passages_do_not_overlap_and_planted_facts_return_from_beyond_the_window
     assert len(planted) == 1024 and any(word in late for word in early.split() if any(map(str.isdigit, word)))
 
 
-def test_the_command_reads_folders_as_they_are_saved_and_names_what_is_wrong(tiny_model, tmp_path, capsys):
+def test_the_command_reads_folders_as_they_are_saved_and_names_what_is_wrong(tiny_model, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("signal.signal", lambda *_: None)
     (folder := tmp_path / "texts").mkdir()
     (folder / "A.TXT").write_bytes(b"\xef\xbb\xbfone\r\ntwo\r\n")
     (folder / "b.jsonl").write_text('\n{"content": "three"}\n\n')
@@ -109,7 +112,7 @@ def test_the_command_reads_folders_as_they_are_saved_and_names_what_is_wrong(tin
 @given(st.floats(1e-3, 1), st.floats(1e-9, 1e-4), st.integers(1, 64), st.integers(300, 100_000))
 def test_the_cost_model_follows_the_break_even_rule(base_s, token_s, count, length):
     costs, model, full_s = Costs(token_s, 0), CostModel(260), base_s + token_s * count * length
-    assert not model.wins(costs, count, [length] * count, 0)
+    assert not model.wins(costs, [length] * count, 0, count)
     model.note_step(costs, count, count * length, False, full_s)
     margin = 1 - (base_s + token_s * count * 260) / full_s - 0.5
-    assert abs(margin) < 1e-6 or model.wins(costs, count, [length] * count, 0) == (margin > 0)
+    assert abs(margin) < 1e-6 or model.wins(costs, [length] * count, 0, count) == (margin > 0)
