@@ -8,7 +8,7 @@ BENCH ?= reuse
 TEST_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 EMBEDDING_MODEL := sentence-transformers/all-MiniLM-L6-v2
 
-.PHONY: setup demo test test-slow test-soak test-cluster test-rdma bench-cluster check lock
+.PHONY: setup demo test test-slow test-soak test-cluster test-k8s test-rdma bench-cluster check lock
 
 setup: .venv/test-model .venv/demo-model
 
@@ -16,16 +16,19 @@ demo: .venv/installed
 	$(BIN)/memplane demo
 
 test: .venv/test-model
-	$(PYTEST) -m "not slow and not nodes"
+	$(PYTEST) -m "not slow and not nodes and not kubernetes"
 
 test-slow: setup
 	$(PYTEST) -m "slow and not soak"
 
 test-soak: .venv/test-model
-	$(BIN)/pytest -m soak
+	$(IN_NAMESPACE) $(BIN)/pytest -s -m soak
 
 test-cluster: .venv/test-model
-	$(IN_NAMESPACE) $(BIN)/pytest -m nodes
+	$(IN_NAMESPACE) $(BIN)/pytest -m "nodes and not soak"
+
+test-k8s: .venv/installed
+	$(BIN)/pytest -m kubernetes
 
 test-rdma: .venv/installed
 	tests/rdma/run

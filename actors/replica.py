@@ -9,12 +9,13 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import AsyncIterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import ray
 from ray import serve
 
 from memplane.actors.listening import listen_on_node_address
+from memplane.actors.peers import find_shard
 from memplane.actors.shard import ensure_shard, keep_shard
 from memplane.actors.shard_client import RayShardClient, local_shard_arguments
 from memplane.actors.start_errors import explained
@@ -22,9 +23,14 @@ from memplane.engine.backlog import Backlog
 from memplane.engine.config import ModelConfig
 from memplane.engine.download import ModelError
 from memplane.engine.generation import Generation, Pulse, Refusal, Tokens
+from memplane.engine.verification.findings import Sample, TierCheck
 from memplane.kvpool.config import PoolConfig
 
+if TYPE_CHECKING:
+    from memplane.engine.verification.check import Check
+
 WATCH_PERIOD_S = 0.25
+INSPECT_DEADLINE_S = 30.0
 
 
 class Replica:
@@ -71,6 +77,21 @@ class Replica:
 
     async def purge(self, tags: list[str], *, replica: str) -> None:
         await self._host.purge(tags)
+
+    async def seed(self, sample: Sample, *, replica: str) -> None:
+        await self._check().seed(sample)
+
+    async def verify(self, sample: Sample, *, replica: str) -> list[TierCheck]:
+        found = await self._check().run(sample)
+        return [each.model_copy(update={"model": self._model.alias[0], "node": self._node}) for each in found]
+
+    def _check(self) -> "Check":
+        from memplane.engine.verification.check import Check
+
+        shard = find_shard(self._node)
+        return Check(
+            self._host, self._card, lambda *call: asyncio.wait_for(shard.inspector.remote(*call), INSPECT_DEADLINE_S)
+        )
 
     async def describe(self, *, replica: str | None = None) -> dict[str, Any]:
         return {

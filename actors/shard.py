@@ -89,6 +89,10 @@ class ShardActor:
     def lender(self, method: str, *arguments: object) -> object:
         return getattr(self._shard.lender, method)(*arguments)
 
+    @ray.method(concurrency_group="finding")
+    def inspector(self, method: str, *arguments: object) -> object:
+        return getattr(self._shard.inspector, method)(*arguments)
+
     @ray.method(concurrency_group="news")
     def news(self, epoch: str | None, serial: int) -> tuple[News, Speeds]:
         return self._shard.news(epoch, serial)
@@ -201,13 +205,13 @@ def all_shards() -> list[ActorHandle]:
     return list(map(find_shard, shard_nodes()))
 
 
+async def flush_shard(shard: ActorHandle) -> int:
+    """Write its DRAM to its disks. Returns how many chunks found no place. Raises RayError, TimeoutError."""
+    name = uuid.uuid4().hex
+    while (unwritten := await asyncio.wait_for(shard.flush.remote(name), FLUSH_CALL_DEADLINE_S)) is None:
+        await asyncio.sleep(0.05)
+    return unwritten
+
+
 async def flush_shards() -> int:
-    """Write every shard's DRAM to its disks. Returns how many chunks found no place. Raises RayError, TimeoutError."""
-
-    async def flush(shard: ActorHandle) -> int:
-        name = uuid.uuid4().hex
-        while (unwritten := await asyncio.wait_for(shard.flush.remote(name), FLUSH_CALL_DEADLINE_S)) is None:
-            await asyncio.sleep(0.05)
-        return unwritten
-
-    return sum(await asyncio.gather(*map(flush, await asyncio.to_thread(all_shards))))
+    return sum(await asyncio.gather(*map(flush_shard, await asyncio.to_thread(all_shards))))

@@ -13,7 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn, Self
@@ -50,7 +50,7 @@ def enter(command: Sequence[str]) -> NoReturn:
 
 
 class Node:
-    def __init__(self, number: int, folder: Path, ray_options: Sequence[str]) -> None:
+    def __init__(self, number: int, folder: Path, ray_options: Sequence[str], variables: Mapping[str, str]) -> None:
         """Number 1 is the head, which shares the caller's namespace."""
         self.ip, self.name = f"10.77.0.{number}", f"node{number}"
         self._prefix = ["ip", "netns", "exec", self.name] if number > 1 else []
@@ -67,10 +67,14 @@ class Node:
                 subprocess.run(["ip", *words.split()], check=True)
         command = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", f"--node-ip-address={self.ip}"]
         models = os.environ.get("HF_HOME", str(Path.home() / ".cache/huggingface"))
-        environment = os.environ | {"HOME": str(folder), "HF_HOME": models, "PYTHONUNBUFFERED": "1"}
+        self._environment = {**os.environ, "HOME": str(folder), "HF_HOME": models, "PYTHONUNBUFFERED": "1", **variables}
         with self._log.open("w") as log:
             self._process = subprocess.Popen(
-                [*self._prefix, *command, *ray_options], env=environment, stdout=log, stderr=log, start_new_session=True
+                [*self._prefix, *command, *ray_options],
+                env=self._environment,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
             )
 
     def wait_until_started(self) -> None:
@@ -81,7 +85,7 @@ class Node:
             time.sleep(0.2)
 
     def run(self, *command: str) -> None:
-        subprocess.run([*self._prefix, *command], check=True)
+        subprocess.run([*self._prefix, *command], env=self._environment, check=True)
 
     def mount_privately(self, folder: Path, heir_of: "Node | None" = None) -> None:
         """Give this node a folder of its own at that path, as if on its own disk; or the one that a dead node had."""
@@ -116,20 +120,16 @@ class NamespaceCluster:
     def __init__(self, num_workers: int, store_bytes: int) -> None:
         assert is_inside()
         self.nodes: list[Node] = []
-        self._num_workers, self._store_bytes = num_workers, store_bytes
+        self._num_workers, self.variables = num_workers, dict[str, str]()
+        self.head_options = ["--num-cpus=0", "--num-gpus=0", f"--object-store-memory={256 << 20}"]
+        self.head_options.append("--include-dashboard=false")
+        self.worker_options = ["--num-cpus=1", "--num-gpus=0", f"--object-store-memory={store_bytes}"]
 
     def __enter__(self) -> Self:
         self._folder = Path(tempfile.mkdtemp(prefix="memplane-"))
         (self._folder / "ray_bootstrap_config.yaml").write_text("{}")  # Or the head asks cloud metadata services.
-        head = [
-            "--head",
-            "--num-cpus=0",
-            "--num-gpus=0",
-            "--include-dashboard=false",
-            f"--object-store-memory={256 << 20}",
-        ]
         try:
-            self.nodes.append(Node(1, self._folder, head))
+            self.nodes.append(Node(1, self._folder, ["--head", *self.head_options], self.variables))
             self.nodes[0].wait_until_started()
             for _ in range(self._num_workers):
                 self.add_worker()
@@ -148,13 +148,8 @@ class NamespaceCluster:
 
     def add_worker(self) -> Node:
         """One at a time: nodes that start together choose the same names for their sockets."""
-        options = [
-            f"--address={self.address}",
-            "--num-cpus=1",
-            "--num-gpus=0",
-            f"--object-store-memory={self._store_bytes}",
-        ]
-        self.nodes.append(Node(len(self.nodes) + 1, self._folder, options))
+        options = [f"--address={self.address}", *self.worker_options]
+        self.nodes.append(Node(len(self.nodes) + 1, self._folder, options, self.variables))
         self.nodes[-1].wait_until_started()
         return self.nodes[-1]
 

@@ -6,26 +6,22 @@ from typing import Annotated
 
 import typer
 
+from memplane.cli.bench_commands import ModelOption, bench
 from memplane.cli.output import CommandError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-bench = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Measure this machine.")
 app.add_typer(bench, name="bench")
 audit = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="The log of proposals, verdicts and effects.")
 app.add_typer(audit, name="audit")
 memory = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="The capsules at MEMPLANE_URL.")
 app.add_typer(memory, name="memory")
+cache = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="The KV pool at MEMPLANE_URL.")
+app.add_typer(cache, name="cache")
 oda = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="On-demand attention.")
 app.add_typer(oda, name="oda")
 SubjectOption = Annotated[str | None, typer.Option(help="The end user whom it concerns.")]
 ParquetArgument = Annotated[Path, typer.Argument(help="A Parquet file.")]
 ConfigArgument = Annotated[Path | None, typer.Argument(help="A YAML file. Without one, every key has its default.")]
-ModelOption = Annotated[str | None, typer.Option(help="A hub name or a folder, in place of the default model.")]
-JsonOption = Annotated[Path | None, typer.Option("--json", help="Also write the figures to this file.")]
-PromptsOption = Annotated[Path | None, typer.Option(help="Cut the prompts from this text or JSON Lines file.")]
-TraceOption = Annotated[Path | None, typer.Option(help="A Mooncake-format trace, or Claude Code sessions.")]
-AddressOption = Annotated[str | None, typer.Option(help="A running Ray cluster to measure, from its head node.")]
-RoundsOption = Annotated[int, typer.Option(min=1, max=100, help="How many prompts to measure.")]
 
 
 @app.callback()
@@ -82,10 +78,36 @@ def doctor(
     config: ConfigArgument = None,
     repin: Annotated[bool, typer.Option("--repin", help="Accept the tools as their servers offer them now.")] = False,
 ) -> None:
-    """Check the database, and the templates and policy against the tools' schemas."""
+    """Check this machine, the database, the tools and the policy, and say how to fix each finding."""
     from memplane.cli.doctor import check_configuration
 
     check_configuration(config, repin)
+
+
+@cache.command("verify")
+def verify_cache(
+    samples: Annotated[int, typer.Option(min=1, max=64, help="How many of each model's recent prompts.")] = 8,
+) -> None:
+    """Compute prompts again, and name the blocks on any tier that are misplaced, lost or foreign."""
+    from memplane.cli.cache import verify_cache
+
+    verify_cache(samples)
+
+
+@cache.command("off")
+def pool_off() -> None:
+    """Take the pool out of the path, without a restart. Replicas keep their own caches."""
+    from memplane.cli.cache import switch_pool
+
+    switch_pool(False)
+
+
+@cache.command("on")
+def pool_on() -> None:
+    """Put the pool back."""
+    from memplane.cli.cache import switch_pool
+
+    switch_pool(True)
 
 
 @audit.command()
@@ -184,147 +206,6 @@ def train_oda(
     from memplane.cli.oda import train_head
 
     train_head(model, text, out, share, window=window, width=width, tokens=tokens)
-
-
-@bench.command("oda")
-def bench_oda(
-    json_file: JsonOption = None,
-    model: ModelOption = None,
-    prompts: PromptsOption = None,
-    head: Annotated[
-        Path | None,
-        typer.Option(help="A recall head that has not seen the text. If it is missing, one is trained there."),
-    ] = None,
-) -> None:
-    """On-demand attention: quality against the share of full steps, and decode speed against full attention."""
-    from memplane.cli.bench import bench_oda
-
-    bench_oda(json_file, model, prompts, head)
-
-
-@bench.command("kernels")
-def bench_kernels(json_file: JsonOption = None) -> None:
-    """Each kernel's share of the bandwidth of a plain copy."""
-    from memplane.cli.bench import bench_kernels
-
-    bench_kernels(json_file)
-
-
-@bench.command("memory")
-def bench_memory(json_file: JsonOption = None, model: ModelOption = None, rounds: RoundsOption = 15) -> None:
-    """Stale answers and time to first token around corrections; prefetch; and 100,000 capsules."""
-    from memplane.cli.bench import bench_memory
-
-    bench_memory(json_file, model, rounds)
-
-
-@bench.command("directives")
-def bench_directives(json_file: JsonOption = None, model: ModelOption = None, rounds: RoundsOption = 7) -> None:
-    """Splicing against recomputing, on agents' conversations; and a pinned session in a flood."""
-    from memplane.cli.bench import bench_directives
-
-    bench_directives(json_file, model, rounds)
-
-
-@bench.command()
-def reuse(
-    json_file: JsonOption = None,
-    model: ModelOption = None,
-    prompts: PromptsOption = None,
-    rounds: RoundsOption = 9,
-    address: AddressOption = None,
-) -> None:
-    """Time to first token: cold, from the pool, from vLLM's own cache, and on plain `vllm serve`."""
-    from memplane.cli.bench import bench_reuse
-
-    bench_reuse(json_file, model, prompts, rounds, address)
-
-
-@bench.command()
-def transfer(json_file: JsonOption = None, rounds: RoundsOption = 9, address: AddressOption = None) -> None:
-    """One shard's reads of another, against a bare socket and `ray.get`."""
-    from memplane.cli.bench import bench_transfer
-
-    bench_transfer(json_file, rounds, address)
-
-
-@bench.command()
-def routing(
-    json_file: JsonOption = None, trace: TraceOption = None, model: ModelOption = None, address: AddressOption = None
-) -> None:
-    """Simulate our router and the usual ones at 8 and 64 replicas, and check the simulator on two live nodes."""
-    from memplane.cli.bench import bench_routing
-
-    bench_routing(json_file, trace, model, address)
-
-
-@bench.command()
-def policy(
-    json_file: JsonOption = None,
-    trace: TraceOption = None,
-    capacity_blocks: Annotated[
-        int | None, typer.Option(min=1, max=10**9, help="By default, 2% of the trace's distinct blocks.")
-    ] = None,
-    dram_blocks: Annotated[
-        int | None, typer.Option(min=1, max=10**9, help="For the SSD figures: the DRAM in front of that capacity.")
-    ] = None,
-) -> None:
-    """Replay a trace through the eviction policies: hit rate against capacity, and SSD writes."""
-    from memplane.cli.bench import bench_policy
-
-    bench_policy(json_file, trace, capacity_blocks, dram_blocks)
-
-
-@bench.command()
-def tiers(
-    json_file: JsonOption = None,
-    folder: Annotated[Path, typer.Option(help="On the disk to be measured. It needs 2 GB free.")] = Path(),
-    model: ModelOption = None,
-    prompts: PromptsOption = None,
-    rounds: RoundsOption = 5,
-) -> None:
-    """Disk reads, time to first token after a restart, and the cost of a million chunks' index."""
-    from memplane.cli.bench import bench_tiers
-
-    bench_tiers(json_file, folder, model, prompts, rounds)
-
-
-@bench.command()
-def codec(
-    json_file: JsonOption = None, model: ModelOption = None, prompts: PromptsOption = None, rounds: RoundsOption = 8
-) -> None:
-    """Size, perplexity and load speed of int8 and fp8 KV, against exact KV."""
-    from memplane.cli.bench import bench_codec
-
-    bench_codec(json_file, model, prompts, rounds)
-
-
-@bench.command()
-def authority(
-    json_file: JsonOption = None,
-    model: ModelOption = None,
-    scripted_only: Annotated[bool, typer.Option("--scripted-only", help="Leave out the real model.")] = False,
-) -> None:
-    """Unsafe actions and finished work under attack, with the gate and the Observer on and off."""
-    from memplane.cli.bench_agents import bench_authority
-
-    bench_authority(json_file, model, scripted_only)
-
-
-@bench.command()
-def agentdojo(json_file: JsonOption = None) -> None:
-    """Replay AgentDojo's ground-truth calls, of users and of attackers, through the gate."""
-    from memplane.cli.bench_agents import bench_agentdojo
-
-    bench_agentdojo(json_file)
-
-
-@bench.command()
-def workflows(json_file: JsonOption = None) -> None:
-    """The gate's cost, and 200 workflows at once while their workers are killed."""
-    from memplane.cli.bench_agents import bench_workflows
-
-    bench_workflows(json_file)
 
 
 def main() -> None:

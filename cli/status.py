@@ -21,7 +21,7 @@ def show_status() -> None:
             for r in cluster["replicas"]
         ],
     )
-    print()
+    print("" if cluster["pool"]["enabled"] else "\nThe pool is out of the path. `memplane cache on` puts it back.\n")
     print_table(
         ("Shard on node", "Transport", "Tier", "Chunks", "Used", "Capacity", "Faults"),
         [

@@ -22,7 +22,6 @@ MAX_REQUESTS_PER_INGRESS = 8192
 _COMMON: dict[str, Any] = {
     "graceful_shutdown_timeout_s": DRAIN_S,
     "graceful_shutdown_wait_loop_s": 0.2,
-    "max_constructor_retry_count": 1,  # Applies to the first start only. Replacements are tried without end.
     "logging_config": {"enable_access_log": False},
 }
 
@@ -35,11 +34,13 @@ class Hardware(NamedTuple):
     """No other node can join."""
 
 
-def build_application(config: Config, hardware: Hardware) -> serve.Application:
-    replicas = [_replicas(index, config, hardware) for index in range(len(config.models))]
+def build_application(config: Config, hardware: Hardware, num_tries: int = 1) -> serve.Application:
+    """`num_tries` is for a deployment's first start. Replacements are tried without end."""
+    common = _COMMON | {"max_constructor_retry_count": num_tries}
+    replicas = [_replicas(index, config, hardware, common) for index in range(len(config.models))]
     # On the head, which the cluster cannot outlive anyway, so that losing any other node costs only its replicas.
     on_head = {"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}}
-    plain = _COMMON | {"max_ongoing_requests": MAX_REQUESTS_PER_INGRESS, "ray_actor_options": on_head}
+    plain = common | {"max_ongoing_requests": MAX_REQUESTS_PER_INGRESS, "ray_actor_options": on_head}
     issuer = serve.deployment(IssuerActor, name="issuer", **plain).bind(config.state_dir) if config.templates else None
     anywhere = {"ray_actor_options": {"num_cpus": 0}} if config.database else {}  # SQLite is a file on the head.
     workers = serve.deployment(Worker, name=WORKER_NAME, num_replicas=config.workers, **plain | anywhere)
@@ -48,7 +49,7 @@ def build_application(config: Config, hardware: Hardware) -> serve.Application:
     )
 
 
-def _replicas(index: int, config: Config, hardware: Hardware) -> serve.Application:
+def _replicas(index: int, config: Config, hardware: Hardware, common: dict[str, Any]) -> serve.Application:
     num_gpus = hardware.num_gpus
     model, total = config.models[index], sum(each.replicas.min * _num_workers(each) for each in config.models)
     gpus: float = _num_workers(model) if num_gpus else 0
@@ -84,7 +85,7 @@ def _replicas(index: int, config: Config, hardware: Hardware) -> serve.Applicati
         ray_actor_options={"num_cpus": 0 if num_gpus or hardware.is_alone else cpus, "num_gpus": gpus},
         request_router_config=RequestRouterConfig(request_router_class=NamedReplica),
         **scaling,
-        **_COMMON,
+        **common,
     ).bind(model, config.pool, None if num_gpus else max(1, int(cores)), hardware.is_alone)
 
 

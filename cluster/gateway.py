@@ -12,7 +12,7 @@ from memplane.cluster.errors import ApiError
 
 MAX_BODY_BYTES = 32 << 20
 MAX_BODY_DEPTH = 64
-OPEN_PATHS = ("/healthz", "/readyz", "/openapi.json")
+OPEN_PATHS = ("/healthz", "/readyz", "/openapi.json", "/console", "/console.js", "/console.css")
 
 
 class Gateway:

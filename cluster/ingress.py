@@ -7,6 +7,7 @@ from typing import Any
 import httpx
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
+from prometheus_client.core import Metric
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 from starlette.exceptions import HTTPException
@@ -14,14 +15,18 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from memplane.actors.listening import listen_on_node_address
+from memplane.actors.observing import log_as_json, own_metrics
 from memplane.actors.start_errors import explained
+from memplane.cluster.access_log import AccessLog
 from memplane.cluster.auth import Caller, Keyring
+from memplane.cluster.cache_routes import PoolSwitch, cache_routes
 from memplane.cluster.config import Config
+from memplane.cluster.console_routes import console_routes
 from memplane.cluster.errors import ApiError
 from memplane.cluster.gateway import Gateway
 from memplane.cluster.memory.routes import memory_routes
 from memplane.cluster.memory.service import Memory
-from memplane.cluster.metrics import metrics_routes
+from memplane.cluster.metrics.routes import metrics_routes
 from memplane.cluster.model_call import ReplyField
 from memplane.cluster.model_routes import model_routes
 from memplane.cluster.request_fields import Options
@@ -41,9 +46,11 @@ from memplane.memory.records import Refusal
 class Ingress:
     def __init__(self, config: Config, replicas: list[DeploymentHandle], worker: DeploymentHandle) -> None:
         listen_on_node_address()
+        log_as_json()
         self._config, self._replicas, self._worker = config, replicas, worker
         self._log = RequestLog()
-        self._ingresses: DeploymentHandle | None = None
+        context = serve.get_replica_context()
+        self._ingresses = serve.get_deployment_handle(context.deployment, context.app_name, _check_exists=False)
 
     async def __serve_build_asgi_app__(self) -> FastAPI:
         from memplane.engine.prompter import Prompter  # Not at the top: these import vLLM.
@@ -52,7 +59,7 @@ class Ingress:
         apps: dict[str, FastAPI] = {}
         models, by_alias, shards = [], dict[str, ReplicaSet](), ShardWatch()
         for model, handle in zip(self._config.models, self._replicas, strict=True):
-            models.append(ReplicaSet(handle, self._config, shards))
+            models.append(ReplicaSet(model.alias[0], handle, self._config, shards))
             by_alias |= dict.fromkeys(model.served_names, models[-1])
             with explained(model.alias[0]):
                 apps |= dict.fromkeys(model.served_names, await protocol_app(model, models[-1].generate))
@@ -70,6 +77,7 @@ class Ingress:
 
         app = _application()
         app.add_middleware(Gateway, keyring=Keyring(self._config.tenants))
+        app.add_middleware(AccessLog)
         for routes in (
             generating,
             workflow_routes(self._worker),
@@ -77,7 +85,9 @@ class Ingress:
             session_routes(sessions),
             request_routes(self._all_requests),
             status_routes(models, self._config.pool, self._worker),
-            metrics_routes(models),
+            cache_routes(models, PoolSwitch(database, models), bool(self._config.pool.disks)),
+            metrics_routes(models, [self._ingresses, self._worker], database),
+            console_routes(),
         ):
             app.include_router(routes)
         _document_model_routes(app, next(iter(apps.values())), REQUEST_TYPES)
@@ -105,16 +115,15 @@ class Ingress:
         except Refusal as refusal:
             return refusal
 
+    async def metrics(self) -> list[Metric]:
+        return own_metrics()
+
     async def requests(self, tenant: str) -> list[RequestRecord]:
         return self._log.of(tenant)
 
     async def _all_requests(self, tenant: str) -> list[RequestRecord]:
         if self._config.http.replicas == 1:
             return self._log.of(tenant)
-        context = serve.get_replica_context()
-        self._ingresses = self._ingresses or serve.get_deployment_handle(
-            context.deployment, context.app_name, _check_exists=False
-        )
         try:
             logs = await self._ingresses.broadcast("requests", tenant).results_async(
                 timeout_s=5, return_exceptions=True

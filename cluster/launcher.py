@@ -20,6 +20,7 @@ from memplane.actors.object_store import SlabError
 from memplane.actors.peers import NAMESPACE
 from memplane.actors.shard import all_shards, ensure_shard, flush_shards
 from memplane.actors.start_errors import find_reason
+from memplane.agents.authority.issuer import lock_state
 from memplane.cluster import preflight
 from memplane.cluster.application import APP_NAME, DRAIN_S, WORKER_NAME, Hardware, build_application
 from memplane.cluster.config import Config, ConfigError
@@ -59,6 +60,8 @@ def running_cluster(config: Config, progress: Progress, *, address: str | None =
         preflight.check_memory(config, folders, on_cpu=not count_gpus())
 
     with ExitStack() as stack:
+        if not config.templates:  # Otherwise the issuer holds it.
+            stack.enter_context(lock_state(config.state_dir))
         progress("Joining Ray" if address else "Starting Ray")
         stack.enter_context(joined_ray(address) if address else _own_ray(config))
         stack.callback(_stop_serve, own_cluster=address is None)

@@ -60,6 +60,7 @@ class ModelCall:
     """For overload. A workflow has been accepted already, so its calls wait."""
     began_s: float = field(default_factory=time.monotonic)
     attempts: int = 0
+    attainable_tokens: int = 0
     served: list[Served] = field(default_factory=list)
     """One for each prompt that has its first token."""
     refusal: Refusal | None = None

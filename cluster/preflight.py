@@ -4,17 +4,16 @@ import asyncio
 import os
 import shutil
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import psutil
 from pydantic import ByteSize
 
-from memplane.agents.authority.issuer import StateError, lock_state
+from memplane.agents.authority.issuer import StateError, StateInUse, lock_state
 from memplane.cluster.config import Config, ConfigError, HttpConfig
 from memplane.engine.config import ModelConfig
-from memplane.engine.download import weight_files
 from memplane.kvpool.disk_files import DiskFiles
 from memplane.kvpool.manifest import DiskError
 
@@ -48,7 +47,18 @@ def check_state_dir(folder: Path) -> None:
     try:
         lock_state(folder).close()
     except StateError as error:
-        raise ConfigError(str(error)) from None
+        raise ConfigError(str(error)) from error
+
+
+def is_state_locked(folder: Path) -> bool:
+    """By a cluster that is up. Raises ConfigError if the folder cannot be written."""
+    try:
+        check_state_dir(folder)
+    except ConfigError as error:
+        if not isinstance(error.__cause__, StateInUse):
+            raise
+        return True
+    return False
 
 
 def examine_workflows(config: Config, *, repin: bool = False) -> "list[Finding]":
@@ -80,39 +90,40 @@ def check_disks(config: Config) -> None:
         raise ConfigError(str(error)) from None
 
 
-def check_shared_memory(config: Config) -> None:
-    free = shutil.disk_usage("/dev/shm").free
+def check_shared_memory(config: Config, *, is_up: bool = False) -> None:
+    usage = shutil.disk_usage("/dev/shm")
+    free = usage.total if is_up else usage.free
     if config.pool.dram + SPARE_STORE_BYTES > free:
         raise ConfigError(
-            f"pool.dram is {_size(config.pool.dram)} and Ray needs {_size(SPARE_STORE_BYTES)} more, but /dev/shm has "
-            f"{_size(free)} free. Lower pool.dram, or enlarge /dev/shm (in Docker, with --shm-size)."
+            f"pool.dram is {readable(config.pool.dram)} and Ray needs {readable(SPARE_STORE_BYTES)} more, "
+            f"but /dev/shm has {readable(free)} free. Lower pool.dram, or enlarge /dev/shm (Docker's --shm-size)."
         )
 
 
-def check_memory(config: Config, folders: list[Path], *, on_cpu: bool) -> None:
+def check_memory(config: Config, folders: Sequence[Path | None], *, on_cpu: bool) -> None:
     """A low estimate, so that it refuses only what could not run."""
     needed = _BASE_BYTES + config.pool.dram
     for model, folder in zip(config.models, folders, strict=True):
         needed += model.replicas.min * (_REPLICA_RUNTIME_BYTES + (_model_bytes(model, folder) if on_cpu else 0))
-    if needed > (available := _available_bytes()):
+    if needed > (available := available_bytes()):
         raise ConfigError(
-            f"This cluster needs at least {_size(needed)} of memory, and {_size(available)} is free. "
+            f"This cluster needs at least {readable(needed)} of memory, and {readable(available)} is free. "
             "Lower pool.dram, `replicas` or engine_args.kv_cache_memory_bytes, or choose a smaller model."
         )
 
 
-def _model_bytes(model: ModelConfig, folder: Path) -> int:
+def _model_bytes(model: ModelConfig, folder: Path | None) -> int:
     cache = model.engine_args.get("kv_cache_memory_bytes")
-    weights = sum(path.stat().st_size for path in weight_files(folder) if path.suffix == ".safetensors")
+    weights = sum(path.stat().st_size for path in folder.glob("*.safetensors")) if folder else 0
     return weights + (cache if isinstance(cache, int) else 0)
 
 
-def _available_bytes() -> int:
+def available_bytes() -> int:
     limit = Path("/sys/fs/cgroup/memory.max")  # A container's own.
     allowed = limit.read_text().strip() if limit.exists() else "max"
     available = psutil.virtual_memory().available
     return available if allowed == "max" else min(available, int(allowed))
 
 
-def _size(num_bytes: int) -> str:
+def readable(num_bytes: int) -> str:
     return ByteSize(num_bytes).human_readable()

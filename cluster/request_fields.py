@@ -50,7 +50,7 @@ class Options(BaseModel, extra="forbid"):
     """`messages` then holds only the new turn."""
     directives: Directives = []
     attention: Literal["full", "on_demand"] = "full"
-    attention_threshold: float | None = Field(None, strict=True, allow_inf_nan=False)
+    attention_threshold: float | None = Field(default=None, strict=True, allow_inf_nan=False)
     """A step whose score is above this runs in full. By default, the model's own."""
 
     @property

@@ -9,6 +9,7 @@ from fastapi import APIRouter, Query
 from pydantic import BaseModel
 
 from memplane.cluster.errors import ApiError
+from memplane.cluster.metrics.requests import note_end
 from memplane.cluster.model_call import ModelCall
 from memplane.cluster.workflow_routes import User
 from memplane.engine.on_demand.steps import Steps
@@ -39,6 +40,7 @@ class RequestRecord(BaseModel):
     attempts: int
     ms: Milliseconds
     prompt_tokens: int
+    attainable_tokens: int
     replica: str | None = None
     reused: Reused | None = None
     exact: bool | None = None
@@ -65,6 +67,7 @@ class RequestLog:
             report, first_s = call.served[0].report, call.served[0].first_token_s - call.began_s
             times_s = {"queue": max(first_s - report.load_s - report.prefill_s, 0), "load": report.load_s}
             times_s |= {"prefill": report.prefill_s, "decode": total_s - first_s}
+        note_end(model, status, times_s)
         records = self._records[call.tenant]
         records[call.id] = RequestRecord(
             id=call.id,
@@ -74,6 +77,7 @@ class RequestLog:
             http_status=status,
             attempts=call.attempts,
             prompt_tokens=sum(each.prompt_tokens for each in call.served),
+            attainable_tokens=call.attainable_tokens,
             ms=Milliseconds(**{name: round(1000 * time_s, 1) for name, time_s in times_s.items()}),
             **dict(field or {}),
         )

@@ -1,5 +1,6 @@
 """Explains a miss by the prompts that came before it. They stay in the ingress's memory, and only for a short while."""
 
+import random
 import time
 from collections import OrderedDict, deque
 from typing import NamedTuple
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 
 from memplane.engine.generation import Generation
 from memplane.engine.reuse import Miss, MissCause
+from memplane.engine.verification.findings import Sample
 
 PROMPTS_PER_SALT = 64
 MAX_TOKENS = 4 << 20
@@ -20,6 +22,8 @@ _OVERHEAD_TOKENS = 256  # What keeping one more prompt costs.
 class _Seen(NamedTuple):
     tokens: NDArray[np.int32]
     computed_s: float
+    sample: Sample | None
+    """Less its tokens. None if its KV is not what computing it again would give."""
 
 
 class SeenPrompts:
@@ -27,15 +31,19 @@ class SeenPrompts:
         self._prompts: OrderedDict[tuple[str, str | None], deque[_Seen]] = OrderedDict()
         self._num_tokens = 0
 
-    def explain(self, generation: Generation, miss: Miss, chunk_tokens: int, began_s: float) -> Miss:
+    def explain(
+        self, generation: Generation, miss: Miss, chunk_tokens: int, began_s: float, is_spliced: bool = False
+    ) -> Miss:
         """Call at its first token. Only prompts that could have shared KV are compared, so never another tenant's."""
-        if not generation.use_cache or generation.media or miss.cause == MissCause.NOT_POOLED:
+        if not generation.use_cache or generation.media or miss.cause in (MissCause.NOT_POOLED, MissCause.POOL_OFF):
             return miss
         tokens = np.fromiter(generation.tokens, np.int32, len(generation.tokens))
         earlier = self._prompts.pop(group := (generation.prompt["cache_salt"], generation.adapter), deque())
         if miss.cause == MissCause.NOT_CACHED:
             miss = _compare(tokens, [seen.tokens for seen in earlier if seen.computed_s < began_s], miss, chunk_tokens)
-        earlier.appendleft(_Seen(tokens, time.monotonic()))
+        sample = Sample([], group[0], generation.tenant, generation.options.get("lora_request"))
+        is_plain = not is_spliced and len(tokens) >= chunk_tokens
+        earlier.appendleft(_Seen(tokens, time.monotonic(), sample if is_plain else None))
         self._prompts[group] = earlier
         self._num_tokens += len(tokens) + _OVERHEAD_TOKENS
         while len(earlier) > PROMPTS_PER_SALT or self._num_tokens > MAX_TOKENS:
@@ -44,6 +52,14 @@ class SeenPrompts:
             if not self._prompts[oldest]:
                 del self._prompts[oldest]
         return miss
+
+    def samples(self, count: int, max_tokens: int) -> list[Sample]:
+        """Half are the newest, and half are drawn from the rest."""
+        plain = [seen for earlier in self._prompts.values() for seen in earlier if seen.sample]
+        plain.sort(key=lambda seen: -seen.computed_s)
+        newest, rest = plain[: count - count // 2], plain[count - count // 2 :]
+        chosen = newest + random.sample(rest, min(count // 2, len(rest)))
+        return [seen.sample._replace(tokens=seen.tokens[:max_tokens].tolist()) for seen in chosen if seen.sample]
 
 
 def _compare(tokens: NDArray[np.int32], earlier: list[NDArray[np.int32]], miss: Miss, chunk_tokens: int) -> Miss:

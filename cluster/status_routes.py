@@ -34,13 +34,14 @@ def status_routes(models: Sequence[ReplicaSet], pool: PoolConfig, worker: Any) -
         return {"status": "ready"}
 
     @router.get("/v1/cluster")
-    async def cluster(request: Request) -> dict[str, list[dict[str, Any]]]:
+    async def cluster(request: Request) -> dict[str, Any]:
         """The replicas, shards and workflow workers that answer."""
         request.state.caller.require("admin")
         replicas, shards, workers = await asyncio.gather(
-            asyncio.gather(*(model.describe() for model in models)), _describe_shards(), _describe_workers(worker)
+            asyncio.gather(*(model.describe() for model in models)), describe_shards(), _describe_workers(worker)
         )
-        return {"replicas": [replica for group in replicas for replica in group], "shards": shards, "workers": workers}
+        parts = {"replicas": [replica for group in replicas for replica in group], "shards": shards, "workers": workers}
+        return {**parts, "pool": {"enabled": models[0].uses_pool}}
 
     @router.post("/v1/cluster/rotate-key")
     async def rotate_key(request: Request, rotation: Rotation | None = None) -> dict[str, str]:
@@ -63,7 +64,7 @@ def status_routes(models: Sequence[ReplicaSet], pool: PoolConfig, worker: Any) -
     return router
 
 
-async def _describe_shards() -> list[dict[str, Any]]:
+async def describe_shards() -> list[dict[str, Any]]:
     calls = [shard.describe.remote() for shard in await asyncio.to_thread(all_shards)]
     replies = await asyncio.gather(
         *(asyncio.wait_for(call, DESCRIBE_DEADLINE_S) for call in calls), return_exceptions=True

@@ -4,11 +4,13 @@ from functools import cached_property
 from typing import Any
 
 import ray
+from prometheus_client.core import Metric
 from ray import serve
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 
 from memplane.actors.listening import listen_on_node_address
+from memplane.actors.observing import log_as_json, own_metrics
 from memplane.actors.start_errors import explained
 from memplane.actors.worker import WorkflowWorker
 from memplane.cluster.config import Config
@@ -23,6 +25,7 @@ class Worker(WorkflowWorker):
         from memplane.actors.oracle import RemoteOracle
 
         listen_on_node_address()
+        log_as_json()
         oracle: Any = RemoteOracle(config) if config.templates else None
 
         from memplane.agents.service import Surroundings, WorkflowService  # While the oracle starts.
@@ -33,6 +36,9 @@ class Worker(WorkflowWorker):
             node, model = ray.get_runtime_context().get_node_id(), config.models[0].alias[0]
             around = Surroundings(RemoteIssuer(issuer), oracle, self._ask_ingress, model, self._recall, Keeper(), node)
             super().__init__(WorkflowService(config, around))
+
+    async def metrics(self) -> list[Metric]:
+        return own_metrics()
 
     async def __del__(self) -> None:
         """Serve awaits this as it retires the replica."""

@@ -61,7 +61,7 @@ class OnDemandConfig(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False
 class ModelConfig(BaseModel, extra="forbid", frozen=True):
     name: str = Field(min_length=1)
     """A hub name or a folder."""
-    alias: list[Annotated[str, Field(min_length=1)]] = Field([], min_length=1)
+    alias: list[Annotated[str, Field(min_length=1)]] = Field(default=[], min_length=1)
     replicas: ReplicaRange = ReplicaRange()
     engine_args: dict[str, JsonValue] = {}
     on_demand_attention: OnDemandConfig | None = None

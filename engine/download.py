@@ -19,18 +19,23 @@ class ModelError(Exception):
     """A model cannot be found or started. The message gives the cause and the fix."""
 
 
-def model_folder(name: str, revision: str | None = None) -> Path:
-    """The folder of a local or hub model. The hub is asked only for a model that is not in its cache."""
+def local_folder(name: str, revision: str | None = None) -> Path | None:
+    """None for a hub model that has yet to be fetched."""
     if Path(name).is_absolute():
         if not any((Path(name) / config).is_file() for config in ("config.json", "params.json")):
             raise ModelError(f"{name} holds no config.json. Give the folder of a Hugging Face model, or a hub name.")
         return Path(name)
     try:
         folder = _snapshot(name, revision, local_files_only=True)
-        if weight_files(folder):
-            return folder
     except (LocalEntryNotFoundError, HFValidationError):
-        pass
+        return None
+    return folder if weight_files(folder) else None
+
+
+def model_folder(name: str, revision: str | None = None) -> Path:
+    """The folder of a local or hub model. The hub is asked only for a model that is not in its cache."""
+    if folder := local_folder(name, revision):
+        return folder
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     try:
         folder = _snapshot(name, revision, local_files_only=False)

@@ -1,13 +1,14 @@
 """What the ingress and a replica say to each other. It imports neither vLLM nor torch."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from memplane.engine.on_demand.steps import Demand, Steps
 from memplane.engine.reuse import CacheShape, Report
 from memplane.engine.splice import Source, Stash
-from memplane.kvpool.keys import Media
+from memplane.kvpool.keys import Key, KeyChain, Media
 
 
 class Openers(NamedTuple):
@@ -27,6 +28,8 @@ class Generation:
     request_id: str
     options: dict[str, Any]
     use_cache: bool = True
+    use_pool: bool = True
+    """Without it, the engine has only its own cache."""
     tenant: str = ""
     holders: Sequence[str] = ()
     """Nodes that may hold more of the prompt than the replica's own."""
@@ -61,6 +64,14 @@ class Generation:
             for kind, places in self.prompt.get("mm_placeholders", {}).items()
             for digest, place in zip(self.prompt["mm_hashes"][kind], places, strict=True)
         ]
+
+    def chunk_keys(self, card: "Card") -> list[Key]:
+        adapter = card.adapters.get(self.adapter or "")
+        root, salt = bytes.fromhex(card.cache.root), self.prompt["cache_salt"]
+        chain = KeyChain(root, card.cache.chunk_tokens, salt=salt, adapter=adapter, media=self.media)
+        with suppress(OverflowError):  # No model has such a token, and the replica will say so.
+            chain.extend(self.tokens if self.use_cache else ())
+        return chain.keys
 
 
 @dataclass

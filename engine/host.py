@@ -44,7 +44,8 @@ class EngineHost:
         self._engine = AsyncLLM.from_vllm_config(config, disable_log_stats=args.disable_log_stats)
         self._on_demand, self.tally = model.on_demand_attention, Tally()
         self._costs: Costs | None = None
-        self._timed_tokens = min(TIMED_TOKENS, self._engine.model_config.max_model_len - 1)
+        self.max_tokens: int = self._engine.model_config.max_model_len
+        self._timed_tokens = min(TIMED_TOKENS, self.max_tokens - 1)
         self._reports: dict[str, asyncio.Future[Report]] = {}
         self._process_outputs = self._engine.output_processor.process_outputs
         self._engine.output_processor.process_outputs = self._collect_reports
@@ -100,7 +101,7 @@ class EngineHost:
             "quotes": dict(call.quotes),
             "sources": list(call.sources),
             "on_demand": call.demand and call.demand._replace(costs=self._costs),
-            **{name: getattr(call, name) for name in ("pooled_tokens", "scratch_from", "openers", "stash")},
+            **{name: getattr(call, name) for name in ("use_pool", "pooled_tokens", "scratch_from", "openers", "stash")},
         }
         params.extra_args = {**(params.extra_args or {}), "kv_transfer_params": transfer}
         started = self._reports[ticket] = asyncio.get_running_loop().create_future()

@@ -15,6 +15,7 @@ class MissCause(StrEnum):
     SLOWER_TO_LOAD = "slower_to_load"
     CACHE_OFF = "cache_off"
     NOT_POOLED = "not_pooled"
+    POOL_OFF = "pool_off"
     POOL_UNAVAILABLE = "pool_unavailable"
     LOAD_FAILED = "load_failed"
 
@@ -38,6 +39,15 @@ class Miss(BaseModel):
     diverged_at_token: int | None = Field(default=None, exclude_if=lambda value: value is None)
 
 
+class BlockFormat(BaseModel, frozen=True):
+    """How to read the numbers of a stored block."""
+
+    dtype: str
+    codec: str
+    shape: list[int]
+    num_bytes: int
+
+
 class CacheShape(BaseModel, frozen=True):
     """An engine's cache. Engines with the same root share their KV."""
 
@@ -47,6 +57,7 @@ class CacheShape(BaseModel, frozen=True):
     chunk_bytes: int = 0
     """With all its parts."""
     num_parts: int = 1
+    block: BlockFormat | None = None
     capacity_tokens: int
     why_not_pooled: str | None = None
     why_not_spliced: str | None = None

@@ -33,6 +33,9 @@ class Allocator:
         """The slab, offset and size of each."""
         return [(*place, size) for place, size in self._size_at.items()]
 
+    def bytes_in_gaps_below(self, size: int) -> int:
+        return sum(gap * len(self._places_of_size[gap]) for gap in self._sizes[: bisect_left(self._sizes, size)])
+
     def fits(self, size: int) -> bool:
         return bool(self._sizes) and self._sizes[-1] >= size
 

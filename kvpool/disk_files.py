@@ -26,6 +26,10 @@ _LIBC = ctypes.CDLL(None)
 _PUNCH_HOLE = 0x1 | 0x2  # FALLOC_FL_KEEP_SIZE and FALLOC_FL_PUNCH_HOLE
 
 
+class FolderInUse(DiskError):
+    pass
+
+
 def aligned_buffer(num_bytes: int) -> Buffer:
     return np.frombuffer(mmap.mmap(-1, num_bytes), np.uint8)
 
@@ -48,7 +52,7 @@ class DiskFiles:
         except OSError as error:
             self.close()
             if isinstance(error, BlockingIOError):
-                raise DiskError(f"Another shard is using {folder}. Stop it, or give this one its own folder.") from None
+                raise FolderInUse(f"Another shard is using {folder}. Stop it, or give this one another.") from None
             raise DiskError(f"{folder} cannot hold KV ({error.strerror}). Give pool.disks a writable folder.") from None
 
     def path(self, file: int) -> Path:

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import resource
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
@@ -42,6 +43,7 @@ class Fabric:
         for setting, value in _UCX_SETTINGS.items():
             os.environ.setdefault(setting, value)
         if Path("/dev/infiniband").exists():
+            resource.setrlimit(resource.RLIMIT_MEMLOCK, resource.getrlimit(resource.RLIMIT_MEMLOCK)[1:] * 2)
             with suppress(OSError):  # The wheel's own copy cannot use the machine's drivers, and silently leaves TCP.
                 ctypes.CDLL("libibverbs.so.1", ctypes.RTLD_GLOBAL)
         from nixl import _bindings as nixl

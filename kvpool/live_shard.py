@@ -14,6 +14,7 @@ from memplane.kvpool.disk import Disk, start_copy
 from memplane.kvpool.dram import Dram
 from memplane.kvpool.fabric import Fabric, FabricError
 from memplane.kvpool.flush import Flush
+from memplane.kvpool.inspection import Inspector
 from memplane.kvpool.journal import Journal, News
 from memplane.kvpool.keys import Key, part_keys
 from memplane.kvpool.lender import Lender
@@ -60,7 +61,7 @@ class LiveShard:
         self.shard = Shard(Placement(dram, disks, policy, self._copies), config.quotas_of("pinned"))
         self.shard.placement.is_behind = awaits_purges and any(disk.chunks for disk in disks)
         self.disk_ids = [disk.files.identity() for disk in disks]
-        self._purges = Purges(self.shard)
+        self._purges, self.inspector = Purges(self.shard), Inspector(self.shard, self._lock)
         self._journal: Journal | None = None
         self.lender: Lender | None = None
         self._borrower: Borrower | None = None

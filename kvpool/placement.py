@@ -156,7 +156,7 @@ class Placement:
             assert victim
             if not self._may_drop(tier, victim, now_s):
                 break
-            tier.remove(victim)
+            tier.num_evicted += len(tier.remove(victim))
         if wanted.parent:
             tier.let_go(wanted.parent)
         return added

@@ -23,7 +23,7 @@ class Tier(Tree):
         self.capacity_bytes = sum(region_bytes)
         self.limit_bytes: float = math.inf
         """Lowered for a time when the file system takes no more."""
-        self.used_bytes = 0
+        self.used_bytes = self.num_evicted = self._largest_chunk_bytes = 0
         self.tenant_bytes: Counter[str] = Counter()
         self.unready: set[Chunk] = set()
         """Those whose bytes are still being written."""
@@ -82,6 +82,7 @@ class Tier(Tree):
         super().insert(chunk)
         self.used_bytes += chunk.num_bytes + self.overhead_bytes
         self.tenant_bytes[chunk.tenant] += chunk.num_bytes
+        self._largest_chunk_bytes = max(self._largest_chunk_bytes, chunk.num_bytes)
 
     def count_ready(self, keys: Sequence[Key]) -> int:
         """How many of `keys`, from the first, can be read."""
@@ -92,7 +93,9 @@ class Tier(Tree):
 
     def describe(self) -> dict[str, object]:
         num_ready = len(self.chunks) - len(self.unready)
-        return {"name": self.name, "bytes": self.used_bytes, "chunks": num_ready, "capacity": self.capacity_bytes}
+        room = {"bytes": self.used_bytes, "chunks": num_ready, "capacity": self.capacity_bytes}
+        fragmented = self._allocator.bytes_in_gaps_below(self._largest_chunk_bytes + self.overhead_bytes)
+        return {"name": self.name, **room, "evictions": self.num_evicted, "fragmented_bytes": fragmented}
 
     def _publish(self, chunk: Chunk) -> None:
         self.unready.remove(chunk)

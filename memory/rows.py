@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 import sqlalchemy as sql
+from prometheus_client import Counter
 
 from memplane.memory.capsule import Author, Capsule, CapsulePage, Ref, Status
 from memplane.memory.capsule_tables import capsules, history, links
@@ -13,6 +14,7 @@ SEAL = "seal"
 """The kind of a subject's hidden capsule. It has no text; its tag marks where a prompt becomes that subject's."""
 NOT_RECALLED = ("document", "transcript", SEAL)
 FULL_PAGE_CHARS = 8 << 20
+_BLOCKED = Counter("memplane_stale_memory_blocked", "Prompts, derivations and actions refused an outdated capsule.")
 
 LIGHT = sql.select(*(column for column in capsules.c if column.name != "embedding"))
 IS_CURRENT = (links.c.id == capsules.c.id) & (links.c.tenant == capsules.c.tenant)
@@ -88,10 +90,12 @@ def usable(
         if row is None or (subject is not None and row.subject not in ("", subject)):
             raise no_such_capsule(capsule_id)
         if isinstance(each, Ref) and each.version != row.version:
+            _BLOCKED.inc()
             raise Refusal(
                 409, f"The capsule '{row.id}' is at version {row.version}, not {each.version}. Read it again."
             )
         if (status := status_of(row, now_s)) != "valid":
+            _BLOCKED.inc()
             if row.rebuild_at:
                 raise BeingRebuilt(409, f"The summary '{row.id}' is stale. Retry once it has been rebuilt.")
             raise Refusal(409, f"The capsule '{row.id}' is {status}. Correct it, or leave it out.")

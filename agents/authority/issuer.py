@@ -27,6 +27,10 @@ class StateError(Exception):
     """The state folder cannot be used. The message gives the cause and the fix."""
 
 
+class StateInUse(StateError):
+    pass
+
+
 class Issuing(Protocol):
     """An Issuer, wherever it runs."""
 
@@ -47,7 +51,7 @@ def lock_state(folder: Path) -> IO[str]:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
         lock.close()
-        raise StateError(f"Another memplane uses {folder}. Stop it, or set another state_dir.") from None
+        raise StateInUse(f"Another memplane uses {folder}. Stop it, or set another state_dir.") from None
     return lock
 
 

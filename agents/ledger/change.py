@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any
 
 import sqlalchemy as sql
+from prometheus_client import Counter
 
 from memplane.agents.audit import Entry, Kind, payload_digest
 from memplane.agents.ledger.reader import AWAITING, PENDING, action_rows, as_action, no_such_workflow, workflow_row
@@ -25,6 +26,9 @@ OnChange = Callable[[Owner, int | None], None]
 CHECK_THE_TOOL = "Check at the tool whether it took effect, then resolve it."
 ERASED_ACTION: dict[str, Any] = {"arguments": {}, "reason": None, "result": None}
 _SUM_DIGITS = 80
+_DENIALS = Counter("memplane_denials", "Actions that were denied, by what denied them.", ["by"])
+for _decider in ("token", "oracle", "ledger", "memory", "validator", "approver", "timeout"):
+    _DENIALS.labels(_decider)
 
 
 class Books:
@@ -110,6 +114,8 @@ class Change:
             outcome = Outcome(
                 "in_doubt", f"It got no answer, and was not sent again: {outcome.reason} {CHECK_THE_TOOL}"
             )
+        if outcome.status == "denied":
+            _DENIALS.labels("approver" if event == "rejected" else decided_by).inc()
         values = vars(outcome) | {"decided_by": decided_by, "expires_at": None}
         return self.move(row, "verdict", event or outcome.status, decided_by, **values)
 

@@ -115,8 +115,8 @@ def _speed_figures(cells: dict[tuple[int, int], speed.Cell]) -> dict[str, float]
     for batch in sorted({batch for batch, _ in cells}):
         for gate in ("learned", "forced"):
             speeds = {context: getattr(cell, gate) for (size, context), cell in cells.items() if size == batch}
-            if context := speed.break_even(speeds):
-                figures[f"batch_{batch}.{gate}_break_even_tokens"] = context
+            if even := speed.break_even(speeds):
+                figures[f"batch_{batch}.{gate}_break_even_tokens"] = even
     return figures
 
 

@@ -133,5 +133,5 @@ class Purger:
     async def _catch_up_engine(self, model: ReplicaSet, name: str) -> None:
         while page := await asyncio.to_thread(self._log.page, self._engines.get(name, 0)):
             if tags := [tag for _, tags in page for tag in tags]:
-                await model.purge(name, tags)
+                await model.call(name, "purge", tags)
             self._engines[name] = page[-1][0].number

@@ -4,7 +4,7 @@ import asyncio
 import math
 import time
 import uuid
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -15,6 +15,7 @@ from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
 from memplane.cluster.config import Config
+from memplane.cluster.metrics.requests import Meter, Pace
 from memplane.cluster.model_call import CURRENT_CALL, ModelCall, Served
 from memplane.cluster.routing.fair_queue import FairQueue
 from memplane.cluster.routing.fleet import TICK_S, Fleet
@@ -23,12 +24,13 @@ from memplane.cluster.routing.serve_handle import Deployment
 from memplane.cluster.routing.shard_watch import ShardWatch
 from memplane.cluster.seen_prompts import SeenPrompts
 from memplane.engine.generation import FAILED, Card, Generation, Refusal, Tokens
-from memplane.kvpool.keys import Key, KeyChain
+from memplane.kvpool.keys import Key
 
 NO_REPLICA_DEADLINE_S = 120.0  # Long enough for a dead engine to be replaced.
 DESCRIBE_DEADLINE_S = 5.0
 MAX_ATTEMPTS = 3  # A request that kills engines must not kill them all.
 _STOPPED = Refusal(503, "The replica stopped while it had this request. Retry.")
+Keys = Callable[[Card], Sequence[Key]]
 
 
 @dataclass(eq=False)
@@ -44,22 +46,25 @@ class _Waiting:
 
 
 class ReplicaSet:
-    def __init__(self, handle: DeploymentHandle, config: Config, shards: ShardWatch) -> None:
+    def __init__(self, name: str, handle: DeploymentHandle, config: Config, shards: ShardWatch) -> None:
         """Call on the ingress's event loop."""
-        self.codec, self._ingress = config.pool.codec, uuid.uuid4().hex
+        self.name, self.codec, self._ingress = name, config.pool.codec, uuid.uuid4().hex
+        self.uses_pool = True
         self._deployment, self._router = Deployment(handle), Router(shards.view, shards.speeds)
         self._queue: FairQueue[_Waiting] = FairQueue(config.http.max_queued)
-        self._seen = SeenPrompts()
+        self.seen, self._meter = SeenPrompts(), Meter(name)
         self.fleet = Fleet(self._deployment, self._router, shards, self._ingress, is_shared=config.http.replicas > 1)
         self._tender = asyncio.create_task(self.fleet.run(self._dispatch))
 
     async def generate(self, generation: Generation) -> AsyncGenerator[Tokens | Refusal, None]:
         """Run one prompt of the current call on a replica. Closing the generator aborts it there."""
         call = CURRENT_CALL.get()
-        prompt = {**generation.prompt, "cache_salt": call.salt(self.codec, generation.prompt.get("cache_salt"))}
+        # What an engine has loaded from a pool that is in doubt must not be found in its own cache either.
+        source = self.codec if self.uses_pool else "unpooled"
+        prompt = {**generation.prompt, "cache_salt": call.salt(source, generation.prompt.get("cache_salt"))}
         use_cache = call.options.cache == "on"
         generation = replace(generation, prompt=prompt, use_cache=use_cache, tenant=call.tenant, ingress=self._ingress)
-        generation.demand = call.options.demand
+        generation.demand, generation.use_pool = call.options.demand, self.uses_pool
         async with aclosing(self._messages(call, generation)) as messages:
             async for message in messages:
                 if isinstance(message, Refusal):
@@ -84,8 +89,8 @@ class ReplicaSet:
     def replays(self, root: str, keys: Sequence[Key], first_chunk: int) -> list[tuple[float, float, float]]:
         return self._router.replays(root, keys, first_chunk, time.monotonic())
 
-    async def purge(self, replica: str, tags: list[str]) -> None:
-        await self._deployment.call(replica, "purge", tags)
+    async def call(self, replica: str, method: str, *arguments: object) -> Any:
+        return await self._deployment.call(replica, method, *arguments)
 
     async def is_ready(self) -> bool:
         return bool(self._router.answering() or await self.describe())
@@ -101,7 +106,7 @@ class ReplicaSet:
         return [reply for reply in replies if isinstance(reply, dict)]
 
     async def _messages(self, call: ModelCall, generation: Generation) -> AsyncGenerator[Tokens | Refusal, None]:
-        prompt = Prompt(len(generation.tokens), lambda card: _keys(generation, card))
+        prompt = Prompt(len(generation.tokens), keys := _remembering(generation))
         if call.spliced:  # Its KV lies under keys that the router does not follow.
             prompt = Prompt(prompt.num_tokens - call.spliced.num_tokens, lambda card: (), call.spliced.replica)
         can_move = call.options.replica is None
@@ -119,10 +124,12 @@ class ReplicaSet:
                     card = route.replica.pulse.card
                     routed = await call.place(routed, card, prompt.keys(card))
                 stream = self._deployment.generate(route.replica.id, routed)
-                if (first := await self._first_output(call, generation, route, stream)) is _STOPPED:
+                pace = self._meter.pace()
+                if (first := await self._first_output(call, generation, route, stream, keys, pace)) is _STOPPED:
                     continue
                 yield first
                 async for message in stream:
+                    pace.note(message)
                     yield message
             except (RayError, RayServeException):
                 yield _STOPPED
@@ -135,7 +142,7 @@ class ReplicaSet:
         yield _STOPPED
 
     async def _first_output(
-        self, call: ModelCall, generation: Generation, route: Route, stream: Any
+        self, call: ModelCall, generation: Generation, route: Route, stream: Any, keys: Keys, pace: Pace
     ) -> Tokens | Refusal:
         """Until this has come, the request can begin again elsewhere."""
         served, card = None, route.replica.pulse.card
@@ -143,16 +150,20 @@ class ReplicaSet:
             async with self.fleet.unless_silent(route.replica.id, can_move=call.options.replica is None):
                 message: Tokens | Refusal = await anext(stream)
                 if isinstance(message, Tokens) and (report := message.report):
-                    report.miss = self._seen.explain(generation, report.miss, card.cache.chunk_tokens, call.began_s)
-                    keys = partial(_keys, generation, card)
-                    served = Served(route.replica.id, card.node, report, time.monotonic(), keys, len(generation.tokens))
+                    size, own_keys = card.cache.chunk_tokens, partial(keys, card)
+                    report.miss = self.seen.explain(generation, report.miss, size, call.began_s, bool(call.spliced))
+                    served = Served(
+                        route.replica.id, card.node, report, time.monotonic(), own_keys, len(generation.tokens)
+                    )
                     call.served.append(served)
+                    call.attainable_tokens += self._meter.note_first_token(served, size, call.began_s)
                     self._router.start(route, time.monotonic())
                     self._dispatch()
                     if call.on_first_token:
                         call.on_first_token(route.replica.id)
+                    pace.note(message)
                     if message.output is None:
-                        message = await anext(stream)
+                        pace.note(message := await anext(stream))
             if not isinstance(message, Refusal) or message.status != _STOPPED.status:
                 return message
         except RayTaskError:  # It lives, and any other would fail in the same way.
@@ -170,7 +181,7 @@ class ReplicaSet:
         for unlucky in self._queue.shed():
             unlucky.settle(self._overloaded())
         try:
-            with self._deployment.queued():
+            with self._deployment.queued(), self._meter.queued.track_inprogress():
                 while waiting.outcome is None:
                     with suppress(TimeoutError):
                         await asyncio.wait_for(waiting.is_settled.wait(), NO_REPLICA_DEADLINE_S)
@@ -204,10 +215,6 @@ class ReplicaSet:
         return Refusal(429, f"Too many requests are waiting for this model. Retry in {seconds} s.", None, seconds)
 
 
-def _keys(generation: Generation, card: Card) -> list[Key]:
-    adapter = card.adapters.get(generation.adapter or "")
-    root, salt = bytes.fromhex(card.cache.root), generation.prompt["cache_salt"]
-    chain = KeyChain(root, card.cache.chunk_tokens, salt=salt, adapter=adapter, media=generation.media)
-    with suppress(OverflowError):  # No model has such a token, and the replica will say so.
-        chain.extend(generation.tokens if generation.use_cache else ())
-    return chain.keys
+def _remembering(generation: Generation) -> Keys:
+    by_root: dict[str, list[Key]] = {}
+    return lambda card: by_root.get(card.cache.root) or by_root.setdefault(card.cache.root, generation.chunk_keys(card))

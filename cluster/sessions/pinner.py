@@ -35,6 +35,8 @@ class Pinner:
 
     async def pin(self, context: Context, basis: Basis, pins: Sequence[Logged], limit: int) -> None:
         """None reaches past `limit` tokens. The longest goes first: once it fits, the others cost nothing."""
+        if not context.model.uses_pool:
+            return
         size, served = context.card.cache.chunk_tokens, None
         lengths = [await self._length(context, basis, pin, limit) for pin in pins]
         for length, pin in sorted(zip(lengths, pins, strict=True), key=lambda each: -each[0]):

@@ -10,6 +10,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 
 from memplane.engine.connector.splices import Piece
+from memplane.engine.reuse import BlockFormat
 from memplane.kvpool.keys import Key
 from memplane.kvpool.messages import Found
 from memplane.kvpool.policy import Turn
@@ -66,5 +67,6 @@ class WorkerCache(KVConnectorHandshakeMetadata):
     block_bytes: int = 0
     layout: object = None
     is_lossy: bool = False
+    block: BlockFormat | None = None
     why_not_pooled: str | None = None
     why_not_spliced: str | None = None

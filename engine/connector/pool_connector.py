@@ -26,7 +26,7 @@ from memplane.engine.connector.rotary import find_rotary
 from memplane.engine.connector.scheduler_half import SchedulerHalf
 from memplane.engine.connector.scratch import Scratch
 from memplane.engine.connector.worker_half import WorkerHalf
-from memplane.engine.reuse import CacheShape, MissCause
+from memplane.engine.reuse import BlockFormat, CacheShape, MissCause
 from memplane.kernels.block_codec import CodedBlockCopier
 from memplane.kernels.block_copy import BlockCopier, block_copier
 from memplane.kernels.token_copy import TokenCopier
@@ -101,6 +101,7 @@ class PoolConnector(KVConnectorBase_V1, SupportsHMA):
                 chunk_tokens=chunks.chunk_tokens,
                 chunk_bytes=cache.block_bytes * chunks.blocks_per_chunk * chunks.num_parts,
                 num_parts=chunks.num_parts,
+                block=cache.block,
                 capacity_tokens=capacity_tokens,
                 why_not_spliced=cache.why_not_spliced,
             )
@@ -108,7 +109,7 @@ class PoolConnector(KVConnectorBase_V1, SupportsHMA):
     def on_new_request(self, request: Request) -> None:
         self.quotes.admit(request)
         self._scratch.admit(request)
-        if self._scheduler and not _cache_is_off(request):
+        if self._scheduler and not _cache_is_off(request) and options(request).get("use_pool", True):
             self._scheduler.admit(request)
 
     def get_num_new_matched_tokens(self, request: Request, num_computed_tokens: int) -> tuple[int | None, bool]:
@@ -152,6 +153,8 @@ class PoolConnector(KVConnectorBase_V1, SupportsHMA):
     def _miss_cause(self, request: Request) -> MissCause:
         if _cache_is_off(request):
             return MissCause.CACHE_OFF
+        if not options(request).get("use_pool", True):
+            return MissCause.POOL_OFF
         return self._scheduler.miss_cause(request) if self._scheduler else MissCause.NOT_POOLED
 
     def _loaded(self, request: Request) -> Loaded:
@@ -179,7 +182,9 @@ class PoolConnector(KVConnectorBase_V1, SupportsHMA):
         backends = sorted(backend.get_name() for backend in get_current_attn_backends(self._vllm_config))
         shapes = [[str(layer.dtype), *layer.shape[1:], *layer.stride()[1:]] for layer in layers]
         layout = {"backends": backends, "layers": shapes, "codec": codec}
-        self._cache = WorkerCache(copier.block_bytes, layout, is_lossy=codec != "exact")
+        dtype, shape = str(layers[0].dtype).removeprefix("torch."), [len(layers), *layers[0].shape[1:]]
+        block = BlockFormat(dtype=dtype, codec=codec, shape=shape, num_bytes=copier.block_bytes)
+        self._cache = WorkerCache(copier.block_bytes, layout, is_lossy=codec != "exact", block=block)
         try:
             tokens = TokenCopier(layers, find_rotary(self._vllm_config, layers[0]), make_copier)
         except ValueError as error:

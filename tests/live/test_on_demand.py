@@ -13,7 +13,8 @@ def complete(cluster, prompt, options, **fields):
 
 
 def counted_steps(cluster):
-    (family,) = text_string_to_metric_families(cluster.http.get("/metrics").text)
+    families = text_string_to_metric_families(cluster.http.get("/metrics").text)
+    (family,) = [each for each in families if each.name == "memplane_attention_steps"]
     return {sample.labels["attention"]: sample.value for sample in family.samples if sample.labels["model"] == "tiny"}
 
 

@@ -1,0 +1,265 @@
+"""The Python client: workflows, capsules and sessions. It imports neither Ray nor torch."""
+
+import json
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from datetime import datetime
+from typing import Any, Literal, Self
+from urllib.parse import quote, urlencode
+
+from pydantic import BaseModel
+from pydantic_core import to_jsonable_python
+
+from memplane.agents.workflow import ENDED, Action, Call, Event, Status, Workflow
+from memplane.cluster.connection import Connection, MemplaneError
+from memplane.memory.capsule import Capsule, Erasure, Match, Receipt, Ref, Trust
+from memplane.memory.sessions.schema import Applied, Directive, Session, SessionHead
+
+__all__ = [
+    "Action", "Applied", "Call", "Capsule", "Client", "Directive", "Erasure", "Event", "Match", "MemplaneError",
+    "Receipt", "Ref", "Reply", "Session", "SessionHead", "Workflow",
+]  # fmt: skip
+_POLL_S, _MAX_RECONNECTS = 0.25, 8
+Json = Mapping[str, Any]
+
+
+class Reply(BaseModel):
+    """Of a session's turn."""
+
+    text: str | None
+    tool_calls: list[dict[str, Any]]
+    message_index: int
+    completion: dict[str, Any]
+    """The whole chat completion."""
+
+
+class _Routes:
+    _root: str
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    def _path(self, *steps: str, **query: object) -> str:
+        if "" in steps:
+            raise MemplaneError("An id is empty. Give one that the server returned.")
+        path = "/".join([self._root, *(quote(step, safe="").replace(".", "%2E") for step in steps)])
+        return f"{path}?{urlencode(given)}" if (given := _given(query)) else path
+
+    def _get(self, *steps: str, **query: object) -> Any:
+        return self._connection.call("GET", self._path(*steps, **query))
+
+    def _post(self, path: str, key: str | None = None, /, **body: object) -> Any:
+        headers = {} if key is None else {"idempotency-key": key}
+        return self._connection.call("POST", path, to_jsonable_python(_given(body)), headers)
+
+    def _pages(self, **query: object) -> Iterator[Any]:
+        after, has_more = None, True
+        while has_more:
+            page = self._get(limit=100, after=after, **query)
+            yield from page["data"]
+            if has_more := page["has_more"]:
+                after = page["data"][-1]["id"]
+
+
+class _Workflows(_Routes):
+    _root = "/v1/workflows"
+
+    def submit(
+        self,
+        template: str,
+        task: str = "",
+        parameters: Json | None = None,
+        *,
+        subject: str | None = None,
+        actions: Sequence[Call] | None = None,
+        open: bool = False,
+        idempotency_key: str | None = None,
+    ) -> Workflow:
+        body = {"template": template, "task": task, "parameters": parameters, "subject": subject, "actions": actions}
+        return Workflow(**self._post(self._root, idempotency_key, open=open, **body))
+
+    def get(self, id: str) -> Workflow:
+        return Workflow(**self._get(id))
+
+    def list(self, *, status: Status | None = None) -> Iterator[Workflow]:
+        """Newest first."""
+        return (Workflow(**each) for each in self._pages(status=status))
+
+    def wait(self, id: str, *, timeout_s: float = 600) -> Workflow:
+        """Until it has ended, or waits for a person or for your next action. Raises TimeoutError."""
+        deadline_s = time.monotonic() + timeout_s
+        while (workflow := self.get(id)).status not in (*ENDED, "waiting"):
+            if time.monotonic() > deadline_s:
+                raise TimeoutError(f"The workflow {id} is still {workflow.status}, and goes on.")
+            time.sleep(_POLL_S)
+        return workflow
+
+    def events(self, id: str, *, after: int = 0) -> Iterator[Event]:
+        """Until it has ended. A stream that breaks is resumed."""
+        num_failures, has_ended = 0, False
+        while True:
+            try:
+                for event in self._stream(id, after):
+                    after, num_failures = event.number, 0
+                    yield event
+                if has_ended:
+                    return
+                has_ended = self.get(id).status in ENDED  # If so, one more stream has whatever came meanwhile.
+            except MemplaneError as error:
+                if (error.status or 503) < 500 or (num_failures := num_failures + 1) > _MAX_RECONNECTS:
+                    raise
+            time.sleep(0 if has_ended and not num_failures else _POLL_S * 2**num_failures)
+
+    def cancel(self, id: str) -> Workflow:
+        return Workflow(**self._post(self._path(id, "cancel")))
+
+    def act(self, id: str, call: Call, *, idempotency_key: str | None = None) -> Action:
+        """One more call of an open workflow."""
+        return Action(**self._post(self._path(id, "actions"), idempotency_key, **dict(call)))
+
+    def close(self, id: str) -> Workflow:
+        return Workflow(**self._post(self._path(id, "close")))
+
+    def approve(self, id: str, action: Action) -> Action:
+        """Exactly the call that `action` shows."""
+        return Action(**self._post(self._path(id, "actions", action.id, "approve"), digest=action.digest))
+
+    def reject(self, id: str, action: Action, reason: str = "") -> Action:
+        return Action(**self._post(self._path(id, "actions", action.id, "reject"), reason=reason))
+
+    def resolve(self, id: str, action: Action, outcome: Literal["executed", "failed"]) -> Action:
+        return Action(**self._post(self._path(id, "actions", action.id, "resolve"), outcome=outcome))
+
+    def _stream(self, id: str, after: int) -> Iterator[Event]:
+        fields: dict[str, Any] = {}
+        with self._connection.stream("GET", self._path(id, "events"), None, {"last-event-id": str(after)}) as reply:
+            for line in reply.iter_lines():
+                name, _, value = line.partition(": ")
+                fields[name] = value
+                if not line and "data" in fields:
+                    yield Event(number=fields["id"], type=fields["event"], data=json.loads(fields.pop("data")))
+
+
+class _Capsules(_Routes):
+    _root = "/v1/capsules"
+
+    def add(
+        self,
+        text: str | None = None,
+        *,
+        id: str | None = None,
+        subject: str | None = None,
+        depends_on: Sequence[str | Ref] = (),
+        valid_from: datetime | None = None,
+        valid_until: datetime | None = None,
+        trust: Trust | None = None,
+        idempotency_key: str | None = None,
+    ) -> Capsule:
+        """Without `text`, a model summarises `depends_on`."""
+        body = {"text": text, "id": id, "subject": subject, "depends_on": depends_on, "trust": trust}
+        return Capsule(
+            **self._post(self._root, idempotency_key, valid_from=valid_from, valid_until=valid_until, **body)
+        )
+
+    def get(self, id: str, *, subject: str | None = None) -> Capsule:
+        return Capsule(**self._get(id, subject=subject))
+
+    def versions(self, id: str, *, subject: str | None = None) -> Sequence[Capsule]:
+        """Oldest first."""
+        return [Capsule(**each) for each in self._get(id, "versions", subject=subject)["data"]]
+
+    def list(self, *, subject: str | None = None, depends_on: str | None = None) -> Iterator[Capsule]:
+        """The shared ones and the subject's, newest first."""
+        return (Capsule(**each) for each in self._pages(subject=subject, depends_on=depends_on))
+
+    def search(self, query: str, *, limit: int = 10, subject: str | None = None) -> Sequence[Match]:
+        found = self._post(self._path("search"), query=query, limit=limit, subject=subject)
+        return [Match(**each) for each in found["data"]]
+
+    def correct(
+        self,
+        id: str,
+        text: str,
+        *,
+        if_version: int | None = None,
+        valid_from: datetime | None = None,
+        subject: str | None = None,
+    ) -> Receipt:
+        body = {"text": text, "if_version": if_version, "valid_from": valid_from, "subject": subject}
+        return Receipt(**self._post(self._path(id, "correct"), **body))
+
+    def erase(self, ids: Sequence[str] | None = None, *, subject: str | None = None) -> Erasure:
+        """These, or all of a subject's, with all that was derived from them."""
+        return Erasure(**self._post("/v1/erasures", ids=ids, subject=subject))
+
+
+class _Sessions(_Routes):
+    _root = "/v1/sessions"
+
+    def create(
+        self,
+        messages: Sequence[Json] = (),
+        *,
+        model: str | None = None,
+        subject: str | None = None,
+        tools: Sequence[Json] | None = None,
+        policies: Json | None = None,
+        idempotency_key: str | None = None,
+    ) -> Session:
+        body = {"messages": messages, "model": model, "subject": subject, "tools": tools, "policies": policies}
+        return Session(**self._post(self._root, idempotency_key, **body))
+
+    def get(self, id: str) -> Session:
+        return Session(**self._get(id))
+
+    def list(self, *, subject: str | None = None) -> Iterator[SessionHead]:
+        """Newest first."""
+        return (SessionHead(**each) for each in self._pages(subject=subject))
+
+    def send(self, id: str, turn: str | Sequence[Json], **fields: Any) -> Reply:
+        """A user's text, or messages. `fields` are those of a chat completion that is not streamed."""
+        if fields.get("stream"):
+            raise MemplaneError("`send` does not stream. Use the OpenAI client, with the session in `memplane`.")
+        messages = [{"role": "user", "content": turn}] if isinstance(turn, str) else turn
+        fields["memplane"] = {**(fields.get("memplane") or {}), "session": id}
+        reply = self._post("/v1/chat/completions", messages=messages, **fields)
+        message, index = reply["choices"][0]["message"], reply["memplane"]["message_index"]
+        calls = message.get("tool_calls") or []
+        return Reply(text=message.get("content"), tool_calls=calls, message_index=index, completion=reply)
+
+    def direct(self, id: str, *directives: Directive, warm: bool = True) -> Sequence[Applied]:
+        """All or none."""
+        applied = self._post(self._path(id, "directives"), directives=directives, warm=warm)
+        return [Applied(**each) for each in applied["data"]]
+
+    def fork(self, id: str, *, messages: int | None = None, idempotency_key: str | None = None) -> Session:
+        return Session(**self._post(self._path(id, "fork"), idempotency_key, messages=messages))
+
+    def rollback(self, id: str, *, messages: int) -> Session:
+        return Session(**self._post(self._path(id, "rollback"), messages=messages))
+
+    def erase(self, id: str) -> Erasure:
+        return Erasure(**self._connection.call("DELETE", self._path(id)))
+
+
+class Client:
+    """By default it reads MEMPLANE_URL and MEMPLANE_API_KEY. A call that fails raises MemplaneError."""
+
+    def __init__(self, url: str | None = None, api_key: str | None = None, *, timeout_s: float = 600) -> None:
+        self._connection = Connection(url, api_key, timeout_s)
+        self.workflows = _Workflows(self._connection)
+        self.capsules = _Capsules(self._connection)
+        self.sessions = _Sessions(self._connection)
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+
+def _given(values: Json) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}

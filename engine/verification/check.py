@@ -1,0 +1,100 @@
+"""Computes a prompt again, under a salt that finds nothing, and compares that KV with what each tier holds of it."""
+
+import asyncio
+import time
+import uuid
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
+
+import torch
+from vllm.inputs import tokens_input
+from vllm.sampling_params import SamplingParams
+
+from memplane.engine.generation import Card, Generation, Refusal
+from memplane.engine.host import EngineHost
+from memplane.engine.verification import blocks
+from memplane.engine.verification.findings import Fault, Sample, TierCheck
+from memplane.kvpool.keys import Key, part_keys
+
+STORE_DEADLINE_S = 5.0
+Inspect = Callable[..., Awaitable[Any]]
+"""Calls a method of the node's Inspector, by name."""
+
+
+class Check:
+    def __init__(self, host: EngineHost, card: Card, inspect: Inspect) -> None:
+        assert card.cache.block
+        self._host, self._card, self._inspect, self._block = host, card, inspect, card.cache.block
+        self._num_blocks = card.cache.chunk_bytes // card.cache.num_parts // self._block.num_bytes
+
+    async def seed(self, sample: Sample) -> None:
+        """Put a prompt in the pool."""
+        await self._compute(_generation(sample._replace(tokens=sample.tokens[: self._host.max_tokens - 1])))
+
+    async def run(self, sample: Sample) -> list[TierCheck]:
+        """Only what the pool still holds is computed, so nothing that was erased comes back."""
+        keys, parts = _generation(sample).chunk_keys(self._card), range(self._card.cache.num_parts)
+        held = [await self._inspect("held", part_keys(keys, part)) for part in parts]
+        if not (num_chunks := max(count for tiers in held for count in tiers.values())):
+            return []
+        tokens, salt = sample.tokens[: num_chunks * self._card.cache.chunk_tokens], uuid.uuid4().hex
+        reference = _generation(sample._replace(tokens=tokens, salt=salt))
+        reference.quotes, fresh_keys = {salt: 0}, reference.chunk_keys(self._card)
+        checks = {tier: TierCheck(tier=tier) for tier in held[0]}
+        try:
+            await self._compute(reference)
+            for part in parts:
+                await self._compare(part_keys(keys, part), part_keys(fresh_keys, part), part, checks)
+        finally:
+            await self._host.purge([salt])
+            for part in parts:
+                await self._inspect("drop", part_keys(fresh_keys, part)[0])
+        return [check for check in checks.values() if check.blocks]
+
+    async def _compute(self, generation: Generation) -> None:
+        """And wait until DRAM has it, as far as there is room."""
+        async for message in self._host.generate(generation):
+            if isinstance(message, Refusal):
+                raise RuntimeError(message.message)
+        keys, deadline_s = generation.chunk_keys(self._card), time.monotonic() + STORE_DEADLINE_S
+        for part in range(self._card.cache.num_parts):
+            own = part_keys(keys, part)
+            while (await self._inspect("held", own))["dram"] < len(own) and time.monotonic() < deadline_s:
+                await asyncio.sleep(0.02)
+
+    async def _compare(
+        self, keys: Sequence[Key], fresh_keys: Sequence[Key], part: int, checks: dict[str, TierCheck]
+    ) -> None:
+        sketches: list[torch.Tensor] = []
+        for key in fresh_keys:
+            if fresh := await self._read("dram", key):
+                sketches += map(blocks.sketch, fresh[0])
+        faulty, block_tokens = [], self._card.cache.chunk_tokens // self._num_blocks
+        for index, (key, fresh_key) in enumerate(zip(keys, fresh_keys, strict=False)):
+            if not (fresh := await self._read("dram", fresh_key)):
+                break
+            for tier, check in checks.items():
+                rows, is_readable = await self._read(tier, key) or (torch.empty(0), True)
+                for number, (row, fresh_row) in enumerate(zip(rows, fresh[0], strict=False), index * self._num_blocks):
+                    verdict = await asyncio.to_thread(blocks.judge, row, is_readable, fresh_row, sketches, self._block)
+                    check.blocks += 1
+                    if verdict.kind is None:
+                        check.largest_error = max(check.largest_error, verdict.error)
+                        continue
+                    fault = Fault(kind=verdict.kind, chunk=key.hex(), part=part, at_token=number * block_tokens)
+                    fault.belongs_at_token = verdict.belongs_at and verdict.belongs_at * block_tokens
+                    check.faults.append(fault)
+                    faulty.append((key, tier))
+        for key, tier in faulty:
+            await self._inspect("drop", key, tier)
+
+    async def _read(self, tier: str, key: Key) -> tuple[torch.Tensor, bool] | None:
+        if not (stored := await self._inspect("read", tier, key)):
+            return None
+        rows = await asyncio.to_thread(blocks.numbers, stored.content, self._block, self._num_blocks)
+        return rows, stored.is_readable
+
+
+def _generation(sample: Sample) -> Generation:
+    prompt, options = tokens_input(sample.tokens, cache_salt=sample.salt), {"lora_request": sample.lora_request}
+    return Generation(prompt, SamplingParams(max_tokens=1), f"verify-{uuid.uuid4().hex}", options, tenant=sample.tenant)

@@ -1,0 +1,7 @@
+# A benchmark on a cluster of its own, which ends with it. Give this after any other profile.
+secret: ""
+bench: {name: transfer}
+worker:
+  min: 2
+  max: 2
+  disk: {capacity: null}

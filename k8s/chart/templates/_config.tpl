@@ -1,0 +1,48 @@
+{{- define "memplane.bytes" -}}
+{{- mul (regexFind "^[0-9]+" .) (get (dict "Mi" 1048576 "Gi" 1073741824 "Ti" 1099511627776) (regexFind "[MGT]i$" .)) -}}
+{{- end }}
+
+{{/* The pool's slabs, and room for Ray's other objects. */}}
+{{- define "memplane.storeBytes" -}}
+{{- add (include "memplane.bytes" .Values.worker.dram) 268435456 -}}
+{{- end }}
+
+{{- define "memplane.selector" -}}
+memplane/release: {{ .Release.Name | quote }}
+{{- end }}
+
+{{- define "memplane.image" -}}
+{{- printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion | toString) | quote -}}
+{{- end }}
+
+{{/* What Kubernetes would accept, and that could not run. */}}
+{{- define "memplane.check" -}}
+{{- $worker := .Values.worker -}}
+{{- if gt (len .Release.Name) 47 }}{{ fail "KubeRay takes a name of at most 47 characters. Shorten the release's." }}{{ end -}}
+{{- if gt (int $worker.min) (int $worker.max) }}{{ fail "worker.min is above worker.max. Raise worker.max." }}{{ end -}}
+{{- if lt (include "memplane.bytes" $worker.memory | int64) (add (include "memplane.storeBytes" .) 3221225472) -}}
+{{- fail "worker.memory must hold worker.dram, 256Mi for Ray and at least 3Gi for a replica. Raise it, or lower worker.dram." -}}
+{{- end -}}
+{{- $config := .Values.config -}}
+{{- if or (hasKey $config "state_dir") (pick ($config.http | default dict) "host" "port") (pick ($config.pool | default dict) "dram" "disks") -}}
+{{- fail "The chart sets state_dir, http.host, http.port, pool.dram and pool.disks. Remove them from `config`, and see worker.dram and worker.disk." -}}
+{{- end -}}
+{{- if not $config.models }}{{ fail "config.models is empty. Name a model." }}{{ end -}}
+{{- if and $config.policy (not (isAbs $config.policy)) (not (hasKey .Values.files (clean $config.policy))) -}}
+{{- fail (printf "config.policy is %q, which is not among `files`. Add it with --set-file." $config.policy) -}}
+{{- end -}}
+{{- end }}
+
+{{/* The whole configuration, as JSON. */}}
+{{- define "memplane.config" -}}
+{{- $pool := dict "dram" (printf "%sB" .Values.worker.dram) -}}
+{{- with .Values.worker.disk.capacity }}{{ $_ := set $pool "disks" (list (dict "path" "/var/lib/memplane/kv/pool" "capacity" (printf "%sB" .))) }}{{ end -}}
+{{- $own := dict "http" (dict "host" "0.0.0.0" "port" 8000) "state_dir" "/var/lib/memplane/state/own" "pool" $pool -}}
+{{- $config := mustMergeOverwrite (deepCopy .Values.config) $own -}}
+{{- if not $config.tenants -}}
+{{- $app := dict "name" "app" "secret" "${APP_KEY}" "roles" (list "use") -}}
+{{- $admin := dict "name" "admin" "secret" "${ADMIN_KEY}" "roles" (list "use" "curate" "approve" "admin") -}}
+{{- $_ := set $config "tenants" (dict "default" (dict "keys" (list $app $admin))) -}}
+{{- end -}}
+{{- toJson $config -}}
+{{- end }}

@@ -1,0 +1,147 @@
+{{- define "memplane.securityContext" -}}
+runAsNonRoot: true
+allowPrivilegeEscalation: false
+capabilities:
+  drop: [ALL]
+  {{- if . }}
+  add: [IPC_LOCK]
+  {{- end }}
+{{- end }}
+
+{{- define "memplane.podSecurity" -}}
+securityContext:
+  runAsUser: 1000
+  runAsGroup: 1000
+  fsGroup: 1000
+  fsGroupChangePolicy: OnRootMismatch
+  seccompProfile: {type: RuntimeDefault}
+{{- with .Values.image.pullSecrets }}
+imagePullSecrets: {{ toJson . }}
+{{- end }}
+{{- end }}
+
+{{- define "memplane.env" -}}
+{{- $env := dict "HF_HOME" "/var/lib/memplane/models" "RAY_automatic_object_spilling_enabled" "false" -}}
+{{- /* Nothing reports home, follows a redirect out of the allowed hosts, or keeps a response. */ -}}
+{{- $env = merge $env (dict "RAY_USAGE_STATS_ENABLED" "0" "RAY_USAGE_STATS_REPORT_URL" "disabled" "VLLM_NO_USAGE_STATS" "1" "DO_NOT_TRACK" "1" "HF_HUB_DISABLE_TELEMETRY" "1") -}}
+{{- $env = merge $env (dict "VLLM_MEDIA_URL_ALLOW_REDIRECTS" "0" "VLLM_ENABLE_RESPONSES_API_STORE" "0" "VLLM_HOST_IP" "127.0.0.1" "GLOO_SOCKET_IFNAME" "lo") -}}
+{{- if .Values.bench.name -}}
+{{- $env = merge $env (dict "MEMPLANE_BENCH_DATA" "/var/lib/memplane/data") -}}
+{{- else -}}
+{{- $env = merge $env (dict "RAY_SERVE_THROUGHPUT_OPTIMIZED" "1" "RAY_SERVE_ENABLE_DIRECT_INGRESS" "0") -}}
+{{- end -}}
+{{- range $name, $value := mergeOverwrite $env .Values.env }}
+- {name: {{ toJson $name }}, value: {{ kindIs "string" $value | ternary $value (toJson $value) | replace "$(" "$$(" | toJson }}}
+{{- end -}}
+{{- end }}
+
+{{/* Takes the chart's scope as `root`, and `isHead`. */}}
+{{- define "memplane.pod" -}}
+{{- $values := .root.Values -}}
+{{- $worker := not .isHead -}}
+{{- $own := ternary $values.head $values.worker .isHead -}}
+{{- $serves := not $values.bench.name -}}
+{{- $disk := and $worker $own.disk.capacity -}}
+{{- $resources := dict "cpu" $own.cpu "memory" $own.memory -}}
+{{- if $worker }}{{ $resources = merge $resources $own.rdma }}{{ end -}}
+{{- if $own.gpus }}{{ $_ := set $resources "nvidia.com/gpu" $own.gpus }}{{ end -}}
+{{- $drainSeconds := int ($own.drainSeconds | default 120) -}}
+metadata:
+  labels:
+    {{- include "memplane.selector" .root | nindent 4 }}
+  {{- with $own.annotations }}
+  annotations: {{ toJson . }}
+  {{- end }}
+spec:
+  {{- include "memplane.podSecurity" .root | nindent 2 }}
+  # The autoscaler, in the head's pod, is the only one to call Kubernetes.
+  automountServiceAccountToken: {{ and .isHead (gt (int $values.worker.max) (int $values.worker.min)) }}
+  enableServiceLinks: false
+  terminationGracePeriodSeconds: {{ add $drainSeconds 30 }}
+  nodeSelector: {{ toJson ($own.nodeSelector | default dict) }}
+  tolerations: {{ toJson ($own.tolerations | default list) }}
+  {{- if and $disk $own.disk.hostPath }}
+  affinity:
+    podAntiAffinity:  # A disk's folder takes one shard.
+      requiredDuringSchedulingIgnoredDuringExecution:
+        - topologyKey: kubernetes.io/hostname
+          labelSelector:
+            matchLabels:
+              ray.io/node-type: worker
+              {{- include "memplane.selector" .root | nindent 14 }}
+  {{- end }}
+  containers:
+    - name: ray
+      image: {{ include "memplane.image" .root }}
+      securityContext:
+        {{- include "memplane.securityContext" $own.rdma | nindent 8 }}
+      resources: {requests: {{ toJson $resources }}, limits: {{ toJson $resources }}}
+      env:
+        {{- include "memplane.env" .root | trim | nindent 8 }}
+      {{- with $values.secret }}
+      envFrom:
+        - secretRef: {name: {{ quote . }}}
+      {{- end }}
+      ports:
+        - {name: serve, containerPort: 8000}
+        {{- if .isHead }}
+        - {name: gcs, containerPort: 6379}
+        - {name: dashboard, containerPort: 8265}
+        {{- end }}
+      {{- $alive := toJson (dict "path" "/api/local_raylet_healthz" "port" 52365) }}
+      {{- if .isHead }}{{ $alive = toJson (dict "path" "/api/gcs_healthz" "port" 8265) }}{{ end }}
+      startupProbe: {httpGet: {{ $alive }}, periodSeconds: 5, timeoutSeconds: 5, failureThreshold: 60}
+      livenessProbe: {httpGet: {{ $alive }}, periodSeconds: 10, timeoutSeconds: 5, failureThreshold: 12}
+      {{- if and $worker $serves }}
+      # Serve's proxy, which runs where a replica does, and which a drain takes out of the Service.
+      readinessProbe: {httpGet: {path: /-/healthz, port: 8000}, periodSeconds: 3, timeoutSeconds: 3, failureThreshold: 2}
+      {{- else }}
+      readinessProbe: {httpGet: {{ $alive }}, periodSeconds: 5, timeoutSeconds: 5, failureThreshold: 6}
+      {{- end }}
+      {{- if $serves }}
+      lifecycle:
+        preStop:
+          exec:
+            command: [/opt/memplane/bin/python, -m, memplane.cluster.drain, "{{ $drainSeconds }}"]
+      {{- end }}
+      volumeMounts:
+        - {name: shared-memory, mountPath: /dev/shm}
+        - {name: models, mountPath: /var/lib/memplane/models}
+        - {name: state, mountPath: /var/lib/memplane/state}
+        {{- if $serves }}
+        - {name: files, mountPath: /var/lib/memplane/files, readOnly: true}
+        {{- end }}
+        - {name: kv, mountPath: /var/lib/memplane/kv}
+        {{- if $values.bench.dataClaim }}
+        - {name: data, mountPath: /var/lib/memplane/data, readOnly: true}
+        {{- end }}
+  volumes:
+    - name: shared-memory  # The object store, and a gibibyte for vLLM's own queues.
+      emptyDir: {medium: Memory, sizeLimit: "{{ add (ternary 268435456 (include "memplane.storeBytes" .root) .isHead) 1073741824 }}"}
+    - name: models
+      {{- if $values.modelsClaim }}
+      persistentVolumeClaim: {claimName: {{ quote $values.modelsClaim }}}
+      {{- else }}
+      emptyDir: {}
+      {{- end }}
+    - name: state  # Only the head has the signing key.
+      {{- if and .isHead $serves }}
+      persistentVolumeClaim: {claimName: {{ .root.Release.Name }}-state}
+      {{- else }}
+      emptyDir: {}
+      {{- end }}
+    {{- if $serves }}
+    - name: files
+      configMap: {name: {{ .root.Release.Name }}-files}
+    {{- end }}
+    - name: kv
+      {{- if and $disk $own.disk.hostPath }}
+      hostPath: {path: {{ quote $own.disk.hostPath }}, type: Directory}
+      {{- else }}
+      emptyDir: {}
+      {{- end }}
+    {{- with $values.bench.dataClaim }}
+    - name: data
+      persistentVolumeClaim: {claimName: {{ quote . }}, readOnly: true}
+    {{- end }}
+{{- end }}

@@ -1,0 +1,59 @@
+"""Reads chunks as each tier holds them, for a check. That is no use of them, and moves none."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import NamedTuple
+
+from memplane.kvpool.copies import Unreadable
+from memplane.kvpool.disk import Disk
+from memplane.kvpool.disk_files import aligned_buffer
+from memplane.kvpool.keys import Key
+from memplane.kvpool.shard import Shard
+from memplane.kvpool.tier import REGION_STRIDE
+
+
+class Stored(NamedTuple):
+    content: bytes
+    is_readable: bool
+    """Its checksum holds. In DRAM there is none."""
+
+
+class Inspector:
+    """Its calls block, and may come on any thread."""
+
+    def __init__(self, shard: Shard, lock: AbstractContextManager[object]) -> None:
+        self._shard, self._lock = shard, lock
+        self._tiers = {tier.name: tier for tier in (shard.dram, *shard.placement.disks)}
+
+    def held(self, keys: Sequence[Key]) -> dict[str, int]:
+        """How many of them, by tier."""
+        with self._lock:
+            return {name: tier.count_ready(keys) for name, tier in self._tiers.items()}
+
+    def read(self, tier_name: str, key: Key) -> Stored | None:
+        """None if it has left that tier."""
+        tier = self._tiers[tier_name]
+        with self._lock:
+            if (chunk := tier.chunks.get(key)) is None or chunk in tier.unready:
+                return None
+            tier.hold(chunk)
+        try:
+            if not isinstance(tier, Disk):
+                return Stored(self._shard.dram.view(chunk).tobytes(), True)
+            content = aligned_buffer(chunk.num_bytes)
+            try:
+                tier.files.read(key, *divmod(chunk.address, REGION_STRIDE), content)
+            except Unreadable:
+                return Stored(content.tobytes(), False)
+            return Stored(content.tobytes(), True)
+        finally:
+            with self._lock:
+                tier.let_go(chunk)
+
+    def drop(self, key: Key, tier_name: str | None = None) -> None:
+        """With all that follows it, from one tier or from all."""
+        with self._lock:
+            for name, tier in self._tiers.items():
+                if tier_name in (None, name) and (chunk := tier.chunks.get(key)):
+                    tier.remove(chunk)
+            self._shard.pins.release_removed()
