@@ -2,6 +2,7 @@
 
 import json
 import logging
+import sys
 
 from prometheus_client import REGISTRY
 from prometheus_client.core import Metric
@@ -19,8 +20,8 @@ class _JsonLine(logging.Formatter):
 
 
 def log_as_json() -> None:
-    """To standard error, which Ray keeps among its logs."""
-    logger, handler = logging.getLogger("memplane"), logging.StreamHandler()
+    """To the real standard error, which Ray keeps. Serve's stand-in for it holds back a thousand lines."""
+    logger, handler = logging.getLogger("memplane"), logging.StreamHandler(sys.__stderr__)
     handler.setFormatter(_JsonLine())
     logger.handlers, logger.propagate = [handler], False
     logger.setLevel(logging.INFO)

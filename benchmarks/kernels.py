@@ -183,7 +183,8 @@ def _graphed(work: Work) -> Work:
     work()
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         work()
-    return lambda: (graph.replay(), work)  # `work` keeps its tensors alive.
+    graph.work = work  # type: ignore[attr-defined]  # It keeps its tensors alive.
+    return graph.replay
 
 
 def _seconds(work: Work) -> float:

@@ -19,7 +19,7 @@ __all__ = [
     "Action", "Applied", "Call", "Capsule", "Client", "Directive", "Erasure", "Event", "Match", "MemplaneError",
     "Receipt", "Ref", "Reply", "Session", "SessionHead", "Workflow",
 ]  # fmt: skip
-_POLL_S, _MAX_RECONNECTS = 0.25, 8
+_POLL_S, _MAX_RECONNECTS, _PAGE_SIZE = 0.25, 8, 100
 Json = Mapping[str, Any]
 
 
@@ -55,7 +55,7 @@ class _Routes:
     def _pages(self, **query: object) -> Iterator[Any]:
         after, has_more = None, True
         while has_more:
-            page = self._get(limit=100, after=after, **query)
+            page = self._get(limit=_PAGE_SIZE, after=after, **query)
             yield from page["data"]
             if has_more := page["has_more"]:
                 after = page["data"][-1]["id"]

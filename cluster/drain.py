@@ -1,12 +1,13 @@
 """Readies this node for its end: the hook that Kubernetes runs before it stops a pod.
 
-    python -m memplane.cluster.drain SECONDS
+    POD_IP=ADDRESS python -m memplane.cluster.drain SECONDS
 
 A worker's replicas move to other nodes, and then its DRAM is written to its disks. The head has nowhere to move to,
 and waits for the requests that are running.
 """
 
 import asyncio
+import os
 import sys
 import time
 from contextlib import suppress
@@ -60,5 +61,5 @@ async def _await_idle_engines() -> None:
 
 
 if __name__ == "__main__":
-    ray.init("auto", namespace=NAMESPACE, log_to_driver=False, configure_logging=False)
+    ray.init("auto", namespace=NAMESPACE, log_to_driver=False, _node_ip_address=os.environ["POD_IP"])
     asyncio.run(drain(float(sys.argv[1])))

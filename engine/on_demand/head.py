@@ -70,7 +70,7 @@ def head_bytes(head: RecallHead, card: HeadCard) -> bytes:
     return save(head.state_dict(), {_METADATA_KEY: card.model_dump_json()})
 
 
-def load_head(path: Path) -> tuple[RecallHead, HeadCard]:
+def load_head(path: Path | str) -> tuple[RecallHead, HeadCard]:
     try:
         with safe_open(path, "pt") as file:
             card = HeadCard.model_validate_json((file.metadata() or {})[_METADATA_KEY])

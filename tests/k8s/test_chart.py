@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import yaml
-from chart import K8S, container, groups, one, render
+from chart import K8S, container, groups, one, render, variables
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from programs import program
@@ -131,7 +131,7 @@ def test_the_configuration_is_valid_and_the_pods_have_room_for_it(profiles, monk
 @pytest.mark.parametrize(("profiles", "switches"), [([], EVERY_ACTOR), (["bench"], EVERY_CLUSTER)])
 def test_pods_have_the_switches_that_a_local_cluster_has(profiles, switches):
     for group in groups(render(*profiles)):
-        assert switches.items() <= {each["name"]: each["value"] for each in container(group)["env"]}.items()
+        assert switches.items() <= variables(group).items()
     assert yaml.safe_load((K8S / "chart/Chart.yaml").read_text())["appVersion"] == metadata.version("memplane")
 
 

@@ -26,6 +26,7 @@ def cluster(tmp_path_factory, tiny_model, postgres):
     }
     worker = {"cpu": 1, "dram": "192Mi", "disk": {"capacity": "512Mi"}}
     values = {"config": config, "files": {"policy.cedar": PERMIT_ALL}, "worker": worker}
+    values["env"] = {"RAY_SERVE_REQUEST_PATH_LOG_BUFFER_SIZE": 1}  # So that the logs hold at once all that they will.
     secret = SECRET | {"DATABASE_URL": postgres.new_database()}
     with RayService(tmp_path_factory.mktemp("volumes"), values, secret) as cluster:
         yield cluster

@@ -68,8 +68,9 @@ def test_a_session_is_talked_to_edited_forked_rolled_back_and_erased(app):
     assert {session.id, fork.id} & {each.id for each in app.sessions.list()} == {fork.id}
 
 
-def test_a_list_goes_on_past_its_first_page(app):
-    made = {app.sessions.create(subject="many").id for _ in range(101)}
+def test_a_list_goes_on_past_its_first_page(app, monkeypatch):
+    monkeypatch.setattr("memplane.cluster.client._PAGE_SIZE", 2)
+    made = {app.sessions.create(subject="many").id for _ in range(5)}
     assert {each.id for each in app.sessions.list(subject="many")} == made
 
 

@@ -98,7 +98,8 @@ def test_an_approver_sees_the_exact_call_as_text_and_approves_and_rejects(page, 
 def test_it_shows_the_steps_of_a_workflows_agents(page, app):
     workflow = app.workflows.wait(app.workflows.submit("answer", "Say something.").id)
     page.click("workflows", "answer")
-    assert workflow.steps and f"of {workflow.steps[0].prompt_tokens} tokens" in page.showing("workflow", "supervisor")
+    step = workflow.steps[0]
+    page.showing("workflow", f"{step.role} reused {step.cached_tokens} of {step.prompt_tokens} tokens")
 
 
 def test_a_capsule_shows_its_history_and_what_a_correction_made_stale(page, admin):

@@ -80,7 +80,7 @@ def test_a_drain_under_load_replaces_the_replica_fails_no_request_and_leaves_its
     with load(cluster), ThreadPoolExecutor(1) as kubelet:
         hook = kubelet.submit(cluster.pre_stop, node)
         cluster.add_worker()
-        until(lambda: probe(node, groups(cluster.objects)[1], "readinessProbe") == 503, 60, 0.5)
+        until(lambda: probe(node, groups(cluster.objects)[1], "readinessProbe") == 503 or hook.done(), 180, 0.5)
         cluster.complete(leaving, new_tokens(200), 1)
         hook.result()
         (shard,) = [

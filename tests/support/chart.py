@@ -30,5 +30,9 @@ def groups(objects):
     return cluster["headGroupSpec"], *cluster["workerGroupSpecs"]
 
 
+def variables(group):
+    return {each["name"]: each["value"] for each in container(group)["env"] if "value" in each}
+
+
 def container(group):
     return group["template"]["spec"]["containers"][0]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import httpx
 import yaml
-from chart import container, groups, one, render
+from chart import container, groups, one, render, variables
 from live_cluster import ENVIRONMENT, LiveCluster
 from waiting import until
 
@@ -27,7 +27,7 @@ class RayService(LiveCluster):
         head, workers = groups(self.objects)
         assert container(head)["env"] == container(workers)["env"]
         self.ray = NamespaceCluster(0, 0)
-        self.ray.variables = secret | ENVIRONMENT | {each["name"]: each["value"] for each in container(head)["env"]}
+        self.ray.variables = secret | ENVIRONMENT | variables(head)
         self.ray.variables["RAY_ADDRESS"] = self.ray.address
         self.ray.head_options = [*_flags(head), "--dashboard-host=0.0.0.0"]
         self.ray.worker_options = _flags(workers)
@@ -75,7 +75,8 @@ class RayService(LiveCluster):
         group = groups(self.objects)[node is not self.ray.nodes[0]]
         python, *words = container(group)["lifecycle"]["preStop"]["exec"]["command"]
         assert python.endswith("/bin/python")
-        node.run(sys.executable, *words)
+        (own,) = [each["name"] for each in container(group)["env"] if "status.podIP" in str(each)]
+        node.run("env", f"{own}={node.ip}", sys.executable, *words)
 
     def logs(self):
         folder = Path("/tmp/ray/session_latest/logs")

@@ -77,6 +77,7 @@ spec:
         {{- include "memplane.securityContext" $own.rdma | nindent 8 }}
       resources: {requests: {{ toJson $resources }}, limits: {{ toJson $resources }}}
       env:
+        - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
         {{- include "memplane.env" .root | trim | nindent 8 }}
       {{- with $values.secret }}
       envFrom:
