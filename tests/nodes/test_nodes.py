@@ -1,4 +1,4 @@
-"""Two nodes with a replica each, behind two ingresses. The tests share them, and the last takes one away."""
+"""Two nodes with a replica each, behind two ingresses. The tests share them, and the last ones take them away."""
 
 import json
 import os
@@ -13,7 +13,7 @@ from contextlib import contextmanager
 
 import psutil
 import pytest
-from live_cluster import MEMPLANE, LiveCluster, new_tokens, reused
+from live_cluster import MEMPLANE, LiveCluster, is_running, new_tokens, reused
 from waiting import until
 
 pytestmark = pytest.mark.nodes
@@ -315,3 +315,13 @@ def test_under_load_a_node_dies_and_another_takes_its_disk_its_erasure_and_its_s
         new["node"],
         pair[1]["node"],
     }
+
+
+def test_a_stop_ends_all_that_is_ours_and_leaves_ray_running(cluster, ray_nodes):
+    parts = cluster.http.get("/v1/cluster").json()
+    ours = [psutil.Process(each["pid"]) for each in parts["replicas"] + parts["shards"]]
+    ours += [engine for process in ours for engine in process.children()]
+    cluster.process.terminate()
+    assert cluster.process.wait(300) == 0
+    until(lambda: not any(map(is_running, ours)))
+    assert ask_ray(ray_nodes, "print(sum(node['Alive'] for node in ray.nodes()))") == 3

@@ -2,9 +2,7 @@
 
 import json
 import os
-import signal
 import subprocess
-import sys
 from pathlib import Path
 
 import psutil
@@ -14,7 +12,6 @@ from live_cluster import ENVIRONMENT, MEMPLANE, LiveCluster, is_running, new_tok
 from tiny_models import BLOCK_BYTES
 from waiting import until
 
-from memplane.cluster import ray_environment
 from memplane.cluster.preflight import free_port
 
 pytestmark = pytest.mark.slow
@@ -31,9 +28,23 @@ def engine_of(replica):
     return engine
 
 
+def sigterm_lets_an_open_stream_finish_and_leaves_nothing_running(cluster):
+    body = {"prompt": "Hi", "max_tokens": 1500, "ignore_eos": True, "stream": True}
+    assert len(cluster.processes()) > 8
+    with cluster.http.stream("POST", "/v1/completions", json=body) as reply:
+        events = (line.removeprefix("data: ") for line in reply.iter_lines() if line)
+        next(events)
+        cluster.process.terminate()
+        *_, last, done = events
+    assert (json.loads(last)["usage"]["completion_tokens"], done) == (1500, "[DONE]")
+    assert cluster.process.wait(180) == 0
+    assert not cluster.survivors()
+    assert "Traceback" not in cluster.output
+
+
 @pytest.mark.xdist_group("longest")
 @pytest.mark.parametrize("num_kills", [2, pytest.param(10, marks=pytest.mark.soak)])
-def test_a_killed_engine_comes_back_hits_the_pool_and_leaves_nothing(tmp_path, config, num_kills):
+def test_a_killed_engine_comes_back_hits_the_pool_and_a_stop_leaves_nothing(tmp_path, config, num_kills):
     shared_memory = set(Path("/dev/shm").iterdir())
     with LiveCluster(tmp_path, config) as cluster:
         (replica,) = cluster.replicas("tiny")
@@ -46,23 +57,9 @@ def test_a_killed_engine_comes_back_hits_the_pool_and_leaves_nothing(tmp_path, c
             tokens, account = cluster.complete(replica, prompt)
             assert (tokens, reused(account)) == (expected, {"dram": 192})
         assert (cluster.shard()["leases"], cluster.shard()["pending_writes"]) == (0, 0)
+        sigterm_lets_an_open_stream_finish_and_leaves_nothing_running(cluster)
     left = set(Path("/dev/shm").iterdir()) - shared_memory
     until(lambda: not any(path.exists() for path in left), 300, 1)  # Some may be those of a test beside this one.
-
-
-def test_sigterm_lets_an_open_stream_finish_and_leaves_nothing_running(tmp_path, config):
-    body = {"prompt": "Hi", "max_tokens": 1500, "ignore_eos": True, "stream": True}
-    with LiveCluster(tmp_path, config) as cluster:
-        assert len(cluster.processes()) > 8
-        with cluster.http.stream("POST", "/v1/completions", json=body) as reply:
-            events = (line.removeprefix("data: ") for line in reply.iter_lines() if line)
-            next(events)
-            cluster.process.terminate()
-            *_, last, done = events
-        assert (json.loads(last)["usage"]["completion_tokens"], done) == (1500, "[DONE]")
-        assert cluster.process.wait(180) == 0
-        assert not cluster.survivors()
-        assert "Traceback" not in cluster.output
 
 
 def test_a_drain_writes_8_bit_kv_to_disk_and_the_next_start_hits_it_and_says_it_is_inexact(tmp_path, config):
@@ -100,32 +97,3 @@ def test_an_engine_that_cannot_start_ends_the_command_with_its_reason(tmp_path, 
     assert run.returncode == 1
     assert message in run.stderr.splitlines()[-1]
     assert "Traceback" not in run.stderr
-
-
-def test_it_joins_a_running_ray_and_leaves_that_running(tmp_path, config):
-    (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")
-    switches = ray_environment.EVERY_CLUSTER | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_AUTH_MODE": "token"}
-    switches["RAY_AUTH_TOKEN"] = os.urandom(16).hex()
-    port = free_port()
-    command = [Path(sys.executable).with_name("ray"), "start", "--head", "--block", f"--port={port}"]
-    command += ["--include-dashboard=false", f"--object-store-memory={400 << 20}"]
-    environment = os.environ | ENVIRONMENT | switches | {"HOME": str(tmp_path), "PYTHONUNBUFFERED": "1"}
-    with (log := tmp_path / "ray.txt").open("w") as output:
-        head = subprocess.Popen(command, env=environment, stdout=output, stderr=output, start_new_session=True)
-    try:
-        until(lambda: "Ray runtime started" in log.read_text(), 120)
-        up = (MEMPLANE, "up", "--address", f"127.0.0.1:{port}")
-        with LiveCluster(tmp_path, config, command=up, environment=switches) as cluster:
-            (replica,) = cluster.replicas("tiny")
-            cluster.complete(replica, new_tokens(200))
-            until(lambda: cluster.shard()["tiers"][0]["chunks"] == 3)
-            ours = [psutil.Process(replica["pid"]), engine_of(replica), psutil.Process(cluster.shard()["pid"])]
-        assert cluster.process.returncode == 0
-        until(lambda: not any(map(is_running, ours)))
-        assert head.poll() is None
-    finally:
-        family = psutil.Process(head.pid).children(recursive=True)
-        head.send_signal(signal.SIGTERM)
-        head.wait(60)
-        for process in filter(is_running, family):
-            process.kill()
