@@ -1,5 +1,6 @@
 """The release through a pod's life: probes, an upgrade, a drain and a death."""
 
+import os
 import threading
 import time
 from collections import Counter
@@ -7,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import httpx
+import psutil
 import pytest
 from chart import container, groups, render
 from live_cluster import MEMPLANE, new_tokens, reused
@@ -93,15 +95,23 @@ def test_a_drain_under_load_replaces_the_replica_fails_no_request_and_leaves_its
     assert shard["pending_writes"] == 0 and shard["tiers"][1]["chunks"] >= shard["tiers"][0]["chunks"] > 0
 
 
+def node_with_a_worker(cluster):
+    """Not the head. If Ray has put them all there, one is killed, and is placed anew."""
+    pids = {worker["pid"] for worker in cluster.http.get("/v1/cluster").json().get("workers", [])}
+    if len(pids := set(filter(psutil.pid_exists, pids))) < cluster.values["config"]["workers"]:
+        return None
+    return next((node for node in cluster.ray.nodes[1:] if pids & set(node.pids())), None) or os.kill(min(pids), 9)
+
+
 def test_the_workflows_of_a_node_that_dies_go_on_elsewhere_and_repeat_no_effect(cluster, app):
+    doomed = until(lambda: node_with_a_worker(cluster), 300, 2)
     shop, count, ids = Shop(VOLUMES / "files"), 24, set()
     (shop.folder / "effects.jsonl").unlink(missing_ok=True)
     for order in range(count):
         calls = [("shop.misbehave", {"how": "wait"}), ("shop.ship", {"order_id": str(order)})]
         ids.add(app.workflows.submit("order", actions=[Call(tool=tool, arguments=given) for tool, given in calls]).id)
     until(lambda: len(shop.effects) == count)
-    pids = {worker["pid"] for worker in cluster.http.get("/v1/cluster").json()["workers"]}
-    next(node for node in cluster.ray.nodes[1:] if pids & set(node.pids())).kill()
+    doomed.kill()
     (shop.folder / "go").touch()
 
     def ended():
