@@ -4,11 +4,11 @@ BIN := .venv/bin
 FOLDERS := cli benchmarks cluster actors agents memory engine kvpool kernels examples
 IN_NAMESPACE := $(BIN)/python -m memplane.benchmarks.namespaces
 PYTEST := $(BIN)/pytest -n 2 --dist loadgroup --no-loadscope-reorder
-BENCH ?= reuse
+BENCH ?= replay
 TEST_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 EMBEDDING_MODEL := sentence-transformers/all-MiniLM-L6-v2
 
-.PHONY: setup demo test test-slow test-soak test-cluster test-k8s test-rdma bench-cluster check lock
+.PHONY: setup demo test test-slow test-soak test-cluster test-k8s test-rdma bench-cluster lmcache check lock
 
 setup: .venv/test-model .venv/demo-model
 
@@ -33,8 +33,10 @@ test-k8s: .venv/installed
 test-rdma: .venv/installed
 	tests/rdma/run
 
-bench-cluster: .venv/test-model
+bench-cluster: .venv/test-model $(if $(filter peers,$(BENCH)),lmcache)
 	$(IN_NAMESPACE) $(BIN)/memplane bench $(BENCH) $(if $(JSON),--json "$(JSON)")
+
+lmcache: build/lmcache/installed
 
 check: .venv/installed build/typecheck/memplane
 	$(BIN)/ruff format --check .
@@ -64,6 +66,17 @@ $(BIN)/uv:
 
 .venv/demo-model: .venv/installed
 	$(BIN)/python -m memplane.engine.download
+	touch $@
+
+# A peer for `bench peers`. It does not import on our vLLM, and the last that it does has dropped a field that it reads.
+# memplane goes in only for its CPU platform.
+build/lmcache/installed: | $(BIN)/uv
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D)/bin/python --compile-bytecode vllm==0.34.0 \
+		aiofile aiofiles opentelemetry-exporter-prometheus redis sortedcontainers
+	$(BIN)/uv pip install --quiet --python $(@D)/bin/python --compile-bytecode --no-deps lmcache==0.5.7.post1 --editable .
+	sed -i 's/in cached_reqs.resumed_req_ids:/in getattr(cached_reqs, "resumed_req_ids", ()):/' \
+		$(@D)/lib/*/site-packages/lmcache/integration/vllm/lmcache_mp_connector.py
 	touch $@
 
 # mypy and import-linter need the folders under their installed names.

@@ -1,6 +1,7 @@
 """What a benchmark reads from a model's folder."""
 
 import json
+from collections.abc import Callable
 from typing import NamedTuple
 
 from tokenizers import Tokenizer
@@ -37,3 +38,8 @@ def tokenizer_of(name: str) -> Tokenizer:
     if not (path := model_folder(name) / "tokenizer.json").exists():
         raise BenchmarkError(f"{path} is missing. Choose a model that has one.")
     return Tokenizer.from_file(str(path))
+
+
+def token_counter(name: str) -> Callable[[str], int]:
+    tokenizer = tokenizer_of(name)
+    return lambda text: len(tokenizer.encode(text, add_special_tokens=False).ids)

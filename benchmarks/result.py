@@ -7,11 +7,14 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import psutil
 
 from memplane.engine.config import count_gpus
+
+Draw = Callable[[Any], None]
+"""Draws on a Matplotlib Axes."""
 
 
 def describe_hardware() -> str:
@@ -30,25 +33,32 @@ class Result:
     name: str
     method: str
     figures: dict[str, float]
-    draw: Callable[[Any], None]
-    """Draws on a Matplotlib Axes."""
+    draw: Draw
     hardware: str = field(default_factory=describe_hardware)
+    details: list[Draw] = field(default_factory=list)
+    """More plots, for the HTML page."""
+    requests: list[dict[str, Any]] = field(default_factory=list)
+
+    def table(self) -> list[tuple[str, str]]:
+        return [
+            (name, str(value) if isinstance(value, int) else f"{value:.4g}") for name, value in self.figures.items()
+        ]
 
     def to_json(self) -> str:
         return json.dumps({key: getattr(self, key) for key in ("name", "hardware", "method", "figures")}, indent=2)
 
-    def plot(self, path: Path) -> None:
+    def plot(self, file: Path | BinaryIO, draw: Draw | None = None) -> None:
         from matplotlib.figure import Figure
 
         figure = Figure(figsize=(8, 4.5), layout="constrained")
         axes = figure.subplots()
         axes.set_title(f"{self.name}: {self.hardware}")
         axes.grid(which="both", alpha=0.3)
-        self.draw(axes)
-        figure.savefig(path, dpi=120)
+        (draw or self.draw)(axes)
+        figure.savefig(file, dpi=120)
 
 
-def dots(samples: dict[str, list[float]], label: str, scale: str = "log") -> Callable[[Any], None]:
+def dots(samples: dict[str, list[float]], label: str, scale: str = "log") -> Draw:
     """A row of dots for each thing measured."""
 
     def draw(axes: Any) -> None:
@@ -61,7 +71,7 @@ def dots(samples: dict[str, list[float]], label: str, scale: str = "log") -> Cal
     return draw
 
 
-def bars(shares: dict[str, float], label: str) -> Callable[[Any], None]:
+def bars(shares: dict[str, float], label: str) -> Draw:
     def draw(axes: Any) -> None:
         axes.bar_label(axes.barh(list(shares), list(shares.values())), fmt="%.2f", padding=3, fontsize="small")
         axes.set(xlim=(0, 1.1 * max([1, *shares.values()])), xlabel=label)

@@ -64,7 +64,7 @@ def measure(config: Config, prompts: list[str], progress: Callable[[str], None],
     model = config.models[0]
     num_threads = max(1, len(os.sched_getaffinity(0)) // model.replicas.min)
     progress("Starting plain vllm serve")
-    with plain_vllm(model, num_threads) as plain_url, httpx.Client(timeout=600, trust_env=False) as client:
+    with plain_vllm(model, num_threads) as (plain_url,), httpx.Client(timeout=600, trust_env=False) as client:
         nodes = {each["id"]: each["node"] for each in client.get(f"{config.http.url}/v1/cluster").json()["replicas"]}
         tier = "dram" if len(set(nodes.values())) == 1 else "remote"
         rounds = []

@@ -1,19 +1,16 @@
 """`memplane bench`, for the pool and the router."""
 
 import os
-import signal
-import sys
 import tempfile
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 
 from memplane.benchmarks import namespaces
 from memplane.benchmarks.result import Result, bars
+from memplane.cli.bench_nodes import namespace_nodes, need_nodes, ray_address
 from memplane.cli.bench_report import benchmarking, report
 from memplane.cli.output import CommandError, progress
 from memplane.cli.up import cluster
-from memplane.cluster.preflight import SPARE_STORE_BYTES
 from memplane.cluster.ray_environment import prepare_process
 from memplane.engine.download import model_folder
 
@@ -26,18 +23,18 @@ def bench_reuse(
     with benchmarking(json_file), tempfile.TemporaryDirectory(prefix="memplane-bench-") as state_dir:
         config = reuse.cluster_config(model, Path(state_dir))
         prompts = reuse.cut_prompts(config, prompts_file, rounds)
-        with _nodes(address, config.pool.dram) as address, cluster(config, address):
+        with ray_address(address, config.pool.dram) as address, cluster(config, address):
             report(reuse.measure(config, prompts, progress, is_local=address is None), json_file)
 
 
 def bench_transfer(json_file: Path | None, rounds: int, address: str | None) -> None:
     with benchmarking(json_file):
-        _need_nodes(address)
+        need_nodes(address)
         prepare_process(own_cluster=False)
         from memplane.benchmarks import transfer
         from memplane.cluster.launcher import joined_ray
 
-        with _nodes(address, transfer.STORE_BYTES) as address, joined_ray(str(address)):
+        with ray_address(address, transfer.STORE_BYTES) as address, joined_ray(str(address)):
             report(transfer.measure(rounds, progress), json_file)
 
 
@@ -48,11 +45,11 @@ def bench_routing(json_file: Path | None, trace: Path | None, model: str | None,
         paths = {"trace": trace} if trace else traces.published_traces()
         requests = live_routing.excerpt(traces.read_trace(next(iter(paths.values()))))
         model_folder(model := model or reuse.CPU_MODEL)
-        _need_nodes(address)
+        need_nodes(address)
         with tempfile.TemporaryDirectory(prefix="memplane-bench-") as state_dir:
             config = reuse.cluster_config(model, Path(state_dir))
             config.models[0].engine_args.update(live_routing.ENGINE_ARGS)
-            with _nodes(address, config.pool.dram) as address, cluster(config, address):
+            with ray_address(address, config.pool.dram) as address, cluster(config, address):
                 rates, live = routing.check_live(config.http.url, requests, progress)
         report(routing.measure(paths, rates, live, progress), json_file)
 
@@ -87,9 +84,7 @@ def bench_memory(json_file: Path | None, model: str | None, rounds: int) -> None
         config, nodes = memory.cluster_config(model, Path(folder), 2 if namespaces.is_inside() else 1), None
         model_folder(config.memory.embedding_model)
         if namespaces.is_inside():
-            nodes = stack.enter_context(_namespace_nodes(config.pool.dram))
-            for node in nodes.nodes[1:]:
-                node.mount_privately(config.pool.disks[0].path.parent)
+            nodes = stack.enter_context(namespace_nodes(config.pool.dram, config.pool.disks))
         stack.enter_context(cluster(config, nodes.address if nodes else None))
         report(memory.measure(config, nodes, rounds, progress), json_file)
 
@@ -115,6 +110,27 @@ def bench_oda(json_file: Path | None, model: str | None, prompts: Path | None, h
         report(on_demand.measure(model, prompts, head or Path(folder, "head.safetensors"), progress), json_file)
 
 
+def bench_longdoc(json_file: Path | None, model: str | None, prompts: Path | None) -> None:
+    from memplane.benchmarks import longdoc
+
+    with benchmarking(json_file), tempfile.TemporaryDirectory(prefix="memplane-bench-") as folder:
+        report(longdoc.measure(Path(folder), model, prompts, cluster, progress), json_file)
+
+
+def bench_scale(json_file: Path | None) -> None:
+    prepare_process(own_cluster=True)
+    from memplane.benchmarks.scale import calls, growth
+    from memplane.benchmarks.scale import report as scale
+    from memplane.cluster.config import Config
+    from memplane.cluster.launcher import own_ray
+
+    with benchmarking(json_file), tempfile.TemporaryDirectory(prefix="memplane-bench-") as folder:
+        progress("Timing Ray's calls")
+        with own_ray(Config.model_validate({"state_dir": folder, "pool": {"dram": "16MiB"}})):
+            call_s = calls.caller_cpu_s(growth.CARD)
+        report(scale.measure(Path(folder, "index"), call_s, progress), json_file)
+
+
 def bench_kernels(json_file: Path | None) -> None:
     from memplane.benchmarks import kernels
 
@@ -123,25 +139,3 @@ def bench_kernels(json_file: Path | None) -> None:
         shares = {row.name: row.share for row in rows}
         draw = bars(shares, "Share of a plain copy's bandwidth")
         report(Result("kernels", kernels.method(), kernels.figures(rows), draw), json_file)
-
-
-def _need_nodes(address: str | None) -> None:
-    """With no cluster to join, start this command again where it can make one."""
-    if not address and not namespaces.is_inside():
-        namespaces.enter([sys.executable, *sys.orig_argv[1:]])
-
-
-@contextmanager
-def _nodes(address: str | None, pool_bytes: int) -> Iterator[str | None]:
-    """The address of the Ray cluster to use. None stands for one of a single node, started as `up` does."""
-    if address or not namespaces.is_inside():
-        yield address
-    else:
-        with _namespace_nodes(pool_bytes) as nodes:
-            yield nodes.address
-
-
-def _namespace_nodes(pool_bytes: int) -> namespaces.NamespaceCluster:
-    progress("Starting three Ray nodes in network namespaces")
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    return namespaces.NamespaceCluster(2, pool_bytes + SPARE_STORE_BYTES)

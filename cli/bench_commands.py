@@ -14,6 +14,72 @@ AddressOption = Annotated[str | None, typer.Option(help="A running Ray cluster t
 RoundsOption = Annotated[int, typer.Option(min=1, max=100, help="How many prompts to measure.")]
 
 
+def _positive(number: float | None) -> float | None:
+    if number is not None and not 0 < number <= 1e6:
+        raise typer.BadParameter("Give a number above 0, and up to a million.")
+    return number
+
+
+@bench.command()
+def replay(
+    json_file: JsonOption = None,
+    trace: Annotated[str, typer.Option(help="mlperf, claude, mooncake, or a file of your own.")] = "mlperf",
+    url: Annotated[str | None, typer.Option(help="An OpenAI-compatible server. Without it, memplane starts.")] = None,
+    config: Annotated[Path | None, typer.Option(help="Start the models and pool of this configuration.")] = None,
+    model: Annotated[str | None, typer.Option(help="With --url, a served name; else a hub name or a folder.")] = None,
+    address: Annotated[str | None, typer.Option(help="A running Ray cluster. Each node sends load.")] = None,
+    sessions: Annotated[int, typer.Option(min=1, help="How many, from the trace's start.")] = 20,
+    turns: Annotated[int, typer.Option(min=0, help="Consecutive turns of each session, or 0 for all.")] = 4,
+    context: Annotated[
+        int | None, typer.Option(min=256, help="Scale lengths to fit this. By default, the model's context.")
+    ] = None,
+    concurrency: Annotated[int, typer.Option(min=1, max=10_000, help="Sessions at once, in a closed loop.")] = 4,
+    rate: Annotated[
+        float | None, typer.Option(callback=_positive, help="Requests a second, in an open loop instead.")
+    ] = None,
+    good_ttft: Annotated[float, typer.Option(callback=_positive, help="For goodput: seconds to the first token.")] = 2,
+    good_token: Annotated[
+        float, typer.Option(callback=_positive, help="For goodput: seconds for each later one.")
+    ] = 0.2,
+) -> None:
+    """Replay recorded agent traffic on memplane, or on any OpenAI-compatible server."""
+    from memplane.benchmarks.replay.figures import Objective
+    from memplane.benchmarks.replay.report import Pace
+    from memplane.cli.bench_traffic import Target, bench_replay
+
+    pace = Pace(concurrency, rate, Objective(good_ttft, good_token))
+    bench_replay(json_file, Target(url, config, model, address, context), trace, sessions, turns, pace)
+
+
+@bench.command()
+def peers(
+    json_file: JsonOption = None,
+    model: ModelOption = None,
+    turns: Annotated[int, typer.Option(min=2, help="Consecutive turns of each conversation.")] = 4,
+    lmcache: Annotated[Path, typer.Option(help="The environment that `make lmcache` builds.")] = Path("build/lmcache"),
+) -> None:
+    """The same conversations on memplane, on plain vLLM behind round-robin and affinity, and on LMCache."""
+    from memplane.cli.bench_traffic import bench_peers
+
+    bench_peers(json_file, model, turns, lmcache)
+
+
+@bench.command()
+def longdoc(json_file: JsonOption = None, model: ModelOption = None, prompts: PromptsOption = None) -> None:
+    """Questions across long documents under eviction: a dense and a mixture-of-experts model, exact and 8-bit."""
+    from memplane.cli.bench import bench_longdoc
+
+    bench_longdoc(json_file, model, prompts)
+
+
+@bench.command()
+def scale(json_file: JsonOption = None) -> None:
+    """The cost of ten times the sessions or context, and a projection to 1,000 replicas and a petabyte."""
+    from memplane.cli.bench import bench_scale
+
+    bench_scale(json_file)
+
+
 @bench.command("oda")
 def bench_oda(
     json_file: JsonOption = None,

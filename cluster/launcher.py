@@ -63,7 +63,7 @@ def running_cluster(config: Config, progress: Progress, *, address: str | None =
         if not config.templates:  # Otherwise the issuer holds it.
             stack.enter_context(lock_state(config.state_dir))
         progress("Joining Ray" if address else "Starting Ray")
-        stack.enter_context(joined_ray(address) if address else _own_ray(config))
+        stack.enter_context(joined_ray(address) if address else own_ray(config))
         stack.callback(_stop_serve, own_cluster=address is None)
         if address is None:
             _open(ensure_shard(config.pool, is_alone=True))
@@ -78,7 +78,7 @@ def running_cluster(config: Config, progress: Progress, *, address: str | None =
 
 
 @contextmanager
-def _own_ray(config: Config) -> Iterator[None]:
+def own_ray(config: Config) -> Iterator[None]:
     others = set(psutil.Process().children())
     with tempfile.TemporaryDirectory(prefix="memplane-") as home:
         worker_env = {"HOME": str(Path.home())}
@@ -115,14 +115,21 @@ def _family(root: psutil.Process) -> list[psutil.Process]:
 
 @contextmanager
 def joined_ray(address: str) -> Iterator[None]:
+    """To start memplane's actors there."""
+    with visited_ray(address):
+        if APP_NAME in serve.status().applications:
+            raise ConfigError(f"memplane is already running on {address}. Stop it first.")
+        yield
+
+
+@contextmanager
+def visited_ray(address: str) -> Iterator[None]:
     try:
         _init_ray(address, {})
     except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise ConfigError(f"Cannot join Ray at {address} ({cause}). Check --address and Ray's token.") from None
     try:
-        if APP_NAME in serve.status().applications:
-            raise ConfigError(f"memplane is already running on {address}. Stop it first.")
         yield
     finally:
         ray.shutdown()

@@ -1,33 +1,18 @@
 """The MLPerf conversations as chat messages."""
 
-import json
-from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
-from memplane.benchmarks.data import MLPERF_FILE, MLPERF_SOURCE, BenchmarkError, published_file
+from memplane.benchmarks.conversations import as_text, read_conversations
+from memplane.benchmarks.data import MLPERF_FILE, MLPERF_SOURCE, published_file
 
 Chat = list[dict[str, Any]]
 _MESSAGE_TOKENS = 5  # A template's own, for each message.
 
 
 def load() -> list[Chat]:
-    """A reply's reasoning and its calls become its text, since a small model's template shows neither."""
-    chats: dict[str, Chat] = defaultdict(list)
-    path = published_file(MLPERF_FILE, MLPERF_SOURCE)
-    try:
-        for row in map(json.loads, filter(str.strip, path.read_text("utf-8-sig").split("\n"))):
-            chat = chats[row["conversation_id"]]
-            chat += [{"role": "system", "content": row["system"]}] if row.get("system") else []
-            if row["role"] == "tool":
-                chat += [{"role": "tool", **result} for result in row["tool_results"]]
-            else:
-                calls = [call["function"]["arguments"] for call in row.get("tool_calls") or ()]
-                parts = filter(None, [row.get("reasoning_content"), row.get("content"), *calls])
-                chat.append({"role": row["role"], "content": "\n".join(parts)})
-    except (ValueError, KeyError, TypeError):
-        raise BenchmarkError(f"{path} is not in MLPerf's format. Fetch it again from {MLPERF_SOURCE}.") from None
-    return list(chats.values())
+    conversations = read_conversations(published_file(MLPERF_FILE, MLPERF_SOURCE))
+    return [list(map(as_text, each.messages)) for each in conversations]
 
 
 def count_tokens(chat: Chat, count: Callable[[str], int]) -> int:

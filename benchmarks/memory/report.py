@@ -35,7 +35,7 @@ def cluster_config(model_name: str | None, folder: Path, num_replicas: int) -> C
     model = default_model(model_name or (None if count_gpus() else CPU_MODEL), replicas=num_replicas)
     token_bytes = kv_shape(model.name).token_bytes
     model.engine_args.update(max_model_len=2560, kv_cache_memory_bytes=ENGINE_TOKENS * token_bytes)
-    disk = {"path": folder / "disk/kv", "capacity": 16 * ENGINE_TOKENS * token_bytes}
+    disk = {"path": folder / "kv", "capacity": 16 * ENGINE_TOKENS * token_bytes}
     pool = {"dram": DRAM_TOKENS * token_bytes, "disks": [disk]}
     document = {"http": {"port": free_port()}, "state_dir": folder / "state", "models": [model], "pool": pool}
     return Config.model_validate(document)
@@ -78,7 +78,7 @@ def _restart_node(client: Client, config: Config, nodes: NamespaceCluster | None
     if nodes:
         node = next(each for each in nodes.nodes[1:] if victim["pid"] in each.pids())
         node.kill()
-        nodes.add_worker().mount_privately(config.pool.disks[0].path.parent, node)
+        nodes.add_worker().mount_privately(config.pool.disks[0].path, node)
     else:
         for each in state["shards"] + state["replicas"]:
             os.kill(each["pid"], signal.SIGKILL)

@@ -26,6 +26,11 @@ AVOID_S, RETRY_S, GIVE_UP_S = 2.0, 5.0, 30.0
 ACTIVE_S = 10.0
 
 
+def shared_pulse_s(num_replicas: int) -> float:
+    """How often a busy ingress asks each replica what the other ingresses have sent it."""
+    return TICK_S * (1 + num_replicas // 16)
+
+
 @dataclass
 class _Asking:
     pulse: asyncio.Task[None] | None = None
@@ -90,7 +95,7 @@ class Fleet:
 
     def _period_s(self, name: str) -> float:
         if self._is_shared and time.monotonic() - self._active_s < ACTIVE_S:
-            return TICK_S * (1 + len(self._asking) // 16)
+            return shared_pulse_s(len(self._asking))
         replica = self._router.replicas.get(name)
         return IDLE_PULSE_S if replica and replica.is_answering and not replica.num_running else BUSY_PULSE_S
 

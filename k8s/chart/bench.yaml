@@ -1,6 +1,6 @@
 # A benchmark on a cluster of its own, which ends with it. Give this after any other profile.
 secret: ""
-bench: {name: transfer}
+bench: {name: replay}
 worker:
   min: 2
   max: 2

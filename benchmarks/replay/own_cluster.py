@@ -1,0 +1,25 @@
+"""The configuration of a cluster that a replay starts for itself."""
+
+import secrets
+from pathlib import Path
+
+from memplane.benchmarks.reuse import CPU_MODEL
+from memplane.cluster.config import Config
+from memplane.cluster.preflight import free_port
+from memplane.engine.config import count_gpus, default_model
+
+
+def default_config(model: str | None, num_replicas: int, disk: Path | None) -> Config:
+    on_gpu = count_gpus() > 0
+    disks = [{"path": disk, "capacity": "64GiB" if on_gpu else "8GiB"}] if disk else []
+    models = [default_model(model or (None if on_gpu else CPU_MODEL), num_replicas)]
+    return Config.model_validate({"models": models, "pool": {"dram": "6GiB" if on_gpu else "1GiB", "disks": disks}})
+
+
+def for_replay(given: Config, state_dir: Path, *, is_spread: bool) -> tuple[Config, str]:
+    """Its models, pool and ingresses, with none of its state. Returns a new key too, which other nodes need."""
+    http = given.http.model_copy(update={"host": "0.0.0.0" if is_spread else "127.0.0.1", "port": free_port()})
+    keys = [{"name": "bench", "secret": (key := secrets.token_hex(16)), "roles": ["use", "curate"]}]
+    pool = given.pool.model_copy(update={"quotas": {}})
+    document = {"http": http, "state_dir": state_dir, "models": given.models, "pool": pool}
+    return Config.model_validate(document | {"tenants": {"bench": {"keys": keys}}}), key

@@ -1,0 +1,85 @@
+"""The time and memory that memplane's own bookkeeping takes, as sessions and their contexts grow."""
+
+import gc
+import random
+import time
+import tracemalloc
+from collections.abc import Callable
+from typing import NamedTuple
+
+from memplane.cluster.metrics.requests import SeenChunks
+from memplane.cluster.routing.router import Prompt, Router
+from memplane.cluster.seen_prompts import SeenPrompts
+from memplane.engine.generation import Card, Generation, Pulse
+from memplane.engine.reuse import CacheShape, Miss, MissCause
+from memplane.kvpool.config import MIN_TIER_BYTES, PoolConfig
+from memplane.kvpool.disk_files import aligned_buffer
+from memplane.kvpool.journal import Journal
+from memplane.kvpool.live_shard import LiveShard
+from memplane.kvpool.messages import Offer, Ticket
+from memplane.kvpool.policy import Turn
+from memplane.kvpool.process import Process
+from memplane.kvpool.slab import PAGE_BYTES
+from memplane.kvpool.view import View
+
+NUM_TURNS, CHUNK_TOKENS, NUM_REPLICAS = 8, 64, 8
+CARD = Card(
+    "node",
+    CacheShape(root="00", chunk_tokens=CHUNK_TOKENS, chunk_bytes=1 << 20, capacity_tokens=1 << 18),
+    {},
+    256,
+    0.01,
+)
+
+
+class Cost(NamedTuple):
+    time_s: float
+    peak_bytes: int
+
+
+def cost(num_sessions: int, context: int) -> Cost:
+    """The least time of three runs, and the memory of a fourth, which tracing slows."""
+    contexts = [random.Random(seed).choices(range(100_000), k=context) for seed in range(num_sessions)]
+    time_s = min(_run(contexts, time.thread_time) for _ in range(3))
+    tracemalloc.start()
+    try:
+        return Cost(time_s, int(_run(contexts, _peak_bytes)))
+    finally:
+        tracemalloc.stop()
+
+
+def _peak_bytes() -> float:
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.reset_peak()
+    return peak
+
+
+def _run(contexts: list[list[int]], meter: Callable[[], float]) -> float:
+    """Every turn passes through keys, router, shard, journal, and the explanation of its miss. No KV is copied."""
+    num_bytes = MIN_TIER_BYTES + 2 * PAGE_BYTES * sum(len(each) // CHUNK_TOKENS for each in contexts)
+    live = LiveShard(PoolConfig(), [aligned_buffer(num_bytes)])
+    live.close()  # Its thread. This one does the tending.
+    shard, view, ticket = live.shard, View(), Ticket(Process.current(), 0)
+    journal, router, prompts, chunks = Journal("", [shard.dram]), Router(view, {}), SeenPrompts(), SeenChunks()
+    for name in range(NUM_REPLICAS):
+        router.update(str(name), Pulse(CARD, 10_000), 0)
+    gc.collect()
+    meter()
+    before = meter()
+    for turn in range(1, NUM_TURNS + 1):
+        for tokens in contexts:
+            prompt = {"prompt_token_ids": tokens[: len(tokens) * turn // NUM_TURNS], "cache_salt": ""}
+            keys, now_s = (generation := Generation(prompt, None, "", {})).chunk_keys(CARD), time.time()
+            route = router.assign(Prompt(len(generation.tokens), lambda card, keys=keys: keys), now_s)  # type: ignore[misc]
+            held = shard.lookup(keys, now_s=now_s).num_chunks
+            shard.reserve(ticket, Offer("", keys[held - 1] if held else None, keys[held:], PAGE_BYTES), now_s=now_s)
+            shard.finish_write(ticket, publish=True)
+            shard.end_turn("", Turn(keys, len(keys), CHUNK_TOKENS, 1), now_s=now_s)
+            prompts.explain(
+                generation, Miss(cause=MissCause.NOT_CACHED, at_token=held * CHUNK_TOKENS), CHUNK_TOKENS, now_s
+            )
+            chunks.add(keys)
+            router.end(route, now_s)
+            view.apply(CARD.node, journal.since(*view.position(CARD.node)))
+        shard.tend(lambda process: True, now_s=time.time() + 60)
+    return meter() - before
