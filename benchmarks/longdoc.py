@@ -69,9 +69,9 @@ def measure(
     equal = {f"{c}_equals_uncached": min(figures[f"{kind}_{c}_equal"] for kind in models) for c in ("exact", "int8")}
     method = (
         f"{' and '.join(models.values())}, in {kv_shape(name).dtype}, on one replica. Documents of "
-        f"{', '.join(map(str, lengths))} tokens, each with {len(_PLACES)} planted facts, are read once. Then every fact "
-        f"is asked for, {len(lengths)} questions at once, for {ANSWER_TOKENS} greedy tokens. The engine's cache holds "
-        "only the longest document, DRAM half of that, and a disk the rest. Times are medians, and include queueing."
+        f"{', '.join(map(str, lengths))} tokens, each with {len(_PLACES)} planted facts, are read once. Then every "
+        f"fact is asked for, {len(lengths)} questions at once, for {ANSWER_TOKENS} greedy tokens. The engine's cache "
+        "holds only the longest document, DRAM half of that, and a disk the rest. Times are medians, with queueing."
     )
 
     def draw(axes: Any) -> None:

@@ -11,7 +11,8 @@ NUM_SESSIONS, CONTEXT = 100, 8192
 
 def measure(folder: Path, call_s: float, progress: Callable[[str], None]) -> Result:
     progress("Timing ten times the sessions, and ten times the context")
-    base, ratios = growth.cost(NUM_SESSIONS, CONTEXT), {}
+    base = growth.cost(NUM_SESSIONS, CONTEXT)
+    ratios: dict[str, float] = {}
     for name, size in (("sessions", (10 * NUM_SESSIONS, CONTEXT)), ("context", (NUM_SESSIONS, 10 * CONTEXT))):
         time_s, peak_bytes = growth.cost(*size)
         ratios |= {f"time_10x_{name}": time_s / base.time_s, f"memory_10x_{name}": peak_bytes / base.peak_bytes}
@@ -21,8 +22,9 @@ def measure(folder: Path, call_s: float, progress: Callable[[str], None]) -> Res
         f"Growth: {NUM_SESSIONS} sessions of {growth.NUM_TURNS} turns, up to {CONTEXT} tokens, and ten times either, "
         "through the real keys, router, shard, journal and miss explainer in one thread, with no KV copied. The rest "
         f"is a projection, from costs measured here, to {fleet.NUM_REPLICAS:,} replicas of Qwen3-8B on "
-        f"{fleet.NUM_NODES} nodes with 1 TiB of DRAM each and a petabyte of disk in all. Each replica ends one request a "
-        f"second, of {fleet.PROMPT_TOKENS} tokens with {fleet.NEW_TOKENS} new, in {fleet.MESSAGES_PER_REQUEST} messages. "
-        "A message is priced as a bare Ray call, and tokenising and HTTP are left out, so cores are lower bounds."
+        f"{fleet.NUM_NODES} nodes with 1 TiB of DRAM each and a petabyte of disk in all. Each replica ends one "
+        f"request a second, of {fleet.PROMPT_TOKENS} tokens with {fleet.NEW_TOKENS} new, in "
+        f"{fleet.MESSAGES_PER_REQUEST} messages. A message is priced as a bare Ray call, and tokenising and HTTP are "
+        "left out, so cores are lower bounds."
     )
     return Result("scale", method, figures, bars(ratios, "cost of ten times the work, over that of one"))

@@ -91,12 +91,12 @@ class Router:
         self._shared: OrderedDict[Key, tuple[int, Set[str]]] = OrderedDict()  # Uses of a prefix, and on which replicas.
         self._turns = itertools.count(1)
         self._usual_tokens_per_s = self._step_s = 0.0
+        self._has_new_pulses = False
 
     def update(self, replica_id: str, pulse: Pulse, now_s: float) -> None:
         replica = self.replicas.setdefault(replica_id, Replica(replica_id, pulse, now_s))
         replica.pulse, replica.pulse_s, replica.is_answering = pulse, now_s, True
-        self._usual_tokens_per_s = statistics.median(each.pulse.tokens_per_s for each in self.replicas.values())
-        self._step_s = statistics.median(each.pulse.card.step_s for each in self.replicas.values())
+        self._has_new_pulses = True
 
     def remove(self, replica_id: str) -> None:
         self.replicas.pop(replica_id, None)
@@ -115,6 +115,9 @@ class Router:
     def assign(self, prompt: Prompt, now_s: float, among: Collection[Replica] = ()) -> Route:
         """Follow with `start` at its first token, and with `end` whatever happens."""
         among = among or self.answering()
+        if self._has_new_pulses and (pulses := [each.pulse for each in self.replicas.values()]):
+            self._usual_tokens_per_s = statistics.median(pulse.tokens_per_s for pulse in pulses)
+            self._step_s, self._has_new_pulses = statistics.median(pulse.card.step_s for pulse in pulses), False
         if prompt.home:
             among = [each for each in among if each.id == prompt.home and each.load < each.pulse.card.seats] or among
         by_root: dict[str, _Matches] = {}

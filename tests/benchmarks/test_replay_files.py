@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import operator
 import os
 
 import pytest
@@ -34,6 +35,10 @@ CLEAN = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 
 def words(text):
     return len(text.split())
+
+
+def shared(first, second):
+    return [*map(operator.eq, first, second), False].index(False)
 
 
 def fitted(path, context=None, sessions=20, turns=None):
@@ -121,7 +126,7 @@ def test_built_prompts_share_the_blocks_that_the_trace_does_and_no_more(tmp_path
     prompts = [step.prompt.messages()[0]["content"].split() for step in steps]
     assert list(map(len, prompts)) == [64 * len(ids) for ids in chains]
     for ids, prompt in zip(chains[1:], prompts[1:], strict=True):
-        assert len(os.path.commonprefix([prompts[0], prompt])) // 64 == len(os.path.commonprefix([chains[0], ids]))
+        assert shared(prompts[0], prompt) // 64 == shared(chains[0], ids)
 
 
 @pytest.mark.skipif("MEMPLANE_BENCH_DATA" not in os.environ, reason="set MEMPLANE_BENCH_DATA to the public traces")
