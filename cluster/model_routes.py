@@ -20,6 +20,7 @@ from memplane.cluster.routing.shard_watch import ShardWatch
 from memplane.cluster.sessions.implied_pins import ImpliedPin, find_implied_pin
 from memplane.cluster.sessions.service import Sessions
 from memplane.cluster.sessions.turn import take_turn
+from memplane.engine.token_cache import SCOPE
 from memplane.kvpool.messages import Pin
 
 MAX_ID_CHARS = 200
@@ -91,6 +92,7 @@ class _Forwarder:
             state.caller.require("admin")
         implied = find_implied_pin(call.tenant, call.options.session, body)
         check_fields(body, self._fields)
+        SCOPE.set(json.dumps([call.tenant, body.get("cache_salt")]) if call.options.cache == "on" else None)
 
         usage_chunk_wanted = True
         stream_options = body.get("stream_options") or {}

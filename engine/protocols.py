@@ -18,12 +18,15 @@ from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
 from vllm.exceptions import GracefulHTTPError, VLLMValidationError
 from vllm.outputs import RequestOutput
 from vllm.renderers import renderer_from_config
+from vllm.renderers.hf import HfRenderer
 from vllm.sampling_params import SamplingParams
+from vllm.utils.async_utils import make_async
 from vllm.v1.engine.input_processor import InputProcessor
 
 from memplane.engine.arguments import parse_arguments
 from memplane.engine.config import ModelConfig
 from memplane.engine.generation import Generation, Refusal, Tokens
+from memplane.engine.token_cache import SCOPE, TokenCache
 
 Send = Callable[[Generation], AsyncGenerator[Tokens | Refusal, None]]
 
@@ -47,6 +50,21 @@ async def protocol_app(model: ModelConfig, send: Send) -> FastAPI:
     return app
 
 
+def _cache_tokens(renderer: HfRenderer) -> None:
+    """vLLM has no hook for this."""
+    tokenize_whole = renderer._tokenize_text_prompt_async
+    encode = make_async(TokenCache(renderer.tokenizer).encode, executor=renderer._executor)
+
+    async def tokenize(prompt: Any, params: Any) -> Any:
+        is_plain = not params.add_special_tokens and params.truncate_prompt_tokens is None
+        if (scope := SCOPE.get()) is None or not is_plain or renderer._wants_offsets(prompt, params):
+            return await tokenize_whole(prompt, params)
+        tokens = await encode(scope, prompt["prompt"])
+        return renderer._build_tokens_prompt(tokens[: params.get_encode_kwargs()["max_length"]], prompt), False
+
+    renderer._tokenize_text_prompt_async = tokenize
+
+
 class _RemoteEngine:
     """As much of EngineClient as the routes above use."""
 
@@ -59,6 +77,8 @@ class _RemoteEngine:
             model_config=self.model_config, structured_outputs_config=args.create_structured_outputs_config()
         )
         self.renderer = renderer_from_config(self.vllm_config)
+        if type(self.renderer) is HfRenderer and self.renderer.tokenizer:
+            _cache_tokens(self.renderer)
         self.input_processor = InputProcessor(self.vllm_config, self.renderer)
 
     def check_admission(self, n: int = 1, request_id: str | None = None) -> None:
