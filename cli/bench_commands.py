@@ -55,7 +55,7 @@ def replay(
 def peers(
     json_file: JsonOption = None,
     model: ModelOption = None,
-    turns: Annotated[int, typer.Option(min=2, help="Consecutive turns of each conversation.")] = 4,
+    turns: Annotated[int, typer.Option(min=1, help="Consecutive turns of each conversation.")] = 2,
     lmcache: Annotated[Path, typer.Option(help="The environment that `make lmcache` builds.")] = Path("build/lmcache"),
 ) -> None:
     """The same conversations on memplane, on plain vLLM behind round-robin and affinity, and on LMCache."""

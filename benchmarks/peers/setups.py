@@ -20,7 +20,7 @@ from memplane.kvpool.config import Codec
 
 NUM_REPLICAS = 2
 POOL_CONTEXTS = 10  # For each replica: together they hold the working set with room to spare.
-LMCACHE_CHUNK_TOKENS = 256
+LMCACHE_DEFAULT_CHUNK_TOKENS = 256
 
 
 @dataclass
@@ -56,7 +56,7 @@ class Setups:
             yield urls
 
     @contextmanager
-    def lmcache(self) -> Iterator[list[str]]:
+    def lmcache(self, chunk_tokens: int) -> Iterator[list[str]]:
         """One cache server for both engines, which reach it through shared memory."""
         programs, port, http_port = self.lmcache_folder.absolute() / "bin", free_port(), free_port()
         if not (programs / "lmcache").exists():
@@ -64,7 +64,7 @@ class Setups:
         command = [str(programs / "lmcache"), "server", "--host=127.0.0.1", f"--port={port}", "--disable-observability"]
         command += ["--http-host=127.0.0.1", f"--http-port={http_port}", f"--max-workers={NUM_REPLICAS}"]
         command += [f"--l1-size-gb={NUM_REPLICAS * self.pool_bytes / 2**30}", "--eviction-policy=LRU"]
-        command += [f"--chunk-size={LMCACHE_CHUNK_TOKENS}", "--eviction-trigger-watermark=0.95"]
+        command += [f"--chunk-size={chunk_tokens}", "--eviction-trigger-watermark=0.95"]
         if not self.on_gpu:
             command += ["--supported-transfer-mode=engine_driven", f"--shm-name=bench-{port}", "--no-l1-use-lazy"]
         extra: JsonValue = {"lmcache.mp.host": "tcp://127.0.0.1", "lmcache.mp.port": port}

@@ -94,8 +94,8 @@ def lead_ins(plan: Plan) -> Plan:
     return single_tokens(plan.endpoint, steps, min(plan.concurrency or 4, 4))
 
 
-def returns(plan: Plan, outcomes: list[Outcome], count: int, repeats: int = 1) -> Plan:
+def returns(plan: Plan, outcomes: list[Outcome], count: int) -> Plan:
     """The last prompts of the sessions that have been idle longest, one at a time."""
     ends_s = {each.session: each.sent_s + each.total_s for each in outcomes}
     idlest = sorted(plan.sessions.items(), key=lambda each: ends_s[each[1].name])[:count]
-    return single_tokens(plan.endpoint, {index: (each, each.steps[-1:] * repeats) for index, each in idlest}, 1)
+    return single_tokens(plan.endpoint, {index: (each, each.steps[-1:]) for index, each in idlest}, 1)
