@@ -33,7 +33,8 @@ class IndexCost(NamedTuple):
 
 def measure_index(folder: Path, num_chunks: int) -> IndexCost:
     capacity = int(1.01 * (num_chunks // _CHUNKS_PER_FILE + 2) * FILE_BYTES)
-    config = PoolConfig.model_validate({"dram": "16MiB", "disks": [{"path": folder, "capacity": capacity}]})
+    dram = 2 * PREFIX_CHUNKS * CHUNK_BYTES  # A lookup finds only what could pass through it.
+    config = PoolConfig.model_validate({"dram": dram, "disks": [{"path": folder, "capacity": capacity}]})
     num_prefixes = num_chunks // PREFIX_CHUNKS
     _write_index(config, num_prefixes)
     # A new process, whose growth in resident memory is all the index's.
