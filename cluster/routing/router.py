@@ -225,7 +225,8 @@ class Router:
         )
         route.queued_chunks = len(matches.keys)
         replica.queued_chunks += route.queued_chunks
-        if matches.best:
+        # A prompt that is only sent again, to an idle replica, gains nothing from a copy.
+        if matches.best and (matches.best < len(matches.keys) or replica.load > 1):
             uses, replicas = self._shared.pop(key := matches.keys[matches.best - 1], _UNSHARED)
             self._shared[key] = uses + 1, replicas & self.replicas.keys() | {replica.id}
             if len(self._shared) > REMEMBERED_PREFIXES:

@@ -82,6 +82,13 @@ def test_a_conversation_stays_on_its_replica_even_with_no_pool():
     assert not any(route.holders for route in routes)
 
 
+def test_a_prompt_that_is_sent_again_is_copied_only_when_its_replica_is_busy():
+    fleet = Fleet()
+    fleet.hold("A", DOCUMENT)
+    assert {fleet.send(DOCUMENT).replica.id for _ in range(12)} == {"a"}
+    assert len({fleet.send(DOCUMENT, ends=False).replica.id for _ in range(8)}) > 1
+
+
 def test_a_request_waits_for_a_replica_that_is_computing_its_prefix():
     fleet = Fleet()
     first = fleet.send(DOCUMENT, ends=False)
