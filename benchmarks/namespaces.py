@@ -66,6 +66,7 @@ class Node:
             ):
                 subprocess.run(["ip", *words.split()], check=True)
         command = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", f"--node-ip-address={self.ip}"]
+        command.append("--include-log-monitor=false")  # It sends logs to drivers, and ours take none.
         models = os.environ.get("HF_HOME", str(Path.home() / ".cache/huggingface"))
         self._environment = {**os.environ, "HOME": str(folder), "HF_HOME": models, "PYTHONUNBUFFERED": "1", **variables}
         with self._log.open("w") as log:

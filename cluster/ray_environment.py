@@ -14,6 +14,7 @@ EVERY_CLUSTER = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "VLLM_MEDIA_URL_ALLOW_REDIRECTS": "0",  # A redirect would lead out of the allowed domains.
     "VLLM_ENABLE_RESPONSES_API_STORE": "0",
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",  # At the default, an idle controller takes a twentieth of a core.
     # A replica's workers share its node.
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
@@ -23,7 +24,6 @@ EVERY_ACTOR = EVERY_CLUSTER | {"RAY_SERVE_THROUGHPUT_OPTIMIZED": "1", "RAY_SERVE
 _ONE_NODE = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Loopback, with no probe of a public address to find our own.
     "RAY_AUTH_MODE": "token",
-    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",  # At the default, an idle controller takes a twentieth of a core.
 }
 
 
