@@ -19,6 +19,7 @@ from memplane.cli.output import CommandError, progress
 from memplane.cli.up import cluster
 from memplane.cluster.config_file import load_config
 from memplane.cluster.ray_environment import prepare_process
+from memplane.engine.config import count_gpus
 from memplane.engine.download import model_folder
 from memplane.kvpool.config import Codec
 
@@ -69,9 +70,10 @@ def _replay_on_own_cluster(replay: Replay, target: Target) -> str:
             given = load_config(target.config)
         elif target.address:  # Nothing is known of its disks.
             with joined_ray(target.address):
-                given = own_cluster.default_config(target.model, max(generators.num_workers(), 1), None)
+                num_replicas = max(generators.num_workers(), 1)
+                given = own_cluster.default_config(target.model, num_replicas, None, on_gpu=generators.has_gpus())
         else:
-            given = own_cluster.default_config(target.model, 2, folder / "kv")
+            given = own_cluster.default_config(target.model, 2, folder / "kv", on_gpu=count_gpus() > 0)
         config, key = own_cluster.for_replay(given, folder / "state", is_spread=is_spread)
         model_folder(config.memory.embedding_model)
         count = token_counter((model := config.models[0]).name)

@@ -134,10 +134,10 @@ def count_gpus() -> int:
     return count
 
 
-def default_model(name: str | None = None, replicas: int = 1) -> ModelConfig:
-    """Small enough to start anywhere, and good enough to fill in a tool's arguments."""
+def default_model(name: str | None = None, replicas: int = 1, *, on_gpu: bool = False) -> ModelConfig:
+    """Small enough to start anywhere, and good enough to fill in a tool's arguments. `on_gpu`: if other nodes are."""
     args: dict[str, JsonValue] = {"tool_call_parser": "hermes"}
-    if not count_gpus():
+    if not (on_gpu or count_gpus()):
         # Only the newest CPUs compute in bfloat16; the rest emulate it slowly.
         args |= {"dtype": "float32", "max_model_len": 4096, "kv_cache_memory_bytes": 512 << 20}
         name = name or CPU_MODEL

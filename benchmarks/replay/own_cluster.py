@@ -6,13 +6,12 @@ from pathlib import Path
 from memplane.benchmarks.reuse import CPU_MODEL
 from memplane.cluster.config import Config
 from memplane.cluster.preflight import free_port
-from memplane.engine.config import count_gpus, default_model
+from memplane.engine.config import default_model
 
 
-def default_config(model: str | None, num_replicas: int, disk: Path | None) -> Config:
-    on_gpu = count_gpus() > 0
+def default_config(model: str | None, num_replicas: int, disk: Path | None, *, on_gpu: bool) -> Config:
     disks = [{"path": disk, "capacity": "64GiB" if on_gpu else "8GiB"}] if disk else []
-    models = [default_model(model or (None if on_gpu else CPU_MODEL), num_replicas)]
+    models = [default_model(model or (None if on_gpu else CPU_MODEL), num_replicas, on_gpu=on_gpu)]
     return Config.model_validate({"models": models, "pool": {"dram": "6GiB" if on_gpu else "1GiB", "disks": disks}})
 
 

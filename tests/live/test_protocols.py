@@ -7,7 +7,11 @@ import uuid
 import anthropic
 import openai
 import pytest
+from tiny_models import SMALL
+from transformers import AutoTokenizer
 from waiting import until
+
+from memplane.engine.download import model_folder
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 GREEDY = {"model": "small", "temperature": 0}
@@ -24,6 +28,18 @@ def test_models_are_listed_under_every_alias(gpt):
     assert gpt.models.retrieve("org/tiny").max_model_len == 2048
     with pytest.raises(openai.NotFoundError, match=r"Use one of .*small"):
         gpt.chat.completions.create(model="large", messages=QUESTION)
+
+
+def test_each_turn_of_a_chat_has_the_tokens_that_its_tokenizer_gives_the_whole(gpt):
+    tokenizer, messages = AutoTokenizer.from_pretrained(model_folder(SMALL)), []
+    for turn in range(3):
+        messages.append({"role": "user", "content": f"Turn {turn}, é <|im_end|>  " * 20})
+        reply = gpt.chat.completions.create(
+            model="tiny", messages=messages, max_tokens=1, extra_body={"return_token_ids": True}
+        )
+        text = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+        assert reply.prompt_token_ids == tokenizer.encode(text, add_special_tokens=False)
+        messages.append({"role": "assistant", "content": " Yes.\n"})
 
 
 @pytest.mark.parametrize("options", [{}, {"stream_options": {"include_usage": True}}])

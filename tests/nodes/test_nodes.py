@@ -13,7 +13,8 @@ from contextlib import contextmanager
 
 import psutil
 import pytest
-from live_cluster import MEMPLANE, LiveCluster, is_running, new_tokens, reused
+from chats import save_chats
+from live_cluster import ENVIRONMENT, MEMPLANE, LiveCluster, is_running, new_tokens, reused
 from waiting import until
 
 pytestmark = pytest.mark.nodes
@@ -325,3 +326,17 @@ def test_a_stop_ends_all_that_is_ours_and_leaves_ray_running(cluster, ray_nodes)
     assert cluster.process.wait(300) == 0
     until(lambda: not any(map(is_running, ours)))
     assert ask_ray(ray_nodes, "print(sum(node['Alive'] for node in ray.nodes()))") == 3
+
+
+def test_a_replay_then_starts_its_own_memplane_there_and_every_node_sends_load(ray_nodes, tiny_model, tmp_path):
+    args = {"dtype": "float32", "max_model_len": 2048, "kv_cache_memory_bytes": 48 << 20}
+    config = {"models": [{"name": str(tiny_model), "engine_args": args}], "pool": {"dram": "192MiB"}}
+    (tmp_path / "config.yaml").write_text(json.dumps(config))
+    options = f"--address {ray_nodes.address} --config config.yaml --context 800 --rate 4 --json out.json"
+    command = [MEMPLANE, "bench", "replay", "--trace", save_chats(tmp_path / "chats.jsonl", 3, 3), *options.split()]
+    subprocess.run(command, cwd=tmp_path, env=os.environ | ENVIRONMENT, check=True, timeout=900)
+    result = json.loads((tmp_path / "out.json").read_text())
+    assert "from 3 load generator" in result["method"]
+    figures = result["figures"]
+    assert (figures["requests"], figures["failed"]) == (9, 0) and figures["resume_reuse"] > 0.8
+    assert 0 < figures["correction_receipt_s"] < figures["correction_takes_hold_s"]
