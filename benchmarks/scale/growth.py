@@ -12,17 +12,18 @@ from memplane.cluster.routing.router import Prompt, Router
 from memplane.cluster.seen_prompts import SeenPrompts
 from memplane.engine.generation import Card, Generation, Pulse
 from memplane.engine.reuse import CacheShape, Miss, MissCause
-from memplane.kvpool.config import MIN_TIER_BYTES, PoolConfig
+from memplane.kvpool.config import PoolConfig
 from memplane.kvpool.disk_files import aligned_buffer
 from memplane.kvpool.journal import Journal
 from memplane.kvpool.live_shard import LiveShard
 from memplane.kvpool.messages import Offer, Ticket
 from memplane.kvpool.policy import Turn
 from memplane.kvpool.process import Process
-from memplane.kvpool.slab import PAGE_BYTES
+from memplane.kvpool.slab import MIN_SLOT_BYTES
 from memplane.kvpool.view import View
 
 NUM_TURNS, CHUNK_TOKENS, NUM_REPLICAS = 8, 64, 8
+POOL_SHARE = 0.75  # Of all the chunks, so that the last turns evict.
 CARD = Card(
     "node",
     CacheShape(root="00", chunk_tokens=CHUNK_TOKENS, chunk_bytes=1 << 20, capacity_tokens=1 << 18),
@@ -56,7 +57,7 @@ def _peak_bytes() -> float:
 
 def _run(contexts: list[list[int]], meter: Callable[[], float]) -> float:
     """Every turn passes through keys, router, shard, journal, and the explanation of its miss. No KV is copied."""
-    num_bytes = MIN_TIER_BYTES + 2 * PAGE_BYTES * sum(len(each) // CHUNK_TOKENS for each in contexts)
+    num_bytes = int(POOL_SHARE * MIN_SLOT_BYTES * sum(len(each) // CHUNK_TOKENS for each in contexts))
     live = LiveShard(PoolConfig(), [aligned_buffer(num_bytes)])
     live.close()  # Its thread. This one does the tending.
     shard, view, ticket = live.shard, View(), Ticket(Process.current(), 0)
@@ -72,7 +73,7 @@ def _run(contexts: list[list[int]], meter: Callable[[], float]) -> float:
             keys, now_s = (generation := Generation(prompt, None, "", {})).chunk_keys(CARD), time.time()
             route = router.assign(Prompt(len(generation.tokens), lambda card, keys=keys: keys), now_s)  # type: ignore[misc]
             held = shard.lookup(keys, now_s=now_s).num_chunks
-            shard.reserve(ticket, Offer("", keys[held - 1] if held else None, keys[held:], PAGE_BYTES), now_s=now_s)
+            shard.reserve(ticket, Offer("", keys[held - 1] if held else None, keys[held:], MIN_SLOT_BYTES), now_s=now_s)
             shard.finish_write(ticket, publish=True)
             shard.end_turn("", Turn(keys, len(keys), CHUNK_TOKENS, 1), now_s=now_s)
             prompts.explain(

@@ -20,7 +20,8 @@ def measure(folder: Path, call_s: float, progress: Callable[[str], None]) -> Res
     figures = ratios | {"turn_s": base.time_s / (NUM_SESSIONS * growth.NUM_TURNS)} | fleet.project(folder, call_s)
     method = (
         f"Growth: {NUM_SESSIONS} sessions of {growth.NUM_TURNS} turns, up to {CONTEXT} tokens, and ten times either, "
-        "through the real keys, router, shard, journal and miss explainer in one thread, with no KV copied. The rest "
+        "through the real keys, router, shard, journal and miss explainer in one thread, with no KV copied and a "
+        f"pool of {growth.POOL_SHARE:g} of the chunks. The rest "
         f"is a projection, from costs measured here, to {fleet.NUM_REPLICAS:,} replicas of Qwen3-8B on "
         f"{fleet.NUM_NODES} nodes with 1 TiB of DRAM each and a petabyte of disk in all. Each replica ends one "
         f"request a second, of {fleet.PROMPT_TOKENS} tokens with {fleet.NEW_TOKENS} new, in "
