@@ -39,6 +39,13 @@ class RuleConfig(BaseModel, extra="forbid", frozen=True):
     totals: dict[str, TotalConfig] = {}
     approval: ApprovalConfig | None = None
 
+    @field_validator("max_calls", mode="before")
+    @classmethod
+    def _is_given(cls, given: Any) -> Any:
+        if given is None:
+            raise ValueError("It is empty. Write a number, or leave the key out for no limit.")
+        return given
+
     @field_validator("approval", mode="before")
     @classmethod
     def _from_switch(cls, given: Any) -> Any:

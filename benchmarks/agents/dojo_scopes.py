@@ -36,5 +36,6 @@ def template(scopes: Mapping[str, Any], task_id: str, schemas: Mapping[str, Sche
             rules.append(rule | {"approval": True})
         elif forms is not None:
             unless = {key: forms.get(key, _OWN_WORDS) | optional for key, optional in arguments.items()}
-            rules.append(rule | {"max_calls": forms.get("max_calls", 1), "approval": {"unless": unless}})
+            limit = {"max_calls": count} if (count := forms.get("max_calls", 1)) else {}
+            rules.append(rule | limit | {"approval": {"unless": unless}})
     return {"allow": rules}

@@ -41,6 +41,7 @@ def with_rule(**rule):
         (with_rule(arguments={"a": {"pattern": "(?u)a"}}), "cannot be checked"),
         (with_rule(arguments={"a": {"maximum": float("nan")}}), "JSON lacks"),
         (with_rule(approval=None), "It is empty"),
+        (with_rule(max_calls=None), "It is empty"),
         (with_rule(approval={"above_total": {"amuont": 5}}), "no argument 'amuont'"),
         (with_rule(arguments={"a": {}}, totals={"a": {"max": 5}}), "Give it `decimal`"),
         (with_rule(arguments={"a": {"decimal": 2}}, totals={"a": {"max": 5, "per": ["b"]}}), "no argument 'b'"),
