@@ -135,6 +135,18 @@ def test_pods_have_the_switches_that_a_local_cluster_has(profiles, switches):
     assert yaml.safe_load((K8S / "chart/Chart.yaml").read_text())["appVersion"] == metadata.version("memplane")
 
 
+@pytest.mark.parametrize(("rdma", "asked"), [(None, set()), ({"rdma/hca": None, "rdma/ib": 1}, {"rdma/ib"})])
+def test_rdma_can_be_left_out_or_renamed(rdma, asked):
+    worker = container(groups(render("gpu", worker={"rdma": rdma}, env=None))[1])
+    assert worker["resources"]["limits"].keys() - {"cpu", "memory", "nvidia.com/gpu"} == asked
+
+
+def test_a_large_number_keeps_its_digits():
+    objects = render("bench", image={"tag": 20261229}, bench={"args": ["--context", 1 << 20]})
+    assert container(groups(objects)[0])["image"] == "memplane:20261229"
+    assert one(objects, "RayJob")["spec"]["entrypoint"].endswith("'1048576'")
+
+
 def test_a_users_text_stays_text():
     text = '\ufeff{{ fail "x" }}\r\n---\nkind: "Pod" # é $(HOME)\n'
     objects = render(files={"a.cedar": text}, config={"templates": {"a": {"const": text, "max": 1 << 40}}})
@@ -152,6 +164,8 @@ def test_a_users_text_stays_text():
         ({"worker": {"dram": "8Gi"}}, "worker.memory must hold"),
         ({"worker": {"dram": "8GB"}}, "dram"),
         ({"worker": {"gpu": 1}}, "gpu"),
+        ({"image": {"tag": 1.10}}, "tag"),
+        ({"bench": {"name": "peers"}}, "replay"),
         ({"config": {"pool": {"dram": "2GiB"}}}, "see worker.dram"),
         ({"config": {"policy": "absent.cedar"}}, "--set-file"),
     ],

@@ -11,8 +11,13 @@
 memplane/release: {{ .Release.Name | quote }}
 {{- end }}
 
+{{/* Helm's own toString gives a large number an exponent. */}}
+{{- define "memplane.text" -}}
+{{- kindIs "string" . | ternary . (toJson .) -}}
+{{- end }}
+
 {{- define "memplane.image" -}}
-{{- printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion | toString) | quote -}}
+{{- printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion | include "memplane.text") | quote -}}
 {{- end }}
 
 {{/* What Kubernetes would accept, and that could not run. */}}

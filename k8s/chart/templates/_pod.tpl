@@ -30,8 +30,8 @@ imagePullSecrets: {{ toJson . }}
 {{- else -}}
 {{- $env = merge $env (dict "RAY_SERVE_THROUGHPUT_OPTIMIZED" "1" "RAY_SERVE_ENABLE_DIRECT_INGRESS" "0") -}}
 {{- end -}}
-{{- range $name, $value := mergeOverwrite $env .Values.env }}
-- {name: {{ toJson $name }}, value: {{ kindIs "string" $value | ternary $value (toJson $value) | replace "$(" "$$(" | toJson }}}
+{{- range $name, $value := mergeOverwrite $env (.Values.env | default dict) }}
+- {name: {{ toJson $name }}, value: {{ include "memplane.text" $value | replace "$(" "$$(" | toJson }}}
 {{- end -}}
 {{- end }}
 
@@ -43,7 +43,7 @@ imagePullSecrets: {{ toJson . }}
 {{- $serves := not $values.bench.name -}}
 {{- $disk := and $worker $own.disk.capacity -}}
 {{- $resources := dict "cpu" $own.cpu "memory" $own.memory -}}
-{{- if $worker }}{{ $resources = merge $resources $own.rdma }}{{ end -}}
+{{- if $worker }}{{ $resources = merge $resources ($own.rdma | default dict) }}{{ end -}}
 {{- if $own.gpus }}{{ $_ := set $resources "nvidia.com/gpu" $own.gpus }}{{ end -}}
 {{- $drainSeconds := int ($own.drainSeconds | default 120) -}}
 metadata:

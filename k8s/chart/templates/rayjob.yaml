@@ -1,6 +1,6 @@
 {{- if .Values.bench.name }}
 {{- $words := list "memplane" "bench" .Values.bench.name "--address" "auto" }}
-{{- range .Values.bench.args }}{{ $words = append $words (toString . | replace "'" "'\\''" | squote) }}{{ end }}
+{{- range .Values.bench.args }}{{ $words = append $words (include "memplane.text" . | replace "'" "'\\''" | squote) }}{{ end }}
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
