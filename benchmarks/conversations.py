@@ -82,7 +82,7 @@ def holds_conversations(path: Path) -> bool:
         return False
     with reading(path), open_text(path) as file:
         start = file.read(1 << 20).replace("\0", "")
-    first = re.search(r'(?<!\\)"(role|messages|hash_ids|requests)"\s*:', start, re.IGNORECASE)
+    first = re.search(r'(?<!\\)"(role|messages|hash_ids|requests)"\s*:\s*[\["]', start, re.IGNORECASE)
     return first is not None and first[1].lower() in ("role", "messages")
 
 

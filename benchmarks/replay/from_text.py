@@ -73,10 +73,11 @@ def _steps(
     conversation: Conversation, sent: list[Message], texts: list[Message], count: Count | None
 ) -> Iterator[Step]:
     """With `count`, each reply is as long as the recorded one."""
-    start, at_s, number = 0, 0.0, 0
+    start, at_s, number, is_asked = 0, 0.0, 0, False
     for end in range(1, len(sent) + 1):
         reply = sent[end] if end < len(sent) else None
-        if sent[end - 1]["role"] not in ("user", "tool") or (reply and reply["role"] != "assistant"):
+        is_asked = is_asked or sent[end - 1]["role"] in ("user", "tool")
+        if not is_asked or (reply and reply["role"] != "assistant"):
             continue
         delay_s = sum(conversation.delays_s.get(index, 0) for index in range(start, end))
         sizes = [(each["role"], len(each["content"])) for each in texts[start:end]]
@@ -84,4 +85,4 @@ def _steps(
         length = (max(count(reply["content"]), 1) if reply else _UNRECORDED_REPLY_TOKENS) if count else None
         calls = reply.get("tool_calls") if reply else None
         yield Step(number, Opening(sent, end), at_s := at_s + delay_s, delay_s, length, tool_share, calls)
-        start, at_s, number = end, at_s + REPLY_S, number + 1
+        start, at_s, number, is_asked = end, at_s + REPLY_S, number + 1, False

@@ -61,7 +61,6 @@ async def send(
             async for line in reply.aiter_lines():
                 if line.startswith("data:") and (data := line[5:].strip()) != "[DONE]":
                     stream.take(json.loads(data), time.monotonic() - due_s)
-        outcome.total_s = time.monotonic() - due_s
         if not stream.is_finished:
             outcome.error = outcome.error or "The stream ended before the reply did."
         elif stream.prompt:
@@ -69,6 +68,8 @@ async def send(
             outcome.keys = chain.keys
     except (httpx.HTTPError, ValueError, LookupError, TypeError, AttributeError, OverflowError) as error:
         outcome.error = repr(error)[:300]
+    finally:
+        outcome.total_s = time.monotonic() - due_s
     if step.recorded_calls and not step.output_tokens:
         outcome.score = score(step.recorded_calls, [{"function": each} for each in stream.calls.values()])
     return outcome

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from memplane.benchmarks import traces
 from memplane.benchmarks.conversations import Conversation, as_text, holds_conversations, read_conversations
-from memplane.benchmarks.data import MLPERF_FILE, MLPERF_SOURCE, published_file
+from memplane.benchmarks.data import MLPERF_FILE, MLPERF_SOURCE, BenchmarkError, published_file
 from memplane.benchmarks.replay import from_hashes, from_text
 from memplane.benchmarks.replay.endpoint import Endpoint, estimator
 from memplane.benchmarks.replay.workload import Workload, excerpt, staggered
@@ -26,7 +26,11 @@ class Source:
             path, self.title = Path(name).expanduser(), Path(name).name
         self._num_sessions, self._num_turns = num_sessions, num_turns
         self._conversations = read_conversations(path)[:num_sessions] if holds_conversations(path) else []
-        self._trace = [] if self._conversations else traces.read_trace(path)
+        try:
+            self._trace = [] if self._conversations else traces.read_trace(path)
+        except BenchmarkError as error:
+            hint = ' Or give conversations, each line as {"messages": [...]}.' * path.is_file()
+            raise BenchmarkError(f"{error}{hint}") from None
 
     def fit(self, endpoint: Endpoint, count: from_text.Count | None) -> Workload:
         """Without `count`, the server is asked how long a sample is."""
@@ -42,6 +46,8 @@ class Source:
         text += ", with prompts of random words built to the recorded sharing" * bool(self._trace)
         if workload.scale < 1:
             text += f"; LENGTHS ARE SCALED to {workload.scale:.3g} of those recorded"
+        if self._conversations and workload.sessions[0].steps[0].output_tokens:
+            text += ". To fit the context, calls are plain text, no tools are offered, and replies have set lengths"
         if any(each.lead_in for each in workload.sessions):
             text += (
                 f". At most {self._num_turns} consecutive turns of each, from places spread evenly through the "

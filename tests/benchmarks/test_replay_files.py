@@ -76,6 +76,13 @@ def test_chat_requests_are_conversations_too_and_a_last_question_is_asked(tmp_pa
     assert sessions[0].name != sessions[1].name
 
 
+def test_neither_a_tools_parameter_nor_a_late_system_message_hides_a_turn(tmp_path):
+    messages = [{"role": role, "content": "a"} for role in ("user", "system", "assistant", "user")]
+    tools = [{"function": {"parameters": {"properties": {"requests": {"type": "array"}}}}}]
+    (path := tmp_path / "a.jsonl").write_text(json.dumps({"tools": tools, "messages": messages}))
+    assert [len(step.prompt.messages()) for step in fitted(path).sessions[0].steps] == [2, 4]
+
+
 @pytest.mark.parametrize(
     ("content", "cause"),
     [

@@ -37,6 +37,8 @@ class Scripted(BaseHTTPRequestHandler):
             return self.answer(400 if "cache_salt" in body else 200, "{}")
         if body["max_tokens"] > 1:
             self.server.on_request()
+        if body["messages"][0]["content"] == "refuse":
+            return self.answer(500, "{}")
         parts = [{"name": "bash", "arguments": '{"comm'}, {"arguments": 'and": "ls"}'}]
         chunks = [{"choices": [{"delta": {"tool_calls": [{"index": 0, "function": part}]}}]} for part in parts]
         if body["messages"][0]["content"] != "break":
@@ -86,6 +88,12 @@ def test_calls_are_scored_a_broken_stream_is_a_failure_and_what_is_unknown_is_le
     ]
     page = (tmp_path / "out.html").read_text()
     assert "&lt;b&gt;model" in page and page.count("src=") == page.count('src="data:image/png') == 3
+
+
+def test_the_time_of_a_refused_request_counts(replay, tmp_path):
+    figures = replay("a", "refuse")
+    last = [row for row in pq.read_table(tmp_path / "out.parquet").to_pylist() if row["phase"] == "replay"][-1]
+    assert last["error"].startswith("500") and figures["duration_s"] > last["sent_s"]
 
 
 @pytest.mark.parametrize(("pace", "at_once"), [({"concurrency": 2}, 2), ({"rate": 1000}, 4)])
