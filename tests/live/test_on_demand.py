@@ -1,4 +1,5 @@
 import json
+import random
 
 import pytest
 from live_cluster import new_tokens, reused
@@ -19,7 +20,8 @@ def counted_steps(cluster):
 
 
 def test_the_share_of_full_steps_is_in_the_reply_its_record_and_the_metrics(cluster):
-    before, reply = counted_steps(cluster), complete(cluster, [new_tokens(90), new_tokens(70)], ON_DEMAND)
+    mixed = random.Random("70 0").choices(range(100, 40000), k=70)  # Its reply has steps of both kinds.
+    before, reply = counted_steps(cluster), complete(cluster, [new_tokens(90), mixed], ON_DEMAND)
     account = reply.json()["memplane"]
     steps = account["attention"]
     assert steps["full"] + steps["local"] == 80 and 0 < steps["full_step_share"] == steps["full"] / 80 < 1

@@ -5,6 +5,7 @@ import random
 import torch
 from transformers import DynamicCache
 
+from memplane.benchmarks.model_files import tokenizer_of
 from memplane.engine.on_demand.training.run import Sizes, train
 
 WINDOW = 24
@@ -12,7 +13,9 @@ SIZES = Sizes(WINDOW, width=16, tokens=12 * 4 * WINDOW)
 TEXT = " ".join(random.Random(0).choices(["red", "fox", "under", "seven", "stones", "sleeps", "and", "wakes"], k=3000))
 
 
-def train_head(model, out, progress=lambda line: None, text=TEXT):
+def train_head(model, out, progress=lambda line: None, text=None):
+    """By default on random tokens, as the tests' prompts are, so that its threshold parts their steps too."""
+    text = text or tokenizer_of(str(model)).decode(random.Random(0).choices(range(100, 40000), k=3000))
     return train(str(model), text, out, SIZES, 0.5, progress)
 
 
