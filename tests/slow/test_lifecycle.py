@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -42,12 +43,20 @@ def sigterm_lets_an_open_stream_finish_and_leaves_nothing_running(cluster):
     assert "Traceback" not in cluster.output
 
 
+def shared_memory_of(cluster):
+    """By inode, since a semaphore is mapped under another name. Tests beside this one have files there too."""
+    lines = []
+    for process in cluster.processes():
+        with suppress(OSError):
+            lines += Path(f"/proc/{process.pid}/maps").read_text().splitlines()
+    return {int(line.split()[4]) for line in lines if " /dev/shm/" in line}
+
+
 @pytest.mark.xdist_group("longest")
 @pytest.mark.parametrize("num_kills", [2, pytest.param(10, marks=pytest.mark.soak)])
 def test_a_killed_engine_comes_back_hits_the_pool_and_a_stop_leaves_nothing(tmp_path, config, num_kills):
-    shared_memory = set(Path("/dev/shm").iterdir())
     with LiveCluster(tmp_path, config) as cluster:
-        (replica,) = cluster.replicas("tiny")
+        (replica,), used = cluster.replicas("tiny"), shared_memory_of(cluster)
         expected, _ = cluster.complete(replica, prompt := new_tokens(200))
         for _ in range(num_kills):
             family = [psutil.Process(replica["pid"]), *psutil.Process(replica["pid"]).children(recursive=True)]
@@ -56,10 +65,11 @@ def test_a_killed_engine_comes_back_hits_the_pool_and_a_stop_leaves_nothing(tmp_
             (replica,) = until(lambda: cluster.replicas("tiny"), 300, 1)
             tokens, account = cluster.complete(replica, prompt)
             assert (tokens, reused(account)) == (expected, {"dram": 192})
+            used |= shared_memory_of(cluster)
         assert (cluster.shard()["leases"], cluster.shard()["pending_writes"]) == (0, 0)
         sigterm_lets_an_open_stream_finish_and_leaves_nothing_running(cluster)
-    left = set(Path("/dev/shm").iterdir()) - shared_memory
-    until(lambda: not any(path.exists() for path in left), 300, 1)  # Some may be those of a test beside this one.
+    assert used
+    until(lambda: not [entry for entry in os.scandir("/dev/shm") if entry.inode() in used])
 
 
 def test_a_drain_writes_8_bit_kv_to_disk_and_the_next_start_hits_it_and_says_it_is_inexact(tmp_path, config):
