@@ -15,7 +15,9 @@ def switch_pool(is_on: bool) -> None:
 def verify_cache(num_samples: int) -> None:
     progress(f"Computing up to {num_samples} recent prompts of each model again")
     if not (checks := Api.from_environment().call("/v1/cluster/verify", {"samples": num_samples})["data"]):
-        raise CommandError("Nothing could be compared: the pool took no prompt. See `memplane status`.")
+        raise CommandError(
+            "Nothing could be compared: no replica is up, or the pool took no prompt. See `memplane status`."
+        )
     places: dict[tuple[str, str, str], list[Any]] = defaultdict(list)
     for check in checks:
         places[check["model"], check["node"][:8], check["tier"]].append(check)

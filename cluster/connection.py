@@ -47,6 +47,11 @@ class Connection:
                 if not reply.is_success:
                     self._read(reply)
                 yield reply
+        except httpx.ReadTimeout as error:
+            cause = f"{self._url} was silent for {self._client.timeout.read:g} s"
+            raise MemplaneError(f"{cause}. The call may have taken effect: check before you repeat it.") from error
+        except httpx.LocalProtocolError as error:
+            raise MemplaneError("An idempotency key holds a line break, or ends with a space. Remove it.") from error
         except (httpx.HTTPError, httpx.InvalidURL) as error:
             fix = "Run `memplane up`, or set MEMPLANE_URL."
             raise MemplaneError(f"Cannot reach {self._url} ({error}). {fix}") from error

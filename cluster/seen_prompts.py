@@ -1,4 +1,4 @@
-"""Explains a miss by the prompts that came before it. They stay in the ingress's memory, and only for a short while."""
+"""Explains a miss by the prompts that came before it. The latest stay in the ingress's memory, up to a limit."""
 
 import random
 import time
