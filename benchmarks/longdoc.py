@@ -68,7 +68,8 @@ def measure(
             figures |= {f"{kind}_{run}_{key}": value for key, value in found.items()}
     equal = {f"{c}_equals_uncached": min(figures[f"{kind}_{c}_equal"] for kind in models) for c in ("exact", "int8")}
     method = (
-        f"{' and '.join(models.values())}, in {kv_shape(name).dtype}, on one replica. Documents of "
+        f"{' and '.join(f'{each} in {kv_shape(each).dtype}' for each in models.values())}, on one replica. "
+        "Documents of "
         f"{', '.join(map(str, lengths))} tokens, each with {len(_PLACES)} planted facts, are read once. Then every "
         f"fact is asked for, {len(lengths)} questions at once, for {ANSWER_TOKENS} greedy tokens. The engine's cache "
         "holds only the longest document, DRAM half of that, and a disk the rest. Times are medians, with queueing."

@@ -57,6 +57,7 @@ class Comparison:
             self._run(servers, name, *parts)
         except BenchmarkError as error:
             self._found.pop(name, None)
+            self._ttfts_s.pop(name, None)
             self._notes.append(f"{name} could not run: {error}")
             self._progress(self._notes[-1])
         return name in self._found

@@ -65,19 +65,27 @@ async def generate(plan: Plan) -> AsyncIterator[Outcome]:
 
 def run(plan: Plan, phase: str, progress: Callable[[str], None], source: Generate = generate) -> list[Outcome]:
     """In the order in which they were sent."""
-    total = sum(len(each.steps) for each in plan.sessions.values())
+    total, outcomes = sum(len(each.steps) for each in plan.sessions.values()), list[Outcome]()
 
-    async def gather() -> list[Outcome]:
-        outcomes, num_failed, told_s = [], 0, time.monotonic()
+    def tell() -> None:
+        num_failed = sum(bool(each.error) for each in outcomes)
+        progress(f"{phase}: {len(outcomes)} of {total} requests" + f", {num_failed} failed" * bool(num_failed))
+
+    async def keep_telling() -> None:
+        while True:
+            await asyncio.sleep(PROGRESS_PERIOD_S)
+            tell()
+
+    async def gather() -> None:
+        telling = asyncio.create_task(keep_telling())
         async for outcome in source(plan):
             outcomes.append(replace(outcome, phase=phase))
-            num_failed += bool(outcome.error)
-            if time.monotonic() - told_s > PROGRESS_PERIOD_S or len(outcomes) == total:
-                told_s = time.monotonic()
-                progress(f"{phase}: {len(outcomes)} of {total} requests" + f", {num_failed} failed" * bool(num_failed))
-        return outcomes
+        telling.cancel()
 
-    return sorted(asyncio.run(gather()), key=lambda each: each.sent_s)
+    if total:
+        asyncio.run(gather())
+        tell()
+    return sorted(outcomes, key=lambda each: each.sent_s)
 
 
 def single_tokens(endpoint: Endpoint, steps: dict[int, tuple[Session, list[Step]]], concurrency: int) -> Plan:
