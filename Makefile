@@ -1,7 +1,7 @@
 PYTHON ?= $(firstword $(shell for p in python3.12 python3.11 python3; do \
 	$$p -c 'import sys; sys.exit(sys.version_info[:2] not in ((3, 11), (3, 12)))' 2>/dev/null && echo $$p; done))
 BIN := .venv/bin
-FOLDERS := cli benchmarks cluster actors agents memory engine kvpool kernels examples
+FOLDERS := cli benchmarks cluster actors agents memory engine kvpool kernels storage wire examples
 IN_NAMESPACE := $(BIN)/python -m memplane.benchmarks.namespaces
 PYTEST := $(BIN)/pytest -n 2 --dist loadgroup --no-loadscope-reorder
 BENCH ?= replay

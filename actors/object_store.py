@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import ray
 
-from memplane.kvpool.slab import Buffer
+from memplane.kvpool.tiers.slab import Buffer
 
 _MADV_POPULATE_WRITE = 23
 

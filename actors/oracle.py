@@ -31,7 +31,7 @@ class OracleActor:
     def __init__(self, config: WorkflowsConfig) -> None:
         from memplane.agents.authority.oracle import Oracle
         from memplane.agents.ledger.reader import Reader
-        from memplane.memory.database import connect
+        from memplane.storage.database import connect
 
         self._oracle = Oracle(config, Reader(connect(config.database_target)))
         signal.signal(signal.SIGVTALRM, _give_up)

@@ -19,10 +19,10 @@ from memplane.actors.peers import find_shard
 from memplane.actors.shard import ensure_shard, keep_shard
 from memplane.actors.shard_client import RayShardClient, local_shard_arguments
 from memplane.actors.start_errors import explained
-from memplane.engine.backlog import Backlog
+from memplane.engine.channel.backlog import Backlog
+from memplane.engine.channel.messages import Generation, Pulse, Refusal, Tokens
 from memplane.engine.config import ModelConfig
 from memplane.engine.download import ModelError
-from memplane.engine.generation import Generation, Pulse, Refusal, Tokens
 from memplane.engine.verification.findings import Sample, TierCheck
 from memplane.kvpool.config import PoolConfig
 
@@ -46,7 +46,7 @@ class Replica:
             ensure_shard(pool, is_alone=False)
             threading.Thread(target=keep_shard, args=(pool,), daemon=True).start()
         with explained(model.alias[0]):
-            from memplane.engine.host import EngineHost  # Not at the top: the launcher imports this file too.
+            from memplane.engine.channel.server import EngineHost  # Not at the top: the launcher imports this file too.
 
             client = f"{RayShardClient.__module__}:{RayShardClient.__name__}"
             try:

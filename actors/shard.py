@@ -17,16 +17,16 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from memplane.actors.object_store import SlabError, create_slab
 from memplane.actors.peers import NAMESPACE, RayPeers, find_shard, shard_name
 from memplane.kvpool.config import PoolConfig
-from memplane.kvpool.journal import News
-from memplane.kvpool.keys import Key
+from memplane.kvpool.events.journal import News
+from memplane.kvpool.index.keys import Key
 from memplane.kvpool.link import Greeting
 from memplane.kvpool.messages import Found, Grant, Offer, Pin, Remote, Speeds, Ticket
-from memplane.kvpool.policy import Turn
+from memplane.kvpool.policy.base import Turn
 from memplane.kvpool.purge import Purge, Purged
-from memplane.kvpool.slab import Buffer
+from memplane.kvpool.tiers.slab import Buffer
 
 if TYPE_CHECKING:
-    from memplane.kvpool.live_shard import LiveShard
+    from memplane.kvpool.server import LiveShard
 
 MAX_SLAB_BYTES = 4 << 30
 FLUSH_CALL_DEADLINE_S = 30.0
@@ -55,7 +55,7 @@ class ShardActor:
 
     def greet(self) -> Greeting:
         """Opens the tiers. After a restart this fails until the engines have let go of the old slabs."""
-        from memplane.kvpool.live_shard import LiveShard  # Its callers import this file too, and need no Arrow.
+        from memplane.kvpool.server import LiveShard  # Its callers import this file too, and need no Arrow.
 
         if self._opened is None:
             num_slabs = -(-self._config.dram // MAX_SLAB_BYTES)

@@ -9,11 +9,11 @@ import ray
 
 from memplane.actors.object_store import map_slab
 from memplane.actors.peers import NAMESPACE, find_shard
-from memplane.kvpool.keys import Key
+from memplane.kvpool.index.keys import Key
 from memplane.kvpool.link import Greeting, ShardError
 from memplane.kvpool.messages import Found, Grant, Offer, Remote, Ticket
-from memplane.kvpool.policy import Turn
-from memplane.kvpool.slab import Buffer
+from memplane.kvpool.policy.base import Turn
+from memplane.kvpool.tiers.slab import Buffer
 
 CALL_DEADLINE_S = 2.0
 GREET_DEADLINE_S = 30.0

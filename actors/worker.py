@@ -17,7 +17,7 @@ from memplane.agents.workflow import (
     Workflow,
     WorkflowPage,
 )
-from memplane.memory.records import Refusal
+from memplane.storage.records import Refusal
 
 if TYPE_CHECKING:
     from memplane.agents.service import WorkflowService
@@ -29,7 +29,7 @@ def _returning_refusals(method: Callable[..., Awaitable[Any]]) -> Callable[..., 
     # Ray would treat a raised Refusal as a crash, and wrap it in a traceback.
     @wraps(method)
     async def wrapper(*args: Any, **kwargs: Any) -> Any:
-        from memplane.memory.database import OUTAGES
+        from memplane.storage.database import OUTAGES
 
         try:
             return await method(*args, **kwargs)

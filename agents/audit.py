@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel
 
-from memplane.memory.records import digest_of
+from memplane.storage.records import digest_of
 
 Kind = Literal["workflow", "proposal", "flag", "verdict", "effect"]
 

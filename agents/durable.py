@@ -14,7 +14,7 @@ from dbos import DBOS, DBOSPortableJSONSerializer, SetWorkflowID
 from memplane.agents.config import WorkflowsConfig
 from memplane.agents.runner import Runner
 from memplane.agents.workflow import Owner
-from memplane.memory.database import connect
+from memplane.storage.database import connect
 
 FORMAT_VERSION = "1"  # By default DBOS hashes our code, and would strand every run at an upgrade.
 MAX_THREADS = 8

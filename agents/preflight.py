@@ -13,7 +13,7 @@ from memplane.agents.template import RuleConfig, TemplateConfig
 from memplane.agents.tools.pins import Pins, Tool
 from memplane.agents.tools.server import ToolUnavailable
 from memplane.agents.tools.toolbox import ACCEPT_IT, Toolbox
-from memplane.memory.database import DatabaseError, open_database
+from memplane.storage.database import DatabaseError, open_database
 
 _NARROWING = ("parameter", "from", "const", "enum", "pattern", "format", "decimal", "under", "hosts", "links", "origin")
 

@@ -13,10 +13,10 @@ from memplane.agents.template import TemplateConfig
 from memplane.agents.workflow import ENDED, Action, Outcome, Owner
 from memplane.memory import prompt, rows
 from memplane.memory.capsule import MAX_TEXT_CHARS, Ref
-from memplane.memory.database import Row
 from memplane.memory.prompt import Entry
-from memplane.memory.records import Refusal, digest_of, new_id
 from memplane.memory.revision import Draft, Revision
+from memplane.storage.database import Row
+from memplane.storage.records import Refusal, digest_of, new_id
 
 Recaller = Callable[[str, str, str, int], Awaitable[Sequence[str]]]
 """Takes a tenant, a subject, a query and a limit, and returns ids. Raises ConnectionError or WorkflowFailure."""

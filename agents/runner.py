@@ -23,7 +23,7 @@ from memplane.agents.tools.server import ToolUnavailable
 from memplane.agents.tools.toolbox import Toolbox
 from memplane.agents.warmth import PEOPLE, Warmth
 from memplane.agents.workflow import ENDED, Owner
-from memplane.memory.database import OUTAGE_PAUSE_S, OUTAGES, Row
+from memplane.storage.database import OUTAGE_PAUSE_S, OUTAGES, Row
 
 logger = logging.getLogger(__name__)
 MAX_PIPELINES = 32

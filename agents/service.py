@@ -30,8 +30,8 @@ from memplane.agents.tools.pins import Pins
 from memplane.agents.tools.toolbox import Toolbox
 from memplane.agents.warmth import PEOPLE, Keep, Warmth
 from memplane.agents.workflow import ENDED, Action, Call, EventPage, Owner, Submission, Workflow
-from memplane.memory.database import open_database
-from memplane.memory.records import Refusal, new_id
+from memplane.storage.database import open_database
+from memplane.storage.records import Refusal, new_id
 
 logger = logging.getLogger(__name__)
 SWEEP_S = 1.0

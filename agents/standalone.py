@@ -13,7 +13,7 @@ from memplane.agents.roles.models import Chat, ModelError
 from memplane.agents.roles.moves import WorkflowFailure
 from memplane.agents.service import Surroundings, WorkflowService
 from memplane.agents.workflow import Call, Owner, Submission, Workflow
-from memplane.memory.database import connect
+from memplane.storage.database import connect
 
 
 async def _no_model(tenant: str, body: dict[str, Any]) -> NoReturn:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BaseModel, Field, model_validator
 
 from memplane.memory.capsule import MAX_SOURCES, Ref
-from memplane.memory.records import Name, canonical, digest_of
+from memplane.storage.records import Name, canonical, digest_of
 
 MAX_ACTIONS = 1000
 MAX_BASES = 10_000

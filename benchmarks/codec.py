@@ -17,8 +17,8 @@ from memplane.engine.download import model_folder
 from memplane.kernels.block_codec import CodedBlockCopier
 from memplane.kernels.quantise import Codec
 from memplane.kvpool.config import PoolConfig
-from memplane.kvpool.disk_files import aligned_buffer
-from memplane.kvpool.live_shard import LiveShard
+from memplane.kvpool.server import LiveShard
+from memplane.kvpool.tiers.disk_files import aligned_buffer
 
 CONTEXT_TOKENS, SCORED_TOKENS = 4096, 512
 CODECS: tuple[Codec, ...] = get_args(Codec)

@@ -14,7 +14,7 @@ from memplane.benchmarks.data import BenchmarkError
 from memplane.kernels.block_codec import CodedBlockCopier
 from memplane.kernels.block_copy import block_copier
 from memplane.kvpool.config import Codec
-from memplane.kvpool.keys import KEY_BYTES
+from memplane.kvpool.index.keys import KEY_BYTES
 from memplane.kvpool.link import ShardClient
 from memplane.kvpool.mover import Mover
 

@@ -11,12 +11,12 @@ import numpy as np
 
 from memplane.benchmarks.data import BenchmarkError
 from memplane.kvpool.config import PoolConfig
-from memplane.kvpool.disk_files import aligned_buffer
-from memplane.kvpool.keys import KEY_BYTES
-from memplane.kvpool.live_shard import LiveShard
+from memplane.kvpool.index.keys import KEY_BYTES
 from memplane.kvpool.messages import Offer, Ticket
 from memplane.kvpool.process import Process
-from memplane.kvpool.slab import PAGE_BYTES, Buffer
+from memplane.kvpool.server import LiveShard
+from memplane.kvpool.tiers.disk_files import aligned_buffer
+from memplane.kvpool.tiers.slab import PAGE_BYTES, Buffer
 
 CHUNK_BYTES = 30 * 3 * 32 * 128 * 4  # SmolLM2-135M in float32.
 NUM_CHUNKS = 512

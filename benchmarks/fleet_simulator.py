@@ -15,14 +15,14 @@ from typing import NamedTuple, Protocol
 
 from memplane.benchmarks.traces import Request
 from memplane.cluster.routing.router import DRAM_BYTES_PER_S, Prompt, Route, Router
-from memplane.engine.generation import Card, Pulse
+from memplane.engine.channel.messages import Card, Pulse
 from memplane.engine.reuse import CacheShape
-from memplane.kvpool.journal import Journal
-from memplane.kvpool.keys import Key
+from memplane.kvpool.events.journal import Journal
+from memplane.kvpool.events.view import View
+from memplane.kvpool.index.keys import Key
+from memplane.kvpool.index.tree import Chunk, Tree
 from memplane.kvpool.messages import Speeds
-from memplane.kvpool.policy import Lru, Run, Turn, Visit
-from memplane.kvpool.tree import Chunk, Tree
-from memplane.kvpool.view import View
+from memplane.kvpool.policy.base import Lru, Run, Turn, Visit
 
 
 class Rates(NamedTuple):

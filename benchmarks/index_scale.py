@@ -12,11 +12,11 @@ from typing import NamedTuple
 import psutil
 
 from memplane.kvpool.config import PoolConfig
-from memplane.kvpool.disk_files import FILE_BYTES, DiskFiles, aligned_buffer
-from memplane.kvpool.keys import KEY_BYTES, Key
-from memplane.kvpool.live_shard import LiveShard
-from memplane.kvpool.manifest import Manifest, Row
-from memplane.kvpool.slab import PAGE_BYTES
+from memplane.kvpool.index.keys import KEY_BYTES, Key
+from memplane.kvpool.server import LiveShard
+from memplane.kvpool.tiers.disk_files import FILE_BYTES, DiskFiles, aligned_buffer
+from memplane.kvpool.tiers.manifest import Manifest, Row
+from memplane.kvpool.tiers.slab import PAGE_BYTES
 
 CHUNK_BYTES = 1 << 20
 PREFIX_CHUNKS = 32

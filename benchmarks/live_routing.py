@@ -13,7 +13,7 @@ import httpx
 from memplane.benchmarks.data import BenchmarkError
 from memplane.benchmarks.fleet_simulator import Rates
 from memplane.benchmarks.traces import Request
-from memplane.kvpool.keys import Key
+from memplane.kvpool.index.keys import Key
 
 BLOCK_TOKENS = 64  # What each block of the trace shrinks to.
 MAX_BLOCKS, MAX_TURNS, NUM_REQUESTS = 32, 6, 60

@@ -18,8 +18,8 @@ from memplane.benchmarks.result import Result
 from memplane.benchmarks.reuse import CPU_MODEL
 from memplane.benchmarks.tiers import Cluster
 from memplane.benchmarks.timing import Timed, time_chat
-from memplane.cluster.config import Config
-from memplane.cluster.preflight import free_port
+from memplane.cluster.config.schema import Config
+from memplane.cluster.launch.preflight import free_port
 from memplane.engine.config import GPU_MODEL, count_gpus, default_model
 from memplane.kvpool.config import MIN_TIER_BYTES, Codec
 

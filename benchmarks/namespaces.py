@@ -21,7 +21,7 @@ from typing import NoReturn, Self
 import psutil
 
 from memplane.benchmarks.data import BenchmarkError
-from memplane.cluster.ray_environment import EVERY_CLUSTER
+from memplane.cluster.launch.environment import EVERY_CLUSTER
 
 HEAD_IP = "10.77.0.1"
 START_DEADLINE_S = 180.0

@@ -14,8 +14,8 @@ import httpx
 from pydantic import JsonValue
 
 from memplane.benchmarks.data import BenchmarkError
-from memplane.cluster.preflight import free_port
-from memplane.cluster.ray_environment import EVERY_CLUSTER
+from memplane.cluster.launch.environment import EVERY_CLUSTER
+from memplane.cluster.launch.preflight import free_port
 from memplane.engine.config import ModelConfig
 from memplane.engine.download import model_folder
 

@@ -8,8 +8,8 @@ from memplane.benchmarks.data import published_file
 from memplane.benchmarks.result import Result
 from memplane.benchmarks.simulator import Optimum, replay, replay_tiered
 from memplane.benchmarks.traces import MOONCAKE_FILE, MOONCAKE_SOURCE, read_trace
-from memplane.kvpool.lifetime import Lifetime
-from memplane.kvpool.policy import Lru, Policy
+from memplane.kvpool.policy.base import Lru, Policy
+from memplane.kvpool.policy.lifetime import Lifetime
 
 DEFAULT_SHARE = 0.02
 _SCALES = (0.25, 0.5, 1, 2, 4, 8)

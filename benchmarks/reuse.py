@@ -14,8 +14,8 @@ from memplane.benchmarks.data import MLPERF_FILE, MLPERF_SOURCE, BenchmarkError,
 from memplane.benchmarks.plain_vllm import plain_vllm
 from memplane.benchmarks.result import Result, dots
 from memplane.benchmarks.timing import Timed, time_chat
-from memplane.cluster.config import Config
-from memplane.cluster.preflight import free_port
+from memplane.cluster.config.schema import Config
+from memplane.cluster.launch.preflight import free_port
 from memplane.engine.config import count_gpus, default_model
 from memplane.engine.download import model_folder
 

@@ -17,11 +17,11 @@ from memplane.benchmarks.fleet_simulator import CHOOSERS, Rates, Setting, simula
 from memplane.benchmarks.result import Result
 from memplane.benchmarks.traces import Request, read_trace
 from memplane.cluster.routing.router import Prompt, Router
-from memplane.engine.generation import Card, Pulse
+from memplane.engine.channel.messages import Card, Pulse
 from memplane.engine.reuse import CacheShape
-from memplane.kvpool.journal import RUN_CHUNKS, Change, News
-from memplane.kvpool.keys import Key, KeyChain
-from memplane.kvpool.view import View
+from memplane.kvpool.events.journal import RUN_CHUNKS, Change, News
+from memplane.kvpool.events.view import View
+from memplane.kvpool.index.keys import Key, KeyChain
 
 FLEET_SIZES = (8, 64)
 LOADS = (0.2, 0.5, 0.8, 1.0)

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from memplane.benchmarks.traces import Request
-from memplane.kvpool.copies import Copies, Copy
-from memplane.kvpool.keys import Key
-from memplane.kvpool.live_shard import TEND_PERIOD_S
-from memplane.kvpool.placement import Placement
-from memplane.kvpool.policy import Lru, Policy, Run, Turn, Visit
-from memplane.kvpool.tier import Tier
-from memplane.kvpool.tree import Chunk, Tree
+from memplane.kvpool.index.keys import Key
+from memplane.kvpool.index.tree import Chunk, Tree
+from memplane.kvpool.policy.base import Lru, Policy, Run, Turn, Visit
+from memplane.kvpool.server import TEND_PERIOD_S
+from memplane.kvpool.tiers.copies import Copies, Copy
+from memplane.kvpool.tiers.placement import Placement
+from memplane.kvpool.tiers.tier import Tier
 
 _CHUNK_BYTES = 1 << 20
 

@@ -13,7 +13,7 @@ from memplane.benchmarks.disk_speed import CHUNK_BYTES, NUM_CHUNKS, NUM_ROUNDS, 
 from memplane.benchmarks.index_scale import PREFIX_CHUNKS, measure_index
 from memplane.benchmarks.result import Result, dots
 from memplane.benchmarks.timing import Timed, time_chat
-from memplane.cluster.config import Config
+from memplane.cluster.config.schema import Config
 from memplane.kvpool.config import DiskConfig
 
 Cluster = Callable[[Config], AbstractContextManager[None]]

@@ -14,8 +14,8 @@ from pydantic import Field, StrictInt
 
 from memplane.benchmarks.data import BenchmarkError, published_file
 from memplane.benchmarks.records import MAX_LINE_CHARS, Record, lines_of, numbered, open_text, parse, reading
-from memplane.kvpool.keys import Key
-from memplane.kvpool.policy import Turn
+from memplane.kvpool.index.keys import Key
+from memplane.kvpool.policy.base import Turn
 
 MOONCAKE_FILE = "mooncake/conversation_trace.jsonl"
 MOONCAKE_SOURCE = "github.com/kvcache-ai/Mooncake, under FAST25-release/traces"

@@ -20,10 +20,10 @@ from memplane.benchmarks.data import BenchmarkError
 from memplane.benchmarks.disk_speed import CHUNK_BYTES
 from memplane.benchmarks.result import Result, dots
 from memplane.kvpool.config import PoolConfig
-from memplane.kvpool.keys import KEY_BYTES, Key
+from memplane.kvpool.index.keys import KEY_BYTES, Key
 from memplane.kvpool.messages import Offer, Ticket
 from memplane.kvpool.process import Process
-from memplane.kvpool.slab import PENDING, Slab
+from memplane.kvpool.tiers.slab import PENDING, Slab
 
 NUM_CHUNKS = 128
 NUM_BYTES = NUM_CHUNKS * CHUNK_BYTES

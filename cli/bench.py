@@ -11,7 +11,7 @@ from memplane.cli.bench_nodes import namespace_nodes, need_nodes, ray_address
 from memplane.cli.bench_report import benchmarking, report
 from memplane.cli.output import CommandError, progress
 from memplane.cli.up import cluster
-from memplane.cluster.ray_environment import prepare_process
+from memplane.cluster.launch.environment import prepare_process
 from memplane.engine.download import model_folder
 
 
@@ -32,7 +32,7 @@ def bench_transfer(json_file: Path | None, rounds: int, address: str | None) -> 
         need_nodes(address)
         prepare_process(own_cluster=False)
         from memplane.benchmarks import transfer
-        from memplane.cluster.launcher import joined_ray
+        from memplane.cluster.launch.launcher import joined_ray
 
         with ray_address(address, transfer.STORE_BYTES) as address, joined_ray(str(address)):
             report(transfer.measure(rounds, progress), json_file)
@@ -121,8 +121,8 @@ def bench_scale(json_file: Path | None) -> None:
     prepare_process(own_cluster=True)
     from memplane.benchmarks.scale import calls, growth
     from memplane.benchmarks.scale import report as scale
-    from memplane.cluster.config import Config
-    from memplane.cluster.launcher import own_ray
+    from memplane.cluster.config.schema import Config
+    from memplane.cluster.launch.launcher import own_ray
 
     with benchmarking(json_file), tempfile.TemporaryDirectory(prefix="memplane-bench-") as folder:
         progress("Timing Ray's calls")

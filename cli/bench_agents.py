@@ -8,8 +8,8 @@ from pathlib import Path
 from memplane.cli.bench_report import benchmarking, report
 from memplane.cli.output import CommandError, progress
 from memplane.cli.up import cluster
-from memplane.cluster.config import Config
-from memplane.cluster.preflight import free_port
+from memplane.cluster.config.schema import Config
+from memplane.cluster.launch.preflight import free_port
 from memplane.engine.config import count_gpus, default_model
 
 SMALLEST_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

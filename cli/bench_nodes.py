@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from memplane.benchmarks import namespaces
 from memplane.cli.output import progress
-from memplane.cluster.preflight import SPARE_STORE_BYTES
+from memplane.cluster.launch.preflight import SPARE_STORE_BYTES
 from memplane.kvpool.config import DiskConfig
 
 

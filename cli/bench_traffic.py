@@ -17,8 +17,8 @@ from memplane.cli.bench_nodes import need_nodes, ray_address
 from memplane.cli.bench_report import benchmarking, report
 from memplane.cli.output import CommandError, progress
 from memplane.cli.up import cluster
-from memplane.cluster.config_file import load_config
-from memplane.cluster.ray_environment import prepare_process
+from memplane.cluster.config.file import load_config
+from memplane.cluster.launch.environment import prepare_process
 from memplane.engine.config import count_gpus
 from memplane.engine.download import model_folder
 from memplane.kvpool.config import Codec
@@ -49,7 +49,7 @@ def _replay_at_url(replay: Replay, target: Target, url: str) -> str:
     if target.address:
         prepare_process(own_cluster=False)
         from memplane.benchmarks.replay.generators import generate_everywhere
-        from memplane.cluster.launcher import visited_ray
+        from memplane.cluster.launch.launcher import visited_ray
 
         with visited_ray(target.address):
             replay.run(endpoint, None, generate_everywhere)
@@ -62,7 +62,7 @@ def _replay_on_own_cluster(replay: Replay, target: Target) -> str:
     is_spread = bool(target.address) or namespaces.is_inside()
     prepare_process(own_cluster=not is_spread)
     from memplane.benchmarks.replay import generators
-    from memplane.cluster.launcher import joined_ray
+    from memplane.cluster.launch.launcher import joined_ray
 
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="memplane-bench-")))

@@ -10,9 +10,9 @@ from memplane.cli.api import Api
 from memplane.cli.output import print_table, printable
 from memplane.cli.up import cluster, explaining_errors
 from memplane.cli.workflow import follow
-from memplane.cluster.config import HttpConfig
-from memplane.cluster.config_file import load_config
-from memplane.cluster.preflight import free_port
+from memplane.cluster.config.file import load_config
+from memplane.cluster.config.schema import HttpConfig
+from memplane.cluster.launch.preflight import free_port
 from memplane.engine.config import default_model
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "helpdesk"

@@ -4,9 +4,9 @@ from pathlib import Path
 
 from memplane.cli.output import CommandError, printable
 from memplane.cli.up import explaining_errors
-from memplane.cluster.config_file import load_config
-from memplane.cluster.machine_checks import examine_machine
-from memplane.cluster.preflight import examine_workflows
+from memplane.cluster.config.file import load_config
+from memplane.cluster.launch.machine_checks import examine_machine
+from memplane.cluster.launch.preflight import examine_workflows
 
 
 def check_configuration(path: Path | None, repin: bool) -> None:

@@ -16,7 +16,7 @@ from pydantic import ValidationError
 from memplane.cli.api import Api
 from memplane.cli.output import CommandError, printable, progress
 from memplane.memory.archive_format import MAX_CAPSULES_AT_ONCE, Record
-from memplane.memory.records import digest_of
+from memplane.storage.records import digest_of
 
 VERSION = 1
 MAX_ROWS, MAX_BYTES = 2_000_000, 2 << 30

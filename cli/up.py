@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from memplane.cli.output import CommandError, progress
-from memplane.cluster.config import Config, ConfigError
-from memplane.cluster.config_file import load_config
-from memplane.cluster.ray_environment import prepare_process
+from memplane.cluster.config.file import load_config
+from memplane.cluster.config.schema import Config, ConfigError
+from memplane.cluster.launch.environment import prepare_process
 from memplane.engine.download import ModelError
 
 
@@ -25,7 +25,7 @@ def explaining_errors() -> Iterator[None]:
 def cluster(config: Config, address: str | None = None) -> Iterator[None]:
     """SIGTERM acts as Ctrl-C does: the first drains, and a second stops at once."""
     prepare_process(own_cluster=address is None)
-    from memplane.cluster.launcher import running_cluster
+    from memplane.cluster.launch.launcher import running_cluster
 
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # As it is under nohup.

@@ -8,7 +8,7 @@ spliced       | system | cut | later turns, turned | new turn |        runs from
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from memplane.kvpool.keys import Key
+from memplane.kvpool.index.keys import Key
 
 
 class Source(NamedTuple):

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from memplane.kvpool.keys import Key, part_keys
+from memplane.kvpool.index.keys import Key, part_keys
 from memplane.kvpool.link import Link, ShardError
 from memplane.kvpool.messages import Found, patiently
 

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import NamedTuple
 
-from memplane.kvpool.copies import Unreadable
-from memplane.kvpool.disk import Disk
-from memplane.kvpool.disk_files import aligned_buffer
-from memplane.kvpool.keys import Key
+from memplane.kvpool.index.keys import Key
 from memplane.kvpool.shard import Shard
-from memplane.kvpool.tier import REGION_STRIDE
+from memplane.kvpool.tiers.copies import Unreadable
+from memplane.kvpool.tiers.disk import Disk
+from memplane.kvpool.tiers.disk_files import aligned_buffer
+from memplane.kvpool.tiers.tier import REGION_STRIDE
 
 
 class Stored(NamedTuple):

@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple, Protocol
 
-from memplane.kvpool.keys import Key
+from memplane.kvpool.index.keys import Key
 from memplane.kvpool.messages import Found, Grant, Offer, Remote, Ticket
-from memplane.kvpool.policy import Turn
+from memplane.kvpool.policy.base import Turn
 from memplane.kvpool.process import Process
-from memplane.kvpool.slab import Buffer, Slab
+from memplane.kvpool.tiers.slab import Buffer, Slab
 
 logger = logging.getLogger(__name__)
 WATCH_PERIOD_S = 0.2

@@ -4,9 +4,9 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
-from memplane.kvpool.keys import Key
+from memplane.kvpool.index.keys import Key
 from memplane.kvpool.process import Process
-from memplane.kvpool.slab import Slot
+from memplane.kvpool.tiers.slab import Slot
 
 WAIT_FOR_WRITER_S = 1.0
 

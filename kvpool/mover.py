@@ -10,12 +10,12 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Protocol
 
-from memplane.kvpool.keys import Key
+from memplane.kvpool.index.keys import Key
 from memplane.kvpool.link import Device, Link, ShardClient, ShardError
 from memplane.kvpool.messages import Found, Grant, Offer, Ticket, patiently
-from memplane.kvpool.policy import Turn
+from memplane.kvpool.policy.base import Turn
 from memplane.kvpool.process import Process
-from memplane.kvpool.slab import PENDING, Buffer, Slot
+from memplane.kvpool.tiers.slab import PENDING, Buffer, Slot
 
 WAIT_FOR_CHUNK_S = 3.0  # For any one, on its way from a disk or another node.
 _serials = itertools.count()

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import NamedTuple
 
-from memplane.kvpool.keys import Key
+from memplane.kvpool.index.keys import Key
+from memplane.kvpool.index.tree import Chunk
 from memplane.kvpool.shard import Shard
-from memplane.kvpool.tier import Tier
-from memplane.kvpool.tree import Chunk
+from memplane.kvpool.tiers.tier import Tier
 
 MAX_TOMBSTONES = 1 << 18  # They need outlast only the requests and reads that were under way.
 REMEMBERED_COUNTS = 256

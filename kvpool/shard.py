@@ -5,16 +5,16 @@ import uuid
 from collections import OrderedDict, deque
 from collections.abc import Callable, Mapping, Sequence
 
-from memplane.kvpool.dram import Dram
-from memplane.kvpool.keys import Key, part_keys
+from memplane.kvpool.index.keys import Key, part_keys
+from memplane.kvpool.index.tree import Chunk
 from memplane.kvpool.messages import Found, Grant, Holding, Offer, Pin, Remote, Ticket
-from memplane.kvpool.pins import PinRefused, Pins
-from memplane.kvpool.placement import Placement
-from memplane.kvpool.policy import Run, Turn, Visit
-from memplane.kvpool.prefetch import Prefetches
+from memplane.kvpool.policy.base import Run, Turn, Visit
+from memplane.kvpool.policy.pins import PinRefused, Pins
+from memplane.kvpool.policy.prefetch import Prefetches
 from memplane.kvpool.process import Process
-from memplane.kvpool.slab import slot_bytes
-from memplane.kvpool.tree import Chunk
+from memplane.kvpool.tiers.dram import Dram
+from memplane.kvpool.tiers.placement import Placement
+from memplane.kvpool.tiers.slab import slot_bytes
 
 LEASE_S = 30.0
 STALLED_WRITE_S = 2.0  # Nobody is told to wait for a write older than this.

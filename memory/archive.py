@@ -10,11 +10,11 @@ from pydantic import BaseModel
 from memplane.memory import rows
 from memplane.memory.archive_format import Imported, Record
 from memplane.memory.capsule import Author, Capsule
-from memplane.memory.capsule_tables import capsules, history
-from memplane.memory.database import Row
-from memplane.memory.records import Refusal
 from memplane.memory.revision import Draft, Revision
 from memplane.memory.store import Store
+from memplane.storage.capsule_tables import capsules, history
+from memplane.storage.database import Row
+from memplane.storage.records import Refusal
 
 CAPSULES_PER_PAGE = 500
 

@@ -5,7 +5,7 @@ from typing import Annotated, Self
 from pydantic import BaseModel, Field, model_validator
 
 from memplane.memory.capsule import MAX_SOURCES, Entities, Id, Kind, Origin, Ref, Status, Text, Trust, Version
-from memplane.memory.records import Name
+from memplane.storage.records import Name
 
 MAX_CAPSULES_AT_ONCE = 500
 Seconds = Annotated[float, Field(gt=-1e11, lt=1e12, allow_inf_nan=False)]

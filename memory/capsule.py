@@ -6,7 +6,7 @@ from typing import Annotated, Literal, NamedTuple, Self
 
 from pydantic import AfterValidator, BaseModel, Field, model_validator
 
-from memplane.memory.records import Name
+from memplane.storage.records import Name
 
 MAX_TEXT_CHARS = 100_000
 MAX_DOCUMENT_CHARS = 2_000_000

@@ -8,11 +8,11 @@ import sqlalchemy as sql
 
 from memplane.memory import rows
 from memplane.memory.capsule import Author, Correction, NewDocument, PassageCounts, Trust
-from memplane.memory.database import Row
 from memplane.memory.passages import MAX_PASSAGES, split
-from memplane.memory.records import Refusal, digest_of, new_id
 from memplane.memory.revision import Draft, Revised, Revision
 from memplane.memory.store import Store, label, need_curator, need_same_subject
+from memplane.storage.database import Row
+from memplane.storage.records import Refusal, digest_of, new_id
 
 
 class _Plan(NamedTuple):

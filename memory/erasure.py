@@ -7,13 +7,13 @@ import sqlalchemy as sql
 
 from memplane.memory import purge_log, rows
 from memplane.memory.capsule import Author, ErasureRequest, Ref
-from memplane.memory.capsule_tables import capsules, erasures, history, links
-from memplane.memory.database import Row, batches, count_up
-from memplane.memory.records import Refusal, digest_of, key_reused, new_id
 from memplane.memory.revision import Revision
 from memplane.memory.sessions import quoting
 from memplane.memory.sessions.store import no_such_session
 from memplane.memory.store import Store, need_curator
+from memplane.storage.capsule_tables import capsules, erasures, history, links
+from memplane.storage.database import Row, batches, count_up
+from memplane.storage.records import Refusal, digest_of, key_reused, new_id
 
 _RETAINED = ["audit_digests", "ids_and_counts", "backups", "tool_servers_and_endpoints", "process_memory"]
 

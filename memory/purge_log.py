@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import sqlalchemy as sql
 
-from memplane.kvpool.keys import KEY_BYTES, Key
+from memplane.kvpool.index.keys import KEY_BYTES, Key
 from memplane.kvpool.purge import Purge
 from memplane.memory import rows
 from memplane.memory.capsule import Ref
-from memplane.memory.capsule_tables import marks, places, pool_disks, purges
-from memplane.memory.database import Row, batches, count_up, lock_tenant, read_counter, upsert
+from memplane.storage.capsule_tables import marks, places, pool_disks, purges
+from memplane.storage.database import Row, batches, count_up, lock_tenant, read_counter, upsert
 
 ENTRIES_PER_PAGE = 500
 _COUNTER = "purges"

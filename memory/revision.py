@@ -10,10 +10,10 @@ import sqlalchemy as sql
 
 from memplane.memory import purge_log, rows
 from memplane.memory.capsule import Receipt, Ref, Trust, find_entities
-from memplane.memory.capsule_tables import Embedding, capsules, history, links
-from memplane.memory.database import Row, batches, count_up
-from memplane.memory.records import Refusal
 from memplane.memory.sessions import quoting
+from memplane.storage.capsule_tables import Embedding, capsules, history, links
+from memplane.storage.database import Row, batches, count_up
+from memplane.storage.records import Refusal
 
 _UNINDEXED = {"embedding": None, "embedder": None}
 

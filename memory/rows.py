@@ -6,9 +6,9 @@ import sqlalchemy as sql
 from prometheus_client import Counter
 
 from memplane.memory.capsule import Author, Capsule, CapsulePage, Ref, Status
-from memplane.memory.capsule_tables import capsules, history, links
-from memplane.memory.database import Row, batches
-from memplane.memory.records import Refusal
+from memplane.storage.capsule_tables import capsules, history, links
+from memplane.storage.database import Row, batches
+from memplane.storage.records import Refusal
 
 SEAL = "seal"
 """The kind of a subject's hidden capsule. It has no text; its tag marks where a prompt becomes that subject's."""

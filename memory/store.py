@@ -10,12 +10,12 @@ import sqlalchemy as sql
 
 from memplane.memory import rows
 from memplane.memory.capsule import MAX_TEXT_CHARS, Author, Capsule, Correction, NewCapsule, Ref, Trust, Withdrawal
-from memplane.memory.capsule_tables import Embedding, capsules
-from memplane.memory.database import Row, lock_tenant
 from memplane.memory.prompt import Entry, least_trust
 from memplane.memory.recall.embedder import Embedder
-from memplane.memory.records import Refusal, digest_of, key_reused, new_id
 from memplane.memory.revision import Draft, Readers, Revised, Revision, redraft
+from memplane.storage.capsule_tables import Embedding, capsules
+from memplane.storage.database import Row, lock_tenant
+from memplane.storage.records import Refusal, digest_of, key_reused, new_id
 
 
 class Summary(NamedTuple):

@@ -4,10 +4,10 @@ import time
 from typing import NamedTuple
 
 from memplane.memory import rows
-from memplane.memory.capsule_tables import capsules
-from memplane.memory.database import Row
 from memplane.memory.revision import redraft
 from memplane.memory.store import Store, Summary
+from memplane.storage.capsule_tables import capsules
+from memplane.storage.database import Row
 
 INSTRUCTION = "Summarise the memory above in a few sentences. Keep every name, number and identifier exactly as it is."
 MAX_TOKENS = 256

@@ -13,7 +13,7 @@ from memplane.agents.schemas import violation
 from memplane.agents.tools.server import ToolUnavailable
 from memplane.agents.tools.toolbox import Toolbox
 from memplane.agents.workflow import Action, Outcome, Owner
-from memplane.memory.database import OUTAGE_PAUSE_S, OUTAGES
+from memplane.storage.database import OUTAGE_PAUSE_S, OUTAGES
 
 logger = logging.getLogger(__name__)
 ORACLE_TIMEOUT_S = 10.0

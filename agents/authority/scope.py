@@ -11,7 +11,7 @@ from memplane.agents.authority.guards import as_decimal
 from memplane.agents.schemas import Schema, imply_types, violation
 from memplane.agents.template import RuleConfig, TemplateConfig
 from memplane.agents.workflow import Call, Owner
-from memplane.memory.records import Refusal, canonical, digest_of
+from memplane.storage.records import Refusal, canonical, digest_of
 
 
 class Denial(Exception):

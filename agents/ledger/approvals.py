@@ -3,8 +3,8 @@
 from memplane.agents.ledger.change import Books, Change, may_have_acted
 from memplane.agents.ledger.reader import action_row, as_action
 from memplane.agents.workflow import Action, ActionStatus, Approval, Outcome, Owner, Rejection, Resolution
-from memplane.memory.database import Row
-from memplane.memory.records import Refusal
+from memplane.storage.database import Row
+from memplane.storage.records import Refusal
 
 Decision = Approval | Rejection | Resolution
 ANONYMOUS = "approver"

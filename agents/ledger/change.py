@@ -15,10 +15,10 @@ from memplane.agents.audit import Entry, Kind, payload_digest
 from memplane.agents.ledger.reader import AWAITING, PENDING, action_rows, as_action, no_such_workflow, workflow_row
 from memplane.agents.workflow import ENDED, Action, Call, Outcome, Owner, Status
 from memplane.memory.capsule import Ref
-from memplane.memory.capsule_tables import reads
-from memplane.memory.database import Row, lock_tenant, upsert
-from memplane.memory.records import new_id
-from memplane.memory.tables import actions, audit_entries, audit_heads, budgets, events, workflows
+from memplane.storage.capsule_tables import reads
+from memplane.storage.database import Row, lock_tenant, upsert
+from memplane.storage.records import new_id
+from memplane.storage.workflow_tables import actions, audit_entries, audit_heads, budgets, events, workflows
 
 OnChange = Callable[[Owner, int | None], None]
 """Called after the commit, with the number of the run that should now start, if one should."""

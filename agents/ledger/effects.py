@@ -16,9 +16,9 @@ from memplane.agents.ledger.change import CHECK_THE_TOOL, Books, Change
 from memplane.agents.ledger.reader import AWAITING, PENDING, action_row, action_rows, as_action, count_actions
 from memplane.agents.workflow import ENDED, Action, Call, Outcome, Owner
 from memplane.memory import rows
-from memplane.memory.database import Row
-from memplane.memory.records import Refusal
-from memplane.memory.tables import actions, workflows
+from memplane.storage.database import Row
+from memplane.storage.records import Refusal
+from memplane.storage.workflow_tables import actions, workflows
 
 MAX_SENDS = 3
 _COUNTS_AS_A_CALL = actions.c.claimed_at.is_not(None) | actions.c.counted_digest.is_not(None) & (PENDING | AWAITING)

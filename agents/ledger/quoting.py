@@ -8,9 +8,9 @@ from memplane.agents.ledger.change import ERASED_ACTION, Change
 from memplane.agents.ledger.reader import AWAITING, PENDING, action_rows
 from memplane.agents.workflow import ENDED, Outcome, Owner
 from memplane.memory.capsule import Ref
-from memplane.memory.capsule_tables import reads
-from memplane.memory.database import Row, batches, lock_tenant
-from memplane.memory.tables import actions, audit_entries, events, workflows
+from memplane.storage.capsule_tables import reads
+from memplane.storage.database import Row, batches, lock_tenant
+from memplane.storage.workflow_tables import actions, audit_entries, events, workflows
 
 _ERASED_WORKFLOW: dict[str, object] = dict.fromkeys(("subject", "result", "error", "kv", "memory"))
 _ERASED_WORKFLOW |= {"task": "", "parameters": {}, "steps": [], "submission_digest": "", "is_erased": True}

@@ -10,9 +10,9 @@ from pydantic import ValidationError
 
 from memplane.agents.audit import Entry, EntryPage, Head
 from memplane.agents.workflow import ENDED, Action, Call, Event, EventPage, Owner, Workflow, WorkflowPage
-from memplane.memory.database import Row
-from memplane.memory.records import Refusal
-from memplane.memory.tables import actions, audit_entries, audit_heads, events, workflows
+from memplane.storage.database import Row
+from memplane.storage.records import Refusal
+from memplane.storage.workflow_tables import actions, audit_entries, audit_heads, events, workflows
 
 Condition = sql.ColumnElement[bool]
 EVENTS_PER_PAGE = 100

@@ -9,8 +9,8 @@ from typing import Any
 
 import sqlalchemy as sql
 
-from memplane.memory.database import upsert
-from memplane.memory.tables import workers
+from memplane.storage.database import upsert
+from memplane.storage.workflow_tables import workers
 
 logger = logging.getLogger(__name__)
 BEAT_S = 1.0

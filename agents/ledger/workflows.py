@@ -19,8 +19,8 @@ from memplane.agents.ledger.reader import (
     next_action_row,
 )
 from memplane.agents.workflow import ENDED, MAX_ACTIONS, Action, Call, Outcome, Owner, Status, Step, Submission
-from memplane.memory.records import Refusal, digest_of, key_reused
-from memplane.memory.tables import actions, workflows
+from memplane.storage.records import Refusal, digest_of, key_reused
+from memplane.storage.workflow_tables import actions, workflows
 
 MAX_PER_TENANT = {("queued", "running"): 1000, ("waiting",): 10_000}
 

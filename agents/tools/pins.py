@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 import sqlalchemy as sql
 
 from memplane.agents.schemas import Schema
-from memplane.memory.database import upsert
-from memplane.memory.tables import tool_pins
+from memplane.storage.database import upsert
+from memplane.storage.workflow_tables import tool_pins
 
 
 @dataclass(frozen=True)

@@ -15,8 +15,8 @@ from memplane.benchmarks.directives.stored_kv import BLOCK_TOKENS
 from memplane.benchmarks.model_files import kv_shape, tokenizer_of
 from memplane.benchmarks.result import Result, dots
 from memplane.benchmarks.reuse import CPU_MODEL
-from memplane.cluster.config import Config
-from memplane.cluster.preflight import free_port
+from memplane.cluster.config.schema import Config
+from memplane.cluster.launch.preflight import free_port
 from memplane.engine.config import default_model
 from memplane.engine.download import model_folder
 

@@ -15,8 +15,8 @@ from memplane.benchmarks.model_files import kv_shape, tokenizer_of
 from memplane.benchmarks.namespaces import NamespaceCluster
 from memplane.benchmarks.result import Result, dots
 from memplane.benchmarks.reuse import CPU_MODEL
-from memplane.cluster.config import Config
-from memplane.cluster.preflight import free_port
+from memplane.cluster.config.schema import Config
+from memplane.cluster.launch.preflight import free_port
 from memplane.engine.config import count_gpus, default_model
 
 ENGINE_TOKENS, DRAM_TOKENS = 4096, 3072  # Both are well under the prefetch workload's.

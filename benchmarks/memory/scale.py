@@ -12,17 +12,17 @@ from memplane.agents.ledger.quoting import QuotingWorkflows
 from memplane.benchmarks.client import Client
 from memplane.benchmarks.data import BenchmarkError
 from memplane.benchmarks.memory.workloads import WORKLOADS
-from memplane.cluster.auth import OPEN_TENANT
-from memplane.cluster.config import Config
+from memplane.cluster.config.schema import Config
+from memplane.cluster.http.auth import OPEN_TENANT
 from memplane.memory import prompt, purge_log, rows
-from memplane.memory.database import Row, batches, connect
 from memplane.memory.purge_log import Mark, Place
 from memplane.memory.recall.embedder import SentenceEncoder
 from memplane.memory.recall.index import Index
 from memplane.memory.recall.utility import utility
-from memplane.memory.records import new_id
 from memplane.memory.revision import Draft
 from memplane.memory.store import Store
+from memplane.storage.database import Row, batches, connect
+from memplane.storage.records import new_id
 
 NUM_CAPSULES, NUM_DEPENDENTS, NUM_EMBEDDED = 100_000, 1000, 500
 NUM_QUERIES, NUM_CORRECTIONS = 50, 3

@@ -13,8 +13,8 @@ from memplane.benchmarks.data import BenchmarkError
 from memplane.benchmarks.model_files import kv_shape
 from memplane.benchmarks.plain_vllm import plain_vllm, server
 from memplane.benchmarks.reuse import CPU_MODEL
-from memplane.cluster.config import Config
-from memplane.cluster.preflight import free_port
+from memplane.cluster.config.schema import Config
+from memplane.cluster.launch.preflight import free_port
 from memplane.engine.config import count_gpus, default_model
 from memplane.kvpool.config import Codec
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from memplane.benchmarks.data import BenchmarkError
 from memplane.benchmarks.replay.sender import TIERS, Outcome
-from memplane.kvpool.keys import Key
+from memplane.kvpool.index.keys import Key
 
 Figures = dict[str, float]
 

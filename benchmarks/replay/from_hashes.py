@@ -10,8 +10,8 @@ from memplane.benchmarks.data import BenchmarkError
 from memplane.benchmarks.replay.from_text import TEMPLATE_TOKENS
 from memplane.benchmarks.replay.workload import Session, Step, Workload
 from memplane.benchmarks.traces import Request
-from memplane.kvpool.keys import Key
-from memplane.kvpool.policy import Turn
+from memplane.kvpool.index.keys import Key
+from memplane.kvpool.policy.base import Turn
 
 # Common tokenizers make one token of each.
 _WORDS = """

@@ -4,8 +4,8 @@ import secrets
 from pathlib import Path
 
 from memplane.benchmarks.reuse import CPU_MODEL
-from memplane.cluster.config import Config
-from memplane.cluster.preflight import free_port
+from memplane.cluster.config.schema import Config
+from memplane.cluster.launch.preflight import free_port
 from memplane.engine.config import default_model
 
 

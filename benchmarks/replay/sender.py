@@ -11,7 +11,7 @@ from memplane.benchmarks.replay.endpoint import CHAT_PATH, Endpoint
 from memplane.benchmarks.replay.from_text import MAX_OUTPUT_TOKENS
 from memplane.benchmarks.replay.score import score
 from memplane.benchmarks.replay.workload import Session, Step
-from memplane.kvpool.keys import KEY_BYTES, Key, KeyChain
+from memplane.kvpool.index.keys import KEY_BYTES, Key, KeyChain
 
 TIERS = ("engine", "dram", "disk", "remote")
 _OUTPUTS = ("content", "reasoning", "reasoning_content", "tool_calls")

@@ -11,11 +11,11 @@ from memplane.benchmarks.index_scale import measure_index
 from memplane.benchmarks.scale.growth import CARD, CHUNK_TOKENS
 from memplane.cluster.routing.fleet import BUSY_PULSE_S, shared_pulse_s
 from memplane.cluster.routing.router import Prompt, Router
-from memplane.engine.generation import Generation, Pulse
-from memplane.kvpool.journal import MAX_KEYS_PER_TIER, RUN_CHUNKS, Change, News
-from memplane.kvpool.keys import KEY_BYTES
-from memplane.kvpool.live_shard import NEWS_PERIOD_S
-from memplane.kvpool.view import View
+from memplane.engine.channel.messages import Generation, Pulse
+from memplane.kvpool.events.journal import MAX_KEYS_PER_TIER, RUN_CHUNKS, Change, News
+from memplane.kvpool.events.view import View
+from memplane.kvpool.index.keys import KEY_BYTES
+from memplane.kvpool.server import NEWS_PERIOD_S
 
 NUM_REPLICAS, NUM_NODES, DISK_BYTES, DRAM_BYTES_EACH = 1000, 125, 10**15, 1 << 40
 CHUNK_BYTES = CHUNK_TOKENS * 144 << 10  # Qwen3-8B's.

@@ -7,20 +7,20 @@ import tracemalloc
 from collections.abc import Callable
 from typing import NamedTuple
 
-from memplane.cluster.metrics.requests import SeenChunks
 from memplane.cluster.routing.router import Prompt, Router
-from memplane.cluster.seen_prompts import SeenPrompts
-from memplane.engine.generation import Card, Generation, Pulse
+from memplane.cluster.serving.metrics import SeenChunks
+from memplane.cluster.serving.seen_prompts import SeenPrompts
+from memplane.engine.channel.messages import Card, Generation, Pulse
 from memplane.engine.reuse import CacheShape, Miss, MissCause
 from memplane.kvpool.config import PoolConfig
-from memplane.kvpool.disk_files import aligned_buffer
-from memplane.kvpool.journal import Journal
-from memplane.kvpool.live_shard import LiveShard
+from memplane.kvpool.events.journal import Journal
+from memplane.kvpool.events.view import View
 from memplane.kvpool.messages import Offer, Ticket
-from memplane.kvpool.policy import Turn
+from memplane.kvpool.policy.base import Turn
 from memplane.kvpool.process import Process
-from memplane.kvpool.slab import MIN_SLOT_BYTES
-from memplane.kvpool.view import View
+from memplane.kvpool.server import LiveShard
+from memplane.kvpool.tiers.disk_files import aligned_buffer
+from memplane.kvpool.tiers.slab import MIN_SLOT_BYTES
 
 NUM_TURNS, CHUNK_TOKENS, NUM_REPLICAS = 8, 64, 8
 POOL_SHARE = 0.75  # Of all the chunks, so that the last turns evict.

@@ -3,8 +3,8 @@
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Sequence
 
-from memplane.kvpool.keys import Key
-from memplane.kvpool.view import Holders
+from memplane.kvpool.events.view import Holders
+from memplane.kvpool.index.keys import Key
 
 
 class EngineCaches:

@@ -14,17 +14,17 @@ from ray.exceptions import RayError, RayTaskError
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
-from memplane.cluster.config import Config
-from memplane.cluster.metrics.requests import Meter, Pace
-from memplane.cluster.model_call import CURRENT_CALL, ModelCall, Served
+from memplane.cluster.config.schema import Config
 from memplane.cluster.routing.fair_queue import FairQueue
 from memplane.cluster.routing.fleet import TICK_S, Fleet
 from memplane.cluster.routing.router import Prompt, Route, Router
 from memplane.cluster.routing.serve_handle import Deployment
 from memplane.cluster.routing.shard_watch import ShardWatch
-from memplane.cluster.seen_prompts import SeenPrompts
-from memplane.engine.generation import FAILED, Card, Generation, Refusal, Tokens
-from memplane.kvpool.keys import Key
+from memplane.cluster.serving.metrics import Meter, Pace
+from memplane.cluster.serving.model_call import CURRENT_CALL, ModelCall, Served
+from memplane.cluster.serving.seen_prompts import SeenPrompts
+from memplane.engine.channel.messages import FAILED, Card, Generation, Refusal, Tokens
+from memplane.kvpool.index.keys import Key
 
 NO_REPLICA_DEADLINE_S = 120.0  # Long enough for a dead engine to be replaced.
 DESCRIBE_DEADLINE_S = 5.0

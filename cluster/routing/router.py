@@ -12,12 +12,12 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from memplane.cluster.routing.engine_caches import EngineCaches
-from memplane.engine.backlog import Backlog
-from memplane.engine.generation import Card, Pulse
-from memplane.kvpool.journal import RUN_CHUNKS
-from memplane.kvpool.keys import Key
+from memplane.engine.channel.backlog import Backlog
+from memplane.engine.channel.messages import Card, Pulse
+from memplane.kvpool.events.journal import RUN_CHUNKS
+from memplane.kvpool.events.view import View
+from memplane.kvpool.index.keys import Key
 from memplane.kvpool.messages import Speeds
-from memplane.kvpool.view import View
 
 # Until a shard has measured its own. They are hopeful, since only what is tried gets measured.
 DRAM_BYTES_PER_S, DISK_BYTES_PER_S, REMOTE_BYTES_PER_S = 10e9, 3e9, 3e9

@@ -8,9 +8,9 @@ from ray.actor import ActorHandle
 from ray.exceptions import RayError
 
 from memplane.actors.peers import find_shard
-from memplane.kvpool.keys import Key
+from memplane.kvpool.events.view import View
+from memplane.kvpool.index.keys import Key
 from memplane.kvpool.messages import Pin, Speeds
-from memplane.kvpool.view import View
 
 SILENCE_S = 5.0  # A shard answers every 2 s, news or none.
 RETRY_S = 0.5

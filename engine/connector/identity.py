@@ -11,7 +11,7 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from memplane.engine import speculation
 from memplane.engine.download import weight_digests
-from memplane.kvpool.keys import Key, model_root
+from memplane.kvpool.index.keys import Key, model_root
 
 MIN_CHUNK_BYTES = 1 << 20
 _LENGTH_FREE_ROPE = {"default", "linear", "llama3", "yarn"}

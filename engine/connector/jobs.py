@@ -11,9 +11,9 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 
 from memplane.engine.connector.splices import Piece
 from memplane.engine.reuse import BlockFormat
-from memplane.kvpool.keys import Key
+from memplane.kvpool.index.keys import Key
 from memplane.kvpool.messages import Found
-from memplane.kvpool.policy import Turn
+from memplane.kvpool.policy.base import Turn
 
 
 class Load(NamedTuple):

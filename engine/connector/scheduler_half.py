@@ -18,9 +18,9 @@ from memplane.engine.connector.splices import Assembly, find_prefix
 from memplane.engine.reuse import MissCause
 from memplane.engine.splice import Source, Stash
 from memplane.kvpool.hit import Hit
-from memplane.kvpool.keys import KeyChain, Media
+from memplane.kvpool.index.keys import KeyChain, Media
 from memplane.kvpool.link import Link
-from memplane.kvpool.policy import Turn
+from memplane.kvpool.policy.base import Turn
 
 STALE_LOOKUP_S = 1.0
 LOOKUP_THREADS = 16  # One that waits for another engine's store, or for another node, should not hold up the rest.

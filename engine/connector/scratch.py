@@ -2,8 +2,8 @@
 
 from vllm.v1.request import Request
 
+from memplane.engine.channel.messages import Openers
 from memplane.engine.connector.reporter import options
-from memplane.engine.generation import Openers
 
 
 class _Watch:

@@ -7,7 +7,7 @@ from memplane.engine.connector.identity import ChunkFormat
 from memplane.engine.connector.reporter import Loaded
 from memplane.engine.splice import Source
 from memplane.kvpool.hit import Hit, find_chunks
-from memplane.kvpool.keys import Key
+from memplane.kvpool.index.keys import Key
 from memplane.kvpool.link import Link
 
 

@@ -10,7 +10,7 @@ from memplane.engine.connector.identity import blocks_per_chunk
 from memplane.engine.connector.jobs import Jobs, Load, SplicedLoad, Store
 from memplane.kernels.block_copy import BlockCopier
 from memplane.kernels.token_copy import Placing, TokenCopier
-from memplane.kvpool.keys import Key, part_keys
+from memplane.kvpool.index.keys import Key, part_keys
 from memplane.kvpool.link import ShardClient
 from memplane.kvpool.messages import Found
 from memplane.kvpool.mover import Mover

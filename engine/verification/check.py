@@ -10,11 +10,11 @@ import torch
 from vllm.inputs import tokens_input
 from vllm.sampling_params import SamplingParams
 
-from memplane.engine.generation import Card, Generation, Refusal
-from memplane.engine.host import EngineHost
+from memplane.engine.channel.messages import Card, Generation, Refusal
+from memplane.engine.channel.server import EngineHost
 from memplane.engine.verification import blocks
 from memplane.engine.verification.findings import Fault, Sample, TierCheck
-from memplane.kvpool.keys import Key, part_keys
+from memplane.kvpool.index.keys import Key, part_keys
 
 STORE_DEADLINE_S = 5.0
 Inspect = Callable[..., Awaitable[Any]]

@@ -7,8 +7,8 @@ from typing import Any, Protocol
 import numpy as np
 
 from memplane.engine.download import ModelError, model_folder
-from memplane.memory.capsule_tables import Embedding
-from memplane.memory.records import Refusal
+from memplane.storage.capsule_tables import Embedding
+from memplane.storage.records import Refusal
 
 MAX_TOKENS = 256
 MAX_CHARS = 16 * MAX_TOKENS

@@ -10,10 +10,10 @@ import numpy as np
 import sqlalchemy as sql
 
 from memplane.memory import rows
-from memplane.memory.capsule_tables import Embedding, capsules
-from memplane.memory.database import Row, read_counter
 from memplane.memory.recall import pgvector
 from memplane.memory.recall.shelf import Shelf, words_of
+from memplane.storage.capsule_tables import Embedding, capsules
+from memplane.storage.database import Row, read_counter
 
 MEANING_SHARE = 0.6
 MAX_QUERY_WORDS = 32

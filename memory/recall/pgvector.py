@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 import sqlalchemy as sql
 
-from memplane.memory.capsule_tables import Embedding
+from memplane.storage.capsule_tables import Embedding
 
 _INDEX_LOCK = 0x6D656D76
 _LEAST_VERSION = [0, 8]  # Before it, a filter could leave a scan with too few rows.

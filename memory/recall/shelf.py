@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from memplane.memory.capsule_tables import Embedding
+from memplane.storage.capsule_tables import Embedding
 
 _WORD = re.compile(r"\w+")
 

@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from memplane.memory.database import Row
+from memplane.storage.database import Row
 
 # Compute saved, remote bytes and load are all times, and weigh the same. So the best replica and mode for a prompt are
 # those with the least time to its first token, which is what the router and the connector choose.

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 from memplane.memory import prompt
 from memplane.memory.capsule import Ref
 from memplane.memory.prompt import Entry
-from memplane.memory.records import Refusal
 from memplane.memory.sessions.basis import Basis
 from memplane.memory.sessions.schema import EDITS, Applied, Directive, Policies, ShownMessage, Status
+from memplane.storage.records import Refusal
 
 Body = dict[str, Any]
 CUT_MARK = "\n[cut]"

@@ -5,10 +5,10 @@ from collections.abc import Collection, Iterable
 import sqlalchemy as sql
 
 from memplane.memory.capsule import Ref
-from memplane.memory.database import Row, batches
 from memplane.memory.purge_log import Branches
-from memplane.memory.sessions import tables
-from memplane.memory.sessions.tables import reads, sessions
+from memplane.storage import session_tables as tables
+from memplane.storage.database import Row, batches
+from memplane.storage.session_tables import reads, sessions
 
 _HEADS = sql.select(*sessions.c["id", "tag", "family", "ancestors", "created_at"])
 

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, Field, model_validator
 
-from memplane.memory.records import Name
+from memplane.storage.records import Name
 
 MAX_MESSAGES, MAX_LOG_ENTRIES, MAX_SESSION_CHARS = 10_000, 20_000, 32 << 20
 MAX_DIRECTIVES, MAX_PINS = 32, 16

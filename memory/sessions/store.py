@@ -8,12 +8,9 @@ from typing import Any
 
 import sqlalchemy as sql
 
-from memplane.kvpool.keys import Key
+from memplane.kvpool.index.keys import Key
 from memplane.memory import prompt, purge_log, rows
 from memplane.memory.capsule import Ref
-from memplane.memory.database import Row, lock_tenant, upsert
-from memplane.memory.records import Refusal, digest_of, key_reused, new_id
-from memplane.memory.sessions import tables
 from memplane.memory.sessions.basis import Basis
 from memplane.memory.sessions.conversation import Conversation, Logged, Message, Read, Recollected
 from memplane.memory.sessions.schema import (
@@ -24,7 +21,10 @@ from memplane.memory.sessions.schema import (
     SessionHead,
     SessionPage,
 )
-from memplane.memory.sessions.tables import sessions
+from memplane.storage import session_tables as tables
+from memplane.storage.database import Row, lock_tenant, upsert
+from memplane.storage.records import Refusal, digest_of, key_reused, new_id
+from memplane.storage.session_tables import sessions
 
 HOLD_S = 15.0  # If its ingress dies, a session is free again after this long.
 _HEADS = sql.select(*(column for column in sessions.c if column.name not in ("settings", "basis")))

@@ -7,12 +7,12 @@ import sqlalchemy as sql
 
 from memplane.memory import rows
 from memplane.memory.capsule import MAX_TEXT_CHARS, Ref
-from memplane.memory.records import digest_of, new_id
 from memplane.memory.revision import Draft
 from memplane.memory.sessions import quoting
 from memplane.memory.sessions.conversation import Conversation, Read, Slot, text_of
 from memplane.memory.sessions.store import no_such_session, write_read
 from memplane.memory.store import Store
+from memplane.storage.records import digest_of, new_id
 
 
 def transcribe(slots: Sequence[Slot]) -> str:

@@ -8,8 +8,8 @@ from shop import statuses
 
 from memplane.agents.ledger.effects import Effects
 from memplane.agents.workflow import Approval, Call, Rejection, Resolution
-from memplane.memory.records import Refusal
-from memplane.memory.tables import actions
+from memplane.storage.records import Refusal
+from memplane.storage.workflow_tables import actions
 
 pytestmark = pytest.mark.anyio
 PAY = {"tool": "shop.pay", "arguments": {"order_id": {}, "amount": {"decimal": 2, "minimum": "0.01"}}}

@@ -146,7 +146,7 @@ def test_the_configuration_and_the_routes_load_nothing_heavy():
     code = """
 import sys, memplane.agents.config
 assert "ray" not in sys.modules
-import memplane.cluster.workflow_routes
+import memplane.cluster.http.workflow_routes
 print([name for name in ("mcp", "cedarpy", "sqlalchemy", "torch", "vllm") if name in sys.modules])
 """
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"

@@ -25,9 +25,9 @@ from memplane.agents.template import TemplateConfig
 from memplane.agents.tools.pins import Pins
 from memplane.agents.tools.toolbox import Toolbox
 from memplane.agents.workflow import Call, Owner, Submission
-from memplane.memory.database import open_database
-from memplane.memory.records import new_id
-from memplane.memory.tables import actions
+from memplane.storage.database import open_database
+from memplane.storage.records import new_id
+from memplane.storage.workflow_tables import actions
 
 pytestmark = pytest.mark.anyio
 RULES = [

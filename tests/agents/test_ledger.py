@@ -15,9 +15,9 @@ from memplane.agents.ledger.effects import Effects
 from memplane.agents.ledger.reader import Authority, Reader
 from memplane.agents.ledger.workflows import Workflows
 from memplane.agents.workflow import ENDED, Approval, Call, Outcome, Owner, Rejection, Resolution, Submission
-from memplane.memory.database import open_database
-from memplane.memory.records import Refusal, new_id
-from memplane.memory.tables import audit_entries
+from memplane.storage.database import open_database
+from memplane.storage.records import Refusal, new_id
+from memplane.storage.workflow_tables import audit_entries
 
 OTHERS = ["executed", "failed", "in_doubt", "refuse", "approve", "approve", "reject", "resolve", "cancel", "die"]
 STEPS = st.tuples(st.sampled_from(["claim"] * 8 + OTHERS), st.integers(0, 3))

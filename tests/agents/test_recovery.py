@@ -21,7 +21,7 @@ from shop import AGREES, LIST, REFUND, REPORT, SCRIPT, SHIP_RULE, statuses
 
 from memplane.agents.authority.issuer import Issuer, StateError
 from memplane.agents.workflow import Call, Owner, Submission
-from memplane.memory.records import Refusal
+from memplane.storage.records import Refusal
 
 pytestmark = pytest.mark.anyio
 HERE = Path(__file__).parent

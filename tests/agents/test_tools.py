@@ -12,8 +12,8 @@ from shop import LIST, REFUND, SERVER, SHIP_RULE, statuses
 
 from memplane.agents.preflight import examine
 from memplane.agents.workflow import Owner, Resolution
-from memplane.cluster.preflight import free_port
-from memplane.memory.records import Refusal
+from memplane.cluster.launch.preflight import free_port
+from memplane.storage.records import Refusal
 
 pytestmark = pytest.mark.anyio
 

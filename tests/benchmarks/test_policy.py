@@ -16,8 +16,8 @@ from live_cluster import MEMPLANE
 from memplane.benchmarks.data import BenchmarkError
 from memplane.benchmarks.simulator import Optimum, replay
 from memplane.benchmarks.traces import read_trace
-from memplane.kvpool.lifetime import Lifetime
-from memplane.kvpool.policy import Lru
+from memplane.kvpool.policy.base import Lru
+from memplane.kvpool.policy.lifetime import Lifetime
 
 LINES = [
     {"timestamp": 1000 * number, "input_length": 512 * len(ids) - 9, "output_length": 7, "hash_ids": ids}

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from memplane.cluster.config import Config, ConfigError
-from memplane.cluster.config_file import load_config, validate
+from memplane.cluster.config.file import load_config, validate
+from memplane.cluster.config.schema import Config, ConfigError
 
 CLEAN = """\
 http: {port: 9000}

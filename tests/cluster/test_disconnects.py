@@ -3,7 +3,7 @@ import asyncio
 import pytest
 from fastapi import FastAPI, Request
 
-from memplane.cluster.disconnects import run_until_disconnect
+from memplane.cluster.http.disconnects import run_until_disconnect
 
 
 @pytest.mark.parametrize("told_by", ["a message", "a cancel"])

@@ -11,10 +11,10 @@ from live_cluster import MEMPLANE
 from tiny_models import SMALL
 
 from memplane.agents.authority.issuer import lock_state
-from memplane.cluster import machine_checks
-from memplane.cluster.config_file import validate
-from memplane.cluster.preflight import free_port
-from memplane.kvpool.disk_files import DiskFiles
+from memplane.cluster.config.file import validate
+from memplane.cluster.launch import machine_checks
+from memplane.cluster.launch.preflight import free_port
+from memplane.kvpool.tiers.disk_files import DiskFiles
 
 DISK = {"path": "kv", "capacity": "16MiB"}
 

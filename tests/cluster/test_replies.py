@@ -1,9 +1,9 @@
 import asyncio
 
-from memplane.cluster.model_call import ModelCall, Served
-from memplane.cluster.replies import Annotator
-from memplane.cluster.request_fields import Options
-from memplane.engine.generation import Refusal
+from memplane.cluster.serving.model_call import ModelCall, Served
+from memplane.cluster.serving.replies import Annotator
+from memplane.cluster.serving.request_fields import Options
+from memplane.engine.channel.messages import Refusal
 
 
 def test_a_stream_that_has_begun_and_loses_its_replica_ends_with_the_reason():

@@ -9,11 +9,11 @@ from stepped_pool import chain
 
 from memplane.cluster.routing.fair_queue import FairQueue
 from memplane.cluster.routing.router import Prompt, Router
-from memplane.engine.generation import Card, Pulse
+from memplane.engine.channel.messages import Card, Pulse
 from memplane.engine.reuse import CacheShape
-from memplane.kvpool.journal import Change, News
+from memplane.kvpool.events.journal import Change, News
+from memplane.kvpool.events.view import View
 from memplane.kvpool.messages import Speeds
-from memplane.kvpool.view import View
 
 CACHE = CacheShape(root="00", chunk_tokens=100, chunk_bytes=10_000_000, capacity_tokens=20_000)
 DOCUMENT = chain("document", 50)  # 5 s to prefill, and 0.5 s to read from another node.

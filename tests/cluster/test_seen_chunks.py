@@ -1,8 +1,8 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from memplane.cluster.metrics.requests import SeenChunks
-from memplane.kvpool.keys import KeyChain
+from memplane.cluster.serving.metrics import SeenChunks
+from memplane.kvpool.index.keys import KeyChain
 
 
 @settings(max_examples=30)

@@ -2,9 +2,9 @@ import math
 
 import pytest
 
-from memplane.cluster import seen_prompts
-from memplane.cluster.seen_prompts import SeenPrompts
-from memplane.engine.generation import Generation
+from memplane.cluster.serving import seen_prompts
+from memplane.cluster.serving.seen_prompts import SeenPrompts
+from memplane.engine.channel.messages import Generation
 from memplane.engine.reuse import Miss
 
 BODY, OTHER = list(range(1000, 1600)), list(range(5000, 5600))

@@ -18,9 +18,9 @@ from scripted_model import ScriptedModel, note_script
 from memplane.actors.worker import WorkflowWorker
 from memplane.agents.config import WorkflowsConfig
 from memplane.agents.standalone import standalone
-from memplane.cluster.auth import Caller
-from memplane.cluster.errors import ApiError
-from memplane.cluster.workflow_routes import workflow_routes
+from memplane.cluster.http.auth import Caller
+from memplane.cluster.http.errors import ApiError
+from memplane.cluster.http.workflow_routes import workflow_routes
 
 URL = "/v1/workflows"
 NOTE = {"template": "file-note", "task": "File a note.", "parameters": {"ticket": "T-1001"}}

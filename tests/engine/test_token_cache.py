@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tiny_models import SMALL
 
-from memplane.engine import token_cache
 from memplane.engine.download import model_folder
-from memplane.engine.token_cache import TokenCache
+from memplane.engine.protocols import token_cache
+from memplane.engine.protocols.token_cache import TokenCache
 
 PARTS = ["<|im_start|>", "<|im_end|>", "<|im_", "end|>", "<", " ", "  ", "\n", "é", "e\u0301", "12", "word " * 60]
 

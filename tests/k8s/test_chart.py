@@ -15,9 +15,9 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from programs import program
 from waiting import until
 
-from memplane.cluster.config_file import validate
-from memplane.cluster.preflight import SPARE_STORE_BYTES, free_port
-from memplane.cluster.ray_environment import EVERY_ACTOR, EVERY_CLUSTER
+from memplane.cluster.config.file import validate
+from memplane.cluster.launch.environment import EVERY_ACTOR, EVERY_CLUSTER
+from memplane.cluster.launch.preflight import SPARE_STORE_BYTES, free_port
 
 pytestmark = pytest.mark.kubernetes
 EXTRAS = {
@@ -111,7 +111,7 @@ def test_the_server_refuses_a_misspelt_field(kubectl):
 def test_the_configuration_is_valid_and_the_pods_have_room_for_it(profiles, monkeypatch):
     from ray.serve.schema import ServeDeploySchema
 
-    from memplane.cluster.serve_app import Arguments, build
+    from memplane.cluster.launch.serve_app import Arguments, build
 
     for name, value in {"DATABASE_URL": "postgresql://db/name", "APP_KEY": "a", "ADMIN_KEY": "b"}.items():
         monkeypatch.setenv(name, value)

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from memplane.kvpool.allocator import Allocator
+from memplane.kvpool.tiers.allocator import Allocator
 
 SLABS = [40, 25]
 

@@ -10,15 +10,15 @@ import pyarrow as pa
 import pytest
 from stepped_pool import CHUNK, ME, SteppedPool, chain, disk_config
 
-from memplane.kvpool import manifest
-from memplane.kvpool.copies import STALL_S
-from memplane.kvpool.flush import Flush
-from memplane.kvpool.keys import part_keys
-from memplane.kvpool.manifest import DiskError
+from memplane.kvpool.index.keys import part_keys
 from memplane.kvpool.messages import Ticket
-from memplane.kvpool.placement import IDLE_S
-from memplane.kvpool.policy import Lru, Turn
-from memplane.kvpool.slab import PAGE_BYTES
+from memplane.kvpool.policy.base import Lru, Turn
+from memplane.kvpool.tiers import manifest
+from memplane.kvpool.tiers.copies import STALL_S
+from memplane.kvpool.tiers.flush import Flush
+from memplane.kvpool.tiers.manifest import DiskError
+from memplane.kvpool.tiers.placement import IDLE_S
+from memplane.kvpool.tiers.slab import PAGE_BYTES
 
 A, B = chain("a", 4), chain("b", 4)
 ON_DISK = CHUNK + PAGE_BYTES

@@ -8,10 +8,10 @@ from unittest import mock
 import pytest
 from stepped_pool import CHUNK, ME, SteppedPool, chain, disk_config, serials
 
-from memplane.kvpool.lifetime import Lifetime
 from memplane.kvpool.messages import Ticket
-from memplane.kvpool.pins import PinRefused
-from memplane.kvpool.policy import Lru, Turn
+from memplane.kvpool.policy.base import Lru, Turn
+from memplane.kvpool.policy.lifetime import Lifetime
+from memplane.kvpool.policy.pins import PinRefused
 
 
 class Crash(BaseException):

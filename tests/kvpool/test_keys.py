@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from memplane.kvpool.keys import KeyChain, Media, model_root
+from memplane.kvpool.index.keys import KeyChain, Media, model_root
 
 ROOT = model_root({"weights": ["ab"], "dtype": "float32"})
 GOLDEN = ["e7178d458f23c1f3c40c44affa53fdec", "b5996565d1e2d1ed828f3007e609d585"]
@@ -22,7 +22,7 @@ def keys_of(sequence, root=ROOT, **options):
 @pytest.mark.parametrize("hash_seed", ["0", "1", "random"])
 def test_every_process_and_release_gives_the_same_keys(hash_seed):
     program = (
-        "from memplane.kvpool.keys import *;"
+        "from memplane.kvpool.index.keys import *;"
         "chain = KeyChain(model_root({'weights': ['ab'], 'dtype': 'float32'}), 4, salt='acme', adapter='cd',"
         "media=[Media('ef', 5, 2)]); chain.extend(range(9)); print(*map(bytes.hex, chain.keys))"
     )

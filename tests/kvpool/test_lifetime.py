@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 from memplane.benchmarks.simulator import Optimum, replay, replay_tiered
 from memplane.benchmarks.traces import Request
-from memplane.kvpool import lifetime, reuse_model
-from memplane.kvpool.lifetime import Lifetime
-from memplane.kvpool.policy import Lru, Turn
+from memplane.kvpool.policy import lifetime, reuse_model
+from memplane.kvpool.policy.base import Lru, Turn
+from memplane.kvpool.policy.lifetime import Lifetime
 
 numbers = itertools.count()
 

@@ -3,9 +3,10 @@
 import pytest
 from stepped_pool import CHUNK, ME, SteppedPool, chain, content, disk_config
 
-from memplane.kvpool import disk_files, prefetch
 from memplane.kvpool.messages import Ticket
+from memplane.kvpool.policy import prefetch
 from memplane.kvpool.purge import Purge, Purges
+from memplane.kvpool.tiers import disk_files
 
 HEAD = chain("head", 2)
 SECRET, OTHER = chain("secret", 3, HEAD), chain("other", 2, HEAD)

@@ -10,11 +10,11 @@ from peer_shards import OtherProcess, Peers, PeerShard
 from stepped_pool import CHUNK, chain
 from waiting import until
 
-from memplane.kvpool import borrower
 from memplane.kvpool.hit import Hit
 from memplane.kvpool.messages import Found, Remote
 from memplane.kvpool.purge import Purge
 from memplane.kvpool.rate import FORGET_S, Rate
+from memplane.kvpool.transfer import client as borrower
 
 KEYS = chain("a", 150)  # Two batches.
 

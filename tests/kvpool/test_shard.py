@@ -6,8 +6,8 @@ import pytest
 from stepped_pool import CHUNK, ME, SteppedPool, chain
 
 from memplane.kvpool.messages import Ticket
-from memplane.kvpool.pins import PinRefused
-from memplane.kvpool.policy import Lru, Turn
+from memplane.kvpool.policy.base import Lru, Turn
+from memplane.kvpool.policy.pins import PinRefused
 from memplane.kvpool.process import Process, _stat
 from memplane.kvpool.shard import LEASE_S
 

@@ -4,12 +4,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from stepped_pool import chain
 
-from memplane.kvpool import journal
-from memplane.kvpool.journal import Journal
-from memplane.kvpool.keys import part_keys
-from memplane.kvpool.policy import Lru, Visit
-from memplane.kvpool.tree import Chunk, Tree
-from memplane.kvpool.view import View
+from memplane.kvpool.events import journal
+from memplane.kvpool.events.journal import Journal
+from memplane.kvpool.events.view import View
+from memplane.kvpool.index.keys import part_keys
+from memplane.kvpool.index.tree import Chunk, Tree
+from memplane.kvpool.policy.base import Lru, Visit
 
 SYSTEM = chain("system", 11)
 PROMPTS = [chain(name, 30, SYSTEM if name < 3 else ()) for name in range(5)]

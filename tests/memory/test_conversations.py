@@ -8,13 +8,13 @@ from hypothesis import strategies as st
 
 from memplane.memory.capsule import Ref
 from memplane.memory.prompt import Entry
-from memplane.memory.records import Refusal
 from memplane.memory.sessions import policies
 from memplane.memory.sessions.alignment import Aligner
 from memplane.memory.sessions.basis import Basis, Run
 from memplane.memory.sessions.conversation import WITHDRAWN, Conversation, Message, Read, Recollected
 from memplane.memory.sessions.schema import CutToolOutput, Directive, Summarize
 from memplane.memory.sessions.scopes import Scopes, find_openers
+from memplane.storage.records import Refusal
 
 NO_MEMORY = Recollected({})
 

@@ -2,8 +2,8 @@ import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
-from memplane.memory.database import DatabaseError, open_database
-from memplane.memory.tables import metadata
+from memplane.storage.database import DatabaseError, open_database
+from memplane.storage.workflow_tables import metadata
 
 
 @pytest.mark.parametrize("kind", ["sqlite", "postgresql"])

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from notes import CURATOR, Notes
 
-from memplane.cluster.memory.quoting import locate
+from memplane.cluster.serving.memory.quoting import locate
 from memplane.memory import prompt
 from memplane.memory.capsule import Ref
 from memplane.memory.config import DEFAULT_EMBEDDING_MODEL

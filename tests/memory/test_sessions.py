@@ -8,11 +8,11 @@ from notes import CURATOR
 from memplane.memory import erasure
 from memplane.memory.capsule import ErasureRequest
 from memplane.memory.purge_log import PurgeLog
-from memplane.memory.records import Refusal
 from memplane.memory.sessions import store as session_store
 from memplane.memory.sessions import transcripts
 from memplane.memory.sessions.conversation import Conversation, Message, opening
 from memplane.memory.sessions.store import SessionStore
+from memplane.storage.records import Refusal
 
 TENANT = CURATOR.tenant
 

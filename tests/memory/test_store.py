@@ -12,8 +12,8 @@ from memplane.memory.archive_format import Record
 from memplane.memory.capsule import Author, Correction, NewCapsule, Ref, Withdrawal
 from memplane.memory.prompt import Entry
 from memplane.memory.purge_log import Mark, Place, PurgeLog
-from memplane.memory.records import Refusal
 from memplane.memory.store import Summary
+from memplane.storage.records import Refusal
 
 APP = Author("acme", "app", may_curate=False)
 MARKER = "zanzibar9041"

@@ -15,7 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from waiting import until
 
 from memplane.cluster.client import Call, MemplaneError
-from memplane.cluster.preflight import free_port
+from memplane.cluster.launch.preflight import free_port
 
 pytestmark = pytest.mark.nodes
 ALERTS = K8S / "monitoring/alerts.yaml"

@@ -7,7 +7,7 @@ from peer_shards import Peers, PeerShard
 from stepped_pool import chain
 from waiting import until
 
-from memplane.kvpool import borrower
+from memplane.kvpool.transfer import client as borrower
 
 borrower.ASK_DEADLINE_S = borrower.STALL_S = 50  # The machine is emulated.
 peers, keys = Peers(), chain("a", 150)

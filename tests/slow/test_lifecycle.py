@@ -13,7 +13,7 @@ from live_cluster import ENVIRONMENT, MEMPLANE, LiveCluster, is_running, new_tok
 from tiny_models import BLOCK_BYTES
 from waiting import until
 
-from memplane.cluster.preflight import free_port
+from memplane.cluster.launch.preflight import free_port
 
 pytestmark = pytest.mark.slow
 

@@ -13,7 +13,7 @@ import psutil
 import yaml
 from waiting import until
 
-from memplane.cluster.preflight import free_port
+from memplane.cluster.launch.preflight import free_port
 
 MEMPLANE = str(Path(sys.executable).with_name("memplane"))
 # By default Ray lowers its workers' priority, and the tests that run beside these would starve them.

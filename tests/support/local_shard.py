@@ -6,7 +6,7 @@ import numpy as np
 
 from memplane.kvpool.config import PoolConfig
 from memplane.kvpool.link import ShardError
-from memplane.kvpool.live_shard import LiveShard
+from memplane.kvpool.server import LiveShard
 
 RUNNING = {}
 _ANSWERED = ("greet", "lookup", "find_remote", "lease", "reserve")

@@ -8,9 +8,9 @@ import numpy as np
 from memplane.agents.ledger.quoting import QuotingWorkflows
 from memplane.memory import documents, erasure, rows
 from memplane.memory.capsule import Author, Correction, ErasureRequest, NewCapsule, NewDocument
-from memplane.memory.database import open_database
 from memplane.memory.recall.index import Index
 from memplane.memory.store import Store
+from memplane.storage.database import open_database
 
 CURATOR = Author("acme", "ops")
 

@@ -9,11 +9,11 @@ from stepped_pool import CHUNK, content, serials
 from waiting import until
 
 from memplane.kvpool.config import PoolConfig
-from memplane.kvpool.disk_files import aligned_buffer
-from memplane.kvpool.live_shard import LiveShard
 from memplane.kvpool.messages import Offer, Ticket
 from memplane.kvpool.process import Process
-from memplane.kvpool.slab import PENDING, Slab
+from memplane.kvpool.server import LiveShard
+from memplane.kvpool.tiers.disk_files import aligned_buffer
+from memplane.kvpool.tiers.slab import PENDING, Slab
 
 
 class Peers:

@@ -8,19 +8,19 @@ from unittest import mock
 import numpy as np
 from blake3 import blake3
 
-from memplane.kvpool import disk_io
 from memplane.kvpool.config import DiskConfig
-from memplane.kvpool.copies import Copies
-from memplane.kvpool.disk import Disk, start_copy
-from memplane.kvpool.disk_files import aligned_buffer
-from memplane.kvpool.dram import Dram
-from memplane.kvpool.flush import Flush
 from memplane.kvpool.messages import Offer, Ticket
-from memplane.kvpool.placement import Placement
-from memplane.kvpool.policy import Lru
+from memplane.kvpool.policy.base import Lru
 from memplane.kvpool.process import Process
 from memplane.kvpool.shard import Shard
-from memplane.kvpool.slab import MIN_SLOT_BYTES, PAGE_BYTES, Slab
+from memplane.kvpool.tiers import disk_io
+from memplane.kvpool.tiers.copies import Copies
+from memplane.kvpool.tiers.disk import Disk, start_copy
+from memplane.kvpool.tiers.disk_files import aligned_buffer
+from memplane.kvpool.tiers.dram import Dram
+from memplane.kvpool.tiers.flush import Flush
+from memplane.kvpool.tiers.placement import Placement
+from memplane.kvpool.tiers.slab import MIN_SLOT_BYTES, PAGE_BYTES, Slab
 
 CHUNK = MIN_SLOT_BYTES
 ME = Process(1, 1)

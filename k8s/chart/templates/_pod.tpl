@@ -103,7 +103,7 @@ spec:
       lifecycle:
         preStop:
           exec:
-            command: [/opt/memplane/bin/python, -m, memplane.cluster.drain, "{{ $drainSeconds }}"]
+            command: [/opt/memplane/bin/python, -m, memplane.cluster.launch.drain, "{{ $drainSeconds }}"]
       {{- end }}
       volumeMounts:
         - {name: shared-memory, mountPath: /dev/shm}

@@ -15,7 +15,7 @@ spec:
     applications:
       - name: memplane
         route_prefix: /
-        import_path: memplane.cluster.serve_app:build
+        import_path: memplane.cluster.launch.serve_app:build
         args:
           folder: /var/lib/memplane/files
           files: {{ toJson $digests }}

@@ -3,8 +3,8 @@ import shutil
 import pytest
 from tiny_models import save_tiny_model
 
-from memplane.engine.generation import Generation
-from memplane.kvpool.keys import Media
+from memplane.engine.channel.messages import Generation
+from memplane.kvpool.index.keys import Media
 
 
 @pytest.fixture(scope="module")

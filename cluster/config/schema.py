@@ -1,0 +1,80 @@
+"""The whole configuration. Each folder owns the model of its own section."""
+
+import ipaddress
+from collections import Counter
+from typing import Self
+
+from pydantic import BaseModel, Field, model_validator
+
+from memplane.agents.config import WorkflowsConfig
+from memplane.cluster.http.auth import OPEN_TENANT, TenantConfig
+from memplane.engine.config import ModelConfig, default_model
+from memplane.kvpool.config import PoolConfig
+from memplane.memory.config import MemoryConfig
+
+
+class ConfigError(Exception):
+    """The cluster cannot start as configured. The message gives the cause and the fix."""
+
+
+class HttpConfig(BaseModel, extra="forbid", frozen=True):
+    host: str = Field(default="127.0.0.1", min_length=1)
+    port: int = Field(default=8000, ge=1, le=65535)
+    replicas: int = Field(default=1, ge=1, le=64)
+    """Of the ingress."""
+    max_queued: int = Field(default=256, ge=0, le=4096)
+    """Requests that wait for one model's replicas, in each ingress."""
+
+    @property
+    def is_loopback(self) -> bool:
+        try:
+            return ipaddress.ip_address(self.host).is_loopback
+        except ValueError:
+            return self.host.lower() == "localhost"
+
+    @property
+    def url(self) -> str:
+        """Where a client on this machine reaches the server."""
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
+        return f"http://[{host}]:{self.port}" if ":" in host else f"http://{host}:{self.port}"
+
+
+class Config(WorkflowsConfig, extra="forbid", frozen=True):
+    http: HttpConfig = HttpConfig()
+    models: list[ModelConfig] = Field(default_factory=lambda: [default_model()], min_length=1)
+    pool: PoolConfig = PoolConfig()
+    memory: MemoryConfig = MemoryConfig()
+    tenants: dict[str, TenantConfig] = Field(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _check_cluster(self) -> Self:
+        aliases = [alias for model in self.models for alias in model.served_names]
+        if twice := [alias for alias, count in Counter(aliases).items() if count > 1]:
+            raise ValueError(
+                f"Two models are called '{twice[0]}'. Give each an `alias`, and each adapter a name, of its own."
+            )
+        if taken := [name for name in self.endpoints if name in aliases]:
+            raise ValueError(f"An endpoint and a model are both called '{taken[0]}'. Rename the endpoint.")
+        if self.memory.summary_model not in (None, *aliases):
+            raise ValueError(f"memory.summary_model is not one of the cluster's models. Use one of {aliases}.")
+        known = [*aliases, *self.endpoints]
+        for name, template in self.templates.items():
+            if unknown := [model for model in template.models if model not in known]:
+                raise ValueError(f"The template '{name}' uses the unknown model '{unknown[0]}'. Use one of {known}.")
+        if unknown := [tenant for tenant in self.pool.quotas if tenant not in self.tenant_names]:
+            raise ValueError(f"pool.quotas names the unknown tenant '{unknown[0]}'. Use one of {self.tenant_names}.")
+        secrets = [key.secret.get_secret_value() for tenant in self.tenants.values() for key in tenant.keys]
+        if len(set(secrets)) < len(secrets):
+            raise ValueError("Two keys under `tenants` have the same secret. Give each its own.")
+        if self.tenants and not secrets:
+            raise ValueError("No tenant has a key, so nobody could call. Add `keys`, or remove `tenants`.")
+        if not self.http.is_loopback and not secrets:
+            raise ValueError(
+                f"http.host is {self.http.host}, which other machines can reach, and no keys are set. "
+                "Add keys under `tenants`, or listen on 127.0.0.1."
+            )
+        return self
+
+    @property
+    def tenant_names(self) -> list[str]:
+        return list(self.tenants) or [OPEN_TENANT]

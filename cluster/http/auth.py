@@ -1,0 +1,68 @@
+"""Who is calling: tenants, their keys and their roles."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Annotated, Literal, get_args
+
+from pydantic import BaseModel, BeforeValidator, Field, SecretStr
+from starlette.datastructures import Headers
+
+from memplane.cluster.http.errors import ApiError
+
+Role = Literal["use", "curate", "approve", "admin"]
+OPEN_TENANT = "default"
+
+
+def _trimmed(secret: object) -> object:
+    return secret.strip() if isinstance(secret, str) else secret  # No header could carry the spaces.
+
+
+class KeyConfig(BaseModel, extra="forbid", frozen=True):
+    name: str = Field(min_length=1)
+    secret: Annotated[SecretStr, Field(min_length=1), BeforeValidator(_trimmed)]
+    roles: frozenset[Role] = frozenset({"use"})
+
+
+class TenantConfig(BaseModel, extra="forbid", frozen=True):
+    keys: list[KeyConfig] = []
+
+
+@dataclass(frozen=True)
+class Caller:
+    tenant: str
+    key_name: str | None
+    """None where no tenants are configured, and for the cluster's own calls."""
+    roles: frozenset[Role]
+
+    def require(self, role: Role, *alternatives: Role) -> None:
+        if self.roles.isdisjoint({role, *alternatives}):
+            raise ApiError(403, f"This needs the role '{role}'. Use a key that has it, or add it to this key's roles.")
+
+
+class Keyring:
+    """Finds the caller by API key. With no tenants, everyone is one open tenant with every role."""
+
+    def __init__(self, tenants: Mapping[str, TenantConfig]) -> None:
+        self._open = not tenants
+        self._callers = {
+            _digest(key.secret.get_secret_value()): Caller(name, key.name, key.roles)
+            for name, tenant in tenants.items()
+            for key in tenant.keys
+        }
+
+    def identify(self, headers: Headers) -> Caller:
+        if self._open:
+            return Caller(OPEN_TENANT, None, frozenset(get_args(Role)))
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        secret = bearer.strip() if scheme.lower() == "bearer" else headers.get("x-api-key")
+        if not secret:
+            raise ApiError(401, "No API key was sent. Send one as 'Authorization: Bearer KEY' or 'x-api-key: KEY'.")
+        if caller := self._callers.get(_digest(secret)):
+            return caller
+        raise ApiError(401, "The API key is not known. Use one that the configuration lists under tenants.")
+
+
+def _digest(secret: str) -> bytes:
+    # Looking up a digest takes a time that says nothing about the secret.
+    return hashlib.sha256(secret.encode()).digest()

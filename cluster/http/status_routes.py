@@ -1,0 +1,79 @@
+"""The routes that say how the cluster is."""
+
+import asyncio
+from collections.abc import Sequence
+from typing import Any
+
+from fastapi import APIRouter, Request
+from pydantic import BaseModel, Field
+from ray.exceptions import RayError
+
+from memplane.actors.shard import all_shards, flush_shards
+from memplane.cluster.http.errors import ApiError
+from memplane.cluster.http.workflow_routes import answer_of
+from memplane.cluster.routing.replica_set import DESCRIBE_DEADLINE_S, ReplicaSet
+from memplane.kvpool.config import PoolConfig
+
+
+class Rotation(BaseModel, extra="forbid"):
+    revoke: bool = Field(False, strict=True, description="Also deny every further call of workflows submitted before.")
+
+
+def status_routes(models: Sequence[ReplicaSet], pool: PoolConfig, worker: Any) -> APIRouter:
+    router = APIRouter()
+
+    @router.get("/healthz")
+    async def health() -> dict[str, str]:
+        return {"status": "ok"}
+
+    @router.get("/readyz")
+    async def readiness() -> dict[str, str]:
+        """Ready means that every model can answer."""
+        if not all(await asyncio.gather(*(model.is_ready() for model in models))):
+            raise ApiError(503, "A model has no running replica. Wait for one to start.")
+        return {"status": "ready"}
+
+    @router.get("/v1/cluster")
+    async def cluster(request: Request) -> dict[str, Any]:
+        """The replicas, shards and workflow workers that answer."""
+        request.state.caller.require("admin")
+        replicas, shards, workers = await asyncio.gather(
+            asyncio.gather(*(model.describe() for model in models)), describe_shards(), _describe_workers(worker)
+        )
+        parts = {"replicas": [replica for group in replicas for replica in group], "shards": shards, "workers": workers}
+        return {**parts, "pool": {"enabled": models[0].uses_pool}}
+
+    @router.post("/v1/cluster/rotate-key")
+    async def rotate_key(request: Request, rotation: Rotation | None = None) -> dict[str, str]:
+        """Sign task tokens with a new key from here on."""
+        request.state.caller.require("admin")
+        await answer_of(worker.rotate_key.remote(bool(rotation and rotation.revoke)))
+        return {"status": "rotated"}
+
+    @router.post("/v1/cluster/flush")
+    async def flush(request: Request) -> dict[str, int]:
+        """Answers once what DRAM holds is also on disk, but for the chunks that no disk could take."""
+        request.state.caller.require("admin")
+        if not pool.disks:
+            raise ApiError(409, "The pool has no disk to flush to. Add one under pool.disks.")
+        try:
+            return {"unwritten_chunks": await flush_shards()}
+        except (RayError, TimeoutError):
+            raise ApiError(503, "A shard is not answering, so its DRAM may not be on disk. Retry.") from None
+
+    return router
+
+
+async def describe_shards() -> list[dict[str, Any]]:
+    calls = [shard.describe.remote() for shard in await asyncio.to_thread(all_shards)]
+    replies = await asyncio.gather(
+        *(asyncio.wait_for(call, DESCRIBE_DEADLINE_S) for call in calls), return_exceptions=True
+    )
+    return [reply for reply in replies if isinstance(reply, dict)]
+
+
+async def _describe_workers(worker: Any) -> list[dict[str, Any]]:
+    try:
+        return await asyncio.wait_for(answer_of(worker.workers.remote()), DESCRIBE_DEADLINE_S)
+    except (ApiError, TimeoutError):
+        return []

@@ -1,0 +1,167 @@
+"""The routes under /v1/workflows, and the audit log."""
+
+import json
+from collections.abc import AsyncIterator, Awaitable
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Depends, Header, Query, Request
+from fastapi.responses import StreamingResponse
+from ray.exceptions import RayActorError
+from ray.serve.exceptions import RayServeException
+
+from memplane.agents.audit import EntryPage
+from memplane.agents.workflow import (
+    Action,
+    Approval,
+    Call,
+    EventPage,
+    Owner,
+    Rejection,
+    Resolution,
+    Status,
+    Submission,
+    Workflow,
+    WorkflowPage,
+)
+from memplane.cluster.http.auth import Caller, Role
+from memplane.cluster.http.errors import ApiError
+from memplane.storage.records import Refusal
+
+KEEP_ALIVE_S = 15.0
+MAX_READ_ATTEMPTS = 3
+
+
+def _caller_with(*roles: Role) -> Any:
+    async def find(request: Request) -> Caller:
+        caller: Caller = request.state.caller
+        caller.require(*roles)
+        return caller
+
+    return Depends(find)
+
+
+User = Annotated[Caller, _caller_with("use")]
+Approver = Annotated[Caller, _caller_with("approve")]
+Viewer = Annotated[Caller, _caller_with("use", "approve")]
+Auditor = Annotated[Caller, _caller_with("use", "approve", "admin")]
+IdempotencyKey = Annotated[str | None, Header(min_length=1, max_length=256)]
+
+
+async def answer_of(reply: Awaitable[Any]) -> Any:
+    try:
+        answer = await reply
+    except (RayActorError, RayServeException):
+        raise ApiError(503, "The workflow worker is restarting. Try again, with the same Idempotency-Key.") from None
+    if isinstance(answer, Refusal):
+        raise ApiError(answer.status, answer.message)
+    return answer
+
+
+async def _read(method: Any, *arguments: Any) -> Any:
+    """A read changes nothing, so one that met a dying worker is put to another."""
+    for _ in range(MAX_READ_ATTEMPTS - 1):
+        try:
+            return await answer_of(method.remote(*arguments))
+        except ApiError as error:
+            if error.status != 503:
+                raise
+    return await answer_of(method.remote(*arguments))
+
+
+def workflow_routes(worker: Any) -> APIRouter:
+    """`worker` is the handle of the WorkflowWorkers."""
+    router = APIRouter(prefix="/v1", tags=["workflows"])
+
+    @router.post("/workflows", status_code=202)
+    async def submit_workflow(submission: Submission, user: User, idempotency_key: IdempotencyKey = None) -> Workflow:
+        """Start a workflow under a template's scope."""
+        return await answer_of(worker.submit.remote(user.tenant, user.key_name, submission, idempotency_key))
+
+    @router.get("/workflows")
+    async def list_workflows(
+        user: Viewer,
+        limit: Annotated[int, Query(ge=1, le=100)] = 20,
+        after: str | None = None,
+        status: Status | None = None,
+    ) -> WorkflowPage:
+        """Newest first. For the next page, pass the last id as `after`."""
+        return await _read(worker.page, user.tenant, limit, after, status)
+
+    @router.get("/workflows/{workflow_id}")
+    async def get_workflow(workflow_id: str, user: Viewer) -> Workflow:
+        return await _read(worker.get, Owner(user.tenant, workflow_id))
+
+    @router.get(
+        "/workflows/{workflow_id}/events",
+        response_class=StreamingResponse,
+        responses={200: {"content": {"text/event-stream": {}}}},
+    )
+    async def follow_workflow(
+        workflow_id: str, user: Viewer, last_event_id: Annotated[int, Header(ge=0, lt=2**31)] = 0
+    ) -> StreamingResponse:
+        """`status`, `step` and `action` events, from the first until the workflow has ended."""
+        owner = Owner(user.tenant, workflow_id)
+
+        async def stream(page: EventPage, after: int) -> AsyncIterator[str]:
+            while True:
+                lines = (f"id: {e.number}\nevent: {e.type}\ndata: {json.dumps(e.data)}\n\n" for e in page.events)
+                yield "".join(lines) or ": waiting\n\n"
+                if page.ended:
+                    return
+                after = page.events[-1].number if page.events else after
+                try:
+                    page = await _read(worker.events, owner, after, KEEP_ALIVE_S)
+                except ApiError:  # The status line is gone. The client resumes with Last-Event-ID.
+                    return
+
+        first = await _read(worker.events, owner, last_event_id, 0)
+        headers = {"cache-control": "no-cache"}
+        return StreamingResponse(stream(first, last_event_id), media_type="text/event-stream", headers=headers)
+
+    @router.post("/workflows/{workflow_id}/cancel")
+    async def cancel_workflow(workflow_id: str, user: User) -> Workflow:
+        """No further call is sent. A workflow that has ended stays as it is."""
+        return await answer_of(worker.cancel.remote(Owner(user.tenant, workflow_id)))
+
+    @router.post("/workflows/{workflow_id}/actions")
+    async def add_action(workflow_id: str, call: Call, user: User, idempotency_key: IdempotencyKey = None) -> Action:
+        """Take one more call of an open workflow through the gate. Answers once it is settled or awaits approval."""
+        owner = Owner(user.tenant, workflow_id)
+        return await answer_of(worker.add_action.remote(owner, user.key_name, call, idempotency_key))
+
+    @router.post("/workflows/{workflow_id}/close")
+    async def close_workflow(workflow_id: str, user: User) -> Workflow:
+        """Let an open workflow end once its actions are decided."""
+        return await answer_of(worker.close_workflow.remote(Owner(user.tenant, workflow_id)))
+
+    async def decide(workflow_id: str, action_id: str, user: Caller, decision: object) -> Action:
+        return await answer_of(
+            worker.decide.remote(Owner(user.tenant, workflow_id), action_id, user.key_name, decision)
+        )
+
+    @router.post("/workflows/{workflow_id}/actions/{action_id}/approve")
+    async def approve_action(workflow_id: str, action_id: str, approval: Approval, user: Approver) -> Action:
+        """Let exactly this call go on to the gate, once."""
+        return await decide(workflow_id, action_id, user, approval)
+
+    @router.post("/workflows/{workflow_id}/actions/{action_id}/reject")
+    async def reject_action(
+        workflow_id: str, action_id: str, user: Approver, rejection: Rejection | None = None
+    ) -> Action:
+        return await decide(workflow_id, action_id, user, rejection or Rejection())
+
+    @router.post("/workflows/{workflow_id}/actions/{action_id}/resolve")
+    async def resolve_action(workflow_id: str, action_id: str, resolution: Resolution, user: Approver) -> Action:
+        """Record what really became of an action that is in doubt. Nothing is sent."""
+        return await decide(workflow_id, action_id, user, resolution)
+
+    @router.get("/audit")
+    async def read_audit_log(
+        user: Auditor,
+        limit: Annotated[int, Query(ge=1, le=100)] = 100,
+        after: Annotated[int, Query(ge=0, lt=2**62)] = 0,
+    ) -> EntryPage:
+        """The tenant's proposals, verdicts and effects, oldest first. For the next page, pass the last `number`."""
+        return await _read(worker.audit, user.tenant, limit, after)
+
+    return router

@@ -1,0 +1,225 @@
+"""Starts a cluster, and later drains it and leaves nothing running."""
+
+import asyncio
+import logging
+import os
+import signal
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import psutil
+import ray
+from ray import serve
+from ray.actor import ActorHandle
+from ray.serve.exceptions import RayServeException
+
+from memplane.actors.object_store import SlabError
+from memplane.actors.peers import NAMESPACE
+from memplane.actors.shard import all_shards, ensure_shard, flush_shards
+from memplane.actors.start_errors import find_reason
+from memplane.agents.authority.issuer import lock_state
+from memplane.cluster.config.schema import Config, ConfigError
+from memplane.cluster.launch import preflight
+from memplane.cluster.launch.application import APP_NAME, DRAIN_S, WORKER_NAME, Hardware, build_application
+from memplane.cluster.launch.environment import EVERY_ACTOR, private_home
+from memplane.engine.config import count_gpus
+from memplane.engine.download import model_folder
+from memplane.kvpool.tiers.manifest import DiskError
+
+START_DEADLINE_S = 1800.0
+PROGRESS_PERIOD_S = 10.0
+Progress = Callable[[str], None]
+_RAY_SETTINGS = {
+    "automatic_object_spilling_enabled": False,  # The store is meant to be nearly full of slabs.
+    "enable_worker_prestart": False,  # Those workers would lack our environment, and never be used.
+    "prestart_worker_first_driver": False,
+    # Nothing reads these, and their timers run in every process.
+    "enable_metrics_collection": False,
+    "event_stats": False,
+    "task_events_report_interval_ms": 0,
+}
+
+
+@contextmanager
+def running_cluster(config: Config, progress: Progress, *, address: str | None = None) -> Iterator[None]:
+    """Serve `config` inside the block. With `address`, on a Ray cluster that is already running."""
+    preflight.check_state_dir(config.state_dir)
+    if address is None:
+        preflight.check_port(config.http)
+        preflight.check_shared_memory(config)
+        preflight.check_disks(config)
+    if config.tools or config.database:
+        progress("Checking the tools and templates")
+        preflight.check_workflows(config, progress)
+    progress("Finding the models")
+    folders = [model_folder(model.name, model.revision) for model in config.models]
+    if address is None:
+        preflight.check_memory(config, folders, on_cpu=not count_gpus())
+
+    with ExitStack() as stack:
+        if not config.templates:  # Otherwise the issuer holds it.
+            stack.enter_context(lock_state(config.state_dir))
+        progress("Joining Ray" if address else "Starting Ray")
+        stack.enter_context(joined_ray(address) if address else own_ray(config))
+        stack.callback(_stop_serve, own_cluster=address is None)
+        if address is None:
+            _open(ensure_shard(config.pool, is_alone=True))
+        _deploy(config, _hardware(is_alone=address is None), progress)
+        for shard in all_shards():
+            _open(shard)
+        if config.pool.disks:
+            stack.callback(_flush, progress)
+        stack.callback(_drain, serve.get_deployment_handle(WORKER_NAME, APP_NAME), progress)
+        _warn_of_unpooled_models(config, progress)
+        yield
+
+
+@contextmanager
+def own_ray(config: Config) -> Iterator[None]:
+    others = set(psutil.Process().children())
+    with tempfile.TemporaryDirectory(prefix="memplane-") as home:
+        worker_env = {"HOME": str(Path.home())}
+        try:
+            with private_home(Path(home)):
+                context = _init_ray(
+                    "local",
+                    worker_env,
+                    num_gpus=count_gpus(),
+                    object_store_memory=config.pool.dram + preflight.SPARE_STORE_BYTES,
+                    include_dashboard=False,
+                    _system_config=_RAY_SETTINGS,
+                )
+            logs = config.state_dir / "logs"
+            if logs.is_symlink() or not logs.exists():
+                logs.unlink(missing_ok=True)
+                logs.symlink_to(Path(context["session_dir"], "logs"))
+            yield
+        finally:
+            roots = set(psutil.Process().children()) - others
+            started = [process for root in roots for process in _family(root)]
+            ray.shutdown()
+            for process in psutil.wait_procs(started, timeout=3)[1]:
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+
+
+def _family(root: psutil.Process) -> list[psutil.Process]:
+    try:
+        return [root, *root.children(recursive=True)]
+    except psutil.NoSuchProcess:
+        return []
+
+
+@contextmanager
+def joined_ray(address: str) -> Iterator[None]:
+    """To start memplane's actors there."""
+    with visited_ray(address):
+        if APP_NAME in serve.status().applications:
+            raise ConfigError(f"memplane is already running on {address}. Stop it first.")
+        yield
+
+
+@contextmanager
+def visited_ray(address: str) -> Iterator[None]:
+    try:
+        _init_ray(address, {})
+    except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise ConfigError(f"Cannot join Ray at {address} ({cause}). Check --address and Ray's token.") from None
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+def _init_ray(address: str, worker_env: dict[str, str], **options: object) -> ray.runtime_context.RuntimeContext:
+    on_sigterm = signal.getsignal(signal.SIGTERM)
+    context = ray.init(
+        address,
+        namespace=NAMESPACE,
+        runtime_env={"env_vars": EVERY_ACTOR | worker_env},
+        log_to_driver=False,
+        logging_level=logging.ERROR,
+        **options,
+    )
+    signal.signal(signal.SIGTERM, on_sigterm)  # Ray's own handler would exit without a drain.
+    logging.getLogger("ray.serve").disabled = True
+    return context
+
+
+def _open(shard: ActorHandle) -> None:
+    try:
+        ray.get(shard.greet.remote())
+    except (SlabError, DiskError) as error:
+        raise ConfigError(str(getattr(error, "cause", error))) from None
+
+
+def _deploy(config: Config, hardware: Hardware, progress: Progress) -> None:
+    application, device = build_application(config, hardware), "GPU" if hardware.num_gpus else "CPU"
+    serve.start(http_options={"host": config.http.host, "port": config.http.port})
+    target = serve.RunTarget(application, name=APP_NAME)
+    serve.run_many([target], wait_for_ingress_deployment_creation=False, wait_for_applications_running=False)
+    started_s, reported_s = time.monotonic(), 0.0
+    logs = (config.state_dir / "logs").resolve()
+    while (status := serve.status().applications[APP_NAME]).status != "RUNNING":
+        parts = status.deployments
+        if status.status in ("DEPLOY_FAILED", "UNHEALTHY"):
+            failures = [part.message for part in parts.values() if part.status in ("DEPLOY_FAILED", "UNHEALTHY")]
+            raise ConfigError(f"{find_reason(next(iter(failures), status.message))} Logs: {logs}")
+        if (waited_s := time.monotonic() - started_s) > START_DEADLINE_S:
+            raise ConfigError(f"The replicas did not start in {waited_s:.0f} s. See {logs}.")
+        if time.monotonic() - reported_s > PROGRESS_PERIOD_S:
+            reported_s = time.monotonic()
+            ready = sum(part.replica_states.get("RUNNING", 0) for name, part in parts.items() if "model" in name)
+            wanted = sum(model.replicas.min for model in config.models)
+            progress(f"Starting engines on {device}: {ready} of {wanted} ready, {waited_s:.0f} s")
+        time.sleep(0.25)
+    serve.context._get_global_client().wait_for_proxies_serving()
+
+
+def _hardware(*, is_alone: bool) -> Hardware:
+    cores = [count for node in ray.nodes() if node["Alive"] and (count := int(node["Resources"].get("CPU", 0)))]
+    if is_alone:
+        cores = [min(count, len(os.sched_getaffinity(0))) for count in cores]
+    return Hardware(int(ray.cluster_resources().get("GPU", 0)), cores, is_alone)
+
+
+def _warn_of_unpooled_models(config: Config, progress: Progress) -> None:
+    for index, model in enumerate(config.models):
+        replica = serve.get_deployment_handle(f"model-{index}", APP_NAME).describe.remote().result()
+        if reason := replica["why_not_pooled"]:
+            progress(f"Warning: '{model.alias[0]}' is served without the KV pool, because {reason}.")
+
+
+def _drain(worker: serve.handle.DeploymentHandle, progress: Progress) -> None:
+    progress("Draining")
+    with suppress(TimeoutError, ray.exceptions.RayError, RayServeException):
+        # First, or the workflows would see their models go, and fail.
+        worker.broadcast("close").results(timeout_s=DRAIN_S, return_exceptions=True)
+    serve.delete(APP_NAME, _blocking=False)  # Unlike serve.shutdown, this lets open streams finish.
+    deadline_s = time.monotonic() + DRAIN_S + 10
+    while APP_NAME in serve.status().applications and time.monotonic() < deadline_s:
+        time.sleep(0.1)
+
+
+def _flush(progress: Progress) -> None:
+    progress("Writing the pool to disk")
+    try:
+        if num_unwritten := asyncio.run(flush_shards()):
+            progress(f"Warning: the disks had no place for {num_unwritten} chunks. They will be computed again.")
+    except (ray.exceptions.RayError, TimeoutError):
+        progress("Warning: a shard did not answer. What it held only in DRAM will be computed again.")
+
+
+def _stop_serve(*, own_cluster: bool) -> None:
+    if own_cluster:
+        return  # It all ends with Ray.
+    if set(serve.status().applications) <= {APP_NAME}:
+        serve.shutdown()
+    else:
+        serve.delete(APP_NAME)
+    for shard in all_shards():
+        ray.kill(shard)

@@ -1,0 +1,89 @@
+"""What an ingress counts of its model requests."""
+
+import time
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from prometheus_client import Counter, Gauge, Histogram
+
+from memplane.cluster.serving.model_call import Served
+from memplane.engine.channel.messages import Refusal, Tokens
+from memplane.engine.reuse import MissCause, Reused
+from memplane.kvpool.index.keys import KEY_BYTES, Key
+
+REMEMBERED_CHUNKS = 1 << 21
+_FIRST_S = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120)
+_GAP_S = (0.0025, 0.005, 0.01, 0.02, 0.04, 0.08, 0.16, 0.32, 0.64, 1.28, 2.56)
+
+_REQUESTS = Counter("memplane_requests", "Model requests that have ended, by HTTP status.", ["model", "status"])
+_TIME = Counter("memplane_request_seconds", "The time of ended requests, by phase.", ["model", "phase"])
+_FIRST = Histogram("memplane_time_to_first_token_seconds", "From arrival.", ["model"], buckets=_FIRST_S)
+_GAP = Histogram("memplane_inter_token_seconds", "Between a reply's tokens.", ["model"], buckets=_GAP_S)
+_PROMPT = Counter("memplane_prompt_tokens", "Prompt tokens, reused or not.", ["model"])
+_REUSED = Counter("memplane_reused_tokens", "Prompt tokens that were not computed, by source.", ["model", "tier"])
+_ATTAINABLE = Counter("memplane_attainable_tokens", "Prompt tokens that a cache without limit would reuse.", ["model"])
+_MISSES = Counter("memplane_misses", "Prompts, by why their reuse stopped.", ["model", "cause"])
+_QUEUED = Gauge("memplane_queued_prompts", "Prompts that wait in the ingress for a replica.", ["model"])
+
+
+class SeenChunks:
+    """A table of fixed size. A key speaks for all before it, so one that is overwritten seldom matters."""
+
+    def __init__(self) -> None:
+        self._table = np.full(REMEMBERED_CHUNKS, 1, np.uint64)
+
+    def add(self, keys: Sequence[Key]) -> int:
+        """How many of them, from the first, had been added before."""
+        places, marks = np.frombuffer(b"".join(keys), np.uint64).reshape(-1, KEY_BYTES // 8).T
+        places = places % REMEMBERED_CHUNKS
+        known = np.flatnonzero(self._table[places] == marks)
+        self._table[places] = marks
+        return int(known[-1]) + 1 if len(known) else 0
+
+
+class Pace:
+    """Of one reply. Tokens that arrive together count once, with their mean gap."""
+
+    def __init__(self, gaps: Histogram) -> None:
+        self._gaps, self._last_s, self._num_counted = gaps, 0.0, 0
+
+    def note(self, message: Tokens | Refusal) -> None:
+        """A reply that comes whole is announced at its first token by a message with no output."""
+        now_s, output = time.monotonic(), message.output if isinstance(message, Tokens) else None
+        num_tokens = max((len(each.token_ids) for each in output.outputs), default=0) if output else 0
+        if self._last_s and num_tokens > self._num_counted:
+            self._gaps.observe((now_s - self._last_s) / (num_tokens - self._num_counted))
+        self._last_s, self._num_counted = now_s, int(output is None)
+
+
+class Meter:
+    def __init__(self, model: str) -> None:
+        self._model, self._seen, self.queued = model, SeenChunks(), _QUEUED.labels(model)
+        self._first, self._gaps = _FIRST.labels(model), _GAP.labels(model)
+        self._prompt, self._attainable = _PROMPT.labels(model), _ATTAINABLE.labels(model)
+        # A series that is born at its first event hides that event from `rate`.
+        self._reused = {tier: _REUSED.labels(model, tier) for tier in Reused.model_fields}
+        self._misses = {cause: _MISSES.labels(model, cause) for cause in MissCause}
+        for status in (200, 429, 500, 503):
+            _REQUESTS.labels(model, status)
+
+    def pace(self) -> Pace:
+        return Pace(self._gaps)
+
+    def note_first_token(self, served: Served, chunk_tokens: int, began_s: float) -> int:
+        """Returns how many tokens it could have reused."""
+        num_chunks = min(self._seen.add(served.chunk_keys()), (served.prompt_tokens - 1) // chunk_tokens)
+        attainable = max(num_chunks * chunk_tokens, served.report.reused.total)
+        self._first.observe(served.first_token_s - began_s)
+        self._prompt.inc(served.prompt_tokens)
+        self._attainable.inc(attainable)
+        self._misses[served.report.miss.cause].inc()
+        for tier, count in served.report.reused:
+            self._reused[tier].inc(count)
+        return attainable
+
+
+def note_end(model: str, status: int | None, times_s: Mapping[str, float]) -> None:
+    _REQUESTS.labels(model, status or "cancelled").inc()
+    for phase, time_s in times_s.items():
+        _TIME.labels(model, phase).inc(max(time_s, 0))

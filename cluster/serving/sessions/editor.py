@@ -1,0 +1,94 @@
+"""Carries out `drop`, `replace` and `summarize`, and a session's policies, on a conversation that is not yet saved."""
+
+import asyncio
+import json
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from memplane.cluster.http.errors import ApiError
+from memplane.cluster.serving.memory.service import Memory
+from memplane.cluster.serving.sessions.context import Context
+from memplane.engine.channel.messages import Card
+from memplane.memory import prompt, summaries
+from memplane.memory.capsule import Author, NewCapsule
+from memplane.memory.sessions import policies, transcripts
+from memplane.memory.sessions.basis import Basis
+from memplane.memory.sessions.conversation import overlap
+from memplane.memory.sessions.schema import EDITS, Directive, Mode
+from memplane.memory.sessions.store import SessionStore
+
+if TYPE_CHECKING:
+    from memplane.engine.protocols.prompter import Prompter
+
+
+def need_splices(card: Card) -> None:
+    if reason := card.cache.why_not_spliced:
+        raise ApiError(400, f'This model cannot splice, because {reason}. Use "mode": "recompute".', param="mode")
+
+
+class Editor:
+    def __init__(self, memory: Memory, sessions: SessionStore, summariser: "Prompter") -> None:
+        self._memory, self._sessions, self._summariser = memory, sessions, summariser
+
+    async def apply(self, context: Context, directives: Sequence[Directive], first_new: int) -> None:
+        """It checks them all first. The messages from `first_new` on came with them."""
+        context.conversation.check(directives, first_new, context.slots())
+        if any(each.mode == "splice" for each in directives):
+            need_splices(context.card)
+        for each in directives:
+            if each.op in EDITS and each.messages:
+                await self._edit(context, each.op, each.messages, each.mode or "recompute", content=each.content)
+
+    async def follow_policies(self, context: Context, first_new: int) -> None:
+        conversation = context.conversation
+        cutting, summarising = conversation.policies.cut_tool_output, conversation.policies.summarize
+        if cutting and (indices := policies.tool_output_to_cut(cutting, context.slots(), conversation.pins())):
+            span, cut_to = (indices[0], indices[-1] + 1), dict.fromkeys(indices, cutting.keep_chars)
+            await self._edit(context, "cut", span, cutting.mode, source="policy", cut_to=cut_to)
+        if summarising and len(await context.render()) > summarising.at * context.prompter.max_tokens:
+            for span in policies.ranges_to_summarize(summarising, context.slots(), conversation.pins(), first_new):
+                await self._edit(context, "summarize", span, summarising.mode, source="policy")
+
+    async def _edit(self, context: Context, op: str, span: tuple[int, int], mode: Mode, **fields: Any) -> None:
+        conversation, before = context.conversation, await context.render()
+        made = await self._summarise(context, span) if op == "summarize" else {}
+        entry = conversation.note(op, span, mode=mode, capsules=list(made), transcripts=list(made.values()), **fields)
+        if made:
+            context.memory = await asyncio.to_thread(self._sessions.recollect, conversation)
+        tokens, entry.kept, moves = await context.align(before, await context.render(), finds_moves=True)
+        num_later = sum(move.length for move in moves)
+        entry.dropped, entry.moved = len(before) - entry.kept - num_later, num_later if mode == "splice" else 0
+        entry.recomputed = len(tokens) - entry.kept - entry.moved
+        if mode == "splice":
+            conversation.basis.splices.append(entry.number)
+        else:  # Nothing inexact may stay, not even a reply's own spelling in tokens.
+            conversation.basis = Basis(splices=conversation.basis.splices)
+
+    async def _summarise(self, context: Context, span: tuple[int, int]) -> dict[str, str]:
+        """One summary for each piece that the model can read at once, with its transcript."""
+        conversation, slots = context.conversation, context.slots()
+        replaced = [slot for slot in slots if span[0] <= slot.first < span[1]]
+        entries = set(context.entries(span[1])).difference(*(slot.summaries for slot in slots if slot.first < span[0]))
+        read = {ref for ref, each in conversation.reads.items() if overlap((each.first, each.end), span)}
+        read -= {context.memory.seal.ref} if context.memory.seal else set()
+        sources = sorted(
+            {*prompt.public_refs(entries), *read.difference(context.memory.outdated)}, key=lambda ref: ref.id
+        )
+        pieces = await asyncio.to_thread(transcripts.divide, transcripts.transcribe(replaced), self._fits)
+        if not pieces:
+            raise ApiError(400, f"The range {list(span)} has no message left to summarise. Choose another.")
+        author, made = Author(conversation.tenant, may_curate=False), {}
+        for piece in pieces:
+            ref, subject, known = await self._memory.write(
+                transcripts.write, self._memory.store, conversation, piece, sources
+            )
+            new = NewCapsule(subject=subject, depends_on=[ref])
+            made[known or (await self._memory.add(author, new, None)).id] = ref.id
+        return made
+
+    def _fits(self, text: str) -> bool:
+        count, limit = (
+            len(self._summariser.tokenizer.encode(json.dumps(text, ensure_ascii=False))),
+            self._summariser.max_tokens,
+        )
+        return count <= max(limit - 2 * summaries.MAX_TOKENS, limit // 2)

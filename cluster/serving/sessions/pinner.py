@@ -1,0 +1,73 @@
+"""Pins that a caller asks for: each computes its prefix if need be, and has that node keep it in DRAM."""
+
+import time
+from collections.abc import Sequence
+
+from memplane.cluster.http.errors import ApiError
+from memplane.cluster.routing.shard_watch import ShardWatch
+from memplane.cluster.serving.model_call import Served
+from memplane.cluster.serving.sessions.context import Context
+from memplane.cluster.serving.sessions.sender import Sender, Sending
+from memplane.kvpool.messages import Pin
+from memplane.memory.sessions.basis import Basis
+from memplane.memory.sessions.conversation import Conversation, Logged
+from memplane.memory.sessions.schema import MAX_PINS, Directive
+from memplane.storage.records import digest_of
+
+
+def pin_names(conversation: Conversation) -> set[str]:
+    return {f"{conversation.id}/{pin.number}" for pin in conversation.pins()}
+
+
+class Pinner:
+    def __init__(self, sender: Sender, shards: ShardWatch) -> None:
+        self._sender, self._shards = sender, shards
+
+    def check(self, context: Context, directives: Sequence[Directive]) -> None:
+        if not (spans := {each.messages for each in directives if each.op == "pin"}):
+            return
+        if context.options.cache == "off":
+            raise ApiError(400, 'With "cache": "off" there is nothing to pin. Leave out one of them.')
+        if reason := context.card.cache.why_not_pooled:
+            raise ApiError(400, f"This model's KV cannot be pinned, because {reason}. Leave out the pin.")
+        if len(spans | {pin.messages for pin in context.conversation.pins()}) > MAX_PINS:
+            raise ApiError(409, f"A conversation has at most {MAX_PINS} pins. Release one.")
+
+    async def pin(self, context: Context, basis: Basis, pins: Sequence[Logged], limit: int) -> None:
+        """None reaches past `limit` tokens. The longest goes first: once it fits, the others cost nothing."""
+        if not context.model.uses_pool:
+            return
+        size, served = context.card.cache.chunk_tokens, None
+        lengths = [await self._length(context, basis, pin, limit) for pin in pins]
+        for length, pin in sorted(zip(lengths, pins, strict=True), key=lambda each: -each[0]):
+            if length < size or (ttl_s := (pin.expires_at or 0) - time.time()) <= 0:
+                continue
+            entries = context.entries(pin.messages[1] if pin.messages else None)
+            served = served or await self._sender.prefill(
+                context, Sending(basis, length, entries, is_pinned=True, pools_reply=False)
+            )
+            pin.kept = size * await self._hold(
+                context, served, self._name(context, basis, pin, length), length // size, ttl_s
+            )
+            pin.recomputed = max(length - served.report.reused.total, 0)
+
+    async def names(self, context: Context, basis: Basis, entries: Sequence[Logged], limit: int) -> set[str]:
+        """Without a session, a pin is known by the prefix that it holds."""
+        return {self._name(context, basis, each, await self._length(context, basis, each, limit)) for each in entries}
+
+    async def _hold(self, context: Context, served: Served, name: str, num_chunks: int, ttl_s: float) -> int:
+        pin = Pin(name, served.chunk_keys()[:num_chunks], context.card.cache.num_parts, ttl_s)
+        if isinstance(outcome := await self._shards.pin(served.node, pin), str):
+            raise ApiError(409, outcome)
+        if not outcome:
+            raise ApiError(503, "The pool did not take the KV that was to be pinned. Retry, and see `memplane status`.")
+        await self._shards.release(name, but_on=served.node)
+        return outcome
+
+    async def _length(self, context: Context, basis: Basis, pin: Logged, limit: int) -> int:
+        return min(await context.count_before(pin.messages[1] if pin.messages else None, basis.tokens), limit)
+
+    def _name(self, context: Context, basis: Basis, pin: Logged, length: int) -> str:
+        if context.stored:
+            return f"{context.conversation.id}/{pin.number}"
+        return digest_of([context.conversation.tenant, basis.holds_for, basis.tokens[:length]])

@@ -1,0 +1,185 @@
+"""Readies each prompt of a conversation for its replica: what it may load and leave, and how a purge will find that."""
+
+import asyncio
+import uuid
+from collections.abc import Sequence
+from contextlib import aclosing
+from dataclasses import dataclass, replace
+from functools import partial
+
+from memplane.cluster.http.errors import ApiError
+from memplane.cluster.serving.memory.service import Memory
+from memplane.cluster.serving.model_call import CURRENT_CALL, ModelCall, Served, Spliced, salt_of
+from memplane.cluster.serving.request_log import RequestLog
+from memplane.cluster.serving.sessions.context import Context
+from memplane.engine.channel.messages import Card, Generation, Openers
+from memplane.engine.splice import Source, Stash
+from memplane.kvpool.index.keys import KEY_BYTES, Key, KeyChain, part_keys
+from memplane.memory import prompt, purge_log
+from memplane.memory.prompt import Entry
+from memplane.memory.purge_log import Mark, Place
+from memplane.memory.sessions.basis import Basis, Run, shortened
+from memplane.memory.sessions.policies import INSTRUCTING_ROLES
+from memplane.memory.sessions.store import SessionStore
+
+MAX_HOLDERS = 4
+
+
+@dataclass
+class Sending:
+    """One prompt. It is the first `length` tokens of `basis`."""
+
+    basis: Basis
+    length: int
+    entries: Sequence[Entry] = ()
+    stash: Run | None = None
+    is_pinned: bool = False
+    """Spliced KV is pooled whole only then. Otherwise it is put together again where it is needed."""
+    scratch_from: int | None = None
+    openers: Openers | None = None
+    pools_reply: bool = True
+
+    @property
+    def runs(self) -> list[Run]:
+        return shortened(self.basis.runs, self.length)
+
+
+def chain_of(context: Context, card: Card, basis: Basis, stash: str | None, num_tokens: int) -> list[Key]:
+    """The keys of a stash, or else of the original, as far as that many tokens."""
+    size, adapter = card.cache.chunk_tokens, card.adapters.get(context.fields["model"])
+    salt, count = (
+        salt_of(context.conversation.tenant, context.model.codec, context.fields.get("cache_salt"), stash),
+        -(-num_tokens // size),
+    )
+    chain = KeyChain(bytes.fromhex(card.cache.root), 1 if stash else size, salt=salt, adapter=adapter)
+    chain.extend(range(count) if stash else basis.original[: count * size])
+    return chain.keys
+
+
+class Sender:
+    def __init__(self, memory: Memory, sessions: SessionStore, log: RequestLog) -> None:
+        self._memory, self._sessions, self._log = memory, sessions, log
+
+    def ready(self, context: Context, call: ModelCall, sending: Sending) -> None:
+        if lineage := sending.basis.lineage:
+            call.spliced = Spliced(lineage, sum(run.length for run in sending.runs), sending.basis.replica)
+        call.place = partial(self._place, context, sending)
+
+    async def prefill(self, context: Context, sending: Sending) -> Served:
+        """It is listed among the tenant's requests."""
+        name, model = f"{context.request_id}/{uuid.uuid4().hex[:8]}", context.fields["model"]
+        call = ModelCall(name, context.conversation.tenant, context.options, context.may_be_refused)
+        self.ready(context, call, sending)
+        generation = context.prompter.prefill(
+            model, sending.basis.tokens[: sending.length], context.fields.get("cache_salt")
+        )
+        outer = CURRENT_CALL.set(call)
+        try:
+            async with aclosing(context.model.generate(generation)) as messages:
+                async for _ in messages:
+                    pass
+        finally:
+            CURRENT_CALL.reset(outer)
+        self._log.add(call, model, call.refusal.status if call.refusal else 200)
+        if refusal := call.refusal:
+            raise ApiError(refusal.status, refusal.message, retry_after_s=refusal.retry_after_s)
+        note_served(sending, call.served[0])
+        return call.served[0]
+
+    async def _place(
+        self, context: Context, sending: Sending, generation: Generation, card: Card, keys: Sequence[Key]
+    ) -> Generation:
+        generation = replace(generation, scratch_from=sending.scratch_from, openers=sending.openers)
+        if not generation.use_cache:
+            return generation
+        if sending.basis.lineage:
+            generation = await self._place_spliced(context, sending, generation, card)
+        else:
+            generation = await self._memory.marks.place(
+                sending.entries, context.prompter.tokenizer, generation, card, keys
+            )
+            generation = await self._place_exact(context, generation, card, keys)
+        if context.stored:
+            generation = replace(generation, quotes={**generation.quotes, context.conversation.tag: 0})
+        return generation if sending.pools_reply else _pooling_at_most(generation, sending.length)
+
+    async def _place_exact(
+        self, context: Context, generation: Generation, card: Card, keys: Sequence[Key]
+    ) -> Generation:
+        """A session's KV is known by the chunk that ends its first message. All that it adds later follows that one."""
+        if not context.stored or not card.cache.root:
+            return generation
+        first = next(
+            (slot for slot in context.slots() if slot.body and slot.body["role"] not in INSTRUCTING_ROLES), None
+        )
+        chunk = await context.count_before(first.end if first else None, generation.tokens) // card.cache.chunk_tokens
+        if chunk >= len(keys):  # The reply will fill that chunk, so its key is unknown.
+            generation = _pooling_at_most(generation, len(generation.tokens))
+        branch = keys[: chunk + 1] if chunk < len(keys) else [*keys, bytes(KEY_BYTES)]
+        return generation if await self._note(context, card, branch) else replace(generation, use_cache=False)
+
+    async def _place_spliced(
+        self, context: Context, sending: Sending, generation: Generation, card: Card
+    ) -> Generation:
+        basis, stash, roots = sending.basis, None, []
+        original = chain_of(context, card, basis, None, len(basis.original))
+        sources = []
+        for run in sending.runs:
+            end = run.stored_at + run.length
+            keys = (
+                chain_of(context, card, basis, run.stash, end)
+                if run.stash
+                else original[: -(-end // card.cache.chunk_tokens)]
+            )
+            sources.append(Source(keys, run.stored_at, run.length, run.computed_at))
+        if new := sending.stash:
+            stash = Stash(chain_of(context, card, basis, new.stash, new.length), new.position, new.end)
+            roots.append(stash.keys[0])
+        if sending.is_pinned:
+            whole = KeyChain(
+                bytes.fromhex(card.cache.root),
+                card.cache.chunk_tokens,
+                salt=generation.prompt["cache_salt"],
+                adapter=card.adapters.get(context.fields["model"]),
+            )
+            whole.extend(basis.tokens[: card.cache.chunk_tokens])
+            roots += whole.keys
+        # Moved KV remembers the capsules of messages that have been cut out, too.
+        memory = context.memory
+        entries = prompt.quoted_entries(
+            [*(each for some in memory.entries.values() for each in some), *filter(None, [memory.seal])]
+        )
+        for root in roots:
+            if not await self._note(context, card, [root]) or not await self._mark(context, card, entries, root):
+                return replace(generation, use_cache=False)
+        return replace(
+            generation,
+            sources=sources,
+            stash=stash,
+            holders=[node for node in basis.nodes if node != card.node],
+            quotes=dict.fromkeys((entry.tag for entry in entries), 0),
+            pooled_tokens=None if sending.is_pinned and sending.length >= card.cache.chunk_tokens else 0,
+        )
+
+    async def _note(self, context: Context, card: Card, branch: Sequence[Key]) -> bool:
+        chains = [part_keys(branch, part) for part in range(card.cache.num_parts)]
+        return not context.stored or await asyncio.to_thread(self._sessions.note_branches, context.stored, chains)
+
+    async def _mark(self, context: Context, card: Card, entries: Sequence[Entry], root: Key) -> bool:
+        keys = [part_keys([root], part)[0] for part in range(card.cache.num_parts)]
+        marks = [Mark(entry.ref, entry.tag, keys, Place("", [], 0)) for entry in entries]
+        return not marks or await asyncio.to_thread(
+            purge_log.record, self._memory.store.engine, context.conversation.tenant, marks
+        )
+
+
+def note_served(sending: Sending, served: Served) -> None:
+    basis = sending.basis
+    basis.replica, basis.nodes = served.replica, list(dict.fromkeys([served.node, *basis.nodes]))[:MAX_HOLDERS]
+    if sending.stash:
+        basis.runs = sorted([*basis.runs, sending.stash])
+
+
+def _pooling_at_most(generation: Generation, num_tokens: int) -> Generation:
+    limit = generation.pooled_tokens
+    return replace(generation, pooled_tokens=num_tokens if limit is None else min(limit, num_tokens))

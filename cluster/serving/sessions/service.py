@@ -1,0 +1,178 @@
+"""Sessions and directives as one ingress runs them: who holds a session, and what goes on in the background."""
+
+import asyncio
+import contextvars
+import logging
+import uuid
+from collections.abc import AsyncIterator, Coroutine, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
+from typing import TYPE_CHECKING, Any
+
+from memplane.cluster.http.errors import ApiError
+from memplane.cluster.routing.replica_set import ReplicaSet
+from memplane.cluster.routing.shard_watch import ShardWatch
+from memplane.cluster.serving.memory.service import Memory
+from memplane.cluster.serving.request_log import RequestLog
+from memplane.cluster.serving.sessions.context import Context
+from memplane.cluster.serving.sessions.editor import Editor
+from memplane.cluster.serving.sessions.pinner import Pinner, pin_names
+from memplane.cluster.serving.sessions.sender import Sender, Sending
+from memplane.cluster.serving.sessions.splicer import Splicer, tail_of
+from memplane.memory.sessions.conversation import Body, Conversation, Logged
+from memplane.memory.sessions.schema import DEFAULT_TTL_S, EDITS, Directive, SessionDirectives
+from memplane.memory.sessions.store import HOLD_S, SessionStore, Stored, check_size
+from memplane.storage.database import OUTAGES
+from memplane.storage.records import Refusal
+
+if TYPE_CHECKING:
+    from memplane.engine.protocols.prompter import Prompter
+
+logger = logging.getLogger(__name__)
+LAST_STORE_S = 1.0  # A prompt's last chunks reach the pool within this of its end.
+
+
+class Sessions:
+    def __init__(
+        self,
+        memory: Memory,
+        models: Mapping[str, ReplicaSet],
+        prompters: Mapping[str, "Prompter"],
+        shards: ShardWatch,
+        log: RequestLog,
+    ) -> None:
+        """Both mappings are by alias, with the default first."""
+        self.memory, self.models, self._prompters, self._shards = memory, models, prompters, shards
+        self.store = SessionStore(memory.store.engine)
+        self.sender = Sender(memory, self.store, log)
+        self.editor = Editor(memory, self.store, prompters[memory.summary_model])
+        self.splicer, self.pinner = Splicer(self.sender, shards), Pinner(self.sender, shards)
+        self._warming: dict[str, tuple[asyncio.Task[None], bool]] = {}  # With whether a turn should wait for it.
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    async def context(
+        self, conversation: Conversation, stored: Stored | None, fields: Body | None = None, **more: Any
+    ) -> Context:
+        """Without `fields`, it is shaped as its last turn was, and asks for no reply."""
+        if fields is None:
+            tools = {"tools": conversation.tools} if conversation.tools else {}
+            fields = (conversation.fields or {"model": conversation.model, **tools}) | {"add_generation_prompt": False}
+        if (model := fields["model"]) not in self.models:
+            raise ApiError(
+                404, f"The model {model[:200]!r} is not served here. Use one of {list(self.models)}.", param="model"
+            )
+        more.setdefault("request_id", conversation.id or uuid.uuid4().hex)
+        memory = await asyncio.to_thread(self.store.recollect, conversation)
+        return Context(conversation, stored, fields, self._prompters[model], self.models[model], memory=memory, **more)
+
+    @asynccontextmanager
+    async def holding(self, tenant: str, session_id: str, subject: str | None) -> AsyncIterator[Stored]:
+        """Nothing changes unless `save` is called within."""
+        task, is_awaited = self._warming.get(f"{tenant}/{session_id}", (None, False))
+        if task and is_awaited:  # It computes what this would have to.
+            await asyncio.wait([task])
+        stored = await asyncio.to_thread(self.store.take, tenant, session_id, subject)
+        keeper, before = self.spawn(self._keep_holding(stored)), pin_names(stored.conversation)
+        try:
+            yield stored
+        finally:
+            keeper.cancel()
+            if stored.holder:
+                await asyncio.shield(self.spawn(self._give_up(stored, pin_names(stored.conversation) - before)))
+
+    async def save(self, stored: Stored, *, warms: bool = False) -> None:
+        conversation = stored.conversation
+        await asyncio.to_thread(self.store.save, stored)
+        await self.release({f"{conversation.id}/{entry.number}" for entry in stored.pins} - pin_names(conversation))
+        if warms:
+            name = f"{conversation.tenant}/{conversation.id}"
+            earlier, _ = self._warming.get(name, (None, False))
+            task = self.spawn(self._warm(name, stored.row.tenant, stored.row.id, earlier))
+            self._warming[name] = task, conversation.basis.is_behind
+
+    async def release(self, names: set[str]) -> None:
+        await asyncio.gather(*map(self._shards.release, names))
+
+    async def edit(self, context: Context, directives: Sequence[Directive], first_new: int) -> list[Logged]:
+        """Carry out the edits, and log the other directives, which it returns."""
+        conversation = context.conversation
+        self.pinner.check(context, directives)
+        await self.editor.apply(context, directives, first_new)
+        others = [each for each in directives if each.op not in EDITS]
+        entries = [conversation.note(each.op, each.messages) for each in others]
+        for each, entry in zip(others, entries, strict=True):
+            entry.expires_at = entry.created_at + (each.ttl_s or DEFAULT_TTL_S) if each.op == "pin" else None
+        check_size(conversation, context.stored.row if context.stored else None)
+        return entries
+
+    async def direct(
+        self, tenant: str, session_id: str, subject: str | None, request: SessionDirectives
+    ) -> list[Logged]:
+        async with self.holding(tenant, session_id, subject) as stored:
+            context = await self.context(conversation := stored.conversation, stored)
+            others = await self.edit(context, request.directives, len(conversation.messages))
+            conversation.note_reads(context.entries())
+            if pins := [entry for entry in others if entry in conversation.pins()]:
+                basis, _ = await self.splicer.advance(context)
+                await self.pinner.pin(context, basis, pins, len(basis.tokens))
+            ops = {each.op for each in request.directives}
+            await self.save(stored, warms="prefetch" in ops or (request.warm and not ops.isdisjoint(EDITS)))
+        return conversation.log[len(stored.log) :]
+
+    def spawn(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[None]:
+        self._tasks.add(task := asyncio.create_task(work, context=contextvars.Context()))
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    async def _warm(self, name: str, tenant: str, session_id: str, earlier: asyncio.Task[None] | None) -> None:
+        """Compute the session as it stands, or load it, and move its pins there."""
+        stored = None
+        try:
+            if earlier:
+                await asyncio.wait([earlier])
+            stored = await asyncio.to_thread(self.store.read, tenant, session_id, None)
+            context = await self.context(stored.conversation, stored, may_be_refused=False)
+            is_edited = stored.conversation.basis.is_behind
+            (basis, _), pins = (
+                await self.splicer.advance(context),
+                [pin.model_copy() for pin in stored.conversation.pins()],
+            )
+            if basis.tokens and (is_edited or not pins or all(pin.messages for pin in pins)):
+                stash = tail_of(basis, len(basis.tokens)) if is_edited else None
+                await self.sender.prefill(
+                    context, Sending(basis, len(basis.tokens), context.entries(), stash, pools_reply=False)
+                )
+            if is_edited:
+                await asyncio.to_thread(self.store.save_warmed, stored)
+            await self.pinner.pin(context, basis, pins, len(basis.tokens))
+            if pins:  # One may have been released meanwhile.
+                now = await asyncio.to_thread(self.store.read, tenant, session_id, None)
+                await self.release(pin_names(stored.conversation) - pin_names(now.conversation))
+        except (ApiError, Refusal, *OUTAGES) as error:
+            logger.warning(
+                "The session %s was not warmed or pinned: %s",
+                session_id,
+                getattr(error, "status", type(error).__name__),
+            )
+        finally:
+            if self._warming.get(name, [None])[0] is asyncio.current_task():
+                del self._warming[name]
+            if stored:
+                self.spawn(self._purge_if_erased(stored))
+
+    async def _keep_holding(self, stored: Stored) -> None:
+        while True:
+            await asyncio.sleep(HOLD_S / 5)
+            with suppress(*OUTAGES):
+                await asyncio.to_thread(self.store.keep_holding, stored)
+
+    async def _give_up(self, stored: Stored, new_pins: set[str]) -> None:
+        with suppress(*OUTAGES):
+            await asyncio.to_thread(self.store.let_go, stored)
+        await self.release(new_pins)
+        self.spawn(self._purge_if_erased(stored))
+
+    async def _purge_if_erased(self, stored: Stored) -> None:
+        if stored.new_branches:
+            await asyncio.sleep(LAST_STORE_S)
+            with suppress(*OUTAGES):
+                await asyncio.to_thread(self.store.purge_if_erased, stored)

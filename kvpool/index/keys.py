@@ -1,0 +1,81 @@
+"""Chunk keys: a chained hash of the tokens, rooted in all else that shapes the bytes or who may see them.
+
+    model root = H(weights, dtype, layout, position scaling, ...)
+    chain root = H(model root, tenant's salt, adapter)
+    key[i]     = H(key[i - 1], the tokens of chunk i, the media that overlap it)
+
+H is BLAKE3, cut to 16 bytes. Where a cache comes in several parts, each has a chain of its own, told apart by a number
+that lies outside the hash.
+"""
+
+import json
+from array import array
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import xxhash
+from blake3 import blake3
+
+from memplane.kvpool.tiers.slab import Buffer
+
+Key = bytes
+KEY_BYTES = 16
+KEY_VERSION = 1
+
+
+class Media(NamedTuple):
+    """An image or a sound. Its tokens are placeholders that say nothing of its content."""
+
+    digest: str
+    first_token: int
+    num_tokens: int
+
+
+def model_root(identity: Mapping[str, object]) -> Key:
+    return _hash_json(["model", KEY_VERSION, identity])
+
+
+def part_keys(keys: Sequence[Key], part: int, group: int = 0) -> Sequence[Key]:
+    """The keys of one tensor-parallel part of one cache group. Those of the first part are the chain's own."""
+    if not (mask := (group << 16 | part) << 8 * (KEY_BYTES - 4)):
+        return keys
+    return [(int.from_bytes(key) ^ mask).to_bytes(KEY_BYTES) for key in keys]
+
+
+def checksum(key: Key, content: Buffer) -> bytes:
+    """It covers the key, so room that has since been given to another chunk fails it too."""
+    state = xxhash.xxh3_128(key)
+    state.update(content.data)
+    return state.digest()
+
+
+class KeyChain:
+    """The keys of one sequence of tokens, extended as it grows."""
+
+    def __init__(
+        self, model: Key, chunk_tokens: int, *, salt: str, adapter: str | None = None, media: Sequence[Media] = ()
+    ) -> None:
+        self.keys: list[Key] = []
+        self._last = _hash_json(["chain", model.hex(), salt, adapter])
+        self._chunk_tokens = chunk_tokens
+        self._media: dict[int, list[Media]] = {}
+        for item in sorted(media, key=lambda item: item.first_token):
+            last_token = item.first_token + item.num_tokens - 1
+            for index in range(item.first_token // chunk_tokens, last_token // chunk_tokens + 1):
+                self._media.setdefault(index, []).append(item)
+
+    def extend(self, tokens: Sequence[int]) -> None:
+        """Add a key for each whole chunk of `tokens`, the sequence from its start, that has none yet."""
+        first, size, last = len(self.keys), self._chunk_tokens, self._last
+        packed = array("I", tokens[first * size :])
+        pieces = np.frombuffer(packed, f"V{4 * size}", len(packed) // size).tolist()
+        for index, media in self._media.items():
+            if 0 <= index - first < len(pieces):
+                pieces[index - first] += json.dumps(media).encode()
+        self.keys += [last := blake3(last + piece).digest(KEY_BYTES) for piece in pieces]
+        self._last = last
+
+
+def _hash_json(value: object) -> Key:
+    return blake3(json.dumps(value, sort_keys=True).encode()).digest(KEY_BYTES)

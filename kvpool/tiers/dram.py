@@ -1,0 +1,42 @@
+"""The DRAM tier: chunks in the slots of slabs, whose generations tell other processes what each slot holds."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+
+from memplane.kvpool.index.keys import Key
+from memplane.kvpool.index.tree import Chunk
+from memplane.kvpool.policy.base import Policy, Visit
+from memplane.kvpool.tiers.slab import PENDING, Buffer, Slab, Slot
+from memplane.kvpool.tiers.tier import REGION_STRIDE, Tier
+
+
+class Dram(Tier):
+    def __init__(self, policy: Policy, slabs: Sequence[Slab], quotas: Mapping[str, int]) -> None:
+        super().__init__("dram", policy, [len(slab.data) for slab in slabs], quotas)
+        self._slabs = slabs
+        self._generations = itertools.count(1)
+
+    def slot(self, chunk: Chunk) -> Slot:
+        slab, offset = divmod(chunk.address, REGION_STRIDE)
+        return Slot(slab, offset, self._slabs[slab].generation(offset) & ~PENDING)
+
+    def view(self, chunk: Chunk) -> Buffer:
+        slab, offset = divmod(chunk.address, REGION_STRIDE)
+        return self._slabs[slab].data[offset : offset + chunk.num_bytes]
+
+    def begin_write(self, key: Key, parent: Chunk | None, visit: Visit, tenant: str, num_bytes: int) -> Chunk:
+        chunk = super().begin_write(key, parent, visit, tenant, num_bytes)
+        self._mark(chunk, next(self._generations) | PENDING)
+        return chunk
+
+    def _publish(self, chunk: Chunk) -> None:
+        super()._publish(chunk)
+        self._mark(chunk, self.slot(chunk).generation)
+
+    def _forget(self, chunk: Chunk) -> None:
+        super()._forget(chunk)
+        self._mark(chunk, 0)
+
+    def _mark(self, chunk: Chunk, generation: int) -> None:
+        slab, offset = divmod(chunk.address, REGION_STRIDE)
+        self._slabs[slab].set_generation(offset, generation)

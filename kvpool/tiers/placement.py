@@ -1,0 +1,201 @@
+"""Which chunks are on which tier. It decides, and `Copies` moves the bytes.
+
+Each tier holds whole prefixes of its own, so a disk is of use whatever becomes of the tiers above it. A chunk is copied
+down while it is still cooling, so that by the time its room is needed it can usually just be dropped.
+"""
+
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+from operator import itemgetter
+
+from memplane.kvpool.index.keys import Key
+from memplane.kvpool.index.tree import Chunk
+from memplane.kvpool.policy.base import Policy, Turn, Visit
+from memplane.kvpool.tiers.copies import Copies, Copy
+from memplane.kvpool.tiers.tier import Tier
+
+IDLE_S = 5.0  # After this, a chunk is copied to disk if any has free room, in case of a crash.
+PATIENCE_S = 1.0  # Eviction waits for a short burst of writes. Behind a longer one, it drops what is not yet written.
+NOTE_USES_S = 300.0
+MAX_COOLING_BYTES = 2 << 30
+REMEMBERED_READS = 1 << 14
+
+
+class Placement:
+    def __init__(self, dram: Tier, disks: Sequence[Tier], policy: Policy, copies: Copies) -> None:
+        self.dram, self.disks, self.copies = dram, disks, copies
+        self.tombstones: OrderedDict[Key, None] = OrderedDict()
+        """Purged keys. No tier takes them again, and so none takes what follows them."""
+        self.is_behind = False
+        """The disks may hold what was purged while this node was away, and are not read."""
+        self._policy = policy
+        self._below = {tier: disks[index:] for index, tier in enumerate([dram, *disks])}
+        self._read_before: OrderedDict[Key, None] = OrderedDict()
+        self._noted_s = 0.0
+        self._promotions: list[tuple[Chunk, Tier]] = []
+
+    def record(self, turn: Turn, now_s: float) -> None:
+        runs = self._policy.record(turn, now_s)
+        for tier in self._below:
+            tier.touch(turn.keys, runs)
+
+    def count_on_disk(self, keys: Sequence[Key]) -> int:
+        """As far as they could pass through DRAM."""
+        count, disk = max(
+            ((each.count_ready(keys), each) for each in self._readable_disks()), key=itemgetter(0), default=(0, None)
+        )
+        return min(count, self.dram.most_chunks(disk.chunks[keys[0]])) if count and disk else 0
+
+    def disk_chunk_s(self, keys: Sequence[Key], first: int, now_s: float) -> float:
+        """The mean time to read those of `keys`, from `first` on, that disks hold."""
+        total_s, start = 0.0, first
+        for disk in self._readable_disks():
+            if (end := disk.count_ready(keys)) > start:
+                num_bytes = (end - start) * disk.chunks[keys[0]].num_bytes
+                total_s, start = total_s + self.copies.read_rates[disk].seconds_for(num_bytes, now_s), end
+        return total_s / max(start - first, 1)
+
+    def add(self, key: Key, parent: Chunk | None, visit: Visit, tenant: str, size: int, now_s: float) -> Chunk | None:
+        """Begin a write to DRAM, if room can be made."""
+        return self._add(self.dram, Chunk(key, parent, visit, tenant, size), now_s, forced=True)
+
+    def is_making_room(self, now_s: float) -> bool:
+        """Whether what found no room may find it in a moment."""
+        writing_s = self.copies.writing_for_s(now_s)
+        return writing_s is not None and writing_s < PATIENCE_S
+
+    def stage(self, keys: Sequence[Key], visit: Visit, now_s: float) -> None:
+        """Begin to read into DRAM those of `keys` that only disks hold, each from the fastest that does."""
+        for disk in self._readable_disks():
+            first, end = self.dram.count_prefix(keys), disk.count_ready(keys)
+            if first < end:
+                self._copy(disk, disk.chunks[keys[end - 1]], self.dram, now_s, visit, forced=True)
+                if (end := self.dram.count_prefix(keys)) > first and disk is not self.disks[0]:
+                    self._note_slow_read(keys[first], self.dram.chunks[keys[end - 1]], disk)
+
+    def is_below(self, tier: Tier, chunk: Chunk) -> bool:
+        return any(chunk.key in disk.chunks for disk in self._below[tier])
+
+    def demote(self, tier: Tier, chunk: Chunk, now_s: float, *, forced: bool = False) -> None:
+        """Copy it, with what precedes it, to the fastest slower tier where it is worth a write."""
+        for disk in self._below[tier]:
+            if not self.is_below(tier, chunk) and not self.is_backlogged(tier):
+                self._copy(tier, chunk, disk, now_s, forced=forced)
+
+    def is_backlogged(self, tier: Tier) -> bool:
+        return self.copies.outgoing_bytes[tier] >= _cooling_bytes(tier)
+
+    def tend(self, now_s: float, pinned: Iterable[Chunk] = ()) -> None:
+        """Call a few times a second."""
+        if now_s - self._noted_s > NOTE_USES_S:
+            self._noted_s = now_s
+            for disk in self.disks:
+                disk.note_uses(now_s)
+        self.copies.check_disks(now_s)
+        promotions, self._promotions = self._promotions, []
+        for chunk, slow_disk in promotions:
+            if chunk in self.dram.unready:
+                self._promotions.append((chunk, slow_disk))
+            elif self.dram.has(chunk):
+                faster = self.disks[: self.disks.index(slow_disk)]
+                any(self._copy(self.dram, chunk, disk, now_s) for disk in faster)
+        for tier, below in self._below.items():
+            if below:
+                self._cool(tier, now_s)
+        for leaf in [*self.dram.leaves, *pinned] if self.disks else ():
+            is_idle = now_s - leaf.visit.used_s > IDLE_S and self.dram.has(leaf)
+            if is_idle and any(disk.has_room(leaf.tenant, leaf.num_bytes) for disk in self.disks):
+                self.demote(self.dram, leaf, now_s)
+
+    def _cool(self, tier: Tier, now_s: float) -> None:
+        """Demote the chunks that are next to be evicted."""
+        num_bytes = _cooling_bytes(tier) - tier.free_bytes - self.copies.outgoing_bytes[tier]
+        for leaf in tier.leaves.coldest_first(now_s) if num_bytes > 0 else ():
+            if tier.has(leaf):
+                self.demote(tier, leaf, now_s)
+                for chunk in leaf.to_root():
+                    if isinstance(chunk.children, dict) or num_bytes <= 0:
+                        break
+                    num_bytes -= chunk.num_bytes
+            if num_bytes <= 0:
+                return
+
+    def _copy(
+        self, source: Tier, last: Chunk, target: Tier, now_s: float, visit: Visit | None = None, *, forced: bool = False
+    ) -> bool:
+        """Give `target` the prefix that ends with `last`, heads first, as far as it fits. Returns whether all did."""
+        if self.copies.is_stalled(target, "write") or not self._admits(target, last, now_s, forced):
+            return False
+        visit, missing = visit or last.visit, []
+        for chunk in last.to_root():
+            if chunk.key in target.chunks:
+                break
+            if chunk in source.unready:
+                return False
+            visit = chunk.visit if chunk.visit.used_s >= visit.used_s else visit
+            missing.append((chunk, visit))
+        source.hold(last)
+        for chunk, visit in reversed(missing):
+            parent = target.chunks.get(chunk.parent.key) if chunk.parent else None
+            wanted = Chunk(chunk.key, parent, visit, chunk.tenant, chunk.num_bytes)
+            if not (duplicate := self._add(target, wanted, now_s, forced=forced)):
+                break
+            self.copies.begin(Copy(source, chunk, target, duplicate), now_s)
+        source.let_go(last)
+        return last.key in target.chunks
+
+    def _add(self, tier: Tier, wanted: Chunk, now_s: float, *, forced: bool) -> Chunk | None:
+        if wanted.parent:
+            tier.hold(wanted.parent)
+        added = None
+        while self._admits(tier, wanted, now_s, forced):
+            if tier.has_room(wanted.tenant, wanted.num_bytes):
+                added = tier.begin_write(wanted.key, wanted.parent, wanted.visit, wanted.tenant, wanted.num_bytes)
+                break
+            victim = self._victim(tier, wanted, now_s)
+            assert victim
+            if not self._may_drop(tier, victim, now_s):
+                break
+            tier.num_evicted += len(tier.remove(victim))
+        if wanted.parent:
+            tier.let_go(wanted.parent)
+        return added
+
+    def _admits(self, tier: Tier, chunk: Chunk, now_s: float, forced: bool) -> bool:
+        if chunk.key in self.tombstones:
+            return False
+        if not tier.could_hold(chunk.tenant, chunk.num_bytes) or not tier.may_write(chunk.num_bytes, now_s):
+            return False
+        if tier.has_room(chunk.tenant, chunk.num_bytes):
+            return True
+        victim = self._victim(tier, chunk, now_s)
+        return victim is not None and (forced or self._policy.is_worth_writing(chunk.visit, victim.visit, now_s))
+
+    def _victim(self, tier: Tier, newcomer: Chunk, now_s: float) -> Chunk | None:
+        """A tenant at its quota makes room from its own chunks."""
+        at_quota = tier.is_over_quota(newcomer.tenant, newcomer.num_bytes)
+        return tier.leaves.coldest(now_s, newcomer.tenant if at_quota else None)
+
+    def _may_drop(self, tier: Tier, victim: Chunk, now_s: float) -> bool:
+        if not self._below[tier] or self.is_below(tier, victim):
+            return True
+        if self.is_backlogged(tier):
+            return not self.is_making_room(now_s)
+        self.demote(tier, victim, now_s)
+        return not victim.num_holds and not (self.is_backlogged(tier) and self.is_making_room(now_s))
+
+    def _readable_disks(self) -> list[Tier]:
+        return [disk for disk in self.disks if not self.is_behind and not self.copies.is_stalled(disk, "read")]
+
+    def _note_slow_read(self, first: Key, last: Chunk, disk: Tier) -> None:
+        if first in self._read_before:
+            del self._read_before[first]
+            self._promotions.append((last, disk))
+        else:
+            self._read_before[first] = None
+            if len(self._read_before) > REMEMBERED_READS:
+                self._read_before.popitem(last=False)
+
+
+def _cooling_bytes(tier: Tier) -> int:
+    return min(tier.capacity_bytes // 4, MAX_COOLING_BYTES)

@@ -1,0 +1,198 @@
+"""Reads chunks from other shards into this one's DRAM, where they stay as any other chunk does.
+
+A read goes in batches. While one moves, the holder is asked for the next and the last is checked, and the engine copies
+out each chunk as soon as it has passed.
+"""
+
+import logging
+import math
+import secrets
+import time
+from collections import Counter, deque
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+from memplane.kvpool.index.keys import Key, checksum
+from memplane.kvpool.index.tree import Chunk
+from memplane.kvpool.messages import Holding, Remote
+from memplane.kvpool.rate import Rate
+from memplane.kvpool.tiers.dram import Dram
+from memplane.kvpool.transfer import transport
+from memplane.kvpool.transfer.fabric import Card, Fabric, FabricError
+from memplane.kvpool.transfer.server import Loan
+
+logger = logging.getLogger(__name__)
+ASK_DEADLINE_S = 1.5
+STALL_S = 2.5  # For any one batch.
+SHUN_S = 5.0
+FORGET_PEER_S = 24 * 3600
+NUM_FETCHERS = 8
+BATCH_BYTES = 4 << 20, 64 << 20  # The least, and the most.
+GROWTH_S = 0.5  # Batches double for this long, so that on a slow link they stay within STALL_S.
+_POLL_S = 0.0002, 0.004
+
+
+class Peers(Protocol):
+    def call(self, node: str, method: str, *arguments: Any) -> Future[Any]:
+        """A method of that node's Lender. It returns at once; the future may never end."""
+
+
+class _Batch(NamedTuple):
+    handle: int
+    chunks: Sequence[Chunk]
+    loan: Loan
+
+
+@dataclass
+class _Peer:
+    rate: Rate = field(default_factory=Rate)
+    card: Card | None = None
+    transport: str | None = None
+    asked_s: float = 0.0
+    shunned_until_s: float = -math.inf
+
+
+class _Failure(Exception):
+    pass
+
+
+class Borrower:
+    def __init__(self, dram: Dram, fabric: Fabric, peers: Peers, lock: AbstractContextManager[object]) -> None:
+        self._dram, self._fabric, self._peers, self._lock = dram, fabric, peers, lock
+        self._fetchers = ThreadPoolExecutor(NUM_FETCHERS, "memplane-fetch")
+        self._known: dict[str, _Peer] = {}
+        self._late: list[_Batch] = []  # Given up on. Their slots stay out of use until no more bytes can land.
+        self._counts: Counter[str] = Counter()
+        self.rate = Rate()
+
+    def find(self, keys: Sequence[Key], nodes: Sequence[str]) -> Remote | None:
+        """The one of `nodes` that holds most of `keys`. It blocks."""
+        now_s = time.monotonic()
+        peers = {node: self._known.setdefault(node, _Peer()) for node in nodes}
+        for peer in peers.values():
+            peer.asked_s = now_s
+        asked = {node: self._peers.call(node, "holding", keys) for node in nodes if peers[node].shunned_until_s < now_s}
+        wait(asked.values(), ASK_DEADLINE_S)
+        found = []
+        for node, reply in asked.items():
+            if not reply.done() or reply.exception():
+                self._shun(node, "it does not answer")
+                continue
+            held: Holding = reply.result()
+            chunk_s = max(held.disk_chunk_s, peers[node].rate.seconds_for(held.chunk_bytes, now_s))
+            found.append(Remote(node, held.num_chunks, held.tenant, held.chunk_bytes, chunk_s))
+        return max(found, key=lambda remote: (remote.num_chunks, -remote.chunk_s), default=None)
+
+    def fetch(self, node: str, prefix: Sequence[Key], chunks: Sequence[Chunk]) -> None:
+        """Fill `chunks`, the last of `prefix`, whose writes have begun. It ends each write."""
+        self._fetchers.submit(self._fetch, node, prefix, deque(chunks))
+
+    def tend(self) -> None:
+        for node, peer in list(self._known.items()):
+            if 0 < peer.asked_s < time.monotonic() - FORGET_PEER_S and not self._late:
+                del self._known[node]
+                if peer.card:
+                    self._fabric.forget(peer.card)
+        for batch in list(self._late):
+            try:
+                if not self._fabric.has_ended(batch.handle):
+                    continue
+            except FabricError:
+                pass
+            self._late.remove(batch)
+            self._end(batch.chunks, is_sound=False)
+
+    def describe(self) -> dict[str, object]:
+        used = sorted({peer.transport for peer in list(self._known.values()) if peer.transport})
+        untried = "untried" if transport.has_opened_rdma() else "tcp"
+        counts = {name: self._counts[name] for name in ("bytes_read", "failed_reads")}
+        late_bytes = sum(chunk.num_bytes for batch in self._late for chunk in batch.chunks)
+        return {"transport": "+".join(used) or untried, "remote": counts | {"quarantined_bytes": late_bytes}}
+
+    def close(self) -> None:
+        self._fetchers.shutdown()
+        self._fabric.close()
+
+    def _fetch(self, node: str, prefix: Sequence[Key], waiting: deque[Chunk]) -> None:
+        serial, moving = secrets.randbits(62), deque[_Batch]()
+        try:
+            if self._known[node].shunned_until_s < time.monotonic():
+                self._read(node, serial, prefix, waiting, moving)
+        except (_Failure, FabricError) as error:
+            self._shun(node, str(error))
+        except Exception:
+            logger.exception("A read from another node failed.")
+        with self._lock:
+            self._late += moving
+            for chunk in (chunk for batch in moving for chunk in batch.chunks if self._dram.has(chunk)):
+                self._dram.remove(chunk)
+            self._end(waiting, is_sound=False)
+            last_copied = prefix[-1] if prefix[-1] in self._dram.chunks else None
+        self._peers.call(node, "end_loan", serial, last_copied)
+
+    def _read(
+        self, node: str, serial: int, prefix: Sequence[Key], waiting: deque[Chunk], moving: deque[_Batch]
+    ) -> None:
+        peer, size, started_s = self._known[node], waiting[0].num_bytes, time.monotonic()
+        tcp_bytes = 0 if peer.transport else transport.tcp_bytes_received()
+        least, most = (-(-num_bytes // size) for num_bytes in BATCH_BYTES)
+        keys, count, num_asked, timed_s = [chunk.key for chunk in waiting], least, 0, started_s
+        lent: Future[Loan] | None = self._peers.call(node, "lend", serial, keys[:count], prefix)
+        while lent or moving:
+            if lent and len(moving) < 2:
+                if wait([lent], STALL_S).not_done or lent.exception():
+                    raise _Failure("it does not answer")
+                loan, lent, num_asked = lent.result(), None, num_asked + count
+                if len(loan.addresses) == count and num_asked < len(keys):
+                    count = min(2 * count, most) if time.monotonic() - started_s < GROWTH_S else count
+                    count = min(
+                        count, max((len(keys) - num_asked) * 2 // 3, least)
+                    )  # A small last one is soon checked.
+                    lent = self._peers.call(node, "lend", serial, keys[num_asked : num_asked + count])
+                if peer.card and peer.card.name != loan.card.name:
+                    self._fabric.forget(peer.card)
+                peer.card = loan.card
+                if chunks := [waiting[index] for index in range(len(loan.addresses))]:
+                    handle = self._fabric.begin_read(loan.card, loan.addresses, list(map(self._dram.view, chunks)))
+                    moving.append(_Batch(handle, [waiting.popleft() for _ in chunks], loan))
+            else:
+                num_bytes, now_s = self._land(moving), time.monotonic()
+                for rate in (peer.rate, self.rate):
+                    rate.add(num_bytes, now_s - timed_s, now_s)
+                timed_s = now_s
+                peer.transport = peer.transport or transport.name_transport(
+                    num_bytes, transport.tcp_bytes_received() - tcp_bytes
+                )
+
+    def _land(self, moving: deque[_Batch]) -> int:
+        """Wait for the oldest batch, and publish its chunks. Returns their bytes."""
+        deadline_s, (pause_s, longest_pause_s) = time.monotonic() + STALL_S, _POLL_S
+        try:
+            while not self._fabric.has_ended(moving[0].handle):
+                if time.monotonic() > deadline_s:
+                    raise _Failure("a read has stalled")
+                time.sleep(pause_s := min(1.5 * pause_s, longest_pause_s))
+        except FabricError:
+            self._end(moving.popleft().chunks, is_sound=False)
+            raise
+        _, chunks, loan = moving.popleft()
+        for index, (chunk, expected) in enumerate(zip(chunks, loan.checksums, strict=True)):
+            if checksum(chunk.key, self._dram.view(chunk)) != expected:
+                self._end(chunks[index:], is_sound=False)
+                raise _Failure("a chunk failed its checksum")
+            self._end([chunk], is_sound=True)
+        return sum(chunk.num_bytes for chunk in chunks)
+
+    def _end(self, chunks: Sequence[Chunk], *, is_sound: bool) -> None:
+        with self._lock:
+            for chunk in chunks:
+                self._counts["bytes_read"] += is_sound * chunk.num_bytes
+                self._dram.end_write(chunk, is_sound=is_sound)
+
+    def _shun(self, node: str, reason: str) -> None:
+        logger.warning("Node %s is left out for %.0f s, because %s.", node[:8], SHUN_S, reason)
+        self._known[node].shunned_until_s = time.monotonic() + SHUN_S
+        self._counts["failed_reads"] += 1

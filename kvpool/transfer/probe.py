@@ -1,0 +1,39 @@
+"""Reads between two NIXL agents of this process, as between two nodes, and prints the way that the bytes came."""
+
+import os
+import sys
+import time
+
+import numpy as np
+
+from memplane.kvpool.transfer import transport
+from memplane.kvpool.transfer.fabric import Fabric, FabricError
+
+PROBE_BYTES = 8 << 20
+DEADLINE_S = 20.0
+
+
+def probe() -> str:
+    """Raises FabricError."""
+    os.environ.setdefault("UCX_TLS", "^sm,self")  # Two nodes share no memory.
+    source, target = np.ones(PROBE_BYTES, np.uint8), np.zeros(PROBE_BYTES, np.uint8)
+    holder, reader = Fabric("holder", [source]), Fabric("reader", [target])
+    tcp_bytes, deadline_s = transport.tcp_bytes_received(), time.monotonic() + DEADLINE_S
+    handle = reader.begin_read(holder.card, [source.ctypes.data], [target])
+    while not reader.has_ended(handle):
+        if time.monotonic() > deadline_s:
+            raise FabricError("a read stalled")
+        time.sleep(0.01)
+    if not target.all():
+        raise FabricError("a read brought the wrong bytes")
+    name = transport.name_transport(PROBE_BYTES, transport.tcp_bytes_received() - tcp_bytes)
+    reader.close()
+    holder.close()
+    return name
+
+
+if __name__ == "__main__":
+    try:
+        print(probe())
+    except FabricError as error:
+        sys.exit(str(error))

@@ -1,0 +1,111 @@
+"""Opens the SQL database at the newest migration."""
+
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any, TypeVar
+
+import sqlalchemy as sql
+from alembic import command
+from alembic.config import Config
+from alembic.util import CommandError
+from sqlalchemy.dialects import postgresql, sqlite
+
+from memplane.storage.capsule_tables import counters
+from memplane.storage.workflow_tables import audit_heads
+
+T = TypeVar("T")
+Row = sql.Row[*tuple[Any, ...]]
+VALUES_PER_QUERY = 2000
+LOCK_WAIT_S = 60
+FROZEN_CLIENT_S = 10
+OUTAGES = (sql.exc.OperationalError, sql.exc.InterfaceError, sql.exc.InternalError)
+OUTAGE_PAUSE_S = 1.0
+_MIGRATION_LOCK = 0x6D656D70
+_COUNTER = sql.select(counters.c.value).filter_by(name=sql.bindparam("name"))
+
+
+class DatabaseError(Exception):
+    """The database cannot be used. The message gives the cause and the fix."""
+
+
+def connect(target: Path | str) -> sql.Engine:
+    """An engine for a SQLite file or a PostgreSQL URL."""
+    if isinstance(target, str):
+        url = sql.make_url(target).set(drivername="postgresql+psycopg")
+        # Without this limit, a frozen worker would hold its locks for ever.
+        options = f"{url.query.get('options', '')} -c idle_in_transaction_session_timeout={FROZEN_CLIENT_S}s"
+        settings = {"connect_timeout": 10, "options": options}
+        return sql.create_engine(url, connect_args=settings, pool_pre_ping=True, hide_parameters=True)
+    target.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    target.touch(mode=0o600)
+    url = sql.URL.create("sqlite", database=str(target))
+    engine = sql.create_engine(url, connect_args={"timeout": LOCK_WAIT_S}, hide_parameters=True)
+
+    @sql.event.listens_for(engine, "connect")
+    def configure(connection: Any, _: Any) -> None:
+        # A claim must be on disk before its call is sent, hence FULL.
+        connection.executescript("PRAGMA journal_mode=WAL; PRAGMA synchronous=FULL; PRAGMA foreign_keys=ON")
+        connection.execute("PRAGMA secure_delete=ON")
+
+    return engine
+
+
+def open_database(target: Path | str) -> sql.Engine:
+    """Connect, creating and migrating the tables as needed."""
+    engine, is_file = connect(target), isinstance(target, Path)
+    name = target if is_file else f"The database {engine.url.database}"
+    config = Config()
+    config.set_main_option("script_location", str(Path(__file__).with_name("migrations")).replace("%", "%%"))
+    try:
+        with engine.begin() as connection:
+            # One migrator at a time. SQLite's driver would otherwise also commit each table alone.
+            connection.exec_driver_sql(
+                "BEGIN IMMEDIATE" if is_file else f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})"
+            )
+            config.attributes["connection"] = connection
+            command.upgrade(config, "head")
+    except CommandError as error:
+        raise DatabaseError(f"{name} was written by a newer memplane ({error}). Upgrade memplane.") from None
+    except sql.exc.DBAPIError as error:
+        cause = str(error.orig).partition("\n")[0]
+        fix = "Restore it, or move it away" if is_file else "Start PostgreSQL and create it, or correct `database`"
+        raise DatabaseError(f"{name} cannot be opened: {cause}. {fix}.") from None
+    return engine
+
+
+def upsert(db: sql.Connection, table: sql.Table, row: dict[str, Any], *, replace: bool = True) -> None:
+    """Insert the row. If its primary key is taken, replace that row or leave it."""
+    insert = (sqlite if db.dialect.name == "sqlite" else postgresql).insert(table).values(row)
+    key = list(table.primary_key)
+    db.execute(
+        insert.on_conflict_do_update(index_elements=key, set_=row) if replace else insert.on_conflict_do_nothing()
+    )
+
+
+def lock_tenant(db: sql.Connection, tenant: str, *, is_new: bool = True) -> Row | None:
+    """Changes to a tenant's ledger and memory take turns, so what one reads stays true until it commits.
+
+    Returns the head of its audit chain. Without `is_new`, a tenant that has stored nothing has none.
+    """
+    if is_new:
+        upsert(db, audit_heads, {"tenant": tenant, "number": 0, "hash": ""}, replace=False)
+    lock = audit_heads.update().filter_by(tenant=tenant).values(number=audit_heads.c.number)
+    return db.execute(lock.returning(audit_heads.c.number, audit_heads.c.hash)).first()
+
+
+def count_up(db: sql.Connection, name: str) -> int:
+    """The counter stays locked until the commit, so its numbers become visible in order."""
+    upsert(db, counters, {"name": name, "value": 0}, replace=False)
+    step = counters.update().filter_by(name=name).values(value=counters.c.value + 1)
+    return db.execute(step.returning(counters.c.value)).scalar_one()
+
+
+def read_counter(db: sql.Connection, name: str) -> int:
+    return db.scalar(_COUNTER, {"name": name}) or 0
+
+
+def batches(values: Iterable[T], size: int = VALUES_PER_QUERY) -> Iterator[list[T]]:
+    remaining = iter(values)
+    while batch := list(islice(remaining, size)):
+        yield batch
