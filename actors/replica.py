@@ -20,7 +20,7 @@ from memplane.actors.shard import ensure_shard, keep_shard
 from memplane.actors.shard_client import RayShardClient, local_shard_arguments
 from memplane.actors.start_errors import explained
 from memplane.engine.channel.backlog import Backlog
-from memplane.engine.channel.messages import Generation, Pulse, Refusal, Tokens
+from memplane.engine.channel.messages import Generation, Heartbeat, Refusal, Tokens
 from memplane.engine.config import ModelConfig
 from memplane.engine.download import ModelError
 from memplane.engine.verification.findings import Sample, TierCheck
@@ -70,10 +70,10 @@ class Replica:
             backlog.remove(request, time.monotonic())
             self._num_running[call.ingress] -= 1
 
-    async def pulse(self, ingress: str, *, replica: str) -> Pulse:
+    async def heartbeat(self, ingress: str, *, replica: str) -> Heartbeat:
         work_s = sum(backlog.left_s(time.monotonic()) for name, backlog in self._backlogs.items() if name != ingress)
         num_running = self._num_running.total() - self._num_running[ingress]
-        return Pulse(self._card, self._host.tokens_per_s, self._host.is_well_timed, num_running, work_s)
+        return Heartbeat(self._card, self._host.tokens_per_s, self._host.is_well_timed, num_running, work_s)
 
     async def purge(self, tags: list[str], *, replica: str) -> None:
         await self._host.purge(tags)

@@ -17,7 +17,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from memplane.actors.object_store import SlabError, create_slab
 from memplane.actors.peers import NAMESPACE, RayPeers, find_shard, shard_name
 from memplane.kvpool.config import PoolConfig
-from memplane.kvpool.events.journal import News
+from memplane.kvpool.events.journal import ShardEvents
 from memplane.kvpool.index.keys import Key
 from memplane.kvpool.link import Greeting
 from memplane.kvpool.messages import Found, Grant, Offer, Pin, Remote, Speeds, Ticket
@@ -26,7 +26,7 @@ from memplane.kvpool.purge import Purge, Purged
 from memplane.kvpool.tiers.slab import Buffer
 
 if TYPE_CHECKING:
-    from memplane.kvpool.server import LiveShard
+    from memplane.kvpool.server import ShardServer
 
 MAX_SLAB_BYTES = 4 << 30
 FLUSH_CALL_DEADLINE_S = 30.0
@@ -34,7 +34,7 @@ KEEP_PERIOD_S, LINGER_S = 5.0, 45.0
 _THREADS = {
     "finding": 32,
     "lending": 32,
-    "news": 128,
+    "events": 128,
     "pinning": 16,
 }  # These calls wait, and none may wait behind another kind.
 
@@ -51,11 +51,11 @@ class ShardActor:
             ).start()
         self._refs: list[ray.ObjectRef] = []
         self._buffers: list[Buffer] = []
-        self._opened: LiveShard | None = None
+        self._opened: ShardServer | None = None
 
     def greet(self) -> Greeting:
         """Opens the tiers. After a restart this fails until the engines have let go of the old slabs."""
-        from memplane.kvpool.server import LiveShard  # Its callers import this file too, and need no Arrow.
+        from memplane.kvpool.server import ShardServer  # Its callers import this file too, and need no Arrow.
 
         if self._opened is None:
             num_slabs = -(-self._config.dram // MAX_SLAB_BYTES)
@@ -64,12 +64,12 @@ class ShardActor:
                 self._refs.append(ref)
                 self._buffers.append(buffer)
             peers = None if self._is_alone else RayPeers()
-            self._opened = LiveShard(self._config, self._buffers, peers, awaits_purges=True)
+            self._opened = ShardServer(self._config, self._buffers, peers, awaits_purges=True)
             gc.freeze()  # Or each full collection would search every chunk that was recovered.
         return self._opened.greet()
 
     @property
-    def _shard(self) -> "LiveShard":
+    def _shard(self) -> "ShardServer":
         if self._opened is None:
             raise SlabError("The shard is waiting for room in the object store.")
         return self._opened
@@ -93,11 +93,11 @@ class ShardActor:
     def inspector(self, method: str, *arguments: object) -> object:
         return getattr(self._shard.inspector, method)(*arguments)
 
-    @ray.method(concurrency_group="news")
-    def news(self, epoch: str | None, serial: int) -> tuple[News, Speeds]:
-        return self._shard.news(epoch, serial)
+    @ray.method(concurrency_group="events")
+    def events(self, epoch: str | None, serial: int) -> tuple[ShardEvents, Speeds]:
+        return self._shard.events(epoch, serial)
 
-    @ray.method(concurrency_group="news")
+    @ray.method(concurrency_group="events")
     def keep(self) -> None:
         self._unkept_s = 0.0
 

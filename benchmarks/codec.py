@@ -17,7 +17,7 @@ from memplane.engine.download import model_folder
 from memplane.kernels.block_codec import CodedBlockCopier
 from memplane.kernels.quantise import Codec
 from memplane.kvpool.config import PoolConfig
-from memplane.kvpool.server import LiveShard
+from memplane.kvpool.server import ShardServer
 from memplane.kvpool.tiers.disk_files import aligned_buffer
 
 CONTEXT_TOKENS, SCORED_TOKENS = 4096, 512
@@ -115,7 +115,7 @@ def _load_speedups(device: str) -> dict[Codec, float]:
     config = PoolConfig.model_validate({"dram": dram})
     memory = aligned_buffer(config.dram)
     memory[:] = 0
-    shard = LiveShard(config, [memory])
+    shard = ShardServer(config, [memory])
     try:
         exact = measure_copies(shard, shape, device).load
         return {codec: measure_copies(shard, shape, device, codec).load / exact for codec in CODECS}

@@ -14,7 +14,7 @@ from memplane.kvpool.config import PoolConfig
 from memplane.kvpool.index.keys import KEY_BYTES
 from memplane.kvpool.messages import Offer, Ticket
 from memplane.kvpool.process import Process
-from memplane.kvpool.server import LiveShard
+from memplane.kvpool.server import ShardServer
 from memplane.kvpool.tiers.disk_files import aligned_buffer
 from memplane.kvpool.tiers.slab import PAGE_BYTES, Buffer
 
@@ -38,7 +38,7 @@ def measure_reads(folder: Path) -> DiskSpeeds:
     memory = aligned_buffer(config.dram)
     memory[:] = np.resize(np.random.default_rng(0).integers(0, 256, 1_000_003, np.uint8), len(memory))
     keys, ticket = [os.urandom(KEY_BYTES) for _ in range(NUM_CHUNKS)], Ticket(Process.current(), 0)
-    shard = LiveShard(config, [memory])
+    shard = ShardServer(config, [memory])
     try:
         shard.reserve(ticket, Offer("", None, keys, CHUNK_BYTES))
         shard.finish_write(ticket, publish=True)
@@ -54,7 +54,7 @@ def measure_reads(folder: Path) -> DiskSpeeds:
     for _ in range(NUM_ROUNDS):
         for count, times_s in device_s.items():
             times_s.append(_read_directly(folder / "chunks-0000.kv", memory, count))
-        shard = LiveShard(config, [memory])  # Its DRAM is empty.
+        shard = ShardServer(config, [memory])  # Its DRAM is empty.
         try:
             started_s = time.perf_counter()
             shard.lease(ticket, keys)

@@ -15,7 +15,7 @@ from typing import NamedTuple, Protocol
 
 from memplane.benchmarks.traces import Request
 from memplane.cluster.routing.router import DRAM_BYTES_PER_S, Prompt, Route, Router
-from memplane.engine.channel.messages import Card, Pulse
+from memplane.engine.channel.messages import Heartbeat, ReplicaInfo
 from memplane.engine.reuse import CacheShape
 from memplane.kvpool.events.journal import Journal
 from memplane.kvpool.events.view import View
@@ -130,7 +130,9 @@ class Memplane:
             capacity_tokens=setting.blocks_each * block_tokens // 4,
         )
         for name in self._replicas:
-            self._router.update(name, Pulse(Card(name, cache, {}, 256, rates.request_s), 1 / rates.prefill_token_s), 0)
+            self._router.update(
+                name, Heartbeat(ReplicaInfo(name, cache, {}, 256, rates.request_s), 1 / rates.prefill_token_s), 0
+            )
 
     def has_room(self, now_s: float) -> bool:
         return self._router.has_room(now_s)
@@ -138,7 +140,7 @@ class Memplane:
     def choose(self, job: _Job, now_s: float) -> _Replica:
         keys = job.turn.keys
         route = self._routes[job] = self._router.assign(
-            Prompt(len(keys) * self._block_tokens, lambda card: keys), now_s
+            Prompt(len(keys) * self._block_tokens, lambda info: keys), now_s
         )
         job.holders = [self._replicas[node] for node in route.holders]
         return self._replicas[route.replica.id]

@@ -13,7 +13,7 @@ import psutil
 
 from memplane.kvpool.config import PoolConfig
 from memplane.kvpool.index.keys import KEY_BYTES, Key
-from memplane.kvpool.server import LiveShard
+from memplane.kvpool.server import ShardServer
 from memplane.kvpool.tiers.disk_files import FILE_BYTES, DiskFiles, aligned_buffer
 from memplane.kvpool.tiers.manifest import Manifest, Row
 from memplane.kvpool.tiers.slab import PAGE_BYTES
@@ -67,7 +67,7 @@ def _write_index(config: PoolConfig, num_prefixes: int) -> None:
 def _recover(config: PoolConfig, num_prefixes: int) -> IndexCost:
     process, rng = psutil.Process(), random.Random(0)
     before_bytes, started_s = process.memory_info().rss, time.perf_counter()
-    shard = LiveShard(config, [aligned_buffer(config.dram)])
+    shard = ShardServer(config, [aligned_buffer(config.dram)])
     recovery_s = time.perf_counter() - started_s
     gc.freeze()
     shard.shard.placement.disks[0].leaves.coldest(time.time())  # A full disk has ranked its leaves.

@@ -17,9 +17,9 @@ from memplane.benchmarks.fleet_simulator import CHOOSERS, Rates, Setting, simula
 from memplane.benchmarks.result import Result
 from memplane.benchmarks.traces import Request, read_trace
 from memplane.cluster.routing.router import Prompt, Router
-from memplane.engine.channel.messages import Card, Pulse
+from memplane.engine.channel.messages import Heartbeat, ReplicaInfo
 from memplane.engine.reuse import CacheShape
-from memplane.kvpool.events.journal import RUN_CHUNKS, Change, News
+from memplane.kvpool.events.journal import RUN_CHUNKS, Change, ShardEvents
 from memplane.kvpool.events.view import View
 from memplane.kvpool.index.keys import Key, KeyChain
 
@@ -120,15 +120,15 @@ def _time_decision(chunk_tokens: int) -> float:
     tokens = rng.choices(range(100_000), k=DECISION_TOKENS)
     cache = CacheShape(root="00", chunk_tokens=chunk_tokens, chunk_bytes=1 << 20, capacity_tokens=1 << 19)
 
-    def keys(card: Card | None = None) -> list[Key]:
+    def keys(info: ReplicaInfo | None = None) -> list[Key]:
         (chain := KeyChain(bytes(16), chunk_tokens, salt="")).extend(tokens)
         return chain.keys
 
     told = keys()[::RUN_CHUNKS]
     for name in map(str, range(FLEET_SIZES[-1])):
         held = [*told[: rng.randrange(len(told))], *(rng.randbytes(16) for _ in range(20_000))]
-        view.apply(name, News("", 0, None, [Change(0, held, [])]))
-        router.update(name, Pulse(Card(name, cache, {}, 256, 0.01), 10_000), 0)
+        view.apply(name, ShardEvents("", 0, None, [Change(0, held, [])]))
+        router.update(name, Heartbeat(ReplicaInfo(name, cache, {}, 256, 0.01), 10_000), 0)
     times_s = []
     for _ in range(101):
         started_s = time.perf_counter()

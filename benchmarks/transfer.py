@@ -95,10 +95,10 @@ class _Probe:
     def idle_share(self) -> float:
         """Of a core, while a router follows its journal."""
         shard, process = find_shard(ray.get_runtime_context().get_node_id()), psutil.Process(self._greeting.process.pid)
-        news, _ = ray.get(shard.news.remote(None, 0))
+        events, _ = ray.get(shard.events.remote(None, 0))
         used_s, started_s = sum(process.cpu_times()[:2]), time.monotonic()
         while time.monotonic() - started_s < IDLE_S:
-            news, _ = ray.get(shard.news.remote(news.epoch, news.serial))
+            events, _ = ray.get(shard.events.remote(events.epoch, events.serial))
         return (sum(process.cpu_times()[:2]) - used_s) / (time.monotonic() - started_s)
 
 

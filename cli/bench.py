@@ -127,7 +127,7 @@ def bench_scale(json_file: Path | None) -> None:
     with benchmarking(json_file), tempfile.TemporaryDirectory(prefix="memplane-bench-") as folder:
         progress("Timing Ray's calls")
         with own_ray(Config.model_validate({"state_dir": folder, "pool": {"dram": "16MiB"}})):
-            call_s = calls.caller_cpu_s(growth.CARD)
+            call_s = calls.caller_cpu_s(growth.REPLICA_INFO)
         report(scale.measure(Path(folder, "index"), call_s, progress), json_file)
 
 

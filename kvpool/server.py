@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from functools import partial
 
 from memplane.kvpool.config import PoolConfig
-from memplane.kvpool.events.journal import Journal, News
+from memplane.kvpool.events.journal import Journal, ShardEvents
 from memplane.kvpool.index.keys import Key, part_keys
 from memplane.kvpool.inspection import Inspector
 from memplane.kvpool.link import Greeting, ShardError
@@ -25,17 +25,17 @@ from memplane.kvpool.tiers.dram import Dram
 from memplane.kvpool.tiers.flush import Flush
 from memplane.kvpool.tiers.placement import Placement
 from memplane.kvpool.tiers.slab import Buffer, Slab
-from memplane.kvpool.transfer.client import Borrower, Peers
+from memplane.kvpool.transfer.client import Peers, TransferClient
 from memplane.kvpool.transfer.fabric import Fabric, FabricError
-from memplane.kvpool.transfer.server import Lender
+from memplane.kvpool.transfer.server import TransferServer
 
 logger = logging.getLogger(__name__)
 TEND_PERIOD_S = 0.25
 WAIT_FOR_PINNED_S = 1.0
-NEWS_PERIOD_S, WAIT_FOR_NEWS_S = 0.05, 2.0
+EVENTS_PERIOD_S, WAIT_FOR_EVENTS_S = 0.05, 2.0
 
 
-class LiveShard:
+class ShardServer:
     """It is a ShardClient of itself, for callers in its own process."""
 
     def __init__(
@@ -63,8 +63,8 @@ class LiveShard:
         self.disk_ids = [disk.files.identity() for disk in disks]
         self._purges, self.inspector = Purges(self.shard), Inspector(self.shard, self._lock)
         self._journal: Journal | None = None
-        self.lender: Lender | None = None
-        self._borrower: Borrower | None = None
+        self.lender: TransferServer | None = None
+        self._borrower: TransferClient | None = None
         self._transport = "local"
         if peers:
             self._join(peers)
@@ -158,17 +158,17 @@ class LiveShard:
             del self._flushes[name]
             return outcome
 
-    def news(self, epoch: str | None, serial: int) -> tuple[News, Speeds]:
+    def events(self, epoch: str | None, serial: int) -> tuple[ShardEvents, Speeds]:
         """What has changed since then. It waits a while for something to."""
-        deadline_s, placement = time.monotonic() + WAIT_FOR_NEWS_S, self.shard.placement
+        deadline_s, placement = time.monotonic() + WAIT_FOR_EVENTS_S, self.shard.placement
         while True:
             with self._lock:
                 self._journal = self._journal or Journal(self.shard.epoch, [placement.dram, *placement.disks])
-                news = self._journal.since(epoch, serial)
-            if news.changes or time.monotonic() > deadline_s:
+                events = self._journal.since(epoch, serial)
+            if events.changes or time.monotonic() > deadline_s:
                 disks = [self._copies.read_rates[disk].per_s for disk in placement.disks]
-                return news, Speeds(disks, self._borrower.rate.per_s if self._borrower else None)
-            time.sleep(NEWS_PERIOD_S)
+                return events, Speeds(disks, self._borrower.rate.per_s if self._borrower else None)
+            time.sleep(EVENTS_PERIOD_S)
 
     def describe(self) -> dict[str, object]:
         with self._lock:
@@ -188,8 +188,8 @@ class LiveShard:
             logger.error("This node shares no KV with others: %s.", error)
             self._transport = "failed"
             return
-        self.lender = Lender(self.shard, fabric.card, self._lock, self._now_s)
-        self._borrower = Borrower(self.shard.dram, fabric, peers, self._lock)
+        self.lender = TransferServer(self.shard, fabric.agent_info, self._lock, self._now_s)
+        self._borrower = TransferClient(self.shard.dram, fabric, peers, self._lock)
         self._opened.callback(self._borrower.close)
         self.shard.fetch = self._borrower.fetch
 

@@ -30,7 +30,7 @@ class Shard:
         self.pins = Pins(self.dram, pin_quotas)
         self.prefetches = Prefetches(self.dram)
         self.fetch: Callable[[str, Sequence[Key], Sequence[Chunk]], None] | None = None
-        """A Borrower's, if there are other nodes."""
+        """A TransferClient's, if there are other nodes."""
         self._leases: OrderedDict[Ticket, tuple[Chunk, float]] = OrderedDict()  # Soonest to expire first.
         self._writes: dict[Ticket, list[Chunk]] = {}
         self._ended_turns: deque[tuple[float, str, Turn]] = deque()

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from memplane.cluster.routing.router import Prompt, Router
 from memplane.cluster.serving.metrics import SeenChunks
 from memplane.cluster.serving.seen_prompts import SeenPrompts
-from memplane.engine.channel.messages import Card, Generation, Pulse
+from memplane.engine.channel.messages import Generation, Heartbeat, ReplicaInfo
 from memplane.engine.reuse import CacheShape, Miss, MissCause
 from memplane.kvpool.config import PoolConfig
 from memplane.kvpool.events.journal import Journal
@@ -18,13 +18,13 @@ from memplane.kvpool.events.view import View
 from memplane.kvpool.messages import Offer, Ticket
 from memplane.kvpool.policy.base import Turn
 from memplane.kvpool.process import Process
-from memplane.kvpool.server import LiveShard
+from memplane.kvpool.server import ShardServer
 from memplane.kvpool.tiers.disk_files import aligned_buffer
 from memplane.kvpool.tiers.slab import MIN_SLOT_BYTES
 
 NUM_TURNS, CHUNK_TOKENS, NUM_REPLICAS = 8, 64, 8
 POOL_SHARE = 0.75  # Of all the chunks, so that the last turns evict.
-CARD = Card(
+REPLICA_INFO = ReplicaInfo(
     "node",
     CacheShape(root="00", chunk_tokens=CHUNK_TOKENS, chunk_bytes=1 << 20, capacity_tokens=1 << 18),
     {},
@@ -58,20 +58,20 @@ def _peak_bytes() -> float:
 def _run(contexts: list[list[int]], meter: Callable[[], float]) -> float:
     """Every turn passes through keys, router, shard, journal, and the explanation of its miss. No KV is copied."""
     num_bytes = int(POOL_SHARE * MIN_SLOT_BYTES * sum(len(each) // CHUNK_TOKENS for each in contexts))
-    live = LiveShard(PoolConfig(), [aligned_buffer(num_bytes)])
+    live = ShardServer(PoolConfig(), [aligned_buffer(num_bytes)])
     live.close()  # Its thread. This one does the tending.
     shard, view, ticket = live.shard, View(), Ticket(Process.current(), 0)
     journal, router, prompts, chunks = Journal("", [shard.dram]), Router(view, {}), SeenPrompts(), SeenChunks()
     for name in range(NUM_REPLICAS):
-        router.update(str(name), Pulse(CARD, 10_000), 0)
+        router.update(str(name), Heartbeat(REPLICA_INFO, 10_000), 0)
     gc.collect()
     meter()
     before = meter()
     for turn in range(1, NUM_TURNS + 1):
         for tokens in contexts:
             prompt = {"prompt_token_ids": tokens[: len(tokens) * turn // NUM_TURNS], "cache_salt": ""}
-            keys, now_s = (generation := Generation(prompt, None, "", {})).chunk_keys(CARD), time.time()
-            route = router.assign(Prompt(len(generation.tokens), lambda card, keys=keys: keys), now_s)  # type: ignore[misc]
+            keys, now_s = (generation := Generation(prompt, None, "", {})).chunk_keys(REPLICA_INFO), time.time()
+            route = router.assign(Prompt(len(generation.tokens), lambda info, keys=keys: keys), now_s)  # type: ignore[misc]
             held = shard.lookup(keys, now_s=now_s).num_chunks
             shard.reserve(ticket, Offer("", keys[held - 1] if held else None, keys[held:], MIN_SLOT_BYTES), now_s=now_s)
             shard.finish_write(ticket, publish=True)
@@ -81,6 +81,6 @@ def _run(contexts: list[list[int]], meter: Callable[[], float]) -> float:
             )
             chunks.add(keys)
             router.end(route, now_s)
-            view.apply(CARD.node, journal.since(*view.position(CARD.node)))
+            view.apply(REPLICA_INFO.node, journal.since(*view.position(REPLICA_INFO.node)))
         shard.tend(lambda process: True, now_s=time.time() + 60)
     return meter() - before

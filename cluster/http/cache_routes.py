@@ -97,8 +97,8 @@ def cache_routes(models: Sequence[ReplicaSet], switch: PoolSwitch, has_disks: bo
 
 async def _check(model: ReplicaSet, count: int, tenant: str, has_disks: bool) -> list[TierCheck]:
     """A model with no recent prompt in the pool gets a made-up one."""
-    cards = {name: card for name in model.nodes() if (card := model.card(name)) and card.cache.root}
-    replicas = list({card.node: name for name, card in cards.items()}.values())
+    infos = {name: info for name in model.nodes() if (info := model.info(name)) and info.cache.root}
+    replicas = list({info.node: name for name, info in infos.items()}.values())
 
     async def on_each_node(method: str, sample: Sample) -> list[TierCheck]:
         async with asyncio.timeout(CHECK_DEADLINE_S):

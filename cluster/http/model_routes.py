@@ -135,8 +135,8 @@ class _Forwarder:
 
     def _pin(self, implied: ImpliedPin, model: str, served: Served) -> None:
         """Whatever becomes of it, the request has been answered."""
-        if (card := self._sessions.models[model].card(served.replica)) and card.cache.root:
-            pin = Pin(implied.name, served.chunk_keys(), card.cache.num_parts, implied.ttl_s, is_implied=True)
+        if (info := self._sessions.models[model].info(served.replica)) and info.cache.root:
+            pin = Pin(implied.name, served.chunk_keys(), info.cache.num_parts, implied.ttl_s, is_implied=True)
             self._sessions.spawn(self._shards.pin(served.node, pin))
 
 

@@ -46,7 +46,7 @@ def session_routes(sessions: Sessions) -> APIRouter:
         check_size(conversation)
         context = await sessions.context(conversation, None)
         if any(policy and policy.mode == "splice" for _, policy in new.policies):
-            need_splices(context.card)
+            need_splices(context.info)
         await context.check_messages()
         made = await asyncio.to_thread(store.create, conversation, idempotency_key, digest_of(new.model_dump()))
         return await asyncio.to_thread(get_session, made, user)

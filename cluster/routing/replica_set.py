@@ -23,14 +23,14 @@ from memplane.cluster.routing.shard_watch import ShardWatch
 from memplane.cluster.serving.metrics import Meter, Pace
 from memplane.cluster.serving.model_call import CURRENT_CALL, ModelCall, Served
 from memplane.cluster.serving.seen_prompts import SeenPrompts
-from memplane.engine.channel.messages import FAILED, Card, Generation, Refusal, Tokens
+from memplane.engine.channel.messages import FAILED, Generation, Refusal, ReplicaInfo, Tokens
 from memplane.kvpool.index.keys import Key
 
 NO_REPLICA_DEADLINE_S = 120.0  # Long enough for a dead engine to be replaced.
 DESCRIBE_DEADLINE_S = 5.0
 MAX_ATTEMPTS = 3  # A request that kills engines must not kill them all.
 _STOPPED = Refusal(503, "The replica stopped while it had this request. Retry.")
-Keys = Callable[[Card], Sequence[Key]]
+Keys = Callable[[ReplicaInfo], Sequence[Key]]
 
 
 @dataclass(eq=False)
@@ -73,18 +73,18 @@ class ReplicaSet:
                     call.note(generation.request_id, message)
                 yield message
 
-    def card(self, replica: str) -> Card | None:
-        return found.pulse.card if (found := self._router.replicas.get(replica)) else None
+    def info(self, replica: str) -> ReplicaInfo | None:
+        return found.heartbeat.info if (found := self._router.replicas.get(replica)) else None
 
-    def any_card(self) -> Card | None:
-        return next((replica.pulse.card for replica in self._router.replicas.values()), None)
+    def any_info(self) -> ReplicaInfo | None:
+        return next((replica.heartbeat.info for replica in self._router.replicas.values()), None)
 
     def nodes(self) -> dict[str, str | None]:
         """By replica. None for one that has yet to answer."""
-        return {name: card.node if (card := self.card(name)) else None for name in self._deployment.replicas}
+        return {name: info.node if (info := self.info(name)) else None for name in self._deployment.replicas}
 
     def roots(self) -> set[str]:
-        return {replica.pulse.card.cache.root for replica in self._router.replicas.values()}
+        return {replica.heartbeat.info.cache.root for replica in self._router.replicas.values()}
 
     def replays(self, root: str, keys: Sequence[Key], first_chunk: int) -> list[tuple[float, float, float]]:
         return self._router.replays(root, keys, first_chunk, time.monotonic())
@@ -108,7 +108,7 @@ class ReplicaSet:
     async def _messages(self, call: ModelCall, generation: Generation) -> AsyncGenerator[Tokens | Refusal, None]:
         prompt = Prompt(len(generation.tokens), keys := _remembering(generation))
         if call.spliced:  # Its KV lies under keys that the router does not follow.
-            prompt = Prompt(prompt.num_tokens - call.spliced.num_tokens, lambda card: (), call.spliced.replica)
+            prompt = Prompt(prompt.num_tokens - call.spliced.num_tokens, lambda info: (), call.spliced.replica)
         can_move = call.options.replica is None
         for attempt in range(1, 1 + (MAX_ATTEMPTS if can_move else 1)):
             may_refuse = call.may_be_refused and attempt == 1
@@ -121,8 +121,8 @@ class ReplicaSet:
             stream = None
             try:
                 if call.place:
-                    card = route.replica.pulse.card
-                    routed = await call.place(routed, card, prompt.keys(card))
+                    info = route.replica.heartbeat.info
+                    routed = await call.place(routed, info, prompt.keys(info))
                 stream = self._deployment.generate(route.replica.id, routed)
                 pace = self._meter.pace()
                 if (first := await self._first_output(call, generation, route, stream, keys, pace)) is _STOPPED:
@@ -145,15 +145,15 @@ class ReplicaSet:
         self, call: ModelCall, generation: Generation, route: Route, stream: Any, keys: Keys, pace: Pace
     ) -> Tokens | Refusal:
         """Until this has come, the request can begin again elsewhere."""
-        served, card = None, route.replica.pulse.card
+        served, info = None, route.replica.heartbeat.info
         try:
             async with self.fleet.unless_silent(route.replica.id, can_move=call.options.replica is None):
                 message: Tokens | Refusal = await anext(stream)
                 if isinstance(message, Tokens) and (report := message.report):
-                    size, own_keys = card.cache.chunk_tokens, partial(keys, card)
+                    size, own_keys = info.cache.chunk_tokens, partial(keys, info)
                     report.miss = self.seen.explain(generation, report.miss, size, call.began_s, bool(call.spliced))
                     served = Served(
-                        route.replica.id, card.node, report, time.monotonic(), own_keys, len(generation.tokens)
+                        route.replica.id, info.node, report, time.monotonic(), own_keys, len(generation.tokens)
                     )
                     call.served.append(served)
                     call.attainable_tokens += self._meter.note_first_token(served, size, call.began_s)
@@ -172,7 +172,7 @@ class ReplicaSet:
             pass
         if served:
             call.served.remove(served)
-        route.replica.is_answering = False  # Until its next pulse.
+        route.replica.is_answering = False  # Until its next heartbeat.
         return _STOPPED
 
     async def _wait_turn(self, call: ModelCall, prompt: Prompt, may_refuse: bool) -> Route | Refusal:
@@ -217,4 +217,4 @@ class ReplicaSet:
 
 def _remembering(generation: Generation) -> Keys:
     by_root: dict[str, list[Key]] = {}
-    return lambda card: by_root.get(card.cache.root) or by_root.setdefault(card.cache.root, generation.chunk_keys(card))
+    return lambda info: by_root.get(info.cache.root) or by_root.setdefault(info.cache.root, generation.chunk_keys(info))

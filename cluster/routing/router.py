@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from memplane.cluster.routing.engine_caches import EngineCaches
 from memplane.engine.channel.backlog import Backlog
-from memplane.engine.channel.messages import Card, Pulse
+from memplane.engine.channel.messages import Heartbeat, ReplicaInfo
 from memplane.kvpool.events.journal import RUN_CHUNKS
 from memplane.kvpool.events.view import View
 from memplane.kvpool.index.keys import Key
@@ -37,7 +37,7 @@ QUEUED_S, QUEUED_REQUESTS = 2.0, 2  # For each replica: enough to keep it busy. 
 
 class Prompt(NamedTuple):
     num_tokens: int
-    keys: Callable[[Card], Sequence[Key]]
+    keys: Callable[[ReplicaInfo], Sequence[Key]]
     home: str | None = None
     """A replica that takes it for as long as it has a seat."""
 
@@ -45,8 +45,8 @@ class Prompt(NamedTuple):
 @dataclass(eq=False)
 class Replica:
     id: str
-    pulse: Pulse
-    pulse_s: float
+    heartbeat: Heartbeat
+    heartbeat_s: float
     is_answering: bool = True
     backlog: Backlog = field(default_factory=Backlog)
     queued_chunks: int = 0
@@ -55,10 +55,10 @@ class Replica:
 
     @property
     def load(self) -> int:
-        return self.num_running + self.pulse.others_running
+        return self.num_running + self.heartbeat.others_running
 
     def wait_s(self, now_s: float) -> float:
-        return self.backlog.left_s(now_s) + max(self.pulse.others_work_s - (now_s - self.pulse_s), 0)
+        return self.backlog.left_s(now_s) + max(self.heartbeat.others_work_s - (now_s - self.heartbeat_s), 0)
 
 
 @dataclass(eq=False)
@@ -91,12 +91,12 @@ class Router:
         self._shared: OrderedDict[Key, tuple[int, Set[str]]] = OrderedDict()  # Uses of a prefix, and on which replicas.
         self._turns = itertools.count(1)
         self._usual_tokens_per_s = self._step_s = 0.0
-        self._has_new_pulses = False
+        self._has_new_heartbeats = False
 
-    def update(self, replica_id: str, pulse: Pulse, now_s: float) -> None:
-        replica = self.replicas.setdefault(replica_id, Replica(replica_id, pulse, now_s))
-        replica.pulse, replica.pulse_s, replica.is_answering = pulse, now_s, True
-        self._has_new_pulses = True
+    def update(self, replica_id: str, heartbeat: Heartbeat, now_s: float) -> None:
+        replica = self.replicas.setdefault(replica_id, Replica(replica_id, heartbeat, now_s))
+        replica.heartbeat, replica.heartbeat_s, replica.is_answering = heartbeat, now_s, True
+        self._has_new_heartbeats = True
 
     def remove(self, replica_id: str) -> None:
         self.replicas.pop(replica_id, None)
@@ -109,23 +109,28 @@ class Router:
         replicas = self.answering()
         if not any(each.num_running for each in replicas):
             return bool(replicas)
-        seated = (each for each in replicas if each.load < each.pulse.card.seats)
+        seated = (each for each in replicas if each.load < each.heartbeat.info.seats)
         return any(len(each.backlog) < QUEUED_REQUESTS or each.wait_s(now_s) < QUEUED_S for each in seated)
 
     def assign(self, prompt: Prompt, now_s: float, among: Collection[Replica] = ()) -> Route:
         """Follow with `start` at its first token, and with `end` whatever happens."""
         among = among or self.answering()
-        if self._has_new_pulses and (pulses := [each.pulse for each in self.replicas.values()]):
-            self._usual_tokens_per_s = statistics.median(pulse.tokens_per_s for pulse in pulses)
-            self._step_s, self._has_new_pulses = statistics.median(pulse.card.step_s for pulse in pulses), False
+        if self._has_new_heartbeats and (heartbeats := [each.heartbeat for each in self.replicas.values()]):
+            self._usual_tokens_per_s = statistics.median(heartbeat.tokens_per_s for heartbeat in heartbeats)
+            self._step_s, self._has_new_heartbeats = (
+                statistics.median(heartbeat.info.step_s for heartbeat in heartbeats),
+                False,
+            )
         if prompt.home:
-            among = [each for each in among if each.id == prompt.home and each.load < each.pulse.card.seats] or among
+            among = [
+                each for each in among if each.id == prompt.home and each.load < each.heartbeat.info.seats
+            ] or among
         by_root: dict[str, _Matches] = {}
         choices = []
-        for replica in [each for each in among if each.load < each.pulse.card.seats] or among:
-            card = replica.pulse.card
-            matches = by_root.get(card.cache.root) or by_root.setdefault(
-                card.cache.root, self._match(prompt.keys(card))
+        for replica in [each for each in among if each.load < each.heartbeat.info.seats] or among:
+            info = replica.heartbeat.info
+            matches = by_root.get(info.cache.root) or by_root.setdefault(
+                info.cache.root, self._match(prompt.keys(info))
             )
             load_s, work_s, harm_s = self._cost(replica, prompt.num_tokens, matches)
             expected_s = replica.wait_s(now_s) + load_s + work_s + self._step_s * (1 + STEP_SHARE * replica.load)
@@ -149,16 +154,16 @@ class Router:
     def replays(self, root: str, keys: Sequence[Key], first: int, now_s: float) -> list[tuple[float, float, float]]:
         """For the chunks of a prefix from `first` on, on each replica: the prefill that KV would save, the time to
         load it, and the wait beyond the shortest. Each is a share of the time to prefill them all."""
-        replicas = [replica for replica in self.answering() if replica.pulse.card.cache.root == root]
+        replicas = [replica for replica in self.answering() if replica.heartbeat.info.cache.root == root]
         matches, shares = self._match(keys), []
         least_wait_s = min((replica.wait_s(now_s) for replica in replicas), default=0)
         for replica in replicas:
-            card = replica.pulse.card
+            info = replica.heartbeat.info
             chunk_s, in_engine = (
-                card.cache.chunk_tokens / replica.pulse.tokens_per_s,
+                info.cache.chunk_tokens / replica.heartbeat.tokens_per_s,
                 matches.engines.get(replica.id, 0),
             )
-            load_s, end = self._best_load(card, in_engine, chunk_s, matches)
+            load_s, end = self._best_load(info, in_engine, chunk_s, matches)
             saved, wait_s = max(end - first, 0) / (len(keys) - first), replica.wait_s(now_s) - least_wait_s
             shares.append((saved, load_s / (len(keys) * chunk_s), wait_s / ((len(keys) - first) * chunk_s)))
         return shares
@@ -173,27 +178,27 @@ class Router:
 
     def _cost(self, replica: Replica, num_tokens: int, matches: _Matches) -> tuple[float, float, float]:
         """The seconds of loading, of prefill, and of harm to later requests."""
-        card, speed = replica.pulse.card, replica.pulse.tokens_per_s
-        if not replica.pulse.is_well_timed or 1 / SAME_SPEED < speed / self._usual_tokens_per_s < SAME_SPEED:
+        info, speed = replica.heartbeat.info, replica.heartbeat.tokens_per_s
+        if not replica.heartbeat.is_well_timed or 1 / SAME_SPEED < speed / self._usual_tokens_per_s < SAME_SPEED:
             speed = self._usual_tokens_per_s
-        chunk_s, in_engine = card.cache.chunk_tokens / speed, matches.engines.get(replica.id, 0)
+        chunk_s, in_engine = info.cache.chunk_tokens / speed, matches.engines.get(replica.id, 0)
         # What many requests share is copied once for them all, so that cost should not keep them on one replica.
         uses, replicas = self._shared.get(matches.keys[matches.best - 1], _UNSHARED) if matches.best else _UNSHARED
         uses_each = uses / max(len(replicas), 1)
         if replica.id in replicas or uses_each >= USES_PER_COPY:
             in_engine = max(in_engine, matches.longest)
-        load_s, end = self._best_load(card, in_engine, chunk_s, matches)
-        num_copied = max(end - max([in_engine, *matches.tiers.get(card.node, {}).values()]), 0)
+        load_s, end = self._best_load(info, in_engine, chunk_s, matches)
+        num_copied = max(end - max([in_engine, *matches.tiers.get(info.node, {}).values()]), 0)
         num_harmed = REPEAT_WEIGHT * (matches.best - end) / max(uses_each, 1) + COPY_WEIGHT * num_copied
         return load_s, max(num_tokens / speed - end * chunk_s, 0), num_harmed * chunk_s
 
-    def _best_load(self, card: Card, in_engine: int, chunk_s: float, matches: _Matches) -> tuple[float, int]:
+    def _best_load(self, info: ReplicaInfo, in_engine: int, chunk_s: float, matches: _Matches) -> tuple[float, int]:
         """As the engine will choose it: its time, and where it ends."""
         best = 0.0, in_engine
         if in_engine >= matches.longest:
             return best
-        speeds, tiers = self._speeds.get(card.node, _UNMEASURED), matches.tiers.get(card.node, {})
-        end, fetch_s, chunk_bytes = tiers.get(0, 0), 0.0, card.cache.chunk_bytes
+        speeds, tiers = self._speeds.get(info.node, _UNMEASURED), matches.tiers.get(info.node, {})
+        end, fetch_s, chunk_bytes = tiers.get(0, 0), 0.0, info.cache.chunk_bytes
         sources = [(tiers[tier], speeds.of_tier(tier) or DISK_BYTES_PER_S) for tier in sorted(tiers)]
         for count, rate in (*sources, (matches.longest, speeds.remote or REMOTE_BYTES_PER_S)):
             if count > end:
@@ -206,16 +211,16 @@ class Router:
     def _holders(self, chosen: Replica, matches: _Matches) -> list[str]:
         """An engine's prompts count too: its shard's events may be on their way, and they skip most keys."""
         counts = {node: max(tiers.values()) for node, tiers in matches.tiers.items()}
-        own = counts.get(chosen.pulse.card.node, 0)
+        own = counts.get(chosen.heartbeat.info.node, 0)
         for replica in map(self.replicas.__getitem__, matches.engines):
-            if replica.is_answering and replica.pulse.card.cache.root:
-                node = replica.pulse.card.node
+            if replica.is_answering and replica.heartbeat.info.cache.root:
+                node = replica.heartbeat.info.node
                 counts[node] = max(counts.get(node, 0), matches.engines[replica.id])
-        counts.pop(chosen.pulse.card.node, None)
+        counts.pop(chosen.heartbeat.info.node, None)
         return sorted((node for node in counts if counts[node] > own), key=lambda node: -counts[node])[:MAX_HOLDERS]
 
     def _note(self, route: Route, matches: _Matches, now_s: float) -> None:
-        replica, cache = route.replica, route.replica.pulse.card.cache
+        replica, cache = route.replica, route.replica.heartbeat.info.cache
         replica.backlog.add(route, route.work_s, now_s)
         replica.num_running += 1
         replica.last_turn = next(self._turns)

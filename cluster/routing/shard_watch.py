@@ -12,7 +12,7 @@ from memplane.kvpool.events.view import View
 from memplane.kvpool.index.keys import Key
 from memplane.kvpool.messages import Pin, Speeds
 
-SILENCE_S = 5.0  # A shard answers every 2 s, news or none.
+SILENCE_S = 5.0  # A shard answers every 2 s, events or none.
 RETRY_S = 0.5
 COUNT_S = 2.0
 
@@ -68,11 +68,11 @@ class ShardWatch:
             with suppress(RayError, ValueError):
                 shard = self._shards[node] = await asyncio.to_thread(find_shard, node)
                 while True:
-                    reply = asyncio.ensure_future(shard.news.remote(*self.view.position(node)))
+                    reply = asyncio.ensure_future(shard.events.remote(*self.view.position(node)))
                     if not (await asyncio.wait([reply], timeout=SILENCE_S))[0]:
                         self.view.forget(node)
-                    news, self.speeds[node] = await reply
-                    self.view.apply(node, news)
+                    events, self.speeds[node] = await reply
+                    self.view.apply(node, events)
         finally:
             self.view.forget(node)
             self.speeds.pop(node, None)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from pydantic import BaseModel, Field
 
 from memplane.cluster.serving.request_fields import Options
-from memplane.engine.channel.messages import Card, Generation, Refusal, Tokens
+from memplane.engine.channel.messages import Generation, Refusal, ReplicaInfo, Tokens
 from memplane.engine.on_demand.steps import Steps
 from memplane.engine.reuse import Miss, Report, Reused
 from memplane.kvpool.index.keys import Key
@@ -66,7 +66,7 @@ class ModelCall:
     refusal: Refusal | None = None
     called_tool: bool = False
     capsules: list[Ref] = field(default_factory=list)
-    place: Callable[[Generation, Card, Sequence[Key]], Awaitable[Generation]] | None = None
+    place: Callable[[Generation, ReplicaInfo, Sequence[Key]], Awaitable[Generation]] | None = None
     """Each prompt passes through this once its replica is chosen."""
     on_first_token: Callable[[str], object] | None = None
     """Takes the replica."""

@@ -65,17 +65,17 @@ class Generation:
             for digest, place in zip(self.prompt["mm_hashes"][kind], places, strict=True)
         ]
 
-    def chunk_keys(self, card: "Card") -> list[Key]:
-        adapter = card.adapters.get(self.adapter or "")
-        root, salt = bytes.fromhex(card.cache.root), self.prompt["cache_salt"]
-        chain = KeyChain(root, card.cache.chunk_tokens, salt=salt, adapter=adapter, media=self.media)
+    def chunk_keys(self, info: "ReplicaInfo") -> list[Key]:
+        adapter = info.adapters.get(self.adapter or "")
+        root, salt = bytes.fromhex(info.cache.root), self.prompt["cache_salt"]
+        chain = KeyChain(root, info.cache.chunk_tokens, salt=salt, adapter=adapter, media=self.media)
         with suppress(OverflowError):  # No model has such a token, and the replica will say so.
             chain.extend(self.tokens if self.use_cache else ())
         return chain.keys
 
 
 @dataclass
-class Card:
+class ReplicaInfo:
     """What a router must know of a replica, and that never changes."""
 
     node: str
@@ -89,8 +89,8 @@ class Card:
 
 
 @dataclass
-class Pulse:
-    card: Card
+class Heartbeat:
+    info: ReplicaInfo
     tokens_per_s: float
     """In prefill."""
     is_well_timed: bool = True

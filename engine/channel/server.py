@@ -14,7 +14,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 
 from memplane.engine.adapters import adapter_digest, adapter_requests
 from memplane.engine.arguments import engine_config, parse_arguments
-from memplane.engine.channel.messages import FAILED, Card, Generation, Refusal, Tokens
+from memplane.engine.channel.messages import FAILED, Generation, Refusal, ReplicaInfo, Tokens
 from memplane.engine.config import ModelConfig
 from memplane.engine.connector.pool_connector import transfer_config
 from memplane.engine.connector.quotes import PURGE_METHOD
@@ -67,7 +67,7 @@ class EngineHost:
     def is_well_timed(self) -> bool:
         return self._prefill.is_known(time.monotonic())
 
-    async def warm_up(self, node: str) -> Card:
+    async def warm_up(self, node: str) -> ReplicaInfo:
         """Prove that the engine answers, and time it."""
         for request in self._adapter_requests:
             try:
@@ -81,7 +81,7 @@ class EngineHost:
         if self._on_demand and self._on_demand.cost_fallback:
             self._costs = Costs(*(await self._engine.collective_rpc("measure_costs"))[0])
         assert first.cache
-        return Card(node, first.cache, self._adapters, config.scheduler_config.max_num_seqs, step.prefill_s)
+        return ReplicaInfo(node, first.cache, self._adapters, config.scheduler_config.max_num_seqs, step.prefill_s)
 
     async def generate(self, call: Generation, *, describe: bool = False) -> AsyncIterator[Tokens | Refusal]:
         """Closing the iterator aborts the request."""

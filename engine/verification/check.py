@@ -10,7 +10,7 @@ import torch
 from vllm.inputs import tokens_input
 from vllm.sampling_params import SamplingParams
 
-from memplane.engine.channel.messages import Card, Generation, Refusal
+from memplane.engine.channel.messages import Generation, Refusal, ReplicaInfo
 from memplane.engine.channel.server import EngineHost
 from memplane.engine.verification import blocks
 from memplane.engine.verification.findings import Fault, Sample, TierCheck
@@ -22,10 +22,10 @@ Inspect = Callable[..., Awaitable[Any]]
 
 
 class Check:
-    def __init__(self, host: EngineHost, card: Card, inspect: Inspect) -> None:
-        assert card.cache.block
-        self._host, self._card, self._inspect, self._block = host, card, inspect, card.cache.block
-        self._num_blocks = card.cache.chunk_bytes // card.cache.num_parts // self._block.num_bytes
+    def __init__(self, host: EngineHost, info: ReplicaInfo, inspect: Inspect) -> None:
+        assert info.cache.block
+        self._host, self._info, self._inspect, self._block = host, info, inspect, info.cache.block
+        self._num_blocks = info.cache.chunk_bytes // info.cache.num_parts // self._block.num_bytes
 
     async def seed(self, sample: Sample) -> None:
         """Put a prompt in the pool."""
@@ -33,13 +33,13 @@ class Check:
 
     async def run(self, sample: Sample) -> list[TierCheck]:
         """Only what the pool still holds is computed, so nothing that was erased comes back."""
-        keys, parts = _generation(sample).chunk_keys(self._card), range(self._card.cache.num_parts)
+        keys, parts = _generation(sample).chunk_keys(self._info), range(self._info.cache.num_parts)
         held = [await self._inspect("held", part_keys(keys, part)) for part in parts]
         if not (num_chunks := max(count for tiers in held for count in tiers.values())):
             return []
-        tokens, salt = sample.tokens[: num_chunks * self._card.cache.chunk_tokens], uuid.uuid4().hex
+        tokens, salt = sample.tokens[: num_chunks * self._info.cache.chunk_tokens], uuid.uuid4().hex
         reference = _generation(sample._replace(tokens=tokens, salt=salt))
-        reference.quotes, fresh_keys = {salt: 0}, reference.chunk_keys(self._card)
+        reference.quotes, fresh_keys = {salt: 0}, reference.chunk_keys(self._info)
         checks = {tier: TierCheck(tier=tier) for tier in held[0]}
         try:
             await self._compute(reference)
@@ -56,8 +56,8 @@ class Check:
         async for message in self._host.generate(generation):
             if isinstance(message, Refusal):
                 raise RuntimeError(message.message)
-        keys, deadline_s = generation.chunk_keys(self._card), time.monotonic() + STORE_DEADLINE_S
-        for part in range(self._card.cache.num_parts):
+        keys, deadline_s = generation.chunk_keys(self._info), time.monotonic() + STORE_DEADLINE_S
+        for part in range(self._info.cache.num_parts):
             own = part_keys(keys, part)
             while (await self._inspect("held", own))["dram"] < len(own) and time.monotonic() < deadline_s:
                 await asyncio.sleep(0.02)
@@ -69,7 +69,7 @@ class Check:
         for key in fresh_keys:
             if fresh := await self._read("dram", key):
                 sketches += map(blocks.sketch, fresh[0])
-        faulty, block_tokens = [], self._card.cache.chunk_tokens // self._num_blocks
+        faulty, block_tokens = [], self._info.cache.chunk_tokens // self._num_blocks
         for index, (key, fresh_key) in enumerate(zip(keys, fresh_keys, strict=False)):
             if not (fresh := await self._read("dram", fresh_key)):
                 break

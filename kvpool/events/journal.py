@@ -24,7 +24,7 @@ class Change(NamedTuple):
     removed: list[Key]
 
 
-class News(NamedTuple):
+class ShardEvents(NamedTuple):
     epoch: str
     serial: int
     after: int | None
@@ -43,12 +43,14 @@ class Journal:
             told.update(dict.fromkeys(reversed(list(itertools.islice(newest, MAX_KEYS_PER_TIER)))))
             tier.changed = set()
 
-    def since(self, epoch: str | None, serial: int) -> News:
+    def since(self, epoch: str | None, serial: int) -> ShardEvents:
         self.publish()
         if epoch == self._epoch and 0 <= (count := self._serial - serial) <= len(self._batches):
             batches = itertools.islice(self._batches, len(self._batches) - count, None)
-            return News(self._epoch, self._serial, serial, [change for batch in batches for change in batch])
-        return News(self._epoch, self._serial, None, [Change(i, list(told), []) for i, told in enumerate(self._told)])
+            return ShardEvents(self._epoch, self._serial, serial, [change for batch in batches for change in batch])
+        return ShardEvents(
+            self._epoch, self._serial, None, [Change(i, list(told), []) for i, told in enumerate(self._told)]
+        )
 
     def publish(self) -> None:
         changes = (self._change(index) for index, tier in enumerate(self._tiers) if tier.changed)

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Generic, TypeVar
 
-from memplane.kvpool.events.journal import News
+from memplane.kvpool.events.journal import ShardEvents
 from memplane.kvpool.index.keys import Key
 
 Holder = TypeVar("Holder", bound=Hashable)
@@ -70,14 +70,14 @@ class View:
         """What to ask that node's journal for next."""
         return self._positions.get(node, (None, 0))
 
-    def apply(self, node: str, news: News) -> None:
+    def apply(self, node: str, events: ShardEvents) -> None:
         """After a gap the node is forgotten, so that the next answer is a snapshot."""
-        if news.after is None or self.position(node) != (news.epoch, news.after):
+        if events.after is None or self.position(node) != (events.epoch, events.after):
             self.forget(node)
-            if news.after is not None:
+            if events.after is not None:
                 return
-        self._positions[node] = news.epoch, news.serial
-        for tier, added, removed in news.changes:
+        self._positions[node] = events.epoch, events.serial
+        for tier, added, removed in events.changes:
             keys = self._keys.setdefault(node, {}).setdefault(tier, set())
             keys.update(added)
             keys.difference_update(removed)

@@ -21,7 +21,7 @@ from memplane.kvpool.messages import Holding, Remote
 from memplane.kvpool.rate import Rate
 from memplane.kvpool.tiers.dram import Dram
 from memplane.kvpool.transfer import transport
-from memplane.kvpool.transfer.fabric import Card, Fabric, FabricError
+from memplane.kvpool.transfer.fabric import AgentInfo, Fabric, FabricError
 from memplane.kvpool.transfer.server import Loan
 
 logger = logging.getLogger(__name__)
@@ -37,7 +37,7 @@ _POLL_S = 0.0002, 0.004
 
 class Peers(Protocol):
     def call(self, node: str, method: str, *arguments: Any) -> Future[Any]:
-        """A method of that node's Lender. It returns at once; the future may never end."""
+        """A method of that node's TransferServer. It returns at once; the future may never end."""
 
 
 class _Batch(NamedTuple):
@@ -49,7 +49,7 @@ class _Batch(NamedTuple):
 @dataclass
 class _Peer:
     rate: Rate = field(default_factory=Rate)
-    card: Card | None = None
+    agent_info: AgentInfo | None = None
     transport: str | None = None
     asked_s: float = 0.0
     shunned_until_s: float = -math.inf
@@ -59,7 +59,7 @@ class _Failure(Exception):
     pass
 
 
-class Borrower:
+class TransferClient:
     def __init__(self, dram: Dram, fabric: Fabric, peers: Peers, lock: AbstractContextManager[object]) -> None:
         self._dram, self._fabric, self._peers, self._lock = dram, fabric, peers, lock
         self._fetchers = ThreadPoolExecutor(NUM_FETCHERS, "memplane-fetch")
@@ -94,8 +94,8 @@ class Borrower:
         for node, peer in list(self._known.items()):
             if 0 < peer.asked_s < time.monotonic() - FORGET_PEER_S and not self._late:
                 del self._known[node]
-                if peer.card:
-                    self._fabric.forget(peer.card)
+                if peer.agent_info:
+                    self._fabric.forget(peer.agent_info)
         for batch in list(self._late):
             try:
                 if not self._fabric.has_ended(batch.handle):
@@ -152,11 +152,13 @@ class Borrower:
                         count, max((len(keys) - num_asked) * 2 // 3, least)
                     )  # A small last one is soon checked.
                     lent = self._peers.call(node, "lend", serial, keys[num_asked : num_asked + count])
-                if peer.card and peer.card.name != loan.card.name:
-                    self._fabric.forget(peer.card)
-                peer.card = loan.card
+                if peer.agent_info and peer.agent_info.name != loan.agent_info.name:
+                    self._fabric.forget(peer.agent_info)
+                peer.agent_info = loan.agent_info
                 if chunks := [waiting[index] for index in range(len(loan.addresses))]:
-                    handle = self._fabric.begin_read(loan.card, loan.addresses, list(map(self._dram.view, chunks)))
+                    handle = self._fabric.begin_read(
+                        loan.agent_info, loan.addresses, list(map(self._dram.view, chunks))
+                    )
                     moving.append(_Batch(handle, [waiting.popleft() for _ in chunks], loan))
             else:
                 num_bytes, now_s = self._land(moving), time.monotonic()

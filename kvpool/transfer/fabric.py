@@ -28,7 +28,7 @@ class FabricError(Exception):
     """No more bytes will move."""
 
 
-class Card(NamedTuple):
+class AgentInfo(NamedTuple):
     """What another agent needs in order to read this one's memory."""
 
     name: str
@@ -63,9 +63,9 @@ class Fabric:
             self._agent.registerMem(self._nixl.nixlRegDList(self._nixl.DRAM_SEG, regions), [])
         except self._errors as error:
             raise FabricError(f"NIXL did not start ({error})") from None
-        self.card = Card(name, self._agent.getLocalMD())
+        self.agent_info = AgentInfo(name, self._agent.getLocalMD())
 
-    def begin_read(self, peer: Card, addresses: Sequence[int], into: Sequence[Buffer]) -> int:
+    def begin_read(self, peer: AgentInfo, addresses: Sequence[int], into: Sequence[Buffer]) -> int:
         """Returns a handle for `has_ended`. Nothing can stop the read: `into` is in use until then."""
         sizes = [len(buffer) for buffer in into]
         local, remote = (
@@ -95,7 +95,7 @@ class Fabric:
         self._agent.releaseXferReq(handle)
         return True
 
-    def forget(self, peer: Card) -> None:
+    def forget(self, peer: AgentInfo) -> None:
         """Of a shard that has died, or from which no read is under way."""
         with self._meeting, suppress(*self._errors):
             self._agent.invalidateRemoteMD(peer.name)

@@ -19,7 +19,7 @@ def probe() -> str:
     source, target = np.ones(PROBE_BYTES, np.uint8), np.zeros(PROBE_BYTES, np.uint8)
     holder, reader = Fabric("holder", [source]), Fabric("reader", [target])
     tcp_bytes, deadline_s = transport.tcp_bytes_received(), time.monotonic() + DEADLINE_S
-    handle = reader.begin_read(holder.card, [source.ctypes.data], [target])
+    handle = reader.begin_read(holder.agent_info, [source.ctypes.data], [target])
     while not reader.has_ended(handle):
         if time.monotonic() > deadline_s:
             raise FabricError("a read stalled")

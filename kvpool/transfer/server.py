@@ -10,7 +10,7 @@ from memplane.kvpool.index.keys import Key, checksum
 from memplane.kvpool.messages import Grant, Holding, Ticket, patiently
 from memplane.kvpool.process import Process
 from memplane.kvpool.shard import Shard
-from memplane.kvpool.transfer.fabric import Card
+from memplane.kvpool.transfer.fabric import AgentInfo
 
 WAIT_FOR_DISK_S = 2.0
 REMEMBERED_CHECKSUMS = 1 << 16
@@ -19,18 +19,18 @@ REMEMBERED_CHECKSUMS = 1 << 16
 class Loan(NamedTuple):
     """Of as many of the chunks asked for, from the first, as are in DRAM."""
 
-    card: Card
+    agent_info: AgentInfo
     addresses: list[int]
     checksums: list[bytes]
 
 
-class Lender:
+class TransferServer:
     """Its calls block, and may come on any thread."""
 
     def __init__(
-        self, shard: Shard, card: Card, lock: AbstractContextManager[object], clock: Callable[[], float]
+        self, shard: Shard, agent_info: AgentInfo, lock: AbstractContextManager[object], clock: Callable[[], float]
     ) -> None:
-        self._shard, self._card, self._lock, self._clock = shard, card, lock, clock
+        self._shard, self._agent_info, self._lock, self._clock = shard, agent_info, lock, clock
         self._process = Process.current()
         self._checksums: OrderedDict[int, bytes] = OrderedDict()  # By generation.
 
@@ -61,7 +61,7 @@ class Lender:
             self._checksums.update(zip(generations[:count], sums, strict=False))
             while len(self._checksums) > REMEMBERED_CHECKSUMS:
                 self._checksums.popitem(last=False)
-        return Loan(self._card, [dram.view(chunk).ctypes.data for chunk in chunks[:count]], sums[:count])
+        return Loan(self._agent_info, [dram.view(chunk).ctypes.data for chunk in chunks[:count]], sums[:count])
 
     def end_loan(self, serial: int, last_copied: Key | None) -> None:
         """A conversation that has moved will go on where it is now, so unless it is used here again it leaves first."""

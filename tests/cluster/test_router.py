@@ -9,9 +9,9 @@ from stepped_pool import chain
 
 from memplane.cluster.routing.fair_queue import FairQueue
 from memplane.cluster.routing.router import Prompt, Router
-from memplane.engine.channel.messages import Card, Pulse
+from memplane.engine.channel.messages import Heartbeat, ReplicaInfo
 from memplane.engine.reuse import CacheShape
-from memplane.kvpool.events.journal import Change, News
+from memplane.kvpool.events.journal import Change, ShardEvents
 from memplane.kvpool.events.view import View
 from memplane.kvpool.messages import Speeds
 
@@ -30,14 +30,16 @@ class Fleet:
     def join(self, name, tokens_per_s=1000, **others):
         self.speeds[name.upper()] = Speeds([2e9], 1e9)
         self.router.update(
-            name, Pulse(Card(name.upper(), self._cache, {}, self._seats, 0.05), tokens_per_s, **others), self.now_s
+            name,
+            Heartbeat(ReplicaInfo(name.upper(), self._cache, {}, self._seats, 0.05), tokens_per_s, **others),
+            self.now_s,
         )
 
     def hold(self, node, keys, tier=0):
-        self.view.apply(node, News("", 0, None, [Change(tier, keys, [])]))
+        self.view.apply(node, ShardEvents("", 0, None, [Change(tier, keys, [])]))
 
     def send(self, keys, *, ends=True):
-        route = self.router.assign(Prompt(100 * len(keys), lambda card: keys), self.now_s)
+        route = self.router.assign(Prompt(100 * len(keys), lambda info: keys), self.now_s)
         if ends:
             self.now_s += route.expected_s
             self.router.end(route, self.now_s)

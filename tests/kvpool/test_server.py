@@ -13,7 +13,7 @@ from waiting import until
 
 from memplane.kvpool import mover
 from memplane.kvpool.config import PoolConfig
-from memplane.kvpool.server import LiveShard
+from memplane.kvpool.server import ShardServer
 from memplane.kvpool.tiers.disk_files import DiskFiles, aligned_buffer
 
 MIB = 1 << 20
@@ -26,7 +26,7 @@ class Engine:
 
     def __init__(self, folder, capacity="32MiB"):
         config = PoolConfig.model_validate({"policy": "lru", "disks": [{"path": folder, "capacity": capacity}]})
-        self.shard = LiveShard(config, [aligned_buffer(17 * MIB)])
+        self.shard = ShardServer(config, [aligned_buffer(17 * MIB)])
         self.cache = np.zeros((8, MIB), np.uint8)
         self.mover = mover.Mover(self.shard, self, 1)
 

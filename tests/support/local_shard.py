@@ -6,7 +6,7 @@ import numpy as np
 
 from memplane.kvpool.config import PoolConfig
 from memplane.kvpool.link import ShardError
-from memplane.kvpool.server import LiveShard
+from memplane.kvpool.server import ShardServer
 
 RUNNING = {}
 _ANSWERED = ("greet", "lookup", "find_remote", "lease", "reserve")
@@ -29,7 +29,7 @@ class LocalShard:
         if self.live:
             self.live.close()
         self.buffer = np.zeros(self._num_bytes, np.uint8)
-        self.live = LiveShard(self._config, [self.buffer])
+        self.live = ShardServer(self._config, [self.buffer])
 
     def usage(self):
         return SimpleNamespace(**self.live.describe())

@@ -11,7 +11,7 @@ from waiting import until
 from memplane.kvpool.config import PoolConfig
 from memplane.kvpool.messages import Offer, Ticket
 from memplane.kvpool.process import Process
-from memplane.kvpool.server import LiveShard
+from memplane.kvpool.server import ShardServer
 from memplane.kvpool.tiers.disk_files import aligned_buffer
 from memplane.kvpool.tiers.slab import PENDING, Slab
 
@@ -35,7 +35,7 @@ class PeerShard:
     def __init__(self, peers, **pool):
         self.buffer = aligned_buffer(16 << 20)
         self.slab = Slab(self.buffer)
-        self.live = LiveShard(PoolConfig.model_validate(pool), [self.buffer], peers)
+        self.live = ShardServer(PoolConfig.model_validate(pool), [self.buffer], peers)
 
     def ask_lender(self, method, *arguments):
         return getattr(self.live.lender, method)(*arguments)

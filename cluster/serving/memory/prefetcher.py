@@ -31,8 +31,8 @@ class Prefetcher:
 
     async def follow(self, model: ReplicaSet, replica: str, tenant: str, subject: str, ids: Sequence[str]) -> None:
         """`ids` are in a prompt that this replica has just begun to answer. One call at a time."""
-        card = model.card(replica)
-        if not self._budget_bytes or not card or not card.cache.root or not self._shards.has_slow_tiers():
+        info = model.info(replica)
+        if not self._budget_bytes or not info or not info.cache.root or not self._shards.has_slow_tiers():
             return
         scores: dict[str, float] = {}
         for seed in ids[-SEEDS_PER_PROMPT:]:
@@ -40,15 +40,15 @@ class Prefetcher:
             for other in (after.keys() | similar.keys()).difference(ids):
                 scores[other] = max(scores.get(other, 0), after.get(other, 0) + similar.get(other, 0))
         likely = sorted((other for other in scores if scores[other] >= LEAST_SCORE), key=lambda other: -scores[other])
-        places = await asyncio.to_thread(self._places, tenant, likely, card.cache.root) if likely else {}
+        places = await asyncio.to_thread(self._places, tenant, likely, info.cache.root) if likely else {}
         guesses = []
         for place in [places[other] for other in likely if other in places][:NUM_GUESSES]:
             held = self._shards.view.holders.match(place.keys)
-            here = max((count for (node, _), count in held.items() if node == card.node), default=0)
+            here = max((count for (node, _), count in held.items() if node == info.node), default=0)
             others = list({node for (node, _), count in held.items() if count > here})[:2]
-            guesses += [(part_keys(place.keys, part), others) for part in range(card.cache.num_parts)]
+            guesses += [(part_keys(place.keys, part), others) for part in range(info.cache.num_parts)]
         if guesses:
-            await self._shards.prefetch(card.node, guesses, self._budget_bytes)
+            await self._shards.prefetch(info.node, guesses, self._budget_bytes)
 
     async def _similar(self, tenant: str, subject: str, capsule_id: str) -> dict[str, float]:
         found_s, scores = self._neighbours.pop(name := (tenant, subject, capsule_id), (0.0, {}))

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sql
 
-from memplane.engine.channel.messages import Card, Generation
+from memplane.engine.channel.messages import Generation, ReplicaInfo
 from memplane.kvpool.index.keys import Key, part_keys
 from memplane.memory import purge_log
 from memplane.memory.prompt import Entry, quoted_entries
@@ -38,21 +38,21 @@ class Marks:
         self._layouts: OrderedDict[tuple[object, ...], _Layout] = OrderedDict()
 
     async def place(
-        self, entries: Sequence[Entry], tokenizer: Any, generation: Generation, card: Card, keys: Sequence[Key]
+        self, entries: Sequence[Entry], tokenizer: Any, generation: Generation, info: ReplicaInfo, keys: Sequence[Key]
     ) -> Generation:
         """The generation to send. Where a purge could not be sure to find its KV, it leaves none."""
         if not (entries := quoted_entries(entries)) or not generation.use_cache:
             return generation
-        size, tags = card.cache.chunk_tokens, [entry.tag for entry in entries]
-        name = generation.prompt["cache_salt"], card.cache.root, *tags
+        size, tags = info.cache.chunk_tokens, [entry.tag for entry in entries]
+        name = generation.prompt["cache_salt"], info.cache.root, *tags
         layout = self._layouts.get(name)
         if layout and layout.stem == (seen := _layout_of(layout.positions, generation, keys, size)).stem:
             # What follows memory often shares the last header's chunk. Then only that chunk's key is new.
             is_known = seen.keys in ([], layout.keys)
-            is_marked = is_known or await asyncio.to_thread(self._record_last, entries, seen, generation, card)
+            is_marked = is_known or await asyncio.to_thread(self._record_last, entries, seen, generation, info)
             positions = layout.positions if is_marked else None
         else:
-            positions = await asyncio.to_thread(self._record, entries, tokenizer, generation, card, keys)
+            positions = await asyncio.to_thread(self._record, entries, tokenizer, generation, info, keys)
         if positions is None:
             return replace(generation, use_cache=False)
         self._layouts[name] = layout = _layout_of(positions, generation, keys, size)
@@ -63,8 +63,10 @@ class Marks:
         # If the reply will fill that chunk, its key is unknown.
         return generation if layout.keys else replace(generation, pooled_tokens=len(keys) * size)
 
-    def _record_last(self, entries: Sequence[Entry], layout: _Layout, generation: Generation, card: Card) -> bool:
-        size, parts = card.cache.chunk_tokens, _parts(layout.keys, card)
+    def _record_last(
+        self, entries: Sequence[Entry], layout: _Layout, generation: Generation, info: ReplicaInfo
+    ) -> bool:
+        size, parts = info.cache.chunk_tokens, _parts(layout.keys, info)
         last = [
             each
             for each, at in zip(entries, layout.positions, strict=True)
@@ -73,17 +75,17 @@ class Marks:
         return self._write(generation.tenant, [Mark(each.ref, each.tag, parts, Place("", [], 0)) for each in last])
 
     def _record(
-        self, entries: Sequence[Entry], tokenizer: Any, generation: Generation, card: Card, keys: Sequence[Key]
+        self, entries: Sequence[Entry], tokenizer: Any, generation: Generation, info: ReplicaInfo, keys: Sequence[Key]
     ) -> list[int] | None:
         if (positions := locate([entry.header for entry in entries], generation.tokens, tokenizer.decode)) is None:
             return None
-        size, found = card.cache.chunk_tokens, []
+        size, found = info.cache.chunk_tokens, []
         ends = [*positions[1:], positions[-1] + _count_tokens(entries[-1], tokenizer)]
         last = -2 if len(entries) > 1 and entries[-1].kind == SEAL else -1
         ends[last] += FOLLOWING_TOKENS
         for entry, position, end in zip(entries, positions, ends, strict=True):
-            place = Place(card.cache.root, keys[: end // size], chunk := position // size)
-            found.append(Mark(entry.ref, entry.tag, _parts(keys[chunk : chunk + 1], card), place))
+            place = Place(info.cache.root, keys[: end // size], chunk := position // size)
+            found.append(Mark(entry.ref, entry.tag, _parts(keys[chunk : chunk + 1], info), place))
         return positions if self._write(generation.tenant, found) else None
 
     def _write(self, tenant: str, marks: Sequence[Mark]) -> bool:
@@ -99,8 +101,8 @@ def _layout_of(positions: list[int], generation: Generation, keys: Sequence[Key]
     return _Layout(positions, stem, list(keys[chunk : chunk + 1]))
 
 
-def _parts(keys: Sequence[Key], card: Card) -> list[Key]:
-    return [key for part in range(card.cache.num_parts) for key in part_keys(keys, part)] if card.cache.root else []
+def _parts(keys: Sequence[Key], info: ReplicaInfo) -> list[Key]:
+    return [key for part in range(info.cache.num_parts) for key in part_keys(keys, part)] if info.cache.root else []
 
 
 def locate(headers: Sequence[str], tokens: Sequence[int], decode: Callable[[Sequence[int]], str]) -> list[int] | None:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from memplane.cluster.http.errors import ApiError
 from memplane.cluster.routing.replica_set import ReplicaSet
 from memplane.cluster.serving.request_fields import Options
-from memplane.engine.channel.messages import Card
+from memplane.engine.channel.messages import ReplicaInfo
 from memplane.memory.prompt import Entry
 from memplane.memory.sessions.alignment import Aligner, Alignment
 from memplane.memory.sessions.basis import Basis
@@ -39,9 +39,9 @@ class Context:
     _rendered: tuple[list[Body], list[int]] = field(default_factory=lambda: ([], []))
 
     @property
-    def card(self) -> Card:
-        if card := self.model.any_card():
-            return card
+    def info(self) -> ReplicaInfo:
+        if info := self.model.any_info():
+            return info
         raise ApiError(503, "No replica of this model is running. Retry, and see `memplane status`.")
 
     def slots(self) -> list[Slot]:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from memplane.cluster.http.errors import ApiError
 from memplane.cluster.serving.memory.service import Memory
 from memplane.cluster.serving.sessions.context import Context
-from memplane.engine.channel.messages import Card
+from memplane.engine.channel.messages import ReplicaInfo
 from memplane.memory import prompt, summaries
 from memplane.memory.capsule import Author, NewCapsule
 from memplane.memory.sessions import policies, transcripts
@@ -21,8 +21,8 @@ if TYPE_CHECKING:
     from memplane.engine.protocols.prompter import Prompter
 
 
-def need_splices(card: Card) -> None:
-    if reason := card.cache.why_not_spliced:
+def need_splices(info: ReplicaInfo) -> None:
+    if reason := info.cache.why_not_spliced:
         raise ApiError(400, f'This model cannot splice, because {reason}. Use "mode": "recompute".', param="mode")
 
 
@@ -34,7 +34,7 @@ class Editor:
         """It checks them all first. The messages from `first_new` on came with them."""
         context.conversation.check(directives, first_new, context.slots())
         if any(each.mode == "splice" for each in directives):
-            need_splices(context.card)
+            need_splices(context.info)
         for each in directives:
             if each.op in EDITS and each.messages:
                 await self._edit(context, each.op, each.messages, each.mode or "recompute", content=each.content)

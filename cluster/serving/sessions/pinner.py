@@ -28,7 +28,7 @@ class Pinner:
             return
         if context.options.cache == "off":
             raise ApiError(400, 'With "cache": "off" there is nothing to pin. Leave out one of them.')
-        if reason := context.card.cache.why_not_pooled:
+        if reason := context.info.cache.why_not_pooled:
             raise ApiError(400, f"This model's KV cannot be pinned, because {reason}. Leave out the pin.")
         if len(spans | {pin.messages for pin in context.conversation.pins()}) > MAX_PINS:
             raise ApiError(409, f"A conversation has at most {MAX_PINS} pins. Release one.")
@@ -37,7 +37,7 @@ class Pinner:
         """None reaches past `limit` tokens. The longest goes first: once it fits, the others cost nothing."""
         if not context.model.uses_pool:
             return
-        size, served = context.card.cache.chunk_tokens, None
+        size, served = context.info.cache.chunk_tokens, None
         lengths = [await self._length(context, basis, pin, limit) for pin in pins]
         for length, pin in sorted(zip(lengths, pins, strict=True), key=lambda each: -each[0]):
             if length < size or (ttl_s := (pin.expires_at or 0) - time.time()) <= 0:
@@ -56,7 +56,7 @@ class Pinner:
         return {self._name(context, basis, each, await self._length(context, basis, each, limit)) for each in entries}
 
     async def _hold(self, context: Context, served: Served, name: str, num_chunks: int, ttl_s: float) -> int:
-        pin = Pin(name, served.chunk_keys()[:num_chunks], context.card.cache.num_parts, ttl_s)
+        pin = Pin(name, served.chunk_keys()[:num_chunks], context.info.cache.num_parts, ttl_s)
         if isinstance(outcome := await self._shards.pin(served.node, pin), str):
             raise ApiError(409, outcome)
         if not outcome:

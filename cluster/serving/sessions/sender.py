@@ -12,7 +12,7 @@ from memplane.cluster.serving.memory.service import Memory
 from memplane.cluster.serving.model_call import CURRENT_CALL, ModelCall, Served, Spliced, salt_of
 from memplane.cluster.serving.request_log import RequestLog
 from memplane.cluster.serving.sessions.context import Context
-from memplane.engine.channel.messages import Card, Generation, Openers
+from memplane.engine.channel.messages import Generation, Openers, ReplicaInfo
 from memplane.engine.splice import Source, Stash
 from memplane.kvpool.index.keys import KEY_BYTES, Key, KeyChain, part_keys
 from memplane.memory import prompt, purge_log
@@ -44,14 +44,14 @@ class Sending:
         return shortened(self.basis.runs, self.length)
 
 
-def chain_of(context: Context, card: Card, basis: Basis, stash: str | None, num_tokens: int) -> list[Key]:
+def chain_of(context: Context, info: ReplicaInfo, basis: Basis, stash: str | None, num_tokens: int) -> list[Key]:
     """The keys of a stash, or else of the original, as far as that many tokens."""
-    size, adapter = card.cache.chunk_tokens, card.adapters.get(context.fields["model"])
+    size, adapter = info.cache.chunk_tokens, info.adapters.get(context.fields["model"])
     salt, count = (
         salt_of(context.conversation.tenant, context.model.codec, context.fields.get("cache_salt"), stash),
         -(-num_tokens // size),
     )
-    chain = KeyChain(bytes.fromhex(card.cache.root), 1 if stash else size, salt=salt, adapter=adapter)
+    chain = KeyChain(bytes.fromhex(info.cache.root), 1 if stash else size, salt=salt, adapter=adapter)
     chain.extend(range(count) if stash else basis.original[: count * size])
     return chain.keys
 
@@ -87,62 +87,62 @@ class Sender:
         return call.served[0]
 
     async def _place(
-        self, context: Context, sending: Sending, generation: Generation, card: Card, keys: Sequence[Key]
+        self, context: Context, sending: Sending, generation: Generation, info: ReplicaInfo, keys: Sequence[Key]
     ) -> Generation:
         generation = replace(generation, scratch_from=sending.scratch_from, openers=sending.openers)
         if not generation.use_cache:
             return generation
         if sending.basis.lineage:
-            generation = await self._place_spliced(context, sending, generation, card)
+            generation = await self._place_spliced(context, sending, generation, info)
         else:
             generation = await self._memory.marks.place(
-                sending.entries, context.prompter.tokenizer, generation, card, keys
+                sending.entries, context.prompter.tokenizer, generation, info, keys
             )
-            generation = await self._place_exact(context, generation, card, keys)
+            generation = await self._place_exact(context, generation, info, keys)
         if context.stored:
             generation = replace(generation, quotes={**generation.quotes, context.conversation.tag: 0})
         return generation if sending.pools_reply else _pooling_at_most(generation, sending.length)
 
     async def _place_exact(
-        self, context: Context, generation: Generation, card: Card, keys: Sequence[Key]
+        self, context: Context, generation: Generation, info: ReplicaInfo, keys: Sequence[Key]
     ) -> Generation:
         """A session's KV is known by the chunk that ends its first message. All that it adds later follows that one."""
-        if not context.stored or not card.cache.root:
+        if not context.stored or not info.cache.root:
             return generation
         first = next(
             (slot for slot in context.slots() if slot.body and slot.body["role"] not in INSTRUCTING_ROLES), None
         )
-        chunk = await context.count_before(first.end if first else None, generation.tokens) // card.cache.chunk_tokens
+        chunk = await context.count_before(first.end if first else None, generation.tokens) // info.cache.chunk_tokens
         if chunk >= len(keys):  # The reply will fill that chunk, so its key is unknown.
             generation = _pooling_at_most(generation, len(generation.tokens))
         branch = keys[: chunk + 1] if chunk < len(keys) else [*keys, bytes(KEY_BYTES)]
-        return generation if await self._note(context, card, branch) else replace(generation, use_cache=False)
+        return generation if await self._note(context, info, branch) else replace(generation, use_cache=False)
 
     async def _place_spliced(
-        self, context: Context, sending: Sending, generation: Generation, card: Card
+        self, context: Context, sending: Sending, generation: Generation, info: ReplicaInfo
     ) -> Generation:
         basis, stash, roots = sending.basis, None, []
-        original = chain_of(context, card, basis, None, len(basis.original))
+        original = chain_of(context, info, basis, None, len(basis.original))
         sources = []
         for run in sending.runs:
             end = run.stored_at + run.length
             keys = (
-                chain_of(context, card, basis, run.stash, end)
+                chain_of(context, info, basis, run.stash, end)
                 if run.stash
-                else original[: -(-end // card.cache.chunk_tokens)]
+                else original[: -(-end // info.cache.chunk_tokens)]
             )
             sources.append(Source(keys, run.stored_at, run.length, run.computed_at))
         if new := sending.stash:
-            stash = Stash(chain_of(context, card, basis, new.stash, new.length), new.position, new.end)
+            stash = Stash(chain_of(context, info, basis, new.stash, new.length), new.position, new.end)
             roots.append(stash.keys[0])
         if sending.is_pinned:
             whole = KeyChain(
-                bytes.fromhex(card.cache.root),
-                card.cache.chunk_tokens,
+                bytes.fromhex(info.cache.root),
+                info.cache.chunk_tokens,
                 salt=generation.prompt["cache_salt"],
-                adapter=card.adapters.get(context.fields["model"]),
+                adapter=info.adapters.get(context.fields["model"]),
             )
-            whole.extend(basis.tokens[: card.cache.chunk_tokens])
+            whole.extend(basis.tokens[: info.cache.chunk_tokens])
             roots += whole.keys
         # Moved KV remembers the capsules of messages that have been cut out, too.
         memory = context.memory
@@ -150,23 +150,23 @@ class Sender:
             [*(each for some in memory.entries.values() for each in some), *filter(None, [memory.seal])]
         )
         for root in roots:
-            if not await self._note(context, card, [root]) or not await self._mark(context, card, entries, root):
+            if not await self._note(context, info, [root]) or not await self._mark(context, info, entries, root):
                 return replace(generation, use_cache=False)
         return replace(
             generation,
             sources=sources,
             stash=stash,
-            holders=[node for node in basis.nodes if node != card.node],
+            holders=[node for node in basis.nodes if node != info.node],
             quotes=dict.fromkeys((entry.tag for entry in entries), 0),
-            pooled_tokens=None if sending.is_pinned and sending.length >= card.cache.chunk_tokens else 0,
+            pooled_tokens=None if sending.is_pinned and sending.length >= info.cache.chunk_tokens else 0,
         )
 
-    async def _note(self, context: Context, card: Card, branch: Sequence[Key]) -> bool:
-        chains = [part_keys(branch, part) for part in range(card.cache.num_parts)]
+    async def _note(self, context: Context, info: ReplicaInfo, branch: Sequence[Key]) -> bool:
+        chains = [part_keys(branch, part) for part in range(info.cache.num_parts)]
         return not context.stored or await asyncio.to_thread(self._sessions.note_branches, context.stored, chains)
 
-    async def _mark(self, context: Context, card: Card, entries: Sequence[Entry], root: Key) -> bool:
-        keys = [part_keys([root], part)[0] for part in range(card.cache.num_parts)]
+    async def _mark(self, context: Context, info: ReplicaInfo, entries: Sequence[Entry], root: Key) -> bool:
+        keys = [part_keys([root], part)[0] for part in range(info.cache.num_parts)]
         marks = [Mark(entry.ref, entry.tag, keys, Place("", [], 0)) for entry in entries]
         return not marks or await asyncio.to_thread(
             purge_log.record, self._memory.store.engine, context.conversation.tenant, marks

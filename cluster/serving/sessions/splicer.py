@@ -40,7 +40,7 @@ class Splicer:
         old = conversation.basis
         # After a correction, all is computed afresh from the corrected words.
         holds = old.holds_for == state and context.options.cache == "on"
-        is_splicing = holds and bool(old.splices) and not context.card.cache.why_not_spliced
+        is_splicing = holds and bool(old.splices) and not context.info.cache.why_not_spliced
         alignment = await context.align(old.tokens, await context.render(), finds_moves=is_splicing)
         if (count := len(alignment.tokens)) >= (limit := context.prompter.max_tokens):
             raise ApiError(
@@ -79,14 +79,14 @@ class Splicer:
         return held
 
     async def _count(self, context: Context, basis: Basis, runs: Sequence[Run]) -> list[Run]:
-        card, ends = context.card, dict[str | None, int]()
+        info, ends = context.info, dict[str | None, int]()
         for run in runs:
             ends[run.stash] = max(ends.get(run.stash, 0), run.stored_at + run.length)
-        chains = [chain_of(context, card, basis, stash, end) for stash, end in ends.items()]
+        chains = [chain_of(context, info, basis, stash, end) for stash, end in ends.items()]
         seen = [node for keys in chains for node, _ in self._shards.view.holders.match(keys)]
-        basis.nodes = list(dict.fromkeys([*basis.nodes[:1], *seen, *basis.nodes, card.node]))[:MAX_HOLDERS]
+        basis.nodes = list(dict.fromkeys([*basis.nodes[:1], *seen, *basis.nodes, info.node]))[:MAX_HOLDERS]
         counts = await asyncio.gather(*(self._shards.count(node, chains) for node in basis.nodes))
-        reach = {stash: max(some) * card.cache.chunk_tokens for stash, *some in zip(ends, *counts, strict=True)}
+        reach = {stash: max(some) * info.cache.chunk_tokens for stash, *some in zip(ends, *counts, strict=True)}
         for index, run in enumerate(runs):
             if (length := reach[run.stash] - run.stored_at) < run.length:
                 return [*runs[:index], *([run._replace(length=length)] if length > 0 else [])]
