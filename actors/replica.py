@@ -20,11 +20,12 @@ from memplane.actors.shard import ensure_shard, keep_shard
 from memplane.actors.shard_client import RayShardClient, local_shard_arguments
 from memplane.actors.start_errors import explained
 from memplane.engine.channel.backlog import Backlog
-from memplane.engine.channel.messages import Generation, Heartbeat, Refusal, Tokens
+from memplane.engine.channel.messages import Generation, Heartbeat, Tokens
 from memplane.engine.config import ModelConfig
 from memplane.engine.download import ModelError
 from memplane.engine.verification.findings import Sample, TierCheck
 from memplane.kvpool.config import PoolConfig
+from memplane.wire.errors import ApiError
 
 if TYPE_CHECKING:
     from memplane.engine.verification.check import Check
@@ -58,7 +59,7 @@ class Replica:
 
     # The `replica` of these calls is for the handle's router.
 
-    async def generate(self, call: Generation, *, replica: str) -> AsyncIterator[Tokens | Refusal]:
+    async def generate(self, call: Generation, *, replica: str) -> AsyncIterator[Tokens | ApiError]:
         backlog, request = self._backlogs[call.ingress], object()
         backlog.add(request, call.work_s, time.monotonic())
         self._num_running[call.ingress] += 1

@@ -17,7 +17,7 @@ from memplane.agents.workflow import (
     Workflow,
     WorkflowPage,
 )
-from memplane.storage.records import Refusal
+from memplane.wire.errors import ApiError
 
 if TYPE_CHECKING:
     from memplane.agents.service import WorkflowService
@@ -26,17 +26,19 @@ DRAIN_S = 20.0
 
 
 def _returning_refusals(method: Callable[..., Awaitable[Any]]) -> Callable[..., Awaitable[Any]]:
-    # Ray would treat a raised Refusal as a crash, and wrap it in a traceback.
+    # Ray would treat a raised ApiError as a crash, and wrap it in a traceback.
     @wraps(method)
     async def wrapper(*args: Any, **kwargs: Any) -> Any:
         from memplane.storage.database import OUTAGES
 
         try:
             return await method(*args, **kwargs)
-        except Refusal as refusal:
+        except ApiError as refusal:
             return refusal
         except (*OUTAGES, ConnectionError):
-            return Refusal(503, "The database or the issuer does not answer. Try again, with the same Idempotency-Key.")
+            return ApiError(
+                503, "The database or the issuer does not answer. Try again, with the same Idempotency-Key."
+            )
 
     return wrapper
 

@@ -16,7 +16,8 @@ from memplane.memory.capsule import MAX_TEXT_CHARS, Ref
 from memplane.memory.prompt import Entry
 from memplane.memory.revision import Draft, Revision
 from memplane.storage.database import Row
-from memplane.storage.records import Refusal, digest_of, new_id
+from memplane.storage.records import digest_of, new_id
+from memplane.wire.errors import ApiError
 
 Recaller = Callable[[str, str, str, int], Awaitable[Sequence[str]]]
 """Takes a tenant, a subject, a query and a limit, and returns ids. Raises ConnectionError or WorkflowFailure."""
@@ -41,7 +42,7 @@ class Recollection:
         try:
             with self._books.engine.connect() as db:
                 found = rows.usable(db, owner.tenant, None, _refs(row), time.time())
-        except Refusal:
+        except ApiError:
             return None
         return Recollected(row.memory["attempt"], list(map(Entry.of, found)))
 
@@ -60,7 +61,7 @@ class Recollection:
                 return
             except rows.BeingRebuilt:
                 await asyncio.sleep(REBUILD_POLL_S)
-            except Refusal as refusal:
+            except ApiError as refusal:
                 raise WorkflowFailure(f"The template's `capsules` cannot be read. {refusal.message}") from None
 
     def finish(self, owner: Owner, seen: Row, report: str, findings: Sequence[Action] | None) -> bool:
@@ -70,7 +71,7 @@ class Recollection:
                 return True
             try:
                 sources = rows.usable(change.db, owner.tenant, None, _refs(seen), change.now_s)
-            except Refusal:
+            except ApiError:
                 return False
             if findings is not None:
                 remembered = _write_back(change, [each for each in sources if each.kind != rows.SEAL], findings, report)

@@ -31,7 +31,8 @@ from memplane.agents.tools.toolbox import Toolbox
 from memplane.agents.warmth import PEOPLE, Keep, Warmth
 from memplane.agents.workflow import ENDED, Action, Call, EventPage, Owner, Submission, Workflow
 from memplane.storage.database import open_database
-from memplane.storage.records import Refusal, new_id
+from memplane.storage.records import new_id
+from memplane.wire.errors import ApiError
 
 logger = logging.getLogger(__name__)
 SWEEP_S = 1.0
@@ -87,7 +88,7 @@ class WorkflowService:
         self._refuse_if_closing()
         if (template := self._config.templates.get(submission.template)) is None:
             known = list(self._config.templates)
-            raise Refusal(400, f"There is no template '{submission.template}'. Use one of {known}, or configure it.")
+            raise ApiError(400, f"There is no template '{submission.template}'. Use one of {known}, or configure it.")
         parameters = fill_parameters(template, submission.parameters)
         # The scope is signed here, before any model or tool has said a word.
         owner, expires_at = Owner(tenant, new_id("wf")), round(time.time()) + template.limits.time_s
@@ -124,7 +125,7 @@ class WorkflowService:
 
     async def rotate_key(self, revoke: bool) -> None:
         if not self._config.templates:
-            raise Refusal(409, "There is no template, and so no key is in use.")
+            raise ApiError(409, "There is no template, and so no key is in use.")
         await self._issuer.rotate(revoke)
 
     async def events(self, owner: Owner, after: int, wait_s: float) -> EventPage:
@@ -201,4 +202,4 @@ class WorkflowService:
 
     def _refuse_if_closing(self) -> None:
         if self._closing:
-            raise Refusal(503, "The cluster is stopping. Try again once it is back.")
+            raise ApiError(503, "The cluster is stopping. Try again once it is back.")

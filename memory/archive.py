@@ -14,7 +14,7 @@ from memplane.memory.revision import Draft, Revision
 from memplane.memory.store import Store
 from memplane.storage.capsule_tables import capsules, history
 from memplane.storage.database import Row
-from memplane.storage.records import Refusal
+from memplane.wire.errors import ApiError
 
 CAPSULES_PER_PAGE = 500
 
@@ -46,7 +46,7 @@ def import_records(store: Store, author: Author, records: Sequence[Record]) -> I
         rows.refuse_reserved(record.id)
         versions = by_id.setdefault(record.id, [])
         if versions and versions[-1].version >= record.version:
-            raise Refusal(400, f"The versions of '{record.id}' do not rise. Give each once, oldest first.")
+            raise ApiError(400, f"The versions of '{record.id}' do not rise. Give each once, oldest first.")
         versions.append(record)
     with store.engine.connect() as db:
         present = rows.find(db, author.tenant, by_id)
@@ -59,7 +59,7 @@ def import_records(store: Store, author: Author, records: Sequence[Record]) -> I
             if not (row := present.get(capsule_id)):
                 _insert(revision, record, earlier, embedded.get(capsule_id))
             elif row.subject != (record.subject or "") or not _holds(revision, row, record):
-                raise Refusal(409, f"'{capsule_id}' exists, and is another capsule or an older one. Erase it first.")
+                raise ApiError(409, f"'{capsule_id}' exists, and is another capsule or an older one. Erase it first.")
     return Imported(added=len(by_id) - len(present), present=len(present))
 
 
@@ -72,13 +72,13 @@ def _insert(revision: Revision, record: Record, earlier: Sequence[Record], embed
     sources, now_s = rows.find(revision.db, revision.tenant, record.source_ids), revision.now_s
     for source_id in record.source_ids:
         if source_id not in sources or sources[source_id].subject not in ("", record.subject):
-            raise Refusal(
+            raise ApiError(
                 400, f"'{record.id}' depends on '{source_id}', which is unknown or another subject's. Add it."
             )
     if record.kind == "passage" and [(each.kind, each.subject or None) for each in sources.values()] != [
         ("document", record.subject)
     ]:
-        raise Refusal(400, f"The passage '{record.id}' must depend on one document of its subject. Make it a note.")
+        raise ApiError(400, f"The passage '{record.id}' must depend on one document of its subject. Make it a note.")
     based_on = [dict(ref) for ref in record.based_on] or [dict(rows.ref_of(source)) for source in sources.values()]
     is_behind = record.kind != "passage" and any(each["version"] != sources[each["id"]].version for each in based_on)
     is_orphan = any(rows.status_of(source, now_s) != "valid" for source in sources.values())

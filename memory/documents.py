@@ -12,7 +12,8 @@ from memplane.memory.passages import MAX_PASSAGES, split
 from memplane.memory.revision import Draft, Revised, Revision
 from memplane.memory.store import Store, label, need_curator, need_same_subject
 from memplane.storage.database import Row
-from memplane.storage.records import Refusal, digest_of, new_id
+from memplane.storage.records import digest_of, new_id
+from memplane.wire.errors import ApiError
 
 
 class _Plan(NamedTuple):
@@ -35,7 +36,7 @@ def correct_document(store: Store, author: Author, seen: Row, correction: Correc
     need_curator(author, seen.subject)
     need_same_subject(seen, correction.subject)
     if others := correction.model_dump(exclude_none=True).keys() - {"text", "if_version", "subject", "trust"}:
-        raise Refusal(400, f"A document has no `{min(others)}` of its own. Leave it out, or correct one passage.")
+        raise ApiError(400, f"A document has no `{min(others)}` of its own. Leave it out, or correct one passage.")
     new = NewDocument(name=seen.text, text=correction.text, subject=seen.subject or None)
     trust = label(author, correction.trust, seen.trust)
     return _put(store, author, seen.id, new, trust, correction.if_version or seen.version)
@@ -45,11 +46,11 @@ def _put(
     store: Store, author: Author, document_id: str, new: NewDocument, trust: Trust, version: int | None
 ) -> Revised:
     if len(texts := split(new.text)) > MAX_PASSAGES:
-        raise Refusal(400, f"It has {len(texts)} passages, and the most is {MAX_PASSAGES}. Split the document.")
+        raise ApiError(400, f"It has {len(texts)} passages, and the most is {MAX_PASSAGES}. Split the document.")
     with store.engine.connect() as db:
         plan = _plan(db, author.tenant, document_id, texts, trust)
     if plan.document and (plan.document.kind, plan.document.subject) != ("document", new.subject or ""):
-        raise Refusal(409, f"The id '{document_id}' is taken by another capsule. Give the document another name.")
+        raise ApiError(409, f"The id '{document_id}' is taken by another capsule. Give the document another name.")
     embedded = dict(
         zip(plan.written, store.embedded([_words(texts[at], old) for at, old in plan.written.items()]), strict=True)
     )
@@ -57,7 +58,7 @@ def _put(
         earlier, plan = plan, _plan(revision.db, author.tenant, document_id, texts, trust)
         versions = {each.version if each else None for each in (earlier.document, plan.document)}
         if len(versions | ({version} if version else set())) > 1:
-            raise Refusal(409, "The document has been changed by another request. Read it again, and then decide.")
+            raise ApiError(409, "The document has been changed by another request. Read it again, and then decide.")
         moved = [{"id": row.id, "position": at} for at, row in plan.kept.items() if row.position != at]
         if plan.written or plan.removed or moved or (plan.document and plan.document.status != "valid"):
             provenance = {"key": author.key_name, "source": new.name}

@@ -13,7 +13,8 @@ from memplane.memory.sessions.store import no_such_session
 from memplane.memory.store import Store, need_curator
 from memplane.storage.capsule_tables import capsules, erasures, history, links
 from memplane.storage.database import Row, batches, count_up
-from memplane.storage.records import Refusal, digest_of, key_reused, new_id
+from memplane.storage.records import digest_of, key_reused, new_id
+from memplane.wire.errors import ApiError
 
 _RETAINED = ["audit_digests", "ids_and_counts", "backups", "tool_servers_and_endpoints", "process_memory"]
 
@@ -82,7 +83,7 @@ def find_erasure(engine: sql.Engine, tenant: str, erasure_id: str) -> Row:
     with engine.connect() as db:
         if row := db.execute(erasures.select().filter_by(id=erasure_id, tenant=tenant)).first():
             return row
-    raise Refusal(404, "There is no erasure with that id. Use the one that POST /v1/erasures gave.")
+    raise ApiError(404, "There is no erasure with that id. Use the one that POST /v1/erasures gave.")
 
 
 def retained(engine: sql.Engine) -> list[str]:

@@ -13,7 +13,7 @@ from memplane.memory.capsule import Receipt, Ref, Trust, find_entities
 from memplane.memory.sessions import quoting
 from memplane.storage.capsule_tables import Embedding, capsules, history, links
 from memplane.storage.database import Row, batches, count_up
-from memplane.storage.records import Refusal
+from memplane.wire.errors import ApiError
 
 _UNINDEXED = {"embedding": None, "embedder": None}
 
@@ -83,7 +83,7 @@ class Revision:
 
     def columns_of(self, draft: Draft) -> dict[str, Any]:
         if draft.valid_from is not None and draft.valid_until is not None and draft.valid_until <= draft.valid_from:
-            raise Refusal(400, "`valid_until` is not after `valid_from`. Correct one of them.")
+            raise ApiError(400, "`valid_until` is not after `valid_from`. Correct one of them.")
         ends = [draft.valid_until, *(source.expires_at for source in draft.sources)]
         documents = [each.id for each in draft.sources if each.kind == "document" and draft.kind != "passage"]
         parts = [

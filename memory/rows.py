@@ -8,7 +8,7 @@ from prometheus_client import Counter
 from memplane.memory.capsule import Author, Capsule, CapsulePage, Ref, Status
 from memplane.storage.capsule_tables import capsules, history, links
 from memplane.storage.database import Row, batches
-from memplane.storage.records import Refusal
+from memplane.wire.errors import ApiError
 
 SEAL = "seal"
 """The kind of a subject's hidden capsule. It has no text; its tag marks where a prompt becomes that subject's."""
@@ -27,7 +27,7 @@ _LINKS = sql.select(*links.c["id", "version"]).where(
 )
 
 
-class BeingRebuilt(Refusal):
+class BeingRebuilt(ApiError):
     pass
 
 
@@ -68,19 +68,19 @@ def as_capsule(row: Row, now_s: float) -> Capsule:
     return Capsule.model_validate(row._asdict() | derived | {"subject": row.subject or None})
 
 
-def no_such_capsule(capsule_id: str) -> Refusal:
-    return Refusal(404, f"There is no capsule '{capsule_id[:128]}'. Check its id and its subject.")
+def no_such_capsule(capsule_id: str) -> ApiError:
+    return ApiError(404, f"There is no capsule '{capsule_id[:128]}'. Check its id and its subject.")
 
 
 def refuse_reserved(capsule_id: str) -> None:
     if capsule_id.startswith(f"{SEAL}_"):
-        raise Refusal(400, f"Ids that begin with '{SEAL}_' are memplane's own. Choose another.")
+        raise ApiError(400, f"Ids that begin with '{SEAL}_' are memplane's own. Choose another.")
 
 
 def usable(
     db: sql.Connection, tenant: str, subject: str | None, wanted: Sequence[str | Ref], now_s: float
 ) -> list[Row]:
-    """Each once, or a Refusal: they must be valid, at any version given, and shared or of `subject`.
+    """Each once, or a ApiError: they must be valid, at any version given, and shared or of `subject`.
 
     A `subject` of None admits any.
     """
@@ -91,14 +91,14 @@ def usable(
             raise no_such_capsule(capsule_id)
         if isinstance(each, Ref) and each.version != row.version:
             _BLOCKED.inc()
-            raise Refusal(
+            raise ApiError(
                 409, f"The capsule '{row.id}' is at version {row.version}, not {each.version}. Read it again."
             )
         if (status := status_of(row, now_s)) != "valid":
             _BLOCKED.inc()
             if row.rebuild_at:
                 raise BeingRebuilt(409, f"The summary '{row.id}' is stale. Retry once it has been rebuilt.")
-            raise Refusal(409, f"The capsule '{row.id}' is {status}. Correct it, or leave it out.")
+            raise ApiError(409, f"The capsule '{row.id}' is {status}. Correct it, or leave it out.")
     return [found[capsule_id] for capsule_id in ids]
 
 

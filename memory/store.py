@@ -15,7 +15,8 @@ from memplane.memory.recall.embedder import Embedder
 from memplane.memory.revision import Draft, Readers, Revised, Revision, redraft
 from memplane.storage.capsule_tables import Embedding, capsules
 from memplane.storage.database import Row, lock_tenant
-from memplane.storage.records import Refusal, digest_of, key_reused, new_id
+from memplane.storage.records import digest_of, key_reused, new_id
+from memplane.wire.errors import ApiError
 
 
 class Summary(NamedTuple):
@@ -30,10 +31,10 @@ class Summary(NamedTuple):
         return least_trust(self.read)
 
     def check(self, revision: Revision) -> None:
-        """Raises Refusal if one has changed. An id that is erased and used again begins at version 1 again."""
+        """Raises ApiError if one has changed. An id that is erased and used again begins at version 1 again."""
         found = rows.usable(revision.db, revision.tenant, None, [entry.ref for entry in self.read], revision.now_s)
         if not {row.tag for row in found} <= {entry.tag for entry in self.read}:
-            raise Refusal(409, "A source was erased while it was being summarised. Read the sources again.")
+            raise ApiError(409, "A source was erased while it was being summarised. Read the sources again.")
 
 
 class Store:
@@ -87,11 +88,11 @@ class Store:
     def correct(self, author: Author, seen: Row, correction: Correction) -> Revised:
         """`seen` is the capsule as the request found it. Of two corrections that overlap, the second is refused."""
         if len(correction.text) > MAX_TEXT_CHARS:
-            raise Refusal(400, f"A capsule holds at most {MAX_TEXT_CHARS} characters. Add it as a document.")
+            raise ApiError(400, f"A capsule holds at most {MAX_TEXT_CHARS} characters. Add it as a document.")
         if seen.kind == "passage" and seen.position is None and seen.status == "stale":
-            raise Refusal(409, "Its document no longer has this passage. Correct the document, or add a note.")
+            raise ApiError(409, "Its document no longer has this passage. Correct the document, or add a note.")
         if seen.kind == "passage" and correction.depends_on is not None:
-            raise Refusal(400, "A passage depends on its document alone. Leave out `depends_on`.")
+            raise ApiError(400, "A passage depends on its document alone. Leave out `depends_on`.")
         (embedded,) = self.embedded([correction.text])
         with self.revise(author.tenant) as revision:
             row = changeable(revision, author, seen.id, correction.subject, correction.if_version or seen.version)
@@ -185,20 +186,20 @@ class Store:
 def label(author: Author, asked: Trust | None, default: Trust = "trusted") -> Trust:
     """Only a curator's words can be trusted."""
     if asked == "trusted" and not author.may_curate:
-        raise Refusal(403, "Only a key with the role 'curate' writes trusted capsules. Leave out `trust`.")
+        raise ApiError(403, "Only a key with the role 'curate' writes trusted capsules. Leave out `trust`.")
     return (asked or default) if author.may_curate else "untrusted"
 
 
 def need_curator(author: Author, subject: str | None) -> None:
     if not subject and not author.may_curate:
-        raise Refusal(
+        raise ApiError(
             403, "Changing shared capsules needs the role 'curate'. Use a key that has it, or give a `subject`."
         )
 
 
 def need_same_subject(row: Row, subject: str | None) -> None:
     if subject and not row.subject:
-        raise Refusal(400, "The capsule is shared, so a change reaches every subject. Leave out `subject` to make it.")
+        raise ApiError(400, "The capsule is shared, so a change reaches every subject. Leave out `subject` to make it.")
 
 
 def changeable(revision: Revision, author: Author, capsule_id: str, subject: str | None, version: int | None) -> Row:
@@ -206,7 +207,7 @@ def changeable(revision: Revision, author: Author, capsule_id: str, subject: str
     need_curator(author, row.subject)
     need_same_subject(row, subject)
     if version not in (None, row.version):
-        raise Refusal(409, f"The capsule is at version {row.version}, not {version}. Read it again, and then decide.")
+        raise ApiError(409, f"The capsule is at version {row.version}, not {version}. Read it again, and then decide.")
     return row
 
 
@@ -217,14 +218,14 @@ def _check_new(db: sql.Connection, author: Author, new: NewCapsule, key: str | N
             raise key_reused()
         return rows.as_capsule(row, now_s)
     if new.id and new.id in (each if isinstance(each, str) else each.id for each in new.depends_on):
-        raise Refusal(400, f"'{new.id}' would depend on itself, which is a cycle. Take it out of `depends_on`.")
+        raise ApiError(400, f"'{new.id}' would depend on itself, which is a cycle. Take it out of `depends_on`.")
     rows.refuse_reserved(new.id or "")
     if new.id and rows.find(db, tenant, [new.id]):
-        raise Refusal(409, f"The id '{new.id}' is taken. Correct that capsule, or choose another id.")
+        raise ApiError(409, f"The id '{new.id}' is taken. Correct that capsule, or choose another id.")
     may_inherit = new.subject is None and author.may_curate
     sources = _sources(db, tenant, None if may_inherit else new.subject or "", new.depends_on, now_s)
     if len(subjects := {new.subject or "", *(source.subject for source in sources)} - {""}) > 1:
-        raise Refusal(400, "Its sources belong to different subjects. Derive it from one subject's, and shared ones.")
+        raise ApiError(400, "Its sources belong to different subjects. Derive it from one subject's, and shared ones.")
     need_curator(author, subject := subjects.pop() if subjects else "")
     label(author, new.trust)
     return subject, sources
@@ -244,7 +245,7 @@ def _refuse_cycle(revision: Revision, capsule_id: str, wanted: Sequence[str | Re
     sources, seen, level = {each if isinstance(each, str) else each.id for each in wanted}, {capsule_id}, {capsule_id}
     while level and sources:
         if looped := level & sources:
-            raise Refusal(
+            raise ApiError(
                 400, f"'{min(looped)}' is or depends on this capsule, so that would be a cycle. Leave it out."
             )
         level = rows.dependents(revision.db, revision.tenant, level).keys() - seen

@@ -50,7 +50,7 @@ def put_off(store: Store, summary: Row, delay_s: float | None, if_due_at: float 
 
 
 def finish_rebuild(store: Store, rebuild: Rebuild, summary: Summary) -> None:
-    """Raises Refusal if a source has changed meanwhile."""
+    """Raises ApiError if a source has changed meanwhile."""
     (embedded,), old = store.embedded([summary.text]), rebuild.summary
     with store.revise(old.tenant) as revision:
         row = rows.find(revision.db, old.tenant, [old.id]).get(old.id)

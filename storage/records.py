@@ -1,4 +1,4 @@
-"""What all stored records have in common: ids, digests, and how a request about one is turned down."""
+"""What all stored records have in common: ids and digests."""
 
 import hashlib
 import json
@@ -7,15 +7,9 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
+from memplane.wire.errors import ApiError
+
 Name = Annotated[str, Field(min_length=1, max_length=256)]
-
-
-class Refusal(Exception):
-    """A request that is turned down, with the HTTP status that fits. The message gives the cause and the fix."""
-
-    def __init__(self, status: int, message: str) -> None:
-        super().__init__(status, message)
-        self.status, self.message = status, message
 
 
 def new_id(kind: str) -> str:
@@ -30,5 +24,5 @@ def digest_of(value: Any) -> str:
     return hashlib.sha256(canonical(value)).hexdigest()
 
 
-def key_reused() -> Refusal:
-    return Refusal(409, "This Idempotency-Key was used with another body. Send the same body, or use a new key.")
+def key_reused() -> ApiError:
+    return ApiError(409, "This Idempotency-Key was used with another body. Send the same body, or use a new key.")

@@ -11,7 +11,8 @@ from memplane.agents.authority.guards import as_decimal
 from memplane.agents.schemas import Schema, imply_types, violation
 from memplane.agents.template import RuleConfig, TemplateConfig
 from memplane.agents.workflow import Call, Owner
-from memplane.storage.records import Refusal, canonical, digest_of
+from memplane.storage.records import canonical, digest_of
+from memplane.wire.errors import ApiError
 
 
 class Denial(Exception):
@@ -40,16 +41,16 @@ class Grant:
 
 
 def fill_parameters(template: TemplateConfig, given: Mapping[str, Any]) -> dict[str, Any]:
-    """The caller's parameters with defaults added, or a Refusal."""
+    """The caller's parameters with defaults added, or a ApiError."""
     if unknown := sorted(given.keys() - template.parameters.keys()):
-        raise Refusal(400, f"The template has no parameter '{unknown[0]}'. It takes {list(template.parameters)}.")
+        raise ApiError(400, f"The template has no parameter '{unknown[0]}'. It takes {list(template.parameters)}.")
     filled = {}
     for name, schema in template.parameters.items():
         if name not in given and "default" not in schema:
-            raise Refusal(400, f"The parameter '{name}' is missing. Give it under `parameters`.")
+            raise ApiError(400, f"The parameter '{name}' is missing. Give it under `parameters`.")
         filled[name] = given.get(name, schema.get("default"))
         if problem := violation(imply_types(copy.deepcopy(schema)), filled[name]):
-            raise Refusal(400, f"The parameter '{name}' does not fit the template: {problem}. Correct it.")
+            raise ApiError(400, f"The parameter '{name}' does not fit the template: {problem}. Correct it.")
     return filled
 
 

@@ -4,7 +4,7 @@ from memplane.agents.ledger.change import Books, Change, may_have_acted
 from memplane.agents.ledger.reader import action_row, as_action
 from memplane.agents.workflow import Action, ActionStatus, Approval, Outcome, Owner, Rejection, Resolution
 from memplane.storage.database import Row
-from memplane.storage.records import Refusal
+from memplane.wire.errors import ApiError
 
 Decision = Approval | Rejection | Resolution
 ANONYMOUS = "approver"
@@ -16,12 +16,12 @@ def decide(books: Books, owner: Owner, action_id: str, key_name: str | None, dec
     with books.change(owner) as change:
         submitter, row = change.row.key_name, action_row(change.db, owner, action_id)
         if key_name is not None and key_name in (submitter, row.proposed_by):
-            raise Refusal(403, "This key submitted the workflow or the call. Use another with the role 'approve'.")
+            raise ApiError(403, "This key submitted the workflow or the call. Use another with the role 'approve'.")
         if isinstance(decision, Resolution):
             return _resolve(change, row, decision.outcome, person)
         _need(row, "awaiting_approval")
         if row.expires_at <= change.now_s:
-            raise Refusal(409, "The time for approving this action has passed. It is denied.")
+            raise ApiError(409, "The time for approving this action has passed. It is denied.")
         if isinstance(decision, Rejection):
             reason = f"Rejected by {person}: {decision.reason}" if decision.reason else f"Rejected by {person}."
             action = change.refuse(row, Outcome("denied", reason), person, "rejected")
@@ -33,7 +33,7 @@ def decide(books: Books, owner: Owner, action_id: str, key_name: str | None, dec
 
 def _approve(change: Change, row: Row, digest: str, person: str) -> Action:
     if not digest == row.counted_digest == as_action(row).digest:
-        raise Refusal(409, "The digest is not this action's. Read the action again, and send its `digest`.")
+        raise ApiError(409, "The digest is not this action's. Read the action again, and send its `digest`.")
     approved = {"status": "pending", "reason": None, "expires_at": None, "approved_by": person, "decided_by": person}
     return change.move(row, "verdict", "approved", person, **approved)
 
@@ -47,4 +47,4 @@ def _resolve(change: Change, row: Row, outcome: str, person: str) -> Action:
 
 def _need(row: Row, status: ActionStatus) -> None:
     if row.status != status:
-        raise Refusal(409, f"The action is {row.status}, and not {status}. Read the workflow again.")
+        raise ApiError(409, f"The action is {row.status}, and not {status}. Read the workflow again.")

@@ -17,8 +17,8 @@ from memplane.agents.ledger.reader import AWAITING, PENDING, action_row, action_
 from memplane.agents.workflow import ENDED, Action, Call, Outcome, Owner
 from memplane.memory import rows
 from memplane.storage.database import Row
-from memplane.storage.records import Refusal
 from memplane.storage.workflow_tables import actions, workflows
+from memplane.wire.errors import ApiError
 
 MAX_SENDS = 3
 _COUNTS_AS_A_CALL = actions.c.claimed_at.is_not(None) | actions.c.counted_digest.is_not(None) & (PENDING | AWAITING)
@@ -117,7 +117,7 @@ def _is_idle(row: Row) -> bool:
 def _why_outdated(change: Change, row: Row) -> str | None:
     try:
         rows.usable(change.db, change.owner.tenant, change.row.subject or "", as_action(row).based_on, change.now_s)
-    except Refusal as refusal:
+    except ApiError as refusal:
         return f"It was planned on memory that does not hold. {refusal.message}"
     return None
 

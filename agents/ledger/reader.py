@@ -11,8 +11,8 @@ from pydantic import ValidationError
 from memplane.agents.audit import Entry, EntryPage, Head
 from memplane.agents.workflow import ENDED, Action, Call, Event, EventPage, Owner, Workflow, WorkflowPage
 from memplane.storage.database import Row
-from memplane.storage.records import Refusal
 from memplane.storage.workflow_tables import actions, audit_entries, audit_heads, events, workflows
+from memplane.wire.errors import ApiError
 
 Condition = sql.ColumnElement[bool]
 EVENTS_PER_PAGE = 100
@@ -120,14 +120,14 @@ class Reader:
         try:
             entries = [Entry(**row._asdict()) for row in rows[:limit]]
         except ValidationError:
-            raise Refusal(500, f"An audit entry after {after} is damaged. Restore the database.") from None
+            raise ApiError(500, f"An audit entry after {after} is damaged. Restore the database.") from None
         return EntryPage(
             data=entries, has_more=len(rows) > limit, head=Head(**head._asdict()) if head else Head(number=0, hash="")
         )
 
 
-def no_such_workflow() -> Refusal:
-    return Refusal(404, "There is no workflow with that id. GET /v1/workflows lists yours.")
+def no_such_workflow() -> ApiError:
+    return ApiError(404, "There is no workflow with that id. GET /v1/workflows lists yours.")
 
 
 def workflow_row(db: sql.Connection, owner: Owner) -> Row:
@@ -144,7 +144,7 @@ def action_rows(db: sql.Connection, owner: Owner, *conditions: Condition, limit:
 def action_row(db: sql.Connection, owner: Owner, action_id: str) -> Row:
     if rows := action_rows(db, owner, actions.c.id == action_id):
         return rows[0]
-    raise Refusal(404, "The workflow has no action with that id. Take one from its `actions`.")
+    raise ApiError(404, "The workflow has no action with that id. Take one from its `actions`.")
 
 
 def next_action_row(db: sql.Connection, owner: Owner) -> Row | None:

@@ -19,8 +19,9 @@ from memplane.agents.ledger.reader import (
     next_action_row,
 )
 from memplane.agents.workflow import ENDED, MAX_ACTIONS, Action, Call, Outcome, Owner, Status, Step, Submission
-from memplane.storage.records import Refusal, digest_of, key_reused
+from memplane.storage.records import digest_of, key_reused
 from memplane.storage.workflow_tables import actions, workflows
+from memplane.wire.errors import ApiError
 
 MAX_PER_TENANT = {("queued", "running"): 1000, ("waiting",): 10_000}
 
@@ -83,9 +84,9 @@ class Workflows:
                     raise key_reused()
                 return action
             if not row.open or row.status in ENDED:
-                raise Refusal(409, 'The workflow takes no more actions. Submit a new one with "open": true.')
+                raise ApiError(409, 'The workflow takes no more actions. Submit a new one with "open": true.')
             if count_actions(change.db, owner) >= MAX_ACTIONS:
-                raise Refusal(409, f"A workflow holds at most {MAX_ACTIONS} actions. Close it and submit another.")
+                raise ApiError(409, f"A workflow holds at most {MAX_ACTIONS} actions. Close it and submit another.")
             change.wake()
             return as_action(change.add_action(call, key_name, idempotency_key=key))
 
@@ -141,7 +142,9 @@ def _check_room(change: Change) -> None:
     for statuses, most in MAX_PER_TENANT.items():
         theirs = workflows.c.status.in_(statuses) & (workflows.c.tenant == change.owner.tenant)
         if change.db.execute(sql.select(sql.func.count()).where(theirs)).scalar_one() >= most:
-            raise Refusal(429, f"{most} of your workflows are {' or '.join(statuses)}. Try again when some have ended.")
+            raise ApiError(
+                429, f"{most} of your workflows are {' or '.join(statuses)}. Try again when some have ended."
+            )
 
 
 def _rest(change: Change) -> bool:

@@ -8,7 +8,7 @@ from typing import Annotated, Literal, get_args
 from pydantic import BaseModel, BeforeValidator, Field, SecretStr
 from starlette.datastructures import Headers
 
-from memplane.cluster.http.errors import ApiError
+from memplane.wire.errors import ApiError
 
 Role = Literal["use", "curate", "approve", "admin"]
 OPEN_TENANT = "default"

@@ -13,11 +13,11 @@ from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 
 from memplane.actors.shard import flush_shards
-from memplane.cluster.http.errors import ApiError
 from memplane.cluster.routing.replica_set import ReplicaSet
 from memplane.engine.verification.findings import Sample, TierCheck
 from memplane.storage.capsule_tables import counters
 from memplane.storage.database import OUTAGES, read_counter, upsert
+from memplane.wire.errors import ApiError
 
 POLL_S = 1.0
 MAX_CHECKED_TOKENS, PROBE_TOKENS = 4096, 512

@@ -2,6 +2,8 @@
 
 from starlette.responses import JSONResponse
 
+from memplane.wire.errors import ApiError
+
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -11,22 +13,11 @@ _ANTHROPIC_TYPES = {
 }
 
 
-class ApiError(Exception):
-    """A refusal. Its message gives the cause and the fix."""
-
-    def __init__(
-        self, status: int, message: str, *, param: str | None = None, retry_after_s: int | None = None
-    ) -> None:
-        super().__init__(message)
-        self.status, self.message, self.param = status, message, param
-        self._headers = {"retry-after": str(retry_after_s)} if retry_after_s else {}
-
-    def response(self, path: str) -> JSONResponse:
-        """The error in Anthropic's shape under /v1/messages, and in OpenAI's elsewhere."""
-        kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "api_error")
-        if path.startswith("/v1/messages"):
-            return JSONResponse(
-                {"type": "error", "error": {"type": kind, "message": self.message}}, self.status, self._headers
-            )
-        error = {"message": self.message, "type": kind, "param": self.param, "code": self.status}
-        return JSONResponse({"error": error}, self.status, self._headers)
+def error_response(error: ApiError, path: str) -> JSONResponse:
+    """In Anthropic's shape under /v1/messages, and in OpenAI's elsewhere."""
+    kind = _ANTHROPIC_TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "api_error")
+    headers = {"retry-after": str(error.retry_after_s)} if error.retry_after_s else {}
+    if path.startswith("/v1/messages"):
+        return JSONResponse({"type": "error", "error": {"type": kind, "message": error.message}}, error.status, headers)
+    fields = {"message": error.message, "type": kind, "param": error.param, "code": error.status}
+    return JSONResponse({"error": fields}, error.status, headers)

@@ -8,7 +8,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from memplane.agents.workflow import without_duplicates
 from memplane.cluster.http.auth import Keyring
-from memplane.cluster.http.errors import ApiError
+from memplane.cluster.http.errors import error_response
+from memplane.wire.errors import ApiError
 
 MAX_BODY_BYTES = 32 << 20
 MAX_BODY_DEPTH = 64
@@ -30,7 +31,7 @@ class Gateway:
             body = await _read_body(request)
             request.state.json = _parse(request, body) if body else None
         except ApiError as error:
-            return await error.response(scope["path"])(scope, receive, send)
+            return await error_response(error, scope["path"])(scope, receive, send)
         except ClientDisconnect:
             return None
         await self._app(request.scope, replay(body, receive), send)

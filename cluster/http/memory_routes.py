@@ -8,7 +8,6 @@ from fastapi import APIRouter, Depends, Query, Request
 from pydantic import BaseModel
 
 from memplane.cluster.http.auth import Caller
-from memplane.cluster.http.errors import ApiError
 from memplane.cluster.http.workflow_routes import IdempotencyKey
 from memplane.cluster.serving.memory.service import Memory
 from memplane.memory import archive, documents, erasure, rows
@@ -29,6 +28,7 @@ from memplane.memory.capsule import (
     Withdrawal,
 )
 from memplane.storage.records import Name
+from memplane.wire.errors import ApiError
 
 
 async def _author(request: Request) -> Author:

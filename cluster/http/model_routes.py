@@ -11,7 +11,6 @@ from starlette.datastructures import MutableHeaders
 from starlette.types import Receive, Scope, Send
 
 from memplane.cluster.http.disconnects import run_until_disconnect
-from memplane.cluster.http.errors import ApiError
 from memplane.cluster.routing.shard_watch import ShardWatch
 from memplane.cluster.serving.model_call import CURRENT_CALL, ModelCall, Served
 from memplane.cluster.serving.replies import Annotator
@@ -22,6 +21,7 @@ from memplane.cluster.serving.sessions.service import Sessions
 from memplane.cluster.serving.sessions.turn import take_turn
 from memplane.engine.protocols.token_cache import SCOPE
 from memplane.kvpool.messages import Pin
+from memplane.wire.errors import ApiError
 
 MAX_ID_CHARS = 200
 _OPTIONAL_USAGE_PATHS = ("/v1/chat/completions", "/v1/completions")

@@ -9,10 +9,10 @@ from pydantic import BaseModel, Field
 from ray.exceptions import RayError
 
 from memplane.actors.shard import all_shards, flush_shards
-from memplane.cluster.http.errors import ApiError
 from memplane.cluster.http.workflow_routes import answer_of
 from memplane.cluster.routing.replica_set import DESCRIBE_DEADLINE_S, ReplicaSet
 from memplane.kvpool.config import PoolConfig
+from memplane.wire.errors import ApiError
 
 
 class Rotation(BaseModel, extra="forbid"):

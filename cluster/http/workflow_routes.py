@@ -24,8 +24,7 @@ from memplane.agents.workflow import (
     WorkflowPage,
 )
 from memplane.cluster.http.auth import Caller, Role
-from memplane.cluster.http.errors import ApiError
-from memplane.storage.records import Refusal
+from memplane.wire.errors import ApiError
 
 KEEP_ALIVE_S = 15.0
 MAX_READ_ATTEMPTS = 3
@@ -52,7 +51,7 @@ async def answer_of(reply: Awaitable[Any]) -> Any:
         answer = await reply
     except (RayActorError, RayServeException):
         raise ApiError(503, "The workflow worker is restarting. Try again, with the same Idempotency-Key.") from None
-    if isinstance(answer, Refusal):
+    if isinstance(answer, ApiError):
         raise ApiError(answer.status, answer.message)
     return answer
 

@@ -22,7 +22,7 @@ from memplane.cluster.console.routes import console_routes
 from memplane.cluster.http.access_log import AccessLog
 from memplane.cluster.http.auth import Caller, Keyring
 from memplane.cluster.http.cache_routes import PoolSwitch, cache_routes
-from memplane.cluster.http.errors import ApiError
+from memplane.cluster.http.errors import error_response
 from memplane.cluster.http.gateway import Gateway
 from memplane.cluster.http.memory_routes import memory_routes
 from memplane.cluster.http.metrics_routes import metrics_routes
@@ -39,7 +39,7 @@ from memplane.cluster.serving.request_fields import Options
 from memplane.cluster.serving.request_log import RequestLog, RequestRecord, request_routes
 from memplane.cluster.serving.sessions.service import Sessions
 from memplane.storage.database import OUTAGES, open_database
-from memplane.storage.records import Refusal
+from memplane.wire.errors import ApiError
 
 
 @serve.ingress()
@@ -108,11 +108,11 @@ class Ingress:
             reply["kv"] = {"node": served.node, "keys": [key.hex() for key in served.chunk_keys()]}
         return reply
 
-    async def recall(self, tenant: str, subject: str, query: str, limit: int) -> list[str] | Refusal:
+    async def recall(self, tenant: str, subject: str, query: str, limit: int) -> list[str] | ApiError:
         """For a workflow."""
         try:
             return await self._memory.recall(tenant, subject, query, limit)
-        except Refusal as refusal:
+        except ApiError as refusal:
             return refusal
 
     async def metrics(self) -> list[Metric]:
@@ -135,7 +135,7 @@ class Ingress:
 
 def _application() -> FastAPI:
     handlers: dict[Any, Any] = dict.fromkeys(
-        (ApiError, Refusal, *OUTAGES, HTTPException, RequestValidationError, Exception), _answer_error
+        (ApiError, *OUTAGES, HTTPException, RequestValidationError, Exception), _answer_error
     )
     # The interactive pages would load scripts from outside.
     return FastAPI(title="memplane", docs_url=None, redoc_url=None, exception_handlers=handlers)
@@ -150,13 +150,13 @@ async def _answer_error(request: Request, error: Exception) -> Response:
         error = ApiError(
             400, f"{where}: {problem['msg'].removeprefix('Value error, ').rstrip('.')}. See /openapi.json.", param=where
         )
-    elif isinstance(error, Refusal):
+    elif isinstance(error, ApiError):
         error = ApiError(error.status, error.message)
     elif isinstance(error, OUTAGES):
         error = ApiError(503, "The database does not answer. Try again, with the same Idempotency-Key.")
     elif not isinstance(error, ApiError):
         error = ApiError(500, "The server failed. Retry; its log has the cause, under this reply's x-request-id.")
-    return error.response(request.url.path)
+    return error_response(error, request.url.path)
 
 
 def _document_model_routes(app: FastAPI, vllm_app: FastAPI, paths: Collection[str]) -> None:

@@ -14,7 +14,7 @@ from memplane.actors.observing import log_as_json, own_metrics
 from memplane.actors.start_errors import explained
 from memplane.actors.worker import WorkflowWorker
 from memplane.cluster.config.schema import Config
-from memplane.storage.records import Refusal
+from memplane.wire.errors import ApiError
 
 
 class Worker(WorkflowWorker):
@@ -56,7 +56,7 @@ class Worker(WorkflowWorker):
             found = await self._ingress.recall.remote(tenant, subject, query, limit)
         except (RayError, RayServeException) as error:
             raise ConnectionError(f"The ingress did not recall ({type(error).__name__}).") from error
-        if isinstance(found, Refusal):
+        if isinstance(found, ApiError):
             raise WorkflowFailure(found.message)
         return found
 

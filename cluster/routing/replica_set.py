@@ -23,13 +23,14 @@ from memplane.cluster.routing.shard_watch import ShardWatch
 from memplane.cluster.serving.metrics import Meter, Pace
 from memplane.cluster.serving.model_call import CURRENT_CALL, ModelCall, Served
 from memplane.cluster.serving.seen_prompts import SeenPrompts
-from memplane.engine.channel.messages import FAILED, Generation, Refusal, ReplicaInfo, Tokens
+from memplane.engine.channel.messages import FAILED, Generation, ReplicaInfo, Tokens
 from memplane.kvpool.index.keys import Key
+from memplane.wire.errors import ApiError
 
 NO_REPLICA_DEADLINE_S = 120.0  # Long enough for a dead engine to be replaced.
 DESCRIBE_DEADLINE_S = 5.0
 MAX_ATTEMPTS = 3  # A request that kills engines must not kill them all.
-_STOPPED = Refusal(503, "The replica stopped while it had this request. Retry.")
+_STOPPED = ApiError(503, "The replica stopped while it had this request. Retry.")
 Keys = Callable[[ReplicaInfo], Sequence[Key]]
 
 
@@ -37,10 +38,10 @@ Keys = Callable[[ReplicaInfo], Sequence[Key]]
 class _Waiting:
     prompt: Prompt
     since_s: float = field(default_factory=time.monotonic)
-    outcome: Route | Refusal | None = None
+    outcome: Route | ApiError | None = None
     is_settled: asyncio.Event = field(default_factory=asyncio.Event)
 
-    def settle(self, outcome: Route | Refusal) -> None:
+    def settle(self, outcome: Route | ApiError) -> None:
         self.outcome = outcome
         self.is_settled.set()
 
@@ -56,7 +57,7 @@ class ReplicaSet:
         self.fleet = Fleet(self._deployment, self._router, shards, self._ingress, is_shared=config.http.replicas > 1)
         self._tender = asyncio.create_task(self.fleet.run(self._dispatch))
 
-    async def generate(self, generation: Generation) -> AsyncGenerator[Tokens | Refusal, None]:
+    async def generate(self, generation: Generation) -> AsyncGenerator[Tokens | ApiError, None]:
         """Run one prompt of the current call on a replica. Closing the generator aborts it there."""
         call = CURRENT_CALL.get()
         # What an engine has loaded from a pool that is in doubt must not be found in its own cache either.
@@ -67,7 +68,7 @@ class ReplicaSet:
         generation.demand, generation.use_pool = call.options.demand, self.uses_pool
         async with aclosing(self._messages(call, generation)) as messages:
             async for message in messages:
-                if isinstance(message, Refusal):
+                if isinstance(message, ApiError):
                     call.refusal = message
                 else:
                     call.note(generation.request_id, message)
@@ -105,7 +106,7 @@ class ReplicaSet:
         replies = await asyncio.gather(*map(ask, sorted(self._deployment.replicas)), return_exceptions=True)
         return [reply for reply in replies if isinstance(reply, dict)]
 
-    async def _messages(self, call: ModelCall, generation: Generation) -> AsyncGenerator[Tokens | Refusal, None]:
+    async def _messages(self, call: ModelCall, generation: Generation) -> AsyncGenerator[Tokens | ApiError, None]:
         prompt = Prompt(len(generation.tokens), keys := _remembering(generation))
         if call.spliced:  # Its KV lies under keys that the router does not follow.
             prompt = Prompt(prompt.num_tokens - call.spliced.num_tokens, lambda info: (), call.spliced.replica)
@@ -113,7 +114,7 @@ class ReplicaSet:
         for attempt in range(1, 1 + (MAX_ATTEMPTS if can_move else 1)):
             may_refuse = call.may_be_refused and attempt == 1
             route = await (self._wait_turn(call, prompt, may_refuse) if can_move else self._pin(call, prompt))
-            if isinstance(route, Refusal):
+            if isinstance(route, ApiError):
                 yield route
                 return
             call.attempts = max(call.attempts, attempt)
@@ -143,12 +144,12 @@ class ReplicaSet:
 
     async def _first_output(
         self, call: ModelCall, generation: Generation, route: Route, stream: Any, keys: Keys, pace: Pace
-    ) -> Tokens | Refusal:
+    ) -> Tokens | ApiError:
         """Until this has come, the request can begin again elsewhere."""
         served, info = None, route.replica.heartbeat.info
         try:
             async with self.fleet.unless_silent(route.replica.id, can_move=call.options.replica is None):
-                message: Tokens | Refusal = await anext(stream)
+                message: Tokens | ApiError = await anext(stream)
                 if isinstance(message, Tokens) and (report := message.report):
                     size, own_keys = info.cache.chunk_tokens, partial(keys, info)
                     report.miss = self.seen.explain(generation, report.miss, size, call.began_s, bool(call.spliced))
@@ -164,7 +165,7 @@ class ReplicaSet:
                     pace.note(message)
                     if message.output is None:
                         pace.note(message := await anext(stream))
-            if not isinstance(message, Refusal) or message.status != _STOPPED.status:
+            if not isinstance(message, ApiError) or message.status != _STOPPED.status:
                 return message
         except RayTaskError:  # It lives, and any other would fail in the same way.
             return FAILED
@@ -175,7 +176,7 @@ class ReplicaSet:
         route.replica.is_answering = False  # Until its next heartbeat.
         return _STOPPED
 
-    async def _wait_turn(self, call: ModelCall, prompt: Prompt, may_refuse: bool) -> Route | Refusal:
+    async def _wait_turn(self, call: ModelCall, prompt: Prompt, may_refuse: bool) -> Route | ApiError:
         self._queue.push(call.tenant, waiting := _Waiting(prompt), prompt.num_tokens + 1, call if may_refuse else None)
         self._dispatch()
         for unlucky in self._queue.shed():
@@ -186,7 +187,7 @@ class ReplicaSet:
                     with suppress(TimeoutError):
                         await asyncio.wait_for(waiting.is_settled.wait(), NO_REPLICA_DEADLINE_S)
                     if waiting.outcome is None and not self._router.answering():
-                        return Refusal(503, "No replica of this model is running. Retry, and see `memplane status`.")
+                        return ApiError(503, "No replica of this model is running. Retry, and see `memplane status`.")
         except asyncio.CancelledError:
             if isinstance(waiting.outcome, Route):
                 self._router.end(waiting.outcome, time.monotonic())
@@ -195,24 +196,24 @@ class ReplicaSet:
             self._queue.remove(call.tenant, waiting)
         return waiting.outcome
 
-    async def _pin(self, call: ModelCall, prompt: Prompt) -> Route | Refusal:
+    async def _pin(self, call: ModelCall, prompt: Prompt) -> Route | ApiError:
         name, deadline_s = call.options.replica, time.monotonic() + DESCRIBE_DEADLINE_S
         while name in self._deployment.replicas and time.monotonic() < deadline_s:
             if name and (replica := self._router.replicas.get(name)):
                 return self._router.assign(prompt, time.monotonic(), [replica])
             await asyncio.sleep(TICK_S)
-        return Refusal(404, "No such replica serves this model. Take an id from /v1/cluster.", "memplane.replica")
+        return ApiError(404, "No such replica serves this model. Take an id from /v1/cluster.", "memplane.replica")
 
     def _dispatch(self) -> None:
         while self._router.has_room(now_s := time.monotonic()) and (waiting := self._queue.pop()):
             waiting.settle(self._router.assign(waiting.prompt, now_s))
 
-    def _overloaded(self) -> Refusal:
+    def _overloaded(self) -> ApiError:
         now_s = time.monotonic()
         wait_s = min((replica.wait_s(now_s) for replica in self._router.answering()), default=10)
         wait_s = max([wait_s, *(now_s - waiting.since_s for waiting in self._queue.heads())])
         seconds = min(max(math.ceil(wait_s), 1), 60)
-        return Refusal(429, f"Too many requests are waiting for this model. Retry in {seconds} s.", None, seconds)
+        return ApiError(429, f"Too many requests are waiting for this model. Retry in {seconds} s.", None, seconds)
 
 
 def _remembering(generation: Generation) -> Keys:

@@ -7,9 +7,10 @@ import numpy as np
 from prometheus_client import Counter, Gauge, Histogram
 
 from memplane.cluster.serving.model_call import Served
-from memplane.engine.channel.messages import Refusal, Tokens
+from memplane.engine.channel.messages import Tokens
 from memplane.engine.reuse import MissCause, Reused
 from memplane.kvpool.index.keys import KEY_BYTES, Key
+from memplane.wire.errors import ApiError
 
 REMEMBERED_CHUNKS = 1 << 21
 _FIRST_S = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120)
@@ -47,7 +48,7 @@ class Pace:
     def __init__(self, gaps: Histogram) -> None:
         self._gaps, self._last_s, self._num_counted = gaps, 0.0, 0
 
-    def note(self, message: Tokens | Refusal) -> None:
+    def note(self, message: Tokens | ApiError) -> None:
         """A reply that comes whole is announced at its first token by a message with no output."""
         now_s, output = time.monotonic(), message.output if isinstance(message, Tokens) else None
         num_tokens = max((len(each.token_ids) for each in output.outputs), default=0) if output else 0

@@ -12,12 +12,13 @@ from typing import Any, NamedTuple
 from pydantic import BaseModel, Field
 
 from memplane.cluster.serving.request_fields import Options
-from memplane.engine.channel.messages import Generation, Refusal, ReplicaInfo, Tokens
+from memplane.engine.channel.messages import Generation, ReplicaInfo, Tokens
 from memplane.engine.on_demand.steps import Steps
 from memplane.engine.reuse import Miss, Report, Reused
 from memplane.kvpool.index.keys import Key
 from memplane.memory.capsule import Ref
 from memplane.memory.sessions.schema import Applied
+from memplane.wire.errors import ApiError
 
 
 class ReplyField(BaseModel):
@@ -63,7 +64,7 @@ class ModelCall:
     attainable_tokens: int = 0
     served: list[Served] = field(default_factory=list)
     """One for each prompt that has its first token."""
-    refusal: Refusal | None = None
+    refusal: ApiError | None = None
     called_tool: bool = False
     capsules: list[Ref] = field(default_factory=list)
     place: Callable[[Generation, ReplicaInfo, Sequence[Key]], Awaitable[Generation]] | None = None

@@ -7,9 +7,9 @@ from typing import Any
 from starlette.datastructures import MutableHeaders
 from starlette.types import Message, Send
 
-from memplane.cluster.http.errors import ApiError
+from memplane.cluster.http.errors import error_response
 from memplane.cluster.serving.model_call import ModelCall
-from memplane.engine.channel.messages import Refusal
+from memplane.wire.errors import ApiError
 
 # Inside a JSON string every quote is escaped, and so is a line break, so a model's text can match none of these.
 _FINISHED_CHOICE, _USAGE_CHUNK = b'"finish_reason":"', b'"choices":[]'
@@ -60,13 +60,13 @@ class Annotator:
             for each in early:
                 await self._pass_on(each)
 
-    async def _refuse(self, refusal: Refusal) -> None:
+    async def _refuse(self, refusal: ApiError) -> None:
         error = ApiError(refusal.status, refusal.message, param=refusal.param, retry_after_s=refusal.retry_after_s)
-        response = error.response(self._path)
+        response = error_response(error, self._path)
         await self._send({"type": "http.response.start", "status": refusal.status, "headers": response.raw_headers})
         await self._send({"type": "http.response.body", "body": response.body})
 
-    async def _end_stream(self, refusal: Refusal) -> None:
+    async def _end_stream(self, refusal: ApiError) -> None:
         error = {"code": str(refusal.status), "message": refusal.message, "param": refusal.param}
         event = b"event: error\ndata: %s\n\n" % dump({"type": "error", **error, "error": error})
         await self._send({"type": "http.response.body", "body": event})
@@ -96,7 +96,7 @@ class Annotator:
         if status < 400:
             return dump(self._annotate(reply))
         error = reply.get("error") or {}
-        return bytes(ApiError(status, error.get("message", ""), param=error.get("param")).response(self._path).body)
+        return bytes(error_response(ApiError(status, error.get("message", ""), error.get("param")), self._path).body)
 
     def _event(self, event: bytes) -> bytes:
         held, self._held = self._held, b""

@@ -6,11 +6,11 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field, ValidationError
 
-from memplane.cluster.http.errors import ApiError
 from memplane.engine.on_demand.steps import Demand
 from memplane.memory.capsule import Recall, Sources
 from memplane.memory.sessions.schema import Directive, Directives
 from memplane.storage.records import Name
+from memplane.wire.errors import ApiError
 
 _CONTROL = "it would reach the engine's control channel"
 _STORE = "no response is kept on the server; send the earlier turns in `input`"

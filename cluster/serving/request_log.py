@@ -8,7 +8,6 @@ from typing import Annotated, Literal
 from fastapi import APIRouter, Query
 from pydantic import BaseModel
 
-from memplane.cluster.http.errors import ApiError
 from memplane.cluster.http.workflow_routes import User
 from memplane.cluster.serving.metrics import note_end
 from memplane.cluster.serving.model_call import ModelCall
@@ -16,6 +15,7 @@ from memplane.engine.on_demand.steps import Steps
 from memplane.engine.reuse import Miss, Reused
 from memplane.memory.capsule import Ref
 from memplane.memory.sessions.schema import Applied
+from memplane.wire.errors import ApiError
 
 REQUESTS_PER_TENANT = 1000
 

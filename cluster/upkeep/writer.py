@@ -14,7 +14,7 @@ from memplane.memory.capsule import MAX_TEXT_CHARS
 from memplane.memory.prompt import Entry
 from memplane.memory.store import Store, Summary
 from memplane.storage.database import Row
-from memplane.storage.records import Refusal
+from memplane.wire.errors import ApiError
 
 logger = logging.getLogger(__name__)
 Chat = Callable[[str, dict[str, Any]], Awaitable[dict[str, Any]]]
@@ -40,14 +40,14 @@ class Writer:
         self._cold: OrderedDict[_Context, float] = OrderedDict()  # Since when.
 
     async def summarise(self, tenant: str, subject: str, sources: Sequence[Row]) -> Summary:
-        """Raises Refusal."""
+        """Raises ApiError."""
         entries = await asyncio.to_thread(self._prompts.assemble, tenant, subject, list(map(rows.ref_of, sources)))
         if not prompt.public_refs(prompt.quoted_entries(entries)):
-            raise Refusal(400, "Its sources have no valid passage, so there is nothing to summarise. Choose others.")
+            raise ApiError(400, "Its sources have no valid passage, so there is nothing to summarise. Choose others.")
         fields = {"model": self._model, "max_tokens": summaries.MAX_TOKENS, "temperature": 0}
         reply = await self._ask(tenant, entries, summaries.INSTRUCTION, fields)
         if not (text := (reply["choices"][0]["message"].get("content") or "").strip()[:MAX_TEXT_CHARS]):
-            raise Refusal(502, "The model wrote an empty summary. Give `text`, or set memory.summary_model.")
+            raise ApiError(502, "The model wrote an empty summary. Give `text`, or set memory.summary_model.")
         return Summary(text, self._model, entries)
 
     async def rebuild_one(self) -> bool:
@@ -57,7 +57,7 @@ class Writer:
             try:
                 summary = await self.summarise(old.tenant, old.subject, rebuild.sources)
                 await asyncio.to_thread(summaries.finish_rebuild, self._store, rebuild, summary)
-            except Refusal as refusal:
+            except ApiError as refusal:
                 if refusal.status in (404, 409):  # A source has changed meanwhile.
                     await asyncio.to_thread(summaries.put_off, self._store, old, summaries.WAIT_FOR_SOURCES_S)
                 elif refusal.status != 503:
@@ -95,7 +95,7 @@ class Writer:
             if time.monotonic() - since_s < WAIT_FOR_REBUILD_S:
                 self._cold[context] = since_s
             return False
-        except Refusal:
+        except ApiError:
             pass  # One of them is out of use, so no prompt will begin like this again.
         return True
 
@@ -106,5 +106,5 @@ class Writer:
         quoted = [dict(entry.ref) for entry in entries]
         reply = await self._chat(tenant, {**fields, "messages": messages, "quoted": quoted, "is_upkeep": True})
         if "error" in reply:
-            raise Refusal(reply["error"]["code"], reply["error"]["message"])
+            raise ApiError(reply["error"]["code"], reply["error"]["message"])
         return reply

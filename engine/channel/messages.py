@@ -9,6 +9,7 @@ from memplane.engine.on_demand.steps import Demand, Steps
 from memplane.engine.reuse import CacheShape, Report
 from memplane.engine.splice import Source, Stash
 from memplane.kvpool.index.keys import Key, KeyChain, Media
+from memplane.wire.errors import ApiError
 
 
 class Openers(NamedTuple):
@@ -110,14 +111,4 @@ class Tokens:
     """So far, under on-demand attention."""
 
 
-@dataclass
-class Refusal:
-    """vLLM's exceptions do not survive pickling, so an error travels as this."""
-
-    status: int
-    message: str
-    param: str | None = None
-    retry_after_s: int | None = None
-
-
-FAILED = Refusal(500, "The engine failed on this request. Its replica's log has the cause.")
+FAILED = ApiError(500, "The engine failed on this request. Its replica's log has the cause.")

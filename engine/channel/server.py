@@ -14,7 +14,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 
 from memplane.engine.adapters import adapter_digest, adapter_requests
 from memplane.engine.arguments import engine_config, parse_arguments
-from memplane.engine.channel.messages import FAILED, Generation, Refusal, ReplicaInfo, Tokens
+from memplane.engine.channel.messages import FAILED, Generation, ReplicaInfo, Tokens
 from memplane.engine.config import ModelConfig
 from memplane.engine.connector.pool_connector import transfer_config
 from memplane.engine.connector.quotes import PURGE_METHOD
@@ -23,10 +23,11 @@ from memplane.engine.on_demand.steps import Costs, Tally
 from memplane.engine.reuse import REPORT_HEADER, Report
 from memplane.kvpool.config import Codec
 from memplane.kvpool.rate import Rate
+from memplane.wire.errors import ApiError
 
 COALESCE_S = 0.01  # A message to the ingress costs about a millisecond of CPU, so a fast engine's tokens share one.
 TIMED_TOKENS = 256  # A shorter prefill says little of the engine's speed.
-_NO_HEAD = Refusal(
+_NO_HEAD = ApiError(
     400,
     "This model has no recall head; an adapter cannot use its base model's. Leave out `attention`, or train a head "
     "with `memplane oda train` and name it under the model's `on_demand_attention`.",
@@ -83,7 +84,7 @@ class EngineHost:
         assert first.cache
         return ReplicaInfo(node, first.cache, self._adapters, config.scheduler_config.max_num_seqs, step.prefill_s)
 
-    async def generate(self, call: Generation, *, describe: bool = False) -> AsyncIterator[Tokens | Refusal]:
+    async def generate(self, call: Generation, *, describe: bool = False) -> AsyncIterator[Tokens | ApiError]:
         """Closing the iterator aborts the request."""
         if call.demand and (not self._on_demand or call.adapter):
             yield _NO_HEAD
@@ -136,11 +137,11 @@ class EngineHost:
         """Evict from the engine's own cache all that follows these versions of capsules."""
         await self._engine.engine_core.call_utility_async(PURGE_METHOD, tags)
 
-    def _refusal(self, error: VLLMError) -> Refusal:
+    def _refusal(self, error: VLLMError) -> ApiError:
         if isinstance(error.__cause__, OverflowError):
-            return Refusal(400, "A number in the request is too large. Lower it.")
+            return ApiError(400, "A number in the request is too large. Lower it.")
         info = create_error_response(error).error
-        return Refusal(503 if self.is_dead else info.code, info.message or FAILED.message, info.param)
+        return ApiError(503 if self.is_dead else info.code, info.message or FAILED.message, info.param)
 
     def close(self) -> None:
         self._engine.shutdown()
@@ -149,7 +150,7 @@ class EngineHost:
         prompt = tokens_input([0] * num_tokens, cache_salt=uuid.uuid4().hex)
         call = Generation(prompt, SamplingParams(max_tokens=1), "warm-up", {}, use_cache=False)
         first, *_ = [message async for message in self.generate(call, describe=True)]
-        if isinstance(first, Refusal):
+        if isinstance(first, ApiError):
             raise ModelError(f"The engine started but cannot generate: {first.message}")
         assert first.report
         return first.report

@@ -24,11 +24,12 @@ from vllm.utils.async_utils import make_async
 from vllm.v1.engine.input_processor import InputProcessor
 
 from memplane.engine.arguments import parse_arguments
-from memplane.engine.channel.messages import Generation, Refusal, Tokens
+from memplane.engine.channel.messages import Generation, Tokens
 from memplane.engine.config import ModelConfig
 from memplane.engine.protocols.token_cache import SCOPE, TokenCache
+from memplane.wire.errors import ApiError
 
-Send = Callable[[Generation], AsyncGenerator[Tokens | Refusal, None]]
+Send = Callable[[Generation], AsyncGenerator[Tokens | ApiError, None]]
 
 # The application has other routes, which control the engine. Only these may be reached.
 REQUEST_TYPES: dict[str, type[BaseModel]] = {
@@ -92,7 +93,7 @@ class _RemoteEngine:
     ) -> AsyncIterator[RequestOutput]:
         async with aclosing(self._send(Generation(prompt, sampling_params, request_id, options))) as messages:
             async for message in messages:
-                if isinstance(message, Refusal):
+                if isinstance(message, ApiError):
                     if message.status == HTTPStatus.BAD_REQUEST:
                         raise VLLMValidationError(message.message, parameter=message.param)
                     raise GracefulHTTPError(message.message, HTTPStatus(message.status))

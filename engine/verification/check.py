@@ -10,11 +10,12 @@ import torch
 from vllm.inputs import tokens_input
 from vllm.sampling_params import SamplingParams
 
-from memplane.engine.channel.messages import Generation, Refusal, ReplicaInfo
+from memplane.engine.channel.messages import Generation, ReplicaInfo
 from memplane.engine.channel.server import EngineHost
 from memplane.engine.verification import blocks
 from memplane.engine.verification.findings import Fault, Sample, TierCheck
 from memplane.kvpool.index.keys import Key, part_keys
+from memplane.wire.errors import ApiError
 
 STORE_DEADLINE_S = 5.0
 Inspect = Callable[..., Awaitable[Any]]
@@ -54,7 +55,7 @@ class Check:
     async def _compute(self, generation: Generation) -> None:
         """And wait until DRAM has it, as far as there is room."""
         async for message in self._host.generate(generation):
-            if isinstance(message, Refusal):
+            if isinstance(message, ApiError):
                 raise RuntimeError(message.message)
         keys, deadline_s = generation.chunk_keys(self._info), time.monotonic() + STORE_DEADLINE_S
         for part in range(self._info.cache.num_parts):

@@ -8,7 +8,7 @@ import numpy as np
 
 from memplane.engine.download import ModelError, model_folder
 from memplane.storage.capsule_tables import Embedding
-from memplane.storage.records import Refusal
+from memplane.wire.errors import ApiError
 
 MAX_TOKENS = 256
 MAX_CHARS = 16 * MAX_TOKENS
@@ -53,4 +53,4 @@ class SentenceEncoder:
             folder = model_folder(self.name)
             return AutoTokenizer.from_pretrained(folder), AutoModel.from_pretrained(folder, dtype="float32").eval()
         except (ModelError, OSError, ValueError) as error:
-            raise Refusal(503, f"memory.embedding_model cannot be loaded. {error}") from None
+            raise ApiError(503, f"memory.embedding_model cannot be loaded. {error}") from None

@@ -12,7 +12,7 @@ from memplane.memory.capsule import Ref
 from memplane.memory.prompt import Entry
 from memplane.memory.sessions.basis import Basis
 from memplane.memory.sessions.schema import EDITS, Applied, Directive, Policies, ShownMessage, Status
-from memplane.storage.records import Refusal
+from memplane.wire.errors import ApiError
 
 Body = dict[str, Any]
 CUT_MARK = "\n[cut]"
@@ -148,29 +148,29 @@ class Conversation:
         return shown
 
     def check(self, directives: Sequence[Directive], first_new: int, slots: Sequence[Slot]) -> None:
-        """Raises Refusal. Messages from `first_new` on came with the directives."""
+        """Raises ApiError. Messages from `first_new` on came with the directives."""
         spans = sorted(each.messages for each in directives if each.messages)
         for earlier, later in pairwise(spans):
             if overlap(earlier, later):
-                raise Refusal(
+                raise ApiError(
                     400, f"The ranges {list(earlier)} and {list(later)} overlap. Give each message one directive."
                 )
         scratch = min((each.messages[0] for each in directives if each.op == "scratch" and each.messages), default=None)
         edges = {slot.first for slot in slots} | {count := len(self.messages)}
         for op, (first, end) in ((each.op, each.messages) for each in directives if each.messages):
             if end > count:
-                raise Refusal(400, f"The range {[first, end]} passes the end: there are {count} messages. Shorten it.")
+                raise ApiError(400, f"The range {[first, end]} passes the end: there are {count} messages. Shorten it.")
             if op in EDITS and not {first, end} <= edges:
-                raise Refusal(400, f"The range {[first, end]} splits messages that were replaced together. Widen it.")
+                raise ApiError(400, f"The range {[first, end]} splits messages that were replaced together. Widen it.")
             if op == "scratch" and first < first_new:
-                raise Refusal(400, f"Message {first} has been kept already, so it cannot be scratch. Drop it instead.")
+                raise ApiError(400, f"Message {first} has been kept already, so it cannot be scratch. Drop it instead.")
             if op == "pin" and scratch is not None and end > scratch:
-                raise Refusal(400, f"The pin reaches past message {scratch}, which is scratch. Shorten it.")
+                raise ApiError(400, f"The pin reaches past message {scratch}, which is scratch. Shorten it.")
 
     def roll_back(self, count: int) -> None:
         """To how it was when it had that many messages."""
         if count > len(self.messages):
-            raise Refusal(400, f"The session has only {len(self.messages)} messages. Give that many or fewer.")
+            raise ApiError(400, f"The session has only {len(self.messages)} messages. Give that many or fewer.")
         del self.messages[count:]
         self.capsules = {capsule_id: since for capsule_id, since in self.capsules.items() if since <= count}
         for entry in self.log:

@@ -6,7 +6,7 @@ import sqlalchemy as sql
 
 from memplane.memory.capsule import Ref
 from memplane.memory.purge_log import Branches
-from memplane.storage import session_tables as tables
+from memplane.storage import session_tables
 from memplane.storage.database import Row, batches
 from memplane.storage.session_tables import reads, sessions
 
@@ -45,8 +45,10 @@ def own_capsules(db: sql.Connection, tenant: str, ids: Collection[str]) -> set[s
 def delete(db: sql.Connection, doomed: dict[str, Row]) -> Branches:
     keys: list[bytes] = []
     for some in batches(doomed):
-        keys += db.scalars(sql.select(tables.branches.c.chunk_keys).where(tables.branches.c.session_id.in_(some)))
-        for table in (tables.messages, tables.directives, reads, tables.branches):
+        keys += db.scalars(
+            sql.select(session_tables.branches.c.chunk_keys).where(session_tables.branches.c.session_id.in_(some))
+        )
+        for table in (session_tables.messages, session_tables.directives, reads, session_tables.branches):
             db.execute(table.delete().where(table.c.session_id.in_(some)))
         db.execute(sessions.delete().where(sessions.c.id.in_(some)))
     return Branches(keys, [row.tag for row in doomed.values()])

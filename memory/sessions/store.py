@@ -21,10 +21,11 @@ from memplane.memory.sessions.schema import (
     SessionHead,
     SessionPage,
 )
-from memplane.storage import session_tables as tables
+from memplane.storage import session_tables
 from memplane.storage.database import Row, lock_tenant, upsert
-from memplane.storage.records import Refusal, digest_of, key_reused, new_id
+from memplane.storage.records import digest_of, key_reused, new_id
 from memplane.storage.session_tables import sessions
+from memplane.wire.errors import ApiError
 
 HOLD_S = 15.0  # If its ingress dies, a session is free again after this long.
 _HEADS = sql.select(*(column for column in sessions.c if column.name not in ("settings", "basis")))
@@ -44,8 +45,8 @@ class Stored:
     new_branches: list[bytes] = field(default_factory=list)
 
 
-def no_such_session() -> Refusal:
-    return Refusal(404, "There is no session with that id and subject. Make one with POST /v1/sessions.")
+def no_such_session() -> ApiError:
+    return ApiError(404, "There is no session with that id and subject. Make one with POST /v1/sessions.")
 
 
 class SessionStore:
@@ -82,7 +83,7 @@ class SessionStore:
             free = sessions.update().filter_by(id=session_id).where(sessions.c.held_until <= now_s)
             row = db.execute(free.values(holder=holder, held_until=now_s + HOLD_S).returning(sessions)).first()
         if not row:
-            raise Refusal(409, "The session is in the middle of another turn. Wait for its end, or fork the session.")
+            raise ApiError(409, "The session is in the middle of another turn. Wait for its end, or fork the session.")
         with self._engine.connect() as db:
             return replace(_read(db, row), holder=holder)
 
@@ -95,11 +96,11 @@ class SessionStore:
             db.execute(_held(stored).values(holder=None, held_until=0))
 
     def save(self, stored: Stored) -> None:
-        """And let go of it. Raises Refusal."""
+        """And let go of it. Raises ApiError."""
         with self._engine.begin() as db:
             lock_tenant(db, stored.row.tenant)
             if not db.execute(_held(stored).values(holder=None, held_until=0)).rowcount:
-                raise Refusal(
+                raise ApiError(
                     409, "The session was erased or taken over during this turn, which is not kept. Read it again."
                 )
             _write(db, stored)
@@ -123,7 +124,7 @@ class SessionStore:
                 for digest in new:
                     upsert(
                         db,
-                        tables.branches,
+                        session_tables.branches,
                         {"session_id": stored.row.id, "digest": digest, "chunk_keys": packed[digest]},
                     )
             stored.branches |= new
@@ -167,7 +168,7 @@ def head_of(row: Row) -> SessionHead:
 
 
 def check_size(conversation: Conversation, row: Row | None = None) -> int:
-    """Returns how many characters its messages have. Raises Refusal."""
+    """Returns how many characters its messages have. Raises ApiError."""
     first, num_chars = (
         (row.num_messages, row.num_chars) if row and row.num_messages <= len(conversation.messages) else (0, 0)
     )
@@ -178,7 +179,7 @@ def check_size(conversation: Conversation, row: Row | None = None) -> int:
         or len(conversation.log) > MAX_LOG_ENTRIES
         or num_chars + edited > MAX_SESSION_CHARS
     ):
-        raise Refusal(
+        raise ApiError(
             413,
             f"A session holds at most {MAX_MESSAGES:,} messages, {MAX_LOG_ENTRIES:,} directives and "
             f"{MAX_SESSION_CHARS:,} characters. Go on in a new one.",
@@ -209,19 +210,19 @@ def _read(db: sql.Connection, row: Row) -> Stored:
     def own(table: sql.Table, *columns: str) -> Sequence[Row]:
         return db.execute(sql.select(*table.c[columns]).filter_by(session_id=row.id).order_by(*table.primary_key)).all()
 
-    log = [Logged.model_validate(entry) for (entry,) in own(tables.directives, "entry")]
-    found = own(tables.reads, "id", "version", "first_reply", "end_reply", "is_own")
+    log = [Logged.model_validate(entry) for (entry,) in own(session_tables.directives, "entry")]
+    found = own(session_tables.reads, "id", "version", "first_reply", "end_reply", "is_own")
     reads = {Ref(id=capsule_id, version=version): Read(*read) for capsule_id, version, *read in found}
     conversation = Conversation(
         **{name: getattr(row, name) for name in ("tenant", "model", "subject", "id", "family", "tag")},
         **row.settings,
         policies=Policies.model_validate(row.policies),
-        messages=[Message(*each) for each in own(tables.messages, "body", "capsules", "origin")],
+        messages=[Message(*each) for each in own(session_tables.messages, "body", "capsules", "origin")],
         log=[entry.model_copy() for entry in log],
         reads=dict(reads),
         basis=Basis.model_validate_json(row.basis),
     )
-    branches = {digest for (digest,) in own(tables.branches, "digest")}
+    branches = {digest for (digest,) in own(session_tables.branches, "digest")}
     return Stored(conversation, row, None, log, reads, branches, conversation.pins())
 
 
@@ -243,21 +244,25 @@ def _write(db: sql.Connection, stored: Stored) -> None:
     db.execute(sessions.update().filter_by(id=row.id).values(changing | {"revision": row.revision + 1}))
     if len(conversation.messages) < row.num_messages:
         db.execute(
-            tables.messages.delete().filter_by(**own).where(tables.messages.c.number >= len(conversation.messages))
+            session_tables.messages.delete()
+            .filter_by(**own)
+            .where(session_tables.messages.c.number >= len(conversation.messages))
         )
     elif new := list(enumerate(conversation.messages))[row.num_messages :]:
-        db.execute(tables.messages.insert(), [own | {"number": number, **message._asdict()} for number, message in new])
+        db.execute(
+            session_tables.messages.insert(), [own | {"number": number, **message._asdict()} for number, message in new]
+        )
     _write_log(db, stored)
     changed = {ref: read for ref, read in conversation.reads.items() if stored.reads.get(ref) != read}
     if {ref.id for ref in changed} - rows.find(db, row.tenant, {ref.id for ref in changed}).keys():
-        raise Refusal(409, "A capsule of this turn was erased meanwhile, so the turn is not kept. Send it again.")
+        raise ApiError(409, "A capsule of this turn was erased meanwhile, so the turn is not kept. Send it again.")
     for ref, read in changed.items():
         write_read(db, conversation, ref, read)
 
 
 def write_read(db: sql.Connection, conversation: Conversation, ref: Ref, read: Read) -> None:
     which = {"session_id": conversation.id, "tenant": conversation.tenant, **dict(ref)}
-    upsert(db, tables.reads, which | {"first_reply": read.first, "end_reply": read.end, "is_own": read.is_own})
+    upsert(db, session_tables.reads, which | {"first_reply": read.first, "end_reply": read.end, "is_own": read.is_own})
 
 
 def _write_log(db: sql.Connection, stored: Stored) -> None:
@@ -265,6 +270,6 @@ def _write_log(db: sql.Connection, stored: Stored) -> None:
         if entry.number >= len(stored.log) or entry != stored.log[entry.number]:
             upsert(
                 db,
-                tables.directives,
+                session_tables.directives,
                 {"session_id": stored.row.id, "number": entry.number, "entry": entry.model_dump(mode="json")},
             )

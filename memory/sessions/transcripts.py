@@ -35,7 +35,7 @@ def divide(text: str, fits: Callable[[str], bool]) -> list[str]:
 
 
 def write(store: Store, conversation: Conversation, text: str, sources: Sequence[Ref]) -> tuple[Ref, str, str | None]:
-    """Returns the transcript, its subject, and the summary that it has already. Raises Refusal.
+    """Returns the transcript, its subject, and the summary that it has already. Raises ApiError.
 
     A request without a session sends the same messages again at each turn, so the same words get the same capsule.
     """

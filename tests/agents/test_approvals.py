@@ -8,8 +8,8 @@ from shop import statuses
 
 from memplane.agents.ledger.effects import Effects
 from memplane.agents.workflow import Approval, Call, Rejection, Resolution
-from memplane.storage.records import Refusal
 from memplane.storage.workflow_tables import actions
+from memplane.wire.errors import ApiError
 
 pytestmark = pytest.mark.anyio
 PAY = {"tool": "shop.pay", "arguments": {"order_id": {}, "amount": {"decimal": 2, "minimum": "0.01"}}}
@@ -30,7 +30,7 @@ async def add(shop, owner, amount, key_name="app"):
 
 
 def refusal(decide, *arguments):
-    with pytest.raises(Refusal) as caught:
+    with pytest.raises(ApiError) as caught:
         decide(*arguments)
     return caught.value.status
 

@@ -16,8 +16,9 @@ from memplane.agents.ledger.reader import Authority, Reader
 from memplane.agents.ledger.workflows import Workflows
 from memplane.agents.workflow import ENDED, Approval, Call, Outcome, Owner, Rejection, Resolution, Submission
 from memplane.storage.database import open_database
-from memplane.storage.records import Refusal, new_id
+from memplane.storage.records import new_id
 from memplane.storage.workflow_tables import audit_entries
+from memplane.wire.errors import ApiError
 
 OTHERS = ["executed", "failed", "in_doubt", "refuse", "approve", "approve", "reject", "resolve", "cancel", "die"]
 STEPS = st.tuples(st.sampled_from(["claim"] * 8 + OTHERS), st.integers(0, 3))
@@ -68,7 +69,7 @@ def test_no_history_sends_a_call_twice_unapproved_past_its_limits_or_after_the_e
         elif step in ("executed", "failed", "in_doubt") and index in sent and action.status == "pending":
             effects.settle(owner, action.id, 1, Outcome(step))
         elif step in decisions:
-            with suppress(Refusal):
+            with suppress(ApiError):
                 decide(books, owner, action.id, "boss", decisions[step])
                 undone |= {index} if step == "resolve" else set()
         elif step == "refuse":

@@ -21,7 +21,7 @@ from shop import AGREES, LIST, REFUND, REPORT, SCRIPT, SHIP_RULE, statuses
 
 from memplane.agents.authority.issuer import Issuer, StateError
 from memplane.agents.workflow import Call, Owner, Submission
-from memplane.storage.records import Refusal
+from memplane.wire.errors import ApiError
 
 pytestmark = pytest.mark.anyio
 HERE = Path(__file__).parent
@@ -163,7 +163,7 @@ async def test_closing_lets_a_call_finish_and_hands_every_workflow_to_the_next_w
     await asyncio.sleep(0.1)
     (shop.folder / "go").touch()
     await closing
-    with pytest.raises(Refusal, match="stopping"):
+    with pytest.raises(ApiError, match="stopping"):
         await following
     successor = await shop.start(ScriptedModel(*SCRIPT[1:]))
     assert [(await shop.ended(each)).status for each in (slow, stuck)] == ["succeeded"] * 2

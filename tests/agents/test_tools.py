@@ -13,7 +13,7 @@ from shop import LIST, REFUND, SERVER, SHIP_RULE, statuses
 from memplane.agents.preflight import examine
 from memplane.agents.workflow import Owner, Resolution
 from memplane.cluster.launch.preflight import free_port
-from memplane.storage.records import Refusal
+from memplane.wire.errors import ApiError
 
 pytestmark = pytest.mark.anyio
 
@@ -53,11 +53,11 @@ async def test_a_call_that_times_out_is_in_doubt_until_another_person_resolves_i
     workflow = await shop.run(("misbehave", {"how": "wait"}))
     assert (statuses(workflow), len(shop.effects)) == (["in_doubt"], 1)
     where, found = (Owner("acme", workflow.id), workflow.actions[0].id), Resolution(outcome="executed")
-    with pytest.raises(Refusal, match="This key submitted"):
+    with pytest.raises(ApiError, match="This key submitted"):
         service.decide(*where, "app", found)
     action = service.decide(*where, "boss", found)
     assert (action.status, action.decided_by, len(shop.effects)) == ("executed", "boss", 1)
-    with pytest.raises(Refusal, match="not in_doubt"):
+    with pytest.raises(ApiError, match="not in_doubt"):
         service.decide(*where, "boss", Resolution(outcome="failed"))
 
 

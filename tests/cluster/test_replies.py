@@ -3,7 +3,7 @@ import asyncio
 from memplane.cluster.serving.model_call import ModelCall, Served
 from memplane.cluster.serving.replies import Annotator
 from memplane.cluster.serving.request_fields import Options
-from memplane.engine.channel.messages import Refusal
+from memplane.wire.errors import ApiError
 
 
 def test_a_stream_that_has_begun_and_loses_its_replica_ends_with_the_reason():
@@ -18,7 +18,7 @@ def test_a_stream_that_has_begun_and_loses_its_replica_ends_with_the_reason():
         assert not sent
         call.served.append(Served("replica", "node", None, 0.0, []))
         await annotator({"type": "http.response.body", "body": b"event: response.created\n\n", "more_body": True})
-        call.refusal = Refusal(503, "The replica stopped.")
+        call.refusal = ApiError(503, "The replica stopped.")
         await annotator.finish()
         assert annotator.status == 503
 

@@ -19,8 +19,8 @@ from memplane.actors.worker import WorkflowWorker
 from memplane.agents.config import WorkflowsConfig
 from memplane.agents.standalone import standalone
 from memplane.cluster.http.auth import Caller
-from memplane.cluster.http.errors import ApiError
 from memplane.cluster.http.workflow_routes import workflow_routes
+from memplane.wire.errors import ApiError
 
 URL = "/v1/workflows"
 NOTE = {"template": "file-note", "task": "File a note.", "parameters": {"ticket": "T-1001"}}

@@ -14,7 +14,7 @@ from memplane.memory.sessions.basis import Basis, Run
 from memplane.memory.sessions.conversation import WITHDRAWN, Conversation, Message, Read, Recollected
 from memplane.memory.sessions.schema import CutToolOutput, Directive, Summarize
 from memplane.memory.sessions.scopes import Scopes, find_openers
-from memplane.storage.records import Refusal
+from memplane.wire.errors import ApiError
 
 NO_MEMORY = Recollected({})
 
@@ -141,7 +141,7 @@ def test_edits_keep_every_index_and_a_rollback_undoes_the_later_ones():
 )
 def test_bad_ranges_are_refused(directives, cause):
     (conversation := chat(*["user"] * 5)).note("replace", (0, 2), content="x")
-    with pytest.raises(Refusal, match=cause):
+    with pytest.raises(ApiError, match=cause):
         conversation.check(
             [Directive(op=op, messages=span) for op, *span in directives], 3, conversation.slots(NO_MEMORY)
         )

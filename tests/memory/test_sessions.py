@@ -12,7 +12,7 @@ from memplane.memory.sessions import store as session_store
 from memplane.memory.sessions import transcripts
 from memplane.memory.sessions.conversation import Conversation, Message, opening
 from memplane.memory.sessions.store import SessionStore
-from memplane.storage.records import Refusal
+from memplane.wire.errors import ApiError
 
 TENANT = CURATOR.tenant
 
@@ -48,20 +48,20 @@ def test_one_turn_at_a_time_and_a_turn_whose_hold_has_lapsed_changes_nothing(ses
     session_id = start(sessions, "key")
     assert start(sessions, "key") == session_id
     held = sessions.take(TENANT, session_id, None)
-    with pytest.raises(Refusal, match="another turn"):
+    with pytest.raises(ApiError, match="another turn"):
         reply(sessions, session_id)
     monkeypatch.setattr(session_store, "HOLD_S", -1)
     sessions.keep_holding(held)
     reply(sessions, session_id)
     held.conversation.messages.append(Message({"role": "user", "content": "late"}))
-    with pytest.raises(Refusal, match="not kept"):
+    with pytest.raises(ApiError, match="not kept"):
         sessions.save(held)
     assert [each.body["content"] for each in sessions.read(TENANT, session_id, None).conversation.messages] == [
         "Hi\0",
         "Hello",
     ]
     for tenant, subject in (("globex", None), (TENANT, "bob")):
-        with pytest.raises(Refusal, match="no session"):
+        with pytest.raises(ApiError, match="no session"):
             sessions.take(tenant, session_id, subject)
 
 

@@ -13,14 +13,14 @@ from memplane.memory.capsule import Author, Correction, NewCapsule, Ref, Withdra
 from memplane.memory.prompt import Entry
 from memplane.memory.purge_log import Mark, Place, PurgeLog
 from memplane.memory.store import Summary
-from memplane.storage.records import Refusal
+from memplane.wire.errors import ApiError
 
 APP = Author("acme", "app", may_curate=False)
 MARKER = "zanzibar9041"
 
 
 def refused(status, words):
-    return pytest.raises(Refusal, match=words, check=lambda refusal: refusal.status == status)
+    return pytest.raises(ApiError, match=words, check=lambda refusal: refusal.status == status)
 
 
 def entries(notes, *ids):

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from memplane.cluster.http.errors import ApiError
 from memplane.memory.prompt import before
+from memplane.wire.errors import ApiError
 
 _SYSTEM_FIELDS = {"/v1/responses": "instructions", "/v1/messages": "system", "/v1/messages/count_tokens": "system"}
 

@@ -46,7 +46,7 @@ class Prompts:
     def assemble(
         self, tenant: str, subject: str, named: Sequence[str | Ref], recalled: Sequence[str] = (), limit: int = 0
     ) -> list[Entry]:
-        """With up to `limit` of those recalled. It blocks, and raises Refusal."""
+        """With up to `limit` of those recalled. It blocks, and raises ApiError."""
         with self._engine.connect() as db:
             found, now_s = rows.find(db, tenant, recalled), time.time()
             entries = prompt.select(db, tenant, subject, named, [], now_s)
@@ -57,7 +57,7 @@ class Prompts:
         return [*entries, prompt.ensure_seal(self._engine, tenant, subject)] if subject else entries
 
     def confirm(self, tenant: str, quoted: Sequence[str | Ref]) -> tuple[str, list[Entry]]:
-        """The subject and the entries of a prompt of the cluster's own. It blocks, and raises Refusal."""
+        """The subject and the entries of a prompt of the cluster's own. It blocks, and raises ApiError."""
         with self._engine.connect() as db:
             found = rows.usable(db, tenant, None, quoted, time.time())
         return max((row.subject for row in found), default=""), list(map(Entry.of, found))

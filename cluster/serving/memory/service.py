@@ -31,7 +31,7 @@ from memplane.memory.recall.index import Index
 from memplane.memory.revision import Revised
 from memplane.memory.store import Store
 from memplane.storage.database import OUTAGES, Row
-from memplane.storage.records import Refusal
+from memplane.wire.errors import ApiError
 
 logger = logging.getLogger(__name__)
 P = ParamSpec("P")
@@ -162,7 +162,7 @@ async def _keep_doing(chore: Callable[[], Awaitable[bool]]) -> None:
         try:
             if not await chore():
                 await asyncio.sleep(UPKEEP_S)
-        except (*OUTAGES, Refusal) as error:
+        except (*OUTAGES, ApiError) as error:
             logger.warning("The upkeep of memory waits: %s", getattr(error, "message", type(error).__name__))
             await asyncio.sleep(AFTER_FAILURE_S)
         except Exception:

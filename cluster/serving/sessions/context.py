@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING
 
-from memplane.cluster.http.errors import ApiError
 from memplane.cluster.routing.replica_set import ReplicaSet
 from memplane.cluster.serving.request_fields import Options
 from memplane.engine.channel.messages import ReplicaInfo
@@ -16,6 +15,7 @@ from memplane.memory.sessions.alignment import Aligner, Alignment
 from memplane.memory.sessions.basis import Basis
 from memplane.memory.sessions.conversation import Body, Conversation, Recollected, Slot, bodies_of, opening
 from memplane.memory.sessions.store import Stored
+from memplane.wire.errors import ApiError
 
 if TYPE_CHECKING:
     from memplane.engine.protocols.prompter import Prompter

@@ -5,7 +5,6 @@ import json
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from memplane.cluster.http.errors import ApiError
 from memplane.cluster.serving.memory.service import Memory
 from memplane.cluster.serving.sessions.context import Context
 from memplane.engine.channel.messages import ReplicaInfo
@@ -16,6 +15,7 @@ from memplane.memory.sessions.basis import Basis
 from memplane.memory.sessions.conversation import overlap
 from memplane.memory.sessions.schema import EDITS, Directive, Mode
 from memplane.memory.sessions.store import SessionStore
+from memplane.wire.errors import ApiError
 
 if TYPE_CHECKING:
     from memplane.engine.protocols.prompter import Prompter

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Sequence
 
-from memplane.cluster.http.errors import ApiError
 from memplane.cluster.routing.shard_watch import ShardWatch
 from memplane.cluster.serving.model_call import Served
 from memplane.cluster.serving.sessions.context import Context
@@ -13,6 +12,7 @@ from memplane.memory.sessions.basis import Basis
 from memplane.memory.sessions.conversation import Conversation, Logged
 from memplane.memory.sessions.schema import MAX_PINS, Directive
 from memplane.storage.records import digest_of
+from memplane.wire.errors import ApiError
 
 
 def pin_names(conversation: Conversation) -> set[str]:

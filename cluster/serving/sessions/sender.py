@@ -7,7 +7,6 @@ from contextlib import aclosing
 from dataclasses import dataclass, replace
 from functools import partial
 
-from memplane.cluster.http.errors import ApiError
 from memplane.cluster.serving.memory.service import Memory
 from memplane.cluster.serving.model_call import CURRENT_CALL, ModelCall, Served, Spliced, salt_of
 from memplane.cluster.serving.request_log import RequestLog
@@ -21,6 +20,7 @@ from memplane.memory.purge_log import Mark, Place
 from memplane.memory.sessions.basis import Basis, Run, shortened
 from memplane.memory.sessions.policies import INSTRUCTING_ROLES
 from memplane.memory.sessions.store import SessionStore
+from memplane.wire.errors import ApiError
 
 MAX_HOLDERS = 4
 

@@ -8,7 +8,6 @@ from collections.abc import AsyncIterator, Coroutine, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
-from memplane.cluster.http.errors import ApiError
 from memplane.cluster.routing.replica_set import ReplicaSet
 from memplane.cluster.routing.shard_watch import ShardWatch
 from memplane.cluster.serving.memory.service import Memory
@@ -22,7 +21,7 @@ from memplane.memory.sessions.conversation import Body, Conversation, Logged
 from memplane.memory.sessions.schema import DEFAULT_TTL_S, EDITS, Directive, SessionDirectives
 from memplane.memory.sessions.store import HOLD_S, SessionStore, Stored, check_size
 from memplane.storage.database import OUTAGES
-from memplane.storage.records import Refusal
+from memplane.wire.errors import ApiError
 
 if TYPE_CHECKING:
     from memplane.engine.protocols.prompter import Prompter
@@ -147,7 +146,7 @@ class Sessions:
             if pins:  # One may have been released meanwhile.
                 now = await asyncio.to_thread(self.store.read, tenant, session_id, None)
                 await self.release(pin_names(stored.conversation) - pin_names(now.conversation))
-        except (ApiError, Refusal, *OUTAGES) as error:
+        except (ApiError, *OUTAGES) as error:
             logger.warning(
                 "The session %s was not warmed or pinned: %s",
                 session_id,

@@ -3,12 +3,12 @@
 import asyncio
 from collections.abc import Sequence
 
-from memplane.cluster.http.errors import ApiError
 from memplane.cluster.routing.shard_watch import ShardWatch
 from memplane.cluster.serving.sessions.context import Context
 from memplane.cluster.serving.sessions.sender import MAX_HOLDERS, Sender, Sending, chain_of
 from memplane.memory.sessions.basis import Basis, Run, is_exact, shortened
 from memplane.storage.records import digest_of
+from memplane.wire.errors import ApiError
 
 PAUSES_S = (0.1, 0.3)  # For the last turn's KV, which may still be on its way to the pool.
 WORTH_WAITING_TOKENS = 256

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 from pydantic import TypeAdapter, ValidationError
 from starlette.types import Send
 
-from memplane.cluster.http.errors import ApiError
 from memplane.cluster.serving.memory import bodies
 from memplane.cluster.serving.model_call import ModelCall
 from memplane.cluster.serving.sessions.context import Context
@@ -17,14 +16,14 @@ from memplane.cluster.serving.sessions.recorder import Recorder
 from memplane.cluster.serving.sessions.sender import Sending, note_served
 from memplane.cluster.serving.sessions.service import Sessions
 from memplane.cluster.serving.sessions.splicer import holds_for, tail_of
-from memplane.engine.channel import messages as generation
+from memplane.engine.channel.messages import Openers
 from memplane.memory import prompt
 from memplane.memory.sessions.basis import Basis
 from memplane.memory.sessions.conversation import Body, Conversation, Message
 from memplane.memory.sessions.schema import Messages
 from memplane.memory.sessions.scopes import Scopes, find_openers
 from memplane.storage.database import OUTAGES
-from memplane.storage.records import Refusal
+from memplane.wire.errors import ApiError
 
 if TYPE_CHECKING:
     from memplane.engine.protocols.prompter import Prompter
@@ -123,12 +122,10 @@ class _Turn:
         async def save(reply: Body) -> bool:
             try:
                 await self._save(sending, reply, has_hidden=bool(scopes and scopes.has_hidden))
-            except Refusal as refusal:
-                self._call.refusal = generation.Refusal(refusal.status, refusal.message)
+            except ApiError as refusal:
+                self._call.refusal = ApiError(refusal.status, refusal.message)
             except OUTAGES:
-                self._call.refusal = generation.Refusal(
-                    503, "The database does not answer. Read the session, and try again."
-                )
+                self._call.refusal = ApiError(503, "The database does not answer. Read the session, and try again.")
             return not self._call.refusal
 
         return Recorder(send, scopes, save)
@@ -180,7 +177,7 @@ class _Turn:
 
 
 @cache
-def _openers(prompter: "Prompter") -> generation.Openers:
+def _openers(prompter: "Prompter") -> Openers:
     return find_openers(prompter.vocabulary())
 
 
