@@ -1,0 +1,69 @@
+"""The one message from a request's ingress to the connector. It imports neither vLLM nor torch."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import msgspec
+
+from memplane.engine.on_demand.steps import Demand
+from memplane.engine.splice import Source, Stash
+
+_FIELD = "memplane"
+
+
+class Openers(NamedTuple):
+    """The tokens with which a reply may open a scope: one of `whole`, or one of `heads` and then one of `tails`."""
+
+    whole: Sequence[int]
+    heads: Sequence[int]
+    tails: Sequence[int]
+
+
+class ConnectorOptions(msgspec.Struct, omit_defaults=True):
+    tenant: str = ""
+    use_cache: bool = True
+    use_pool: bool = True
+    """Without it, the engine has only its own cache."""
+    keys: bytes = b""
+    """Of the prompt's whole chunks, joined. Without them, the connector hashes the prompt itself."""
+    holders: Sequence[str] = ()
+    """Nodes that may hold more of the prompt than the replica's own."""
+    quotes: dict[str, int] = {}
+    """By tag: the token from which the prompt depends on that version of a capsule."""
+    pooled_tokens: int | None = None
+    """No KV beyond this many tokens goes into the pool."""
+    scratch_from: int | None = None
+    """From this token on, nothing is pooled, and the engine's own blocks are evicted at the end."""
+    openers: Openers | None = None
+    """The same holds from the first of these in the reply."""
+    sources: Sequence[Source] = ()
+    stash: Stash | None = None
+    demand: Demand | None = None
+    """For on-demand attention."""
+
+    # The replica fills in the rest.
+    ticket: str = ""
+    """Names the request in its report, and to the shard."""
+    adapter: str | None = None
+    """The digest of its LoRA adapter."""
+    tokens_per_s: float = 1.0
+    """The replica's speed in prefill."""
+    describe: bool = False
+    """Report the cache's shape too."""
+
+    def as_extra_args(self) -> dict[str, Any]:
+        """For vLLM's SamplingParams."""
+        return {"kv_transfer_params": {_FIELD: msgspec.msgpack.encode(self)}}
+
+
+_decode = msgspec.msgpack.Decoder(ConnectorOptions).decode
+
+
+def options_of(request: Any) -> ConnectorOptions:
+    """Takes a Request of vLLM's scheduler. They are decoded once, and a change to them lasts."""
+    options = vars(request).get(_FIELD)
+    if options is None:
+        packed = (request.kv_transfer_params or {}).get(_FIELD)
+        options = _decode(packed) if isinstance(packed, bytes) else ConnectorOptions()
+        setattr(request, _FIELD, options)
+    return options

@@ -1,0 +1,77 @@
+"""The servers of one kind that are running, and a connection to each."""
+
+import asyncio
+import random
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
+from typing import NamedTuple, TypeVar
+
+from memplane.wire.client import connect
+from memplane.wire.connection import Connection
+from memplane.wire.frames import Address
+
+T = TypeVar("T")
+RETRY_S = 0.25
+
+
+class Member(NamedTuple):
+    node: str
+    address: Address
+
+
+class Members:
+    """Whoever starts and watches those servers keeps this up to date."""
+
+    def __init__(self, secret: bytes) -> None:
+        self.secret = secret
+        self.running: Mapping[str, Member] = {}
+        self.listeners: list[Callable[[], object]] = []
+        """Each is called after a change."""
+        self._connections: dict[str, Connection] = {}
+        self._connecting: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+
+    def update(self, running: Mapping[str, Member]) -> None:
+        """A connection to a server that has left stays open, so that it can answer what it has begun."""
+        self.running = running
+        for name in self._connecting.keys() - running.keys():
+            del self._connecting[name]
+            self._connections.pop(name, None)
+        for listener in self.listeners:
+            listener()
+
+    async def connection(self, name: str) -> Connection:
+        """Raises ConnectionError."""
+        member = self.running.get(name)
+        if member is None:
+            raise ConnectionError("it has left")
+        async with self._connecting[name]:
+            connection = self._connections.get(name)
+            if connection is None or not connection.is_open:
+                connection = await connect(member.address, self.secret)
+                if name in self.running:
+                    self._connections[name] = connection
+            return connection
+
+    async def any_connection(self, patience_s: float) -> Connection:
+        """It waits that long for one to start. Raises ConnectionError."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(patience_s):
+                while True:
+                    for name in random.sample(list(self.running), len(self.running)):
+                        with suppress(ConnectionError):
+                            return await self.connection(name)
+                    await asyncio.sleep(RETRY_S)
+        raise ConnectionError("none is running")
+
+    async def ask_all(self, ask: Callable[[Connection], Awaitable[T]], deadline_s: float) -> dict[str, T]:
+        """The answers that come in time, by member."""
+        answers: dict[str, T] = {}
+
+        async def ask_one(name: str) -> None:
+            with suppress(ConnectionError, TimeoutError):
+                async with asyncio.timeout(deadline_s):
+                    answers[name] = await ask(await self.connection(name))
+
+        await asyncio.gather(*map(ask_one, self.running))
+        return dict(sorted(answers.items()))
