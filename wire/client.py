@@ -3,10 +3,12 @@
 import asyncio
 import hmac
 import secrets
+import select
 import socket
 import threading
+import weakref
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, Concatenate, ParamSpec, TypeVar, overload
 
 from memplane.wire import frames
@@ -53,6 +55,9 @@ class BlockingClient:
         self._secret = secret
         self._deadline_s = deadline_s
         self._own = threading.local()
+        self._streams: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+        self._streams_lock = threading.Lock()
+        self._is_closed = False
 
     @overload
     def call(self, method: Callable[Concatenate[Any, P], Awaitable[T]], *args: P.args, **kwargs: P.kwargs) -> T: ...
@@ -77,12 +82,32 @@ class BlockingClient:
         with self._connected() as stream:
             stream.sendall(frames.pack(method_of(method).encode_call(NO_REPLY, args)))
 
+    def wait_until_lost(self) -> None:
+        """Sleeps, with no deadline, until the server has gone or `close` is called."""
+        with suppress(ConnectionError), self._connected() as stream:
+            poll = select.poll()
+            poll.register(stream, select.POLLIN)
+            poll.poll()
+            raise ConnectionError("the connection was lost")
+
+    def close(self) -> None:
+        """Every call fails from now on, those under way on other threads included."""
+        with self._streams_lock:
+            self._is_closed = True
+            for stream in self._streams:
+                with suppress(OSError):  # Closing it would not wake a thread that waits on it.
+                    stream.shutdown(socket.SHUT_RDWR)
+
     @contextmanager
     def _connected(self) -> Iterator[socket.socket]:
         stream: socket.socket | None = vars(self._own).pop("stream", None)
         try:
             if stream is None:
                 stream = self._dial()
+                with self._streams_lock:
+                    if self._is_closed:
+                        raise ConnectionError("the client is closed")
+                    self._streams.add(stream)
                 self._shake_hands(stream)
             yield stream
         except OSError as error:
