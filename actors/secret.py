@@ -4,11 +4,12 @@ import secrets
 
 from ray.experimental import internal_kv
 
+from memplane.actors.names import NAMESPACE
+
 _KEY = b"secret"
-_NAMESPACE = "memplane"
 
 
 def cluster_secret() -> bytes:
     """The first to ask makes it. It lies in Ray's own store, so only those who may use Ray can read it."""
-    internal_kv._internal_kv_put(_KEY, secrets.token_bytes(32), overwrite=False, namespace=_NAMESPACE)
-    return internal_kv._internal_kv_get(_KEY, namespace=_NAMESPACE)
+    internal_kv._internal_kv_put(_KEY, secrets.token_bytes(32), overwrite=False, namespace=NAMESPACE)
+    return internal_kv._internal_kv_get(_KEY, namespace=NAMESPACE)

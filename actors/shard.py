@@ -1,165 +1,101 @@
 """The shard actor: one on each node that has a replica. It owns that node's slabs and disks."""
 
-import asyncio
 import gc
 import os
 import threading
 import time
-import uuid
-from collections.abc import Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
 
 import ray
 from ray.actor import ActorHandle
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from memplane.actors.names import NAMESPACE, SHARD_PREFIX
 from memplane.actors.object_store import SlabError, create_slab
-from memplane.actors.peers import NAMESPACE, RayPeers, find_shard, shard_name
+from memplane.actors.secret import cluster_secret
+from memplane.actors.slabs import ObjectStoreSlabs
 from memplane.kvpool.config import PoolConfig
-from memplane.kvpool.events.journal import ShardEvents
-from memplane.kvpool.index.keys import Key
-from memplane.kvpool.link import Greeting
-from memplane.kvpool.messages import Found, Grant, Offer, Pin, Remote, Speeds, Ticket
-from memplane.kvpool.policy.base import Turn
-from memplane.kvpool.purge import Purge, Purged
+from memplane.kvpool.host import ShardHost
+from memplane.kvpool.link import LocalShard
 from memplane.kvpool.tiers.slab import Buffer
-
-if TYPE_CHECKING:
-    from memplane.kvpool.server import ShardServer
+from memplane.wire.frames import Address
 
 MAX_SLAB_BYTES = 4 << 30
-FLUSH_CALL_DEADLINE_S = 30.0
-KEEP_PERIOD_S, LINGER_S = 5.0, 45.0
-_THREADS = {
-    "finding": 32,
-    "lending": 32,
-    "events": 128,
-    "pinning": 16,
-}  # These calls wait, and none may wait behind another kind.
+ADDRESS_DEADLINE_S = 5.0
+KEEP_PERIOD_S = 5.0
+LINGER_S = 45.0
 
 
 class ShardActor:
-    """Ray runs its calls one at a time, and each caller's in order, but for those of a concurrency group."""
-
     def __init__(self, config: PoolConfig, is_alone: bool) -> None:
-        self._config, self._is_alone = config, is_alone
+        self._config = config
+        self._is_alone = is_alone
         self._unkept_s = 0.0
-        if not is_alone:
-            threading.Thread(
-                target=self._retire_when_unused, args=(ray.get_runtime_context().current_actor,), daemon=True
-            ).start()
         self._refs: list[ray.ObjectRef] = []
         self._buffers: list[Buffer] = []
-        self._opened: ShardServer | None = None
+        self._host: ShardHost | None = None
+        self._address: Address | None = None
+        if not is_alone:
+            own_handle = ray.get_runtime_context().current_actor
+            threading.Thread(target=self._retire_when_unused, args=(own_handle,), daemon=True).start()
 
-    def greet(self) -> Greeting:
+    def open(self) -> Address:
         """Opens the tiers. After a restart this fails until the engines have let go of the old slabs."""
-        from memplane.kvpool.server import ShardServer  # Its callers import this file too, and need no Arrow.
-
-        if self._opened is None:
+        if self._host is None:
             num_slabs = -(-self._config.dram // MAX_SLAB_BYTES)
             while len(self._buffers) < num_slabs:
                 ref, buffer = create_slab(self._config.dram // num_slabs)
                 self._refs.append(ref)
                 self._buffers.append(buffer)
-            peers = None if self._is_alone else RayPeers()
-            self._opened = ShardServer(self._config, self._buffers, peers, awaits_purges=True)
+            node = ray.get_runtime_context().get_node_id()
+            self._host = ShardHost(
+                self._config, self._buffers, RayShardDirectory(), node, is_alone=self._is_alone, awaits_purges=True
+            )
             gc.freeze()  # Or each full collection would search every chunk that was recovered.
-        return self._opened.greet()
-
-    @property
-    def _shard(self) -> "ShardServer":
-        if self._opened is None:
-            raise SlabError("The shard is waiting for room in the object store.")
-        return self._opened
+        if self._address is None:
+            self._address = self._host.listen(_socket_path(), ray.util.get_node_ip_address())
+        return self._address
 
     def slab_refs(self) -> tuple[str, list[ray.ObjectRef]]:
-        """Only this node may get these. Another would receive a copy."""
-        return self._shard.greet().epoch, self._refs
+        """After its epoch. Only this node may get these: another would receive a copy."""
+        self.open()
+        assert self._host
+        return self._host.server.shard.epoch, self._refs
 
-    def lookup(self, keys: Sequence[Key]) -> Found:
-        return self._shard.lookup(keys)
-
-    @ray.method(concurrency_group="finding")
-    def find_remote(self, keys: Sequence[Key], nodes: Sequence[str]) -> Remote | None:
-        return self._shard.find_remote(keys, nodes)
-
-    @ray.method(concurrency_group="lending")
-    def lender(self, method: str, *arguments: object) -> object:
-        return getattr(self._shard.lender, method)(*arguments)
-
-    @ray.method(concurrency_group="finding")
-    def inspector(self, method: str, *arguments: object) -> object:
-        return getattr(self._shard.inspector, method)(*arguments)
-
-    @ray.method(concurrency_group="events")
-    def events(self, epoch: str | None, serial: int) -> tuple[ShardEvents, Speeds]:
-        return self._shard.events(epoch, serial)
-
-    @ray.method(concurrency_group="events")
+    @ray.method(concurrency_group="keeping")
     def keep(self) -> None:
         self._unkept_s = 0.0
-
-    def lease(self, ticket: Ticket, keys: Sequence[Key], remote: Remote | None) -> Grant:
-        return self._shard.lease(ticket, keys, remote)
-
-    def reserve(self, ticket: Ticket, offer: Offer) -> Grant:
-        return self._shard.reserve(ticket, offer)
-
-    def release(self, ticket: Ticket) -> None:
-        if self._opened:
-            self._opened.release(ticket)
-
-    def finish_write(self, ticket: Ticket, publish: bool) -> None:
-        if self._opened:
-            self._opened.finish_write(ticket, publish)
-
-    def end_turn(self, request: str, turn: Turn) -> None:
-        if self._opened:
-            self._opened.end_turn(request, turn)
-
-    def note_tool_call(self, request: str) -> None:
-        if self._opened:
-            self._opened.note_tool_call(request)
-
-    def hold(self, name: str, keys: Sequence[Key], ttl_s: float) -> None:
-        if self._opened:
-            self._opened.hold(name, keys, ttl_s)
-
-    @ray.method(concurrency_group="finding")
-    def prefetch(self, guesses: Sequence[tuple[Sequence[Key], Sequence[str]]], budget_bytes: int) -> None:
-        if self._opened:
-            self._opened.prefetch(guesses, budget_bytes)
-
-    @ray.method(concurrency_group="finding")
-    def count(self, chains: Sequence[Sequence[Key]]) -> list[int]:
-        return self._shard.count(chains)
-
-    @ray.method(concurrency_group="pinning")
-    def pin(self, pin: Pin) -> int | str:
-        return self._shard.pin(pin)
-
-    def purge(self, page: Sequence[Purge], latest: int) -> tuple[str, list[str], Purged]:
-        """After its epoch and the identities of its disks. It opens them, if no engine has done so since a restart."""
-        return self.greet().epoch, self._shard.disk_ids, self._shard.purge(page, latest)
-
-    def flush(self, name: str) -> int | None:
-        return self._shard.flush(name)
-
-    def describe(self) -> dict[str, Any]:
-        node = ray.get_runtime_context().get_node_id()
-        return {"node": node, "pid": os.getpid(), **self._shard.describe()}
 
     def _retire_when_unused(self, own_handle: ActorHandle) -> None:
         """Ray's autoscaler removes no node that has an actor on it."""
         while self._unkept_s < LINGER_S:
             while self._unkept_s < LINGER_S:
-                time.sleep(1)
-                self._unkept_s += 1
-            while self._opened and self._config.disks and self._opened.flush("last") is None:
-                time.sleep(0.05)
+                time.sleep(KEEP_PERIOD_S)
+                self._unkept_s += KEEP_PERIOD_S
+            if self._host and self._config.disks:
+                self._host.server.flush()
         ray.kill(own_handle)
+
+
+class RayShardDirectory:
+    """A ShardDirectory of Ray's named actors."""
+
+    def __init__(self) -> None:
+        self.secret = cluster_secret()
+
+    def nodes(self) -> list[str]:
+        try:
+            return _shard_nodes()
+        except ray.exceptions.RayError as error:
+            raise ConnectionError(f"Ray did not list the shards ({type(error).__name__})") from None
+
+    def address(self, node: str) -> Address:
+        """A shard that has been restarted opens its tiers."""
+        try:
+            return ray.get(ray.get_actor(SHARD_PREFIX + node, NAMESPACE).open.remote(), timeout=ADDRESS_DEADLINE_S)
+        except (ValueError, ray.exceptions.RayError) as error:
+            raise ConnectionError(f"that node's shard is away ({type(error).__name__})") from None
 
 
 def ensure_shard(config: PoolConfig, *, is_alone: bool) -> ActorHandle:
@@ -169,9 +105,9 @@ def ensure_shard(config: PoolConfig, *, is_alone: bool) -> ActorHandle:
     """
     node_id = ray.get_runtime_context().get_node_id()
     return (
-        ray.remote(concurrency_groups=_THREADS)(ShardActor)
+        ray.remote(concurrency_groups={"keeping": 1})(ShardActor)
         .options(
-            name=shard_name(node_id),
+            name=SHARD_PREFIX + node_id,
             namespace=NAMESPACE,
             get_if_exists=True,
             lifetime="detached",
@@ -182,6 +118,14 @@ def ensure_shard(config: PoolConfig, *, is_alone: bool) -> ActorHandle:
         )
         .remote(config, is_alone)
     )
+
+
+def open_shard(shard: ActorHandle) -> None:
+    """Wait until it serves. Raises SlabError or DiskError."""
+    try:
+        ray.get(shard.open.remote())
+    except ray.exceptions.RayTaskError as error:
+        raise error.cause from None
 
 
 def keep_shard(config: PoolConfig) -> None:
@@ -195,23 +139,35 @@ def keep_shard(config: PoolConfig) -> None:
         time.sleep(1)
 
 
-def shard_nodes() -> list[str]:
-    actors, prefix = ray.util.list_named_actors(all_namespaces=True), shard_name("")
-    names = [actor["name"] for actor in actors if actor["namespace"] == NAMESPACE]
-    return [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
-
-
 def all_shards() -> list[ActorHandle]:
-    return list(map(find_shard, shard_nodes()))
+    shards = []
+    for node in _shard_nodes():
+        with suppress(ValueError):  # It has just left.
+            shards.append(ray.get_actor(SHARD_PREFIX + node, NAMESPACE))
+    return shards
 
 
-async def flush_shard(shard: ActorHandle) -> int:
-    """Write its DRAM to its disks. Returns how many chunks found no place. Raises RayError, TimeoutError."""
-    name = uuid.uuid4().hex
-    while (unwritten := await asyncio.wait_for(shard.flush.remote(name), FLUSH_CALL_DEADLINE_S)) is None:
-        await asyncio.sleep(0.05)
-    return unwritten
+def local_shard() -> LocalShard:
+    """How an engine that this process starts can reach this node's shard. Raises SlabError."""
+    context = ray.get_runtime_context()
+    source = f"{ObjectStoreSlabs.__module__}:{ObjectStoreSlabs.__name__}"
+    node = {"address": context.gcs_address, "node_ip": ray.util.get_node_ip_address(), "node_id": context.get_node_id()}
+    return LocalShard(str(_socket_path()), source, node)
 
 
-async def flush_shards() -> int:
-    return sum(await asyncio.gather(*map(flush_shard, await asyncio.to_thread(all_shards))))
+def _shard_nodes() -> list[str]:
+    actors = ray.util.list_named_actors(all_namespaces=True)
+    names = [actor["name"] for actor in actors if actor["namespace"] == NAMESPACE]
+    return [name.removeprefix(SHARD_PREFIX) for name in names if name.startswith(SHARD_PREFIX)]
+
+
+def _socket_path() -> Path:
+    """Beside the object store's socket and no longer than that, which Ray has seen to fit the limit of 107 bytes."""
+    node_id = ray.get_runtime_context().get_node_id()
+    (store_socket,) = (node["ObjectStoreSocketName"] for node in ray.nodes() if node["NodeID"] == node_id)
+    folder = Path(store_socket).with_name(f"kv{node_id[:8]}")
+    folder.mkdir(mode=0o700, exist_ok=True)
+    status = folder.lstat()
+    if status.st_uid != os.geteuid() or status.st_mode & 0o077:
+        raise SlabError(f"Other users can open {folder}, where the KV pool's socket goes. Remove it.")
+    return folder / "s"

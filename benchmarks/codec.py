@@ -17,8 +17,7 @@ from memplane.engine.download import model_folder
 from memplane.kernels.block_codec import CodedBlockCopier
 from memplane.kernels.quantise import Codec
 from memplane.kvpool.config import PoolConfig
-from memplane.kvpool.server import ShardServer
-from memplane.kvpool.tiers.disk_files import aligned_buffer
+from memplane.kvpool.standalone import StandaloneShard
 
 CONTEXT_TOKENS, SCORED_TOKENS = 4096, 512
 CODECS: tuple[Codec, ...] = get_args(Codec)
@@ -113,11 +112,6 @@ def _through_slots(blocks: torch.Tensor, codec: Codec) -> tuple[torch.Tensor, in
 def _load_speedups(device: str) -> dict[Codec, float]:
     shape, dram = (QWEN3_8B_AT_32K, "6GiB") if device == "cuda" else (SMOLLM2_135M_AT_2K, "1GiB")
     config = PoolConfig.model_validate({"dram": dram})
-    memory = aligned_buffer(config.dram)
-    memory[:] = 0
-    shard = ShardServer(config, [memory])
-    try:
-        exact = measure_copies(shard, shape, device).load
-        return {codec: measure_copies(shard, shape, device, codec).load / exact for codec in CODECS}
-    finally:
-        shard.close()
+    with StandaloneShard(config, Path("/dev/shm")) as shard:
+        exact = measure_copies(shard.local, shape, device).load
+        return {codec: measure_copies(shard.local, shape, device, codec).load / exact for codec in CODECS}

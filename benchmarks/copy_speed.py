@@ -14,9 +14,10 @@ from memplane.benchmarks.data import BenchmarkError
 from memplane.kernels.block_codec import CodedBlockCopier
 from memplane.kernels.block_copy import block_copier
 from memplane.kvpool.config import Codec
+from memplane.kvpool.hit import Hit, find_chunks
 from memplane.kvpool.index.keys import KEY_BYTES
-from memplane.kvpool.link import ShardClient
-from memplane.kvpool.mover import Mover
+from memplane.kvpool.link import LocalShard
+from memplane.kvpool.mover import Chunks, Mover
 
 NUM_ROUNDS = 15
 
@@ -41,7 +42,7 @@ class Speeds(NamedTuple):
     lookup_s: float
 
 
-def measure_copies(shard: ShardClient, shape: Shape, device: str, codec: Codec = "exact") -> Speeds:
+def measure_copies(shard: LocalShard, shape: Shape, device: str, codec: Codec = "exact") -> Speeds:
     """As in an engine, a lookup comes before each load, and a check after it. The blocks lie scattered in the cache."""
     cache = torch.ones(2 * shape.num_blocks, *shape.block, dtype=shape.dtype, device=device)
     copier = block_copier(cache.unbind(1)) if codec == "exact" else CodedBlockCopier(cache.unbind(1), codec)
@@ -53,10 +54,12 @@ def measure_copies(shard: ShardClient, shape: Shape, device: str, codec: Codec =
         for _ in range(NUM_ROUNDS):
             keys = [os.urandom(KEY_BYTES) for _ in range(shape.num_blocks)]
             sources, targets = (rng.sample(range(len(cache)), shape.num_blocks) for _ in range(2))
-            store_s, _ = _timed(mover.store, "", None, keys, sources)
-            lookup_s, found = _timed(shard.lookup, keys)
+            store_s, _ = _timed(mover.store, [Chunks("", None, keys, sources)])
+            lookup_s, hit = _timed(find_chunks, mover.link, keys)
+            if not isinstance(hit, Hit):
+                raise BenchmarkError("The shard does not answer. See its log.")
             plain_s, _ = _timed(plain_copy)  # In between, so that it also drives the slots out of the CPU's caches.
-            load_s, num_loaded = _timed(mover.load, keys, found, targets)
+            load_s, num_loaded = _timed(mover.load, keys, hit.parts[0], targets)
             if num_loaded != len(keys):
                 raise BenchmarkError(f"The pool gave back {num_loaded} of {len(keys)} chunks. See the shard's log.")
             times_s.append([load_s, store_s, plain_s, lookup_s])

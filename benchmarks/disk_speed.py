@@ -40,10 +40,9 @@ def measure_reads(folder: Path) -> DiskSpeeds:
     keys, ticket = [os.urandom(KEY_BYTES) for _ in range(NUM_CHUNKS)], Ticket(Process.current(), 0)
     shard = ShardServer(config, [memory])
     try:
-        shard.reserve(ticket, Offer("", None, keys, CHUNK_BYTES))
+        shard.reserve(ticket, [Offer("", None, keys, CHUNK_BYTES)])
         shard.finish_write(ticket, publish=True)
-        while (num_unwritten := shard.flush("bench")) is None:
-            time.sleep(0.05)
+        num_unwritten = shard.flush()
     finally:
         shard.close()
     if num_unwritten or not shard.shard.placement.disks[0].describe()["direct_io"]:

@@ -118,11 +118,10 @@ def _run_round(
 
 
 def _copy_figures() -> dict[str, float]:
-    from memplane.actors.shard_client import RayShardClient, local_shard_arguments
+    from memplane.actors.shard import local_shard
     from memplane.benchmarks.copy_speed import QWEN3_8B_AT_32K, SMOLLM2_135M_AT_2K, measure_copies
 
-    shard = RayShardClient(**local_shard_arguments())
-    shard.greet()
+    shard = local_shard()
     host = measure_copies(shard, SMOLLM2_135M_AT_2K, "cpu")
     figures = {
         "dram_over_memcpy": host.load / host.plain,

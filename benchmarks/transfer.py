@@ -13,9 +13,8 @@ import psutil
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from memplane.actors.peers import find_shard
-from memplane.actors.shard import all_shards, ensure_shard, keep_shard
-from memplane.actors.shard_client import RayShardClient, local_shard_arguments
+from memplane.actors.shard import RayShardDirectory, all_shards, ensure_shard, keep_shard, local_shard, open_shard
+from memplane.actors.slabs import ObjectStoreSlabs
 from memplane.benchmarks.data import BenchmarkError
 from memplane.benchmarks.disk_speed import CHUNK_BYTES
 from memplane.benchmarks.result import Result, dots
@@ -23,48 +22,54 @@ from memplane.kvpool.config import PoolConfig
 from memplane.kvpool.index.keys import KEY_BYTES, Key
 from memplane.kvpool.messages import Offer, Ticket
 from memplane.kvpool.process import Process
+from memplane.kvpool.server import ShardServer
 from memplane.kvpool.tiers.slab import PENDING, Slab
+from memplane.wire.client import BlockingClient
 
 NUM_CHUNKS = 128
 NUM_BYTES = NUM_CHUNKS * CHUNK_BYTES
 POOL = PoolConfig.model_validate({"dram": "512MiB"})
 STORE_BYTES = POOL.dram + 4 * NUM_BYTES
 IDLE_S = 10.0
+CALL_DEADLINE_S = 30.0
 
 
 class _Probe:
     """Stands where an engine would, on one node."""
 
     def __init__(self) -> None:
-        ensure_shard(POOL, is_alone=False)
+        open_shard(ensure_shard(POOL, is_alone=False))
         threading.Thread(target=keep_shard, args=(POOL,), daemon=True).start()
-        self._shard = RayShardClient(**local_shard_arguments())
-        self._greeting = self._shard.greet()
-        self._slabs = list(map(Slab, self._shard.map_slabs(self._greeting.epoch)))
+        directory = RayShardDirectory()
+        address = directory.address(ray.get_runtime_context().get_node_id())
+        self._shard = BlockingClient(address, directory.secret, CALL_DEADLINE_S)
+        self._slabs = list(map(Slab, ObjectStoreSlabs(**local_shard().slab_arguments).map().buffers))
         self._ticket = Ticket(Process.current(), 0)
         self._content = np.random.default_rng(0).integers(0, 256, (NUM_CHUNKS, CHUNK_BYTES), np.uint8)
         self._landing = np.ones_like(self._content)
         self._server = socket.create_server((ray.util.get_node_ip_address(), 0))
 
     def store(self, keys: list[Key]) -> None:
-        for slot, chunk in zip(
-            self._shard.reserve(self._ticket, Offer("", None, keys, CHUNK_BYTES)).slots, self._content, strict=True
-        ):
+        (grant,) = self._shard.call(ShardServer.reserve, self._ticket, [Offer("", None, keys, CHUNK_BYTES)])
+        for slot, chunk in zip(grant.slots, self._content, strict=True):
             self._slabs[slot.slab].data[slot.offset :][:CHUNK_BYTES] = chunk
-        self._shard.finish_write(self._ticket, True)
-        self._shard.lookup(keys)
+        self._shard.call(ShardServer.finish_write, self._ticket, True)
 
     def time_pool(self, keys: list[Key], node: str) -> float:
-        remote = self._shard.find_remote(keys, [node])
+        remote = self._shard.call(ShardServer.find_remote, keys, [node])
         started_s = time.perf_counter()
-        slots = self._shard.lease(self._ticket, keys, remote).slots
+        slots = self._shard.call(ShardServer.lease, self._ticket, keys, remote).slots
         while slots and self._slabs[slots[-1].slab].generation(slots[-1].offset) & PENDING:
             time.sleep(0.001)
         time_s = time.perf_counter() - started_s
         landed = (self._slabs[slot.slab].data[slot.offset :][:CHUNK_BYTES] for slot in slots)
-        is_whole = len(self._shard.lookup(keys).slots) == NUM_CHUNKS and all(map(np.array_equal, landed, self._content))
-        self._shard.release(self._ticket)
+        found = self._shard.call(ShardServer.lookup, keys)
+        is_whole = len(found.slots) == NUM_CHUNKS and all(map(np.array_equal, landed, self._content))
+        self._shard.call(ShardServer.release, self._ticket)
         return time_s if is_whole else 0.0
+
+    def transport(self) -> str:
+        return self._shard.call(ShardServer.describe)["transport"]
 
     def address(self) -> Any:
         return self._server.getsockname()[:2]
@@ -94,11 +99,11 @@ class _Probe:
 
     def idle_share(self) -> float:
         """Of a core, while a router follows its journal."""
-        shard, process = find_shard(ray.get_runtime_context().get_node_id()), psutil.Process(self._greeting.process.pid)
-        events, _ = ray.get(shard.events.remote(None, 0))
+        process = psutil.Process(self._shard.call(ShardServer.greet).process.pid)
+        events, _ = self._shard.call(ShardServer.events, None, 0)
         used_s, started_s = sum(process.cpu_times()[:2]), time.monotonic()
         while time.monotonic() - started_s < IDLE_S:
-            events, _ = ray.get(shard.events.remote(events.epoch, events.serial))
+            events, _ = self._shard.call(ShardServer.events, events.epoch, events.serial)
         return (sum(process.cpu_times()[:2]) - used_s) / (time.monotonic() - started_s)
 
 
@@ -120,7 +125,7 @@ def measure(rounds: int, progress: Callable[[str], None]) -> Result:
             times_s.append(_run_round(holder, reader, nodes[0]))
         progress("Watching an idle shard")
         idle_share = max(ray.get([probe.idle_share.remote() for probe in (holder, reader)]))
-        transport = ray.get(find_shard(nodes[1]).describe.remote())["transport"]
+        transport = ray.get(reader.transport.remote())
     except ray.exceptions.RayError as error:
         cause = getattr(error, "cause", None) or type(error).__name__
         raise BenchmarkError(

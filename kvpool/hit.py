@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from memplane.kvpool.index.keys import Key, part_keys
-from memplane.kvpool.link import Link, ShardError
+from memplane.kvpool.link import Link
 from memplane.kvpool.messages import Found, patiently
+from memplane.kvpool.server import ShardServer
+from memplane.wire.client import BlockingClient
 
 
 class Hit(NamedTuple):
@@ -37,15 +39,17 @@ class Hit(NamedTuple):
 def find_chunks(link: Link, keys: Sequence[Key], num_parts: int = 1, holders: Sequence[str] = ()) -> Hit | None:
     """`holders` are nodes to try for what this one lacks. None if the shard is away."""
 
-    def find(own_keys: Sequence[Key]) -> Found:
-        found = patiently(lambda: link.shard.lookup(own_keys))
-        remote = link.shard.find_remote(own_keys, holders) if holders and found.num_chunks < len(keys) else None
+    def find(shard: BlockingClient, own_keys: Sequence[Key]) -> Found:
+        found = patiently(lambda: shard.call(ShardServer.lookup, own_keys))
+        if not holders or found.num_chunks == len(keys):
+            return found
+        remote = shard.call(ShardServer.find_remote, own_keys, holders)
         return found._replace(remote=remote) if remote and remote.num_chunks > found.num_chunks else found
 
     try:
-        with link.use():
-            return Hit([find(part_keys(keys, part)) for part in range(num_parts)])
-    except ShardError:
+        with link.use() as shard:
+            return Hit([find(shard, part_keys(keys, part)) for part in range(num_parts)])
+    except ConnectionError:
         return None
 
 

@@ -1,14 +1,12 @@
 """Reads chunks as each tier holds them, for a check. That is no use of them, and moves none."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 from memplane.kvpool.index.keys import Key
 from memplane.kvpool.shard import Shard
 from memplane.kvpool.tiers.copies import Unreadable
-from memplane.kvpool.tiers.disk import Disk
-from memplane.kvpool.tiers.disk_files import aligned_buffer
 from memplane.kvpool.tiers.tier import REGION_STRIDE
 
 
@@ -21,19 +19,23 @@ class Stored(NamedTuple):
 class Inspector:
     """Its calls block, and may come on any thread."""
 
-    def __init__(self, shard: Shard, lock: AbstractContextManager[object]) -> None:
-        self._shard, self._lock = shard, lock
+    def __init__(self, shard: Shard, locked: Callable[[], AbstractContextManager[object]]) -> None:
+        self._shard = shard
+        self._locked = locked
         self._tiers = {tier.name: tier for tier in (shard.dram, *shard.placement.disks)}
 
     def held(self, keys: Sequence[Key]) -> dict[str, int]:
         """How many of them, by tier."""
-        with self._lock:
+        with self._locked():
             return {name: tier.count_ready(keys) for name, tier in self._tiers.items()}
 
     def read(self, tier_name: str, key: Key) -> Stored | None:
         """None if it has left that tier."""
+        from memplane.kvpool.tiers.disk import Disk  # The shard's callers import this file too, and need no Arrow.
+        from memplane.kvpool.tiers.disk_files import aligned_buffer
+
         tier = self._tiers[tier_name]
-        with self._lock:
+        with self._locked():
             if (chunk := tier.chunks.get(key)) is None or chunk in tier.unready:
                 return None
             tier.hold(chunk)
@@ -47,12 +49,12 @@ class Inspector:
                 return Stored(content.tobytes(), False)
             return Stored(content.tobytes(), True)
         finally:
-            with self._lock:
+            with self._locked():
                 tier.let_go(chunk)
 
     def drop(self, key: Key, tier_name: str | None = None) -> None:
         """With all that follows it, from one tier or from all."""
-        with self._lock:
+        with self._locked():
             for name, tier in self._tiers.items():
                 if tier_name in (None, name) and (chunk := tier.chunks.get(key)):
                     tier.remove(chunk)

@@ -1,44 +1,43 @@
 """An engine's connection to its node's shard, which outlives the shard's stalls and deaths."""
 
 import logging
+import pkgutil
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple, Protocol
 
-from memplane.kvpool.index.keys import Key
-from memplane.kvpool.messages import Found, Grant, Offer, Remote, Ticket
-from memplane.kvpool.policy.base import Turn
-from memplane.kvpool.process import Process
+from memplane.kvpool.messages import Grant, Greeting, Ticket
+from memplane.kvpool.server import ShardServer
 from memplane.kvpool.tiers.slab import Buffer, Slab
+from memplane.wire.client import BlockingClient
+from memplane.wire.errors import ApiError
+from memplane.wire.frames import Address
 
 logger = logging.getLogger(__name__)
-WATCH_PERIOD_S = 0.2
+CALL_DEADLINE_S = 2.5  # Longer than a shard waits for another node.
+RETRY_S = 0.2
+LOCAL_SECRET = b""  # The socket's folder keeps other users out. vLLM would write a real secret to its log.
 
 
-class ShardError(Exception):
-    """The shard is dead, or did not answer within the deadline."""
+class LocalShard(NamedTuple):
+    """How an engine reaches its node's shard."""
+
+    socket_path: str
+    slab_source: str
+    """The name of a SlabSource class, as in `package.module:Class`. It is made in the engine's process."""
+    slab_arguments: dict[str, str]
 
 
-class Greeting(NamedTuple):
+class MappedSlabs(NamedTuple):
     epoch: str
-    process: Process
+    buffers: list[Buffer]
+    """Writable. Even after the shard's death, no memory is reused while anything refers to its buffer."""
 
 
-class ShardClient(Protocol):
-    """Calls to a `Shard` in another process, delivered in order. Those with a result may raise ShardError."""
-
-    def greet(self) -> Greeting: ...
-    def map_slabs(self, epoch: str) -> list[Buffer]:
-        """The slabs, writable. Each stays in memory for as long as anything refers to it."""
-
-    def lookup(self, keys: Sequence[Key]) -> Found: ...
-    def find_remote(self, keys: Sequence[Key], nodes: Sequence[str]) -> Remote | None: ...
-    def lease(self, ticket: Ticket, keys: Sequence[Key], remote: Remote | None = None) -> Grant: ...
-    def release(self, ticket: Ticket) -> None: ...
-    def reserve(self, ticket: Ticket, offer: Offer) -> Grant: ...
-    def finish_write(self, ticket: Ticket, publish: bool) -> None: ...
-    def end_turn(self, request: str, turn: Turn) -> None: ...
+class SlabSource(Protocol):
+    def map(self) -> MappedSlabs:
+        """Raises ConnectionError."""
 
 
 class Device(Protocol):
@@ -52,19 +51,24 @@ class Link:
     """After one failed call, every use fails at once until a thread finds the shard answering again.
 
     With a `device`, that thread also keeps the slabs mapped. It unmaps them when the shard dies, in an idle engine
-    too, because the next shard needs their room.
+    too, because the next shard needs their room. While the shard answers, the thread sleeps on its socket.
     """
 
-    def __init__(self, shard: ShardClient, device: Device | None = None) -> None:
-        self.shard = shard
+    def __init__(self, shard: LocalShard, device: Device | None = None) -> None:
         self.slabs: list[Slab] = []
+        self.unsettled: list[Ticket] = []
+        """Leases and reservations whose end the shard may not have heard of. Add to it only inside `use`."""
+        self._address = Address(shard.socket_path)
         self._device = device
+        self._source: SlabSource | None = None
+        if device:
+            self._source = pkgutil.resolve_name(shard.slab_source)(**shard.slab_arguments)
+        self._client: BlockingClient | None = None
         self._greeting: Greeting | None = None
-        self._usable = False
         self._num_users = 0
         self._changed = threading.Condition()
         self._closed = threading.Event()
-        self._tend()
+        self._connect()
         self._watcher = threading.Thread(target=self._watch, name="memplane-link", daemon=True)
         self._watcher.start()
 
@@ -74,59 +78,87 @@ class Link:
         return self._greeting.epoch if self._greeting else None
 
     @contextmanager
-    def use(self) -> Iterator[Callable[[Grant], Grant]]:
-        """Keep `slabs` mapped. Yields a check that a grant speaks of those slabs, and not of a later shard's."""
+    def use(self) -> Iterator[BlockingClient]:
+        """Keeps `slabs` mapped. Whatever goes wrong with a call leaves it as a ConnectionError."""
         with self._changed:
-            if not self._usable:
-                raise ShardError("the shard is not answering")
+            client = self._client
+            if client is None:
+                raise ConnectionError("the shard is not answering")
             self._num_users += 1
         try:
-            yield self._same_epoch
-        except ShardError as error:
-            logger.warning("Serving without the KV pool until its shard answers: %s", error)
-            self._usable = False
-            raise
+            yield client
+        except (ConnectionError, ApiError) as error:
+            if self._client:
+                logger.warning("Serving without the KV pool until its shard answers: %s", error)
+            self._hang_up()
+            raise ConnectionError(str(error)) from None
         finally:
             with self._changed:
                 self._num_users -= 1
                 self._changed.notify_all()
 
-    def close(self) -> None:
-        self._closed.set()
-        self._watcher.join()
-        self._forget_shard()
-
-    def _same_epoch(self, grant: Grant) -> Grant:
+    def check(self, grant: Grant) -> Grant:
+        """That it speaks of the slabs that are mapped, and not of a later shard's."""
         if grant.epoch != self.epoch:
-            raise ShardError("the shard was replaced")
+            raise ConnectionError("the shard was replaced")
         return grant
 
-    def _watch(self) -> None:
-        while not self._closed.wait(WATCH_PERIOD_S):
-            self._tend()
+    def close(self) -> None:
+        self._closed.set()
+        self._hang_up()
+        self._watcher.join()
+        self._unmap()
 
-    def _tend(self) -> None:
-        if self._greeting and not self._greeting.process.is_alive():
-            self._forget_shard()
-        if self._usable:
-            return
-        try:
-            greeting = self.shard.greet()
-            if greeting != self._greeting:
-                self._forget_shard()
-                if self._device:
-                    self.slabs = [Slab(buffer) for buffer in self.shard.map_slabs(greeting.epoch)]
-                    for slab in self.slabs:
-                        self._device.attach(slab.data)
-                self._greeting = greeting
-            self._usable = True
-        except ShardError as error:
-            logger.debug("The shard is still away: %s", error)
-
-    def _forget_shard(self) -> None:
+    def _hang_up(self) -> None:
         with self._changed:
-            self._usable = False
-            self._changed.wait_for(lambda: self._num_users == 0)
+            if self._client:
+                self._client.close()
+            self._client = None
+
+    def _watch(self) -> None:
+        while True:
+            client = self._client
+            if client and not self._closed.is_set():
+                client.wait_until_lost()
+            self._hang_up()
+            with self._changed:
+                self._changed.wait_for(lambda: self._num_users == 0)
+            if self._closed.wait(RETRY_S):
+                return
+            self._connect()
+
+    def _connect(self) -> None:
+        """Nothing is using the link."""
+        if self._greeting and not self._greeting.process.is_alive():
+            self._unmap()
+        client = BlockingClient(self._address, LOCAL_SECRET, CALL_DEADLINE_S)
+        try:
+            self._greet(client)
+            while self.unsettled:
+                client.call(ShardServer.release, self.unsettled[-1])
+                client.call(ShardServer.finish_write, self.unsettled[-1], False)
+                self.unsettled.pop()
+        except (ConnectionError, ApiError) as error:
+            logger.debug("The shard is still away: %s", error)
+            client.close()
+        else:
+            self._client = client
+
+    def _greet(self, client: BlockingClient) -> None:
+        if self._greeting and client.call(ShardServer.greet) == self._greeting:
+            return
+        self._unmap()
+        mapped = self._source.map() if self._source else None  # First, since it makes a restarted shard listen.
+        greeting = client.call(ShardServer.greet)
+        if self._device and mapped:
+            if mapped.epoch != greeting.epoch:
+                raise ConnectionError("the shard was replaced")
+            self.slabs = list(map(Slab, mapped.buffers))
+            for slab in self.slabs:
+                self._device.attach(slab.data)
+        self._greeting = greeting
+
+    def _unmap(self) -> None:
         while self._device and self.slabs:
             self._device.detach(self.slabs.pop().data)
         self._greeting = None

@@ -1,7 +1,7 @@
 """What a shard and its clients say to each other. No KV travels in these."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 from memplane.kvpool.index.keys import Key
@@ -9,6 +9,11 @@ from memplane.kvpool.process import Process
 from memplane.kvpool.tiers.slab import Slot
 
 WAIT_FOR_WRITER_S = 1.0
+
+
+class Greeting(NamedTuple):
+    epoch: str
+    process: Process
 
 
 class Ticket(NamedTuple):
@@ -81,11 +86,16 @@ class Offer(NamedTuple):
 
 
 class Pin(NamedTuple):
+    """Pinning under a name again replaces what it held."""
+
     name: str
     keys: Sequence[Key]
     num_parts: int
     ttl_s: float
     is_implied: bool = False
+    waits: bool = True
+    """For chunks that are being written. Such a pin can only lengthen its name's time, and if it is refused the name
+    keeps what it held. A waiting workflow's hold does not wait, and begins by giving up what the name held."""
 
 
 _Reply = TypeVar("_Reply", Found, Grant, Holding)
@@ -93,8 +103,19 @@ _Reply = TypeVar("_Reply", Found, Grant, Holding)
 
 def patiently(ask: Callable[[], _Reply]) -> _Reply:
     """An agent's last turn may still be being stored, or room being made. A short wait beats computing it again."""
-    deadline_s, pause_s = time.monotonic() + WAIT_FOR_WRITER_S, 0.002
-    while (reply := ask()).more_coming and time.monotonic() < deadline_s:
+    reply = ask()
+    for pause_s in pauses(WAIT_FOR_WRITER_S):
+        if not reply.more_coming:
+            break
         time.sleep(pause_s)
-        pause_s = min(1.5 * pause_s, 0.02)
+        reply = ask()
     return reply
+
+
+def pauses(total_s: float, first_s: float = 0.002, longest_s: float = 0.02) -> Iterator[float]:
+    """Ever longer ones, until that much time has passed."""
+    deadline_s = time.monotonic() + total_s
+    pause_s = first_s
+    while time.monotonic() < deadline_s:
+        yield pause_s
+        pause_s = min(1.5 * pause_s, longest_s)

@@ -4,20 +4,26 @@ These calls block, so engines make them on background threads.
 """
 
 import itertools
+import logging
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from typing import Protocol
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import NamedTuple, Protocol
 
 from memplane.kvpool.index.keys import Key
-from memplane.kvpool.link import Device, Link, ShardClient, ShardError
-from memplane.kvpool.messages import Found, Grant, Offer, Ticket, patiently
+from memplane.kvpool.link import Device, Link, LocalShard
+from memplane.kvpool.messages import WAIT_FOR_WRITER_S, Found, Offer, Ticket, patiently, pauses
 from memplane.kvpool.policy.base import Turn
 from memplane.kvpool.process import Process
+from memplane.kvpool.server import ShardServer
 from memplane.kvpool.tiers.slab import PENDING, Buffer, Slot
+from memplane.wire.client import BlockingClient
+from memplane.wire.errors import ApiError
 
+logger = logging.getLogger(__name__)
 WAIT_FOR_CHUNK_S = 3.0  # For any one, on its way from a disk or another node.
+LANDING_PAUSES_S = 0.0005, 0.004  # The first and the longest. Each look takes the GIL from the engine.
 _serials = itertools.count()
 Copy = Callable[[Buffer, Sequence[int], Sequence[int], object], None]
 
@@ -29,10 +35,22 @@ class Copier(Device, Protocol):
     def store(self, slab: Buffer, offsets: Sequence[int], block_ids: Sequence[int], after: object) -> None: ...
 
 
+class Chunks(NamedTuple):
+    """Chunks to store, which follow `parent`, and the blocks that hold them."""
+
+    tenant: str
+    parent: Key | None
+    keys: Sequence[Key]
+    block_ids: Sequence[int]
+    copy: Copy | None = None
+    """Takes the place of the copier's own."""
+
+
 class Mover:
-    def __init__(self, shard: ShardClient, copier: Copier, blocks_per_chunk: int) -> None:
+    def __init__(self, shard: LocalShard, copier: Copier, blocks_per_chunk: int) -> None:
         self.link = Link(shard, copier)
-        self._shard, self._copier, self._blocks_per_chunk = shard, copier, blocks_per_chunk
+        self._copier = copier
+        self._blocks_per_chunk = blocks_per_chunk
         self._process = Process.current()
 
     def load(
@@ -47,58 +65,69 @@ class Mover:
 
         The blocks of the other chunks may hold anything. `copy` takes the place of the copier's own.
         """
-        num_sound, ticket, copy = 0, Ticket(self._process, next(_serials)), copy or self._copier.load
-        with suppress(ShardError), self.link.use() as same_epoch:
-            # Chunks nearly always lie where the lookup saw them, and a call costs as much as copying 30 MB.
+        num_sound = 0
+        copy = copy or self._copier.load
+        with suppress(ConnectionError), self.link.use() as shard:
+            # Chunks nearly always lie where the lookup saw them, and then no call is needed.
             if found.epoch == self.link.epoch and len(found.slots) >= len(keys):
                 num_sound = self._read(copy, found.slots[: len(keys)], 0, block_ids, after)
             if num_sound < len(keys):
-                try:
-                    grant = same_epoch(patiently(lambda: self._shard.lease(ticket, keys, found.remote)))
-                    num_sound = self._read(copy, grant.slots, num_sound, block_ids, after)
-                finally:
-                    self._shard.release(ticket)
+                with self._ticket() as ticket:
+                    grant = patiently(lambda: shard.call(ShardServer.lease, ticket, keys, found.remote))
+                    num_sound = self._read(copy, self.link.check(grant).slots, num_sound, block_ids, after)
+                    shard.notify(ShardServer.release, ticket)
         return num_sound
 
-    def store(
-        self,
-        tenant: str,
-        parent: Key | None,
-        keys: Sequence[Key],
-        block_ids: Sequence[int],
-        after: object = None,
-        copy: Copy | None = None,
-    ) -> None:
-        """Publish those of the chunks that the pool lacks and has room for."""
-        offer = Offer(tenant, parent, keys, self._copier.block_bytes * self._blocks_per_chunk)
-
-        def write_some() -> Grant:
-            ticket, written = Ticket(self._process, next(_serials)), False
-            try:
-                grant = same_epoch(self._shard.reserve(ticket, offer))
-                own_ids = block_ids[grant.first * self._blocks_per_chunk :]
-                self._copy(copy or self._copier.store, grant.slots, own_ids, after)
-                written = True
-                return grant
-            finally:
-                self._shard.finish_write(ticket, written)
-
+    def store(self, wanted: Sequence[Chunks], after: object = None) -> None:
+        """Publish those that the pool lacks and has room for. Unless some must wait, that takes one call for all."""
         # A lost store is a later miss, and the link has logged the cause.
-        with suppress(ShardError), self.link.use() as same_epoch:
-            patiently(write_some)
+        with suppress(ConnectionError), self.link.use() as shard:
+            waiting = self._write(shard, wanted, after)
+            for pause_s in pauses(WAIT_FOR_WRITER_S):
+                if not waiting:
+                    return
+                time.sleep(pause_s)
+                waiting = self._write(shard, waiting, after)
 
-    def end_turn(self, request: str, turn: Turn) -> None:
-        with suppress(ShardError), self.link.use():
-            self._shard.end_turn(request, turn)
+    def end_turns(self, turns: Sequence[tuple[str, Turn]]) -> None:
+        with suppress(ConnectionError), self.link.use() as shard:
+            shard.notify(ShardServer.end_turns, turns)
+
+    @contextmanager
+    def _ticket(self) -> Iterator[Ticket]:
+        """If anything goes wrong, the link gives the ticket back once it has connected again."""
+        ticket = Ticket(self._process, next(_serials))
+        try:
+            yield ticket
+        except Exception as error:
+            self.link.unsettled.append(ticket)
+            if isinstance(error, ConnectionError | ApiError):
+                raise
+            logger.exception("A copy to or from the KV pool failed.")
+            raise ConnectionError("a copy failed") from None
+
+    def _write(self, shard: BlockingClient, wanted: Sequence[Chunks], after: object) -> list[Chunks]:
+        """Returns those that wait for room, or for another writer."""
+        chunk_bytes = self._copier.block_bytes * self._blocks_per_chunk
+        offers = [Offer(each.tenant, each.parent, each.keys, chunk_bytes) for each in wanted]
+        with self._ticket() as ticket:
+            grants = shard.call(ShardServer.reserve, ticket, offers)
+            for chunks, grant in zip(wanted, map(self.link.check, grants), strict=True):
+                block_ids = chunks.block_ids[grant.first * self._blocks_per_chunk :]
+                self._copy(chunks.copy or self._copier.store, grant.slots, block_ids, after)
+            if any(grant.slots for grant in grants):
+                shard.notify(ShardServer.finish_write, ticket, True)
+        return [chunks for chunks, grant in zip(wanted, grants, strict=True) if grant.more_coming]
 
     def _read(
         self, copy: Copy, slots: Sequence[Slot], first: int, block_ids: Sequence[int | None], after: object
     ) -> int:
         """Copy the chunks from `first` on, as they land. Returns the index of the first that is not sound."""
         while first < len(slots):
-            deadline_s = time.monotonic() + WAIT_FOR_CHUNK_S
-            while self._generation(slots[first]) == slots[first].generation | PENDING and time.monotonic() < deadline_s:
-                time.sleep(0.0005)
+            for pause_s in pauses(WAIT_FOR_CHUNK_S, *LANDING_PAUSES_S):
+                if self._generation(slots[first]) != slots[first].generation | PENDING:
+                    break
+                time.sleep(pause_s)
             landed = self._unchanged(slots[first:])
             self._copy(copy, landed, block_ids[first * self._blocks_per_chunk :], after)
             num_sound = len(self._unchanged(landed))

@@ -32,10 +32,13 @@ class Purged(NamedTuple):
     """Up to this number, that also holds on the disks themselves."""
     counts: dict[int, int]
     """How many chunks each of the latest purges removed."""
+    epoch: str
+    disk_ids: list[str]
 
 
 class Purges:
-    def __init__(self, shard: Shard) -> None:
+    def __init__(self, shard: Shard, disk_ids: Sequence[str] = ()) -> None:
+        self._disk_ids = list(disk_ids)
         self._shard, self._placement = shard, shard.placement
         self._applied = self._settled = self._settling = self._last_scrub = 0
         self._counts: OrderedDict[int, int] = OrderedDict()
@@ -52,8 +55,11 @@ class Purges:
             self._counts.popitem(last=False)
         if self._applied >= latest:
             self._placement.is_behind = False
+        return self.progress()
+
+    def progress(self) -> Purged:
         self._settle()
-        return Purged(self._applied, self._settled, dict(self._counts))
+        return Purged(self._applied, self._settled, dict(self._counts), self._shard.epoch, self._disk_ids)
 
     def _remove(self, purge: Purge) -> int:
         placement, removed = self._placement, set[Key]()

@@ -1,223 +1,336 @@
-"""A Shard with real disks, a real clock, and a thread that tends it. Any thread may call it."""
+"""A shard with real disks and a real clock. Its exposed methods are all that other processes can ask of it."""
 
+import asyncio
 import logging
+import os
 import threading
 import time
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
+from typing import Any
 
 from memplane.kvpool.config import PoolConfig
 from memplane.kvpool.events.journal import Journal, ShardEvents
 from memplane.kvpool.index.keys import Key, part_keys
-from memplane.kvpool.inspection import Inspector
-from memplane.kvpool.link import Greeting, ShardError
-from memplane.kvpool.messages import Found, Grant, Holding, Offer, Pin, Remote, Speeds, Ticket, patiently
+from memplane.kvpool.inspection import Inspector, Stored
+from memplane.kvpool.messages import (
+    WAIT_FOR_WRITER_S,
+    Found,
+    Grant,
+    Greeting,
+    Holding,
+    Offer,
+    Pin,
+    Remote,
+    Speeds,
+    Ticket,
+    patiently,
+)
 from memplane.kvpool.policy.base import Lru, Policy, Turn
 from memplane.kvpool.policy.lifetime import Lifetime
 from memplane.kvpool.policy.pins import PinRefused
 from memplane.kvpool.process import Process
 from memplane.kvpool.purge import Purge, Purged, Purges
 from memplane.kvpool.shard import Shard
+from memplane.kvpool.tender import Tender
 from memplane.kvpool.tiers.copies import Copies
-from memplane.kvpool.tiers.disk import Disk, start_copy
 from memplane.kvpool.tiers.dram import Dram
 from memplane.kvpool.tiers.flush import Flush
-from memplane.kvpool.tiers.placement import Placement
+from memplane.kvpool.tiers.placement import IDLE_S, Placement
 from memplane.kvpool.tiers.slab import Buffer, Slab
 from memplane.kvpool.transfer.client import Peers, TransferClient
 from memplane.kvpool.transfer.fabric import Fabric, FabricError
-from memplane.kvpool.transfer.server import TransferServer
+from memplane.kvpool.transfer.server import Loan, TransferServer
+from memplane.wire.errors import ApiError
+from memplane.wire.methods import exposed, exposed_blocking
 
 logger = logging.getLogger(__name__)
 TEND_PERIOD_S = 0.25
+LONGEST_REST_S = 60.0
 WAIT_FOR_PINNED_S = 1.0
-EVENTS_PERIOD_S, WAIT_FOR_EVENTS_S = 0.05, 2.0
+EVENTS_PERIOD_S = 0.05
+WAIT_FOR_EVENTS_S = 2.0
 
 
 class ShardServer:
-    """It is a ShardClient of itself, for callers in its own process."""
+    """Any thread may call it."""
 
     def __init__(
-        self, config: PoolConfig, buffers: list[Buffer], peers: Peers | None = None, *, awaits_purges: bool = False
+        self,
+        config: PoolConfig,
+        buffers: list[Buffer],
+        peers: Peers | None = None,
+        *,
+        node: str = "local",
+        awaits_purges: bool = False,
     ) -> None:
-        """Without `peers` it is alone, and listens on no port. Raises DiskError.
+        """Without `peers` it is alone, and starts no NIXL agent. Raises DiskError.
 
         `awaits_purges`: what it finds on its disks is not served until `purge` has brought it up to date.
         """
+        from memplane.kvpool.tiers.disk import Disk, start_copy  # Callers import this file too, and need no Arrow.
+
+        self._node = node
         self._epoch_offset_s = time.time() - time.monotonic()
-        self._buffers = buffers
-        self._lock, self._wake = threading.RLock(), threading.Event()
-        self._flushes: dict[str, Flush | int] = {}
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
+        self._tender = Tender(self._tend)
+        self._tended_s = 0.0
+        self._used_s = 0.0
+        self._is_resting = False
         self._is_closed = False
+        self._flushes: dict[Flush, int | None] = {}
         policy: Policy = Lifetime() if config.policy == "lifetime" else Lru()
-        dram, disks = Dram(policy, list(map(Slab, buffers)), config.quotas_of("dram")), []
+        dram = Dram(policy, list(map(Slab, buffers)), config.quotas_of("dram"))
+        disks = []
         with ExitStack() as opened:
             for index, disk in enumerate(config.disks):
                 disks.append(Disk(f"disk-{index}", disk, policy, config.quotas_of("disk"), self._now_s()))
                 opened.callback(disks[-1].close)
             self._opened = opened.pop_all()
-        self._copies = Copies(dram, start_copy, self._wake.set)
+        self._copies = Copies(dram, start_copy, self._tender.wake)
         self.shard = Shard(Placement(dram, disks, policy, self._copies), config.quotas_of("pinned"))
         self.shard.placement.is_behind = awaits_purges and any(disk.chunks for disk in disks)
-        self.disk_ids = [disk.files.identity() for disk in disks]
-        self._purges, self.inspector = Purges(self.shard), Inspector(self.shard, self._lock)
+        self._purges = Purges(self.shard, [disk.files.identity() for disk in disks])
+        self._inspector = Inspector(self.shard, self._changing)
         self._journal: Journal | None = None
-        self.lender: TransferServer | None = None
-        self._borrower: TransferClient | None = None
+        self._transfer_server: TransferServer | None = None
+        self._transfer_client: TransferClient | None = None
         self._transport = "local"
         if peers:
-            self._join(peers)
-        self._tender = threading.Thread(target=self._tend, name="memplane-shard", daemon=True)
+            self._join(peers, buffers)
         self._tender.start()
 
+    def close(self) -> None:
+        with self._changing():
+            self._is_closed = True
+        self._tender.close()
+        self._opened.close()
+
+    # For the engines of its node.
+
+    @exposed
     def greet(self) -> Greeting:
         return Greeting(self.shard.epoch, Process.current())
 
-    def map_slabs(self, epoch: str) -> list[Buffer]:
-        if epoch != self.shard.epoch:
-            raise ShardError("the shard was replaced")
-        return self._buffers
-
+    @exposed
     def lookup(self, keys: Sequence[Key]) -> Found:
         with self._lock:
             return self.shard.lookup(keys, now_s=self._now_s())
 
+    @exposed_blocking
     def find_remote(self, keys: Sequence[Key], nodes: Sequence[str]) -> Remote | None:
-        return self._borrower.find(keys, nodes) if self._borrower else None
+        return self._transfer_client.find(keys, nodes) if self._transfer_client else None
 
+    @exposed
     def lease(self, ticket: Ticket, keys: Sequence[Key], remote: Remote | None = None) -> Grant:
-        with self._lock:
-            return self.shard.lease(ticket, keys, remote if self._borrower else None, now_s=self._now_s())
+        with self._changing() as now_s:
+            return self.shard.lease(ticket, keys, remote if self._transfer_client else None, now_s=now_s)
 
+    @exposed
     def release(self, ticket: Ticket) -> None:
-        with self._lock:
+        with self._changing():
             self.shard.release(ticket)
 
-    def reserve(self, ticket: Ticket, offer: Offer) -> Grant:
-        with self._lock:
-            return self.shard.reserve(ticket, offer, now_s=self._now_s())
+    @exposed
+    def reserve(self, ticket: Ticket, offers: Sequence[Offer]) -> list[Grant]:
+        """One ticket covers all the stores of an engine's step."""
+        with self._changing() as now_s:
+            return [self.shard.reserve(ticket, offer, now_s=now_s) for offer in offers]
 
+    @exposed
     def finish_write(self, ticket: Ticket, publish: bool) -> None:
-        with self._lock:
+        with self._changing():
             self.shard.finish_write(ticket, publish=publish)
 
-    def end_turn(self, request: str, turn: Turn) -> None:
-        with self._lock:
-            self.shard.end_turn(request, turn, now_s=self._now_s())
+    @exposed
+    def end_turns(self, turns: Sequence[tuple[str, Turn]]) -> None:
+        """Each comes after the name of its request."""
+        with self._changing() as now_s:
+            for request, turn in turns:
+                self.shard.end_turn(request, turn, now_s=now_s)
 
+    # For other shards.
+
+    @exposed_blocking
+    def holding(self, keys: Sequence[Key]) -> Holding:
+        """It waits a moment for chunks that are being written."""
+        return patiently(partial(self._holding, keys))
+
+    @exposed_blocking
+    def lend(self, serial: int, wanted: Sequence[Key], prefix: Sequence[Key] = ()) -> Loan:
+        if self._transfer_server is None:
+            raise ApiError(503, "This node shares no KV with others. Its log has the cause.")
+        return self._transfer_server.lend(serial, wanted, prefix)
+
+    @exposed
+    def end_loan(self, serial: int, last_copied: Key | None) -> None:
+        if self._transfer_server:
+            self._transfer_server.end_loan(serial, last_copied)
+
+    # For ingresses and upkeep.
+
+    @exposed_blocking
+    def events(self, epoch: str | None, serial: int) -> tuple[ShardEvents, Speeds]:
+        """What has changed since then. It waits a while for something to."""
+        deadline_s = time.monotonic() + WAIT_FOR_EVENTS_S
+        placement = self.shard.placement
+        while True:
+            if epoch == self.shard.epoch:
+                time.sleep(EVENTS_PERIOD_S)  # The changes of this long share one answer.
+            with self._changed:
+                self._journal = self._journal or Journal(self.shard.epoch, [placement.dram, *placement.disks])
+                events = self._journal.since(epoch, serial)
+                if not events.changes and not self._is_closed:
+                    self._changed.wait(deadline_s - time.monotonic())
+                    events = self._journal.since(epoch, serial)
+                if events.changes or self._is_closed or time.monotonic() >= deadline_s:
+                    disks = [self._copies.read_rates[disk].per_s for disk in placement.disks]
+                    return events, Speeds(disks, self._transfer_client.rate.per_s if self._transfer_client else None)
+
+    @exposed
     def note_tool_call(self, request: str) -> None:
         with self._lock:
             self.shard.note_tool_call(request)
 
-    def hold(self, name: str, keys: Sequence[Key], ttl_s: float) -> None:
-        with self._lock:
-            self.shard.hold(name, keys, ttl_s, now_s=self._now_s())
-
-    def count(self, chains: Sequence[Sequence[Key]]) -> list[int]:
-        """How many chunks of each it holds, once those that are being written have landed."""
-
-        def holding(keys: Sequence[Key]) -> Holding:
-            with self._lock:
-                return self.shard.holding(keys, now_s=self._now_s())
-
-        return [patiently(partial(holding, keys)).num_chunks for keys in chains]
-
-    def pin(self, pin: Pin) -> int | str:
-        """How many chunks are pinned, or why none is. It waits a while for those that have only just been computed."""
-        deadline_s, wanted = time.monotonic() + WAIT_FOR_PINNED_S, len(pin.keys)
-        chains = [part_keys(pin.keys, part) for part in range(pin.num_parts)]
-        while min(self.count(chains)) < wanted and time.monotonic() < deadline_s:
-            time.sleep(0.01)
-        with self._lock:
-            try:
-                return self.shard.pin_parts(pin, now_s=self._now_s())
-            except PinRefused as refusal:
-                return str(refusal)
-
-    def purge(self, page: Sequence[Purge], latest: int) -> Purged:
-        with self._lock:
-            return self._purges.apply(page, latest)
-
+    @exposed_blocking
     def prefetch(self, guesses: Sequence[tuple[Sequence[Key], Sequence[str]]], budget_bytes: int) -> None:
-        """Each is a prefix, and other nodes that may hold it. The likeliest comes first. It blocks."""
+        """Each is a prefix, and other nodes that may hold it. The likeliest comes first."""
         began_s = self._now_s()
         for keys, nodes in guesses:
             remote = self.find_remote(keys, nodes) if nodes else None
-            with self._lock:
-                self.shard.prefetch(keys, remote, budget_bytes, began_s, now_s=self._now_s())
+            with self._changing() as now_s:
+                self.shard.prefetch(keys, remote, budget_bytes, began_s, now_s=now_s)
 
-    def flush(self, name: str) -> int | None:
-        """The first call with a name begins a flush. None until it has ended; then how many chunks it left out."""
+    @exposed_blocking
+    def count(self, chains: Sequence[Sequence[Key]]) -> list[int]:
+        """How many chunks of each it holds, once those that are being written have landed."""
+        return [self.holding(keys).num_chunks for keys in chains]
+
+    @exposed
+    async def pin(self, pin: Pin) -> int:
+        """How many chunks are pinned. A refusal raises ApiError."""
+        if pin.waits:
+            await self._wait_for_chunks(pin)
+        with self._changing() as now_s:
+            try:
+                return self.shard.pin(pin, now_s=now_s)
+            except PinRefused as refusal:
+                raise ApiError(409, str(refusal)) from None
+
+    @exposed
+    async def unpin(self, name: str) -> None:
+        """It is a task, as `pin` is, so that it cannot overtake a pin that does not wait."""
+        with self._changing():
+            self.shard.unpin(name)
+
+    @exposed
+    def purge(self, page: Sequence[Purge], latest: int) -> Purged:
+        """Once it has applied the log up to `latest`, it serves from its disks."""
+        with self._changing():
+            return self._purges.apply(page, latest)
+
+    @exposed
+    def purged(self) -> Purged:
+        """How far it has come. Disks that are behind the log stay closed."""
         with self._lock:
-            if name not in self._flushes:
-                self._flushes[name] = Flush(self.shard.placement, self._now_s())
-                self._advance_flushes()
-            if isinstance(outcome := self._flushes[name], Flush):
-                return None
-            del self._flushes[name]
-            return outcome
+            return self._purges.progress()
 
-    def events(self, epoch: str | None, serial: int) -> tuple[ShardEvents, Speeds]:
-        """What has changed since then. It waits a while for something to."""
-        deadline_s, placement = time.monotonic() + WAIT_FOR_EVENTS_S, self.shard.placement
-        while True:
-            with self._lock:
-                self._journal = self._journal or Journal(self.shard.epoch, [placement.dram, *placement.disks])
-                events = self._journal.since(epoch, serial)
-            if events.changes or time.monotonic() > deadline_s:
-                disks = [self._copies.read_rates[disk].per_s for disk in placement.disks]
-                return events, Speeds(disks, self._borrower.rate.per_s if self._borrower else None)
-            time.sleep(EVENTS_PERIOD_S)
+    @exposed_blocking
+    def flush(self) -> int:
+        """Write its DRAM to its disks. Returns how many chunks found no place."""
+        with self._changing() as now_s:
+            flush = Flush(self.shard.placement, now_s)
+            self._flushes[flush] = None
+            self._tender.wake()
+            self._changed.wait_for(lambda: self._flushes[flush] is not None or self._is_closed)
+            num_unwritten = self._flushes.pop(flush)
+            return flush.count_unwritten() if num_unwritten is None else num_unwritten
 
-    def describe(self) -> dict[str, object]:
+    @exposed
+    def describe(self) -> dict[str, Any]:
         with self._lock:
-            remote = self._borrower.describe() if self._borrower else {"transport": self._transport}
-            return remote | self.shard.describe()
+            remote = self._transfer_client.describe() if self._transfer_client else {"transport": self._transport}
+            return {"node": self._node, "pid": os.getpid(), **remote, **self.shard.describe()}
 
-    def close(self) -> None:
-        self._is_closed = True
-        self._wake.set()
-        self._tender.join()
-        self._opened.close()
+    # For a check of the cache.
 
-    def _join(self, peers: Peers) -> None:
+    @exposed
+    def held(self, keys: Sequence[Key]) -> dict[str, int]:
+        return self._inspector.held(keys)
+
+    @exposed_blocking
+    def read(self, tier_name: str, key: Key) -> Stored | None:
+        return self._inspector.read(tier_name, key)
+
+    @exposed
+    def drop(self, key: Key, tier_name: str | None = None) -> None:
+        self._inspector.drop(key, tier_name)
+
+    def _join(self, peers: Peers, buffers: list[Buffer]) -> None:
         try:
-            fabric = Fabric(self.shard.epoch, self._buffers)
+            fabric = Fabric(self.shard.epoch, buffers)
         except FabricError as error:
             logger.error("This node shares no KV with others: %s.", error)
             self._transport = "failed"
             return
-        self.lender = TransferServer(self.shard, fabric.agent_info, self._lock, self._now_s)
-        self._borrower = TransferClient(self.shard.dram, fabric, peers, self._lock)
-        self._opened.callback(self._borrower.close)
-        self.shard.fetch = self._borrower.fetch
+        self._transfer_server = TransferServer(self.shard, fabric.agent_info, self._changing)
+        self._transfer_client = TransferClient(self.shard.dram, fabric, peers, self._changing)
+        self._opened.callback(self._transfer_client.close)
+        self.shard.fetch = self._transfer_client.fetch
 
     def _now_s(self) -> float:
         """Unix time, but for any step of the clock since the start."""
         return time.monotonic() + self._epoch_offset_s
 
-    def _tend(self) -> None:
-        tended_s = 0.0
-        while not self._is_closed:
-            self._wake.wait(TEND_PERIOD_S)
-            self._wake.clear()
-            with self._lock:
-                now_s = self._now_s()
-                try:
-                    self._copies.collect(now_s)
-                    if now_s - tended_s >= TEND_PERIOD_S:
-                        tended_s = now_s
-                        self.shard.tend(Process.is_alive, now_s=now_s)
-                        if self._borrower:
-                            self._borrower.tend()
-                        if self._journal:
-                            self._journal.publish()
-                    self._advance_flushes()
-                except Exception:
-                    logger.exception("The shard failed to tend its tiers.")
+    @contextmanager
+    def _changing(self) -> Iterator[float]:
+        """Holds the lock and yields the time. Afterwards it wakes whoever waits for a change."""
+        with self._changed:
+            try:
+                yield self._now_s()
+            finally:
+                self._used_s = self._now_s()
+                self._changed.notify_all()
+                if self._is_resting:
+                    self._is_resting = False
+                    self._tender.wake()
 
-    def _advance_flushes(self) -> None:
-        for name, flush in self._flushes.items():
-            if isinstance(flush, Flush) and flush.advance(self._now_s()):
-                self._flushes[name] = flush.count_unwritten()
+    def _holding(self, keys: Sequence[Key]) -> Holding:
+        with self._lock:
+            return self.shard.holding(keys, now_s=self._now_s())
+
+    async def _wait_for_chunks(self, pin: Pin) -> None:
+        """They may only just have been computed."""
+        began_s = time.monotonic()
+        for part in range(pin.num_parts):
+            keys = part_keys(pin.keys, part)
+            while (held := self._holding(keys)).num_chunks < len(keys):
+                if time.monotonic() - began_s > WAIT_FOR_PINNED_S + held.more_coming * WAIT_FOR_WRITER_S:
+                    return
+                await asyncio.sleep(0.01)
+
+    def _tend(self) -> float:
+        """Returns how long it can wait for the next time."""
+        with self._changed:
+            now_s = self._now_s()
+            self._copies.collect(now_s)
+            if now_s - self._tended_s >= TEND_PERIOD_S:
+                self._tended_s = now_s
+                self.shard.tend(Process.is_alive, now_s=now_s)
+                if self._transfer_client:
+                    self._transfer_client.tend()
+                if self._journal:
+                    self._journal.publish()
+            for flush, num_unwritten in self._flushes.items():
+                if num_unwritten is None and flush.advance(now_s):
+                    self._flushes[flush] = flush.count_unwritten()
+            self._changed.notify_all()
+            if self._flushes or self.shard.is_busy:
+                self._used_s = now_s
+            # It stays up until what was used last has been idle for long enough to go to disk.
+            self._is_resting = now_s - self._used_s > IDLE_S + 4 * TEND_PERIOD_S
+            if not self._is_resting:
+                return TEND_PERIOD_S
+            return max(min(self.shard.next_expiry_s - now_s, LONGEST_REST_S), TEND_PERIOD_S)

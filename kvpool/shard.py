@@ -1,15 +1,15 @@
 """A node's share of the pool, as engines see it: lookups, leases, reservations and pins over its tiers."""
 
-import itertools
 import uuid
 from collections import OrderedDict, deque
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 
 from memplane.kvpool.index.keys import Key, part_keys
 from memplane.kvpool.index.tree import Chunk
 from memplane.kvpool.messages import Found, Grant, Holding, Offer, Pin, Remote, Ticket
 from memplane.kvpool.policy.base import Run, Turn, Visit
-from memplane.kvpool.policy.pins import PinRefused, Pins
+from memplane.kvpool.policy.pins import Pins
 from memplane.kvpool.policy.prefetch import Prefetches
 from memplane.kvpool.process import Process
 from memplane.kvpool.tiers.dram import Dram
@@ -35,6 +35,16 @@ class Shard:
         self._writes: dict[Ticket, list[Chunk]] = {}
         self._ended_turns: deque[tuple[float, str, Turn]] = deque()
         self._tool_calls: OrderedDict[str, None] = OrderedDict()
+
+    @property
+    def is_busy(self) -> bool:
+        """Something is under way that `tend` may have to end."""
+        tiers = (self.dram, *self.placement.disks)
+        return bool(self._leases or self._writes or self._ended_turns or any(t.unready or t.lingering for t in tiers))
+
+    @property
+    def next_expiry_s(self) -> float:
+        return min(self.pins.next_expiry_s, self.prefetches.next_expiry_s)
 
     def lookup(self, keys: Sequence[Key], *, now_s: float) -> Found:
         """How many of `keys`, from the first, can be read. That counts as a use of them."""
@@ -94,7 +104,7 @@ class Shard:
             self.dram.view(last)[offer.chunk_bytes :] = 0  # Or the end of an earlier chunk would go to disk with it.
             reserved.append(last)
         if reserved:
-            self._writes[ticket] = reserved
+            self._writes.setdefault(ticket, []).extend(reserved)
         more_coming = first + len(reserved) < len(offer.keys) and self.placement.is_making_room(now_s)
         return Grant(self.epoch, first, list(map(self.dram.slot, reserved)), more_coming)
 
@@ -111,38 +121,33 @@ class Shard:
         if len(self._tool_calls) > _MAX_TOOL_CALLS:
             self._tool_calls.popitem(last=False)
 
-    def pin(self, keys: Sequence[Key], ttl_s: float, name: bytes | None = None, *, now_s: float) -> bytes:
-        """Pin the pool's prefix of `keys`, or raise PinRefused. Returns the name by which `pins.release` knows it."""
-        if not (chunks := self._bring(keys, now_s)):
-            raise PinRefused("The pool holds none of this prefix. Send it in a request first.")
-        self.pins.pin(name := name or chunks[-1].key, chunks[-1], ttl_s, now_s)
-        return name
-
-    def pin_parts(self, pin: Pin, *, now_s: float) -> int:
+    def pin(self, pin: Pin, *, now_s: float) -> int:
         """Pin the pool's prefix of every part, or of none and raise PinRefused. Returns its length in chunks."""
-        counts, new = [], []
-        try:
+        prefixes = []
+        if not pin.waits:
+            self.unpin(pin.name)
+        with ExitStack() as held:  # Or bringing one part in could evict another.
             for part in range(pin.num_parts):
-                counts.append(len(chunks := self._bring(part_keys(pin.keys, part), now_s)))
-                if chunks:
-                    if (name := f"{pin.name}/{part}".encode()) not in self.pins.names:
-                        new.append(name)
+                chunks = self._bring(part_keys(pin.keys, part), now_s)
+                if not chunks:
+                    self.unpin(pin.name)
+                    return 0
+                self.dram.hold(chunks[-1])
+                held.callback(self.dram.let_go, chunks[-1])
+                prefixes.append(chunks)
+            with ExitStack() as undo:
+                for part, chunks in enumerate(prefixes):
+                    name = _part_name(pin.name, part)
+                    if name not in self.pins.names:
+                        undo.callback(self.pins.release, name)
                     self.pins.pin(name, chunks[-1], pin.ttl_s, now_s, is_implied=pin.is_implied)
-        except PinRefused:
-            for name in new:
-                self.pins.release(name)
-            raise
-        return min(counts)
+                undo.pop_all()
+        return min(map(len, prefixes), default=0)
 
-    def hold(self, name: str, keys: Sequence[Key], ttl_s: float, *, now_s: float) -> None:
-        """Replace what is pinned under this name by every part of this prompt, as far as the pool and quota allow."""
-        for part in itertools.count():
-            was_held = self.pins.release(part_name := f"{name}/{part}".encode())
-            try:
-                self.pin(part_keys(keys, part), ttl_s, part_name, now_s=now_s)
-            except PinRefused:
-                if not was_held:
-                    return
+    def unpin(self, name: str) -> None:
+        part = 0
+        while self.pins.release(_part_name(name, part)):
+            part += 1
 
     def prefetch(
         self, keys: Sequence[Key], remote: Remote | None, budget_bytes: int, keep_since_s: float, *, now_s: float
@@ -158,7 +163,7 @@ class Shard:
             self.prefetches.add(chunks[first:], now_s)
 
     def tend(self, is_alive: Callable[[Process], bool], *, now_s: float) -> None:
-        """Call a few times a second."""
+        """Call a few times a second while it is busy or has just been used, and at `next_expiry_s`."""
         while self._ended_turns and self._ended_turns[0][0] + TOOL_CALL_NEWS_S <= now_s:
             ended_s, request, turn = self._ended_turns.popleft()
             self.placement.record(turn._replace(tool_call=request in self._tool_calls), ended_s)
@@ -216,3 +221,7 @@ class Shard:
             if ticket.owner in dead:
                 self.release(ticket)
                 self.finish_write(ticket, publish=False)
+
+
+def _part_name(name: str, part: int) -> bytes:
+    return f"{name}/{part}".encode()

@@ -34,7 +34,6 @@ class SplicedLoad(NamedTuple):
 
 
 class Store(NamedTuple):
-    serial: int
     tenant: str
     parent: Key | None
     keys: list[Key]
@@ -47,8 +46,17 @@ class Store(NamedTuple):
 class Jobs(KVConnectorMetadata):
     loads: list[Load | SplicedLoad] = field(default_factory=list)
     stores: list[Store] = field(default_factory=list)
+    serial: int = 0
+    """Names these stores, which end together."""
     turns: list[tuple[str, Turn]] = field(default_factory=list)
     """Requests that have ended, by ticket. They go this way so as to reach the shard after their stores."""
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.loads or self.stores or self.turns)
+
+
+NO_JOBS = Jobs()
 
 
 @dataclass

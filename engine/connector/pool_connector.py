@@ -1,6 +1,5 @@
 """vLLM's KV connector interface, over the pool. vLLM makes one instance for the scheduler and one for each worker."""
 
-import pkgutil
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -19,9 +18,10 @@ from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
 from memplane.engine.connector.identity import chunk_format, count_parts, why_not_pooled
-from memplane.engine.connector.jobs import FinishedStores, Jobs, WorkerCache
+from memplane.engine.connector.jobs import NO_JOBS, FinishedStores, Jobs, WorkerCache
+from memplane.engine.connector.options import options_of
 from memplane.engine.connector.quotes import Quotes
-from memplane.engine.connector.reporter import NOTHING_LOADED, Loaded, Reporter, options
+from memplane.engine.connector.reporter import NOTHING_LOADED, Loaded, Reporter
 from memplane.engine.connector.rotary import find_rotary
 from memplane.engine.connector.scheduler_half import SchedulerHalf
 from memplane.engine.connector.scratch import Scratch
@@ -31,19 +31,18 @@ from memplane.kernels.block_codec import CodedBlockCopier
 from memplane.kernels.block_copy import BlockCopier, block_copier
 from memplane.kernels.token_copy import TokenCopier
 from memplane.kvpool.config import Codec
-from memplane.kvpool.link import Link, ShardClient
+from memplane.kvpool.link import Link, LocalShard
 
 UNPOOLED_CHUNK_TOKENS = 64  # Routers still follow such prompts, for the sake of the engine's own cache.
 
 
-def transfer_config(shard_client: str, shard_arguments: dict[str, str], codec: Codec = "exact") -> KVTransferConfig:
-    """`shard_client` is the dotted name of a ShardClient, which is made in the engine's process."""
+def transfer_config(shard: LocalShard, codec: Codec = "exact") -> KVTransferConfig:
     return KVTransferConfig(
         kv_connector=PoolConnector.__name__,
         kv_connector_module_path=__name__,
         kv_role="kv_both",
         kv_load_failure_policy="recompute",
-        kv_connector_extra_config={"shard_client": shard_client, "shard_arguments": shard_arguments, "codec": codec},
+        kv_connector_extra_config={"shard": list(shard), "codec": codec},
     )
 
 
@@ -73,9 +72,12 @@ class PoolConnector(KVConnectorBase_V1, SupportsHMA):
         if half := self._scheduler or self._worker:
             half.close()
 
-    def _shard_client(self) -> ShardClient:
-        extra = self._kv_transfer_config.kv_connector_extra_config
-        return pkgutil.resolve_name(extra["shard_client"])(**extra["shard_arguments"])
+    @property
+    def supports_transfer_polling(self) -> bool:
+        return True
+
+    def _local_shard(self) -> LocalShard:
+        return LocalShard(*self._kv_transfer_config.kv_connector_extra_config["shard"])
 
     # In the scheduler.
 
@@ -95,7 +97,7 @@ class PoolConnector(KVConnectorBase_V1, SupportsHMA):
             )
         elif not self._scheduler:
             chunks = chunk_format(self._vllm_config, self._kv_cache_config, cache.block_bytes, cache.layout)
-            self._scheduler = SchedulerHalf(Link(self._shard_client()), chunks, self._blocks, self._scratch)
+            self._scheduler = SchedulerHalf(Link(self._local_shard()), chunks, self._blocks, self._scratch)
             self._shape = CacheShape(
                 root=chunks.root.hex(),
                 chunk_tokens=chunks.chunk_tokens,
@@ -109,7 +111,8 @@ class PoolConnector(KVConnectorBase_V1, SupportsHMA):
     def on_new_request(self, request: Request) -> None:
         self.quotes.admit(request)
         self._scratch.admit(request)
-        if self._scheduler and not _cache_is_off(request) and options(request).get("use_pool", True):
+        options = options_of(request)
+        if self._scheduler and options.use_cache and options.use_pool:
             self._scheduler.admit(request)
 
     def get_num_new_matched_tokens(self, request: Request, num_computed_tokens: int) -> tuple[int | None, bool]:
@@ -122,22 +125,27 @@ class PoolConnector(KVConnectorBase_V1, SupportsHMA):
             self._scheduler.load(request, blocks.get_block_ids()[0])
 
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> Jobs:
-        running = scheduler_output.num_scheduled_tokens
-        self._reporter.report(running, self._shape, self._cache.is_lossy, self._miss_cause, self._loaded)
-        return self._scheduler.take_jobs(scheduler_output) if self._scheduler else Jobs()
+        if self._reporter.has_work:
+            self._reporter.withdraw_sent()
+            running = scheduler_output.num_scheduled_tokens
+            self._reporter.report(running, self._shape, self._cache.is_lossy, self._miss_cause, self._loaded)
+        return self._scheduler.take_jobs(scheduler_output) if self._scheduler else NO_JOBS
 
     def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
+        if self._reporter.has_work:  # With steps scheduled ahead, two outputs may come between two schedules.
+            self._reporter.withdraw_sent()
         if self._scheduler:
             for request_id in connector_output.finished_recving or ():
                 self._scheduler.end_load(request_id)
             finished = connector_output.kv_connector_worker_meta
             for serial in finished.serials if finished else ():
-                self._scheduler.end_store(serial)
+                self._scheduler.end_stores(serial)
 
     def request_finished_all_groups(self, request: Request, block_ids: tuple[list[int], ...]) -> tuple[bool, None]:
         self._reporter.forget(request)
         self.quotes.finish(request)
-        if (first := 0 if _cache_is_off(request) else self._scratch.first_token(request)) is not None:
+        first = self._scratch.first_token(request) if options_of(request).use_cache else 0
+        if first is not None:
             groups = zip(block_ids, self._kv_cache_config.kv_cache_groups, strict=False)
             self._blocks.evict_blocks({each for ids, group in groups for each in ids[first // group.block_size :]})
         if self._scheduler:
@@ -148,12 +156,13 @@ class PoolConnector(KVConnectorBase_V1, SupportsHMA):
     def has_pending_push_work(self) -> bool:
         return self._scheduler is not None and self._scheduler.is_storing
 
-    has_pending_block_frees = has_pending_push_work
+    def has_pending_block_frees(self) -> bool:
+        return self._scheduler is not None and self._scheduler.would_free_blocks()
 
     def _miss_cause(self, request: Request) -> MissCause:
-        if _cache_is_off(request):
+        if not options_of(request).use_cache:
             return MissCause.CACHE_OFF
-        if not options(request).get("use_pool", True):
+        if not options_of(request).use_pool:
             return MissCause.POOL_OFF
         return self._scheduler.miss_cause(request) if self._scheduler else MissCause.NOT_POOLED
 
@@ -191,13 +200,17 @@ class PoolConnector(KVConnectorBase_V1, SupportsHMA):
             tokens, self._cache.why_not_spliced = None, str(error)
         ranks_per_part = self._vllm_config.parallel_config.tensor_parallel_size // count_parts(self._vllm_config)
         part, place = divmod(get_tensor_model_parallel_rank(), ranks_per_part)
-        self._worker = WorkerHalf(self._shard_client(), copier, tokens, part, is_writer=place == 0)
+        on_cpu = layers[0].device.type == "cpu"
+        self._worker = WorkerHalf(self._local_shard(), copier, tokens, part, is_writer=place == 0, on_cpu=on_cpu)
 
     def get_handshake_metadata(self) -> WorkerCache:
         return self._cache
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
-        """No load belongs to this step's forward pass, so loads start with the stores."""
+        """No load belongs to this step's forward pass, so loads start with the stores.
+
+        A pass that ran on a failed load would leave wrong KV in blocks that other requests can already find.
+        """
 
     def wait_for_layer_load(self, layer_name: str) -> None:
         """A request runs only once its load has ended."""
@@ -218,7 +231,3 @@ class PoolConnector(KVConnectorBase_V1, SupportsHMA):
     def build_connector_worker_meta(self) -> FinishedStores | None:
         serials = self._worker.take_finished_stores() if self._worker else None
         return FinishedStores(serials) if serials else None
-
-
-def _cache_is_off(request: Request) -> bool:
-    return options(request).get("cache") == "off"

@@ -8,7 +8,7 @@ from vllm.v1.core.kv_cache_utils import get_block_hash
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.request import Request
 
-from memplane.engine.connector.reporter import options
+from memplane.engine.connector.options import options_of
 
 PURGE_METHOD = "memplane_purge"
 MAX_DEAD_TAGS = 1 << 17  # They need outlast only the requests that were under way.
@@ -25,13 +25,13 @@ class Quotes:
         self._prune_at = 2 * len(blocks.blocks)
 
     def admit(self, request: Request) -> None:
-        if options(request).get("quotes"):
+        if options_of(request).quotes:
             self._running[request.request_id] = request
 
     def finish(self, request: Request) -> None:
         if self._running.pop(request.request_id, None):
             self._note(request)
-            if dead := {tag for tag in options(request)["quotes"] if tag in self._dead}:
+            if dead := {tag for tag in options_of(request).quotes if tag in self._dead}:
                 self._evict(dead)
 
     def purge(self, tags: Collection[str]) -> None:
@@ -44,7 +44,7 @@ class Quotes:
         self._evict(set(tags))
 
     def _note(self, request: Request) -> None:
-        quotes = sorted(options(request)["quotes"].items(), key=lambda quote: -quote[1])
+        quotes = sorted(options_of(request).quotes.items(), key=lambda quote: -quote[1])
         tags = frozenset[str]()
         for index, block_hash in enumerate(request.block_hashes):
             while quotes and quotes[-1][1] < (index + 1) * self._blocks.hash_block_size:

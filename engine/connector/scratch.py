@@ -2,8 +2,7 @@
 
 from vllm.v1.request import Request
 
-from memplane.engine.channel.messages import Openers
-from memplane.engine.connector.reporter import options
+from memplane.engine.connector.options import Openers, options_of
 
 
 class _Watch:
@@ -17,11 +16,11 @@ class Scratch:
         self._watches: dict[str, _Watch] = {}
 
     def admit(self, request: Request) -> None:
-        if openers := options(request).get("openers"):
+        if openers := options_of(request).openers:
             self._watches[request.request_id] = _Watch(request, openers)
 
     def first_token(self, request: Request) -> int | None:
-        if (given := options(request).get("scratch_from")) is not None:
+        if (given := options_of(request).scratch_from) is not None:
             return given
         if watch := self._watches.get(request.request_id):
             tokens = request.all_token_ids

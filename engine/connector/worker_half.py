@@ -3,33 +3,48 @@
 import logging
 from collections import deque
 from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import partial
+from typing import Any
 
 from memplane.engine.connector.identity import blocks_per_chunk
 from memplane.engine.connector.jobs import Jobs, Load, SplicedLoad, Store
 from memplane.kernels.block_copy import BlockCopier
 from memplane.kernels.token_copy import Placing, TokenCopier
 from memplane.kvpool.index.keys import Key, part_keys
-from memplane.kvpool.link import ShardClient
+from memplane.kvpool.link import LocalShard
 from memplane.kvpool.messages import Found
-from memplane.kvpool.mover import Mover
+from memplane.kvpool.mover import Chunks, Mover
 
 logger = logging.getLogger(__name__)
 SLOW_LOAD_THREADS = 4
+WAIT_FOR_SHARD_S = 0.01
+SLOWEST_COPY_BYTES_PER_S = 1e9
 
 
 class WorkerHalf:
     """Loads from DRAM wait neither for stores nor for slower loads: each kind has its own threads."""
 
     def __init__(
-        self, shard: ShardClient, copier: BlockCopier, tokens: TokenCopier | None, part: int, *, is_writer: bool
+        self,
+        shard: LocalShard,
+        copier: BlockCopier,
+        tokens: TokenCopier | None,
+        part: int,
+        *,
+        is_writer: bool,
+        on_cpu: bool,
     ) -> None:
         """Of the workers that hold one part, all load it and one stores it."""
-        self._tokens, self._part, self._is_writer = tokens, part, is_writer
-        self._copier, self._blocks_per_chunk = copier, blocks_per_chunk(copier.block_bytes)
+        self._tokens = tokens
+        self._part = part
+        self._is_writer = is_writer
+        self._on_cpu = on_cpu
+        self._copier = copier
+        self._blocks_per_chunk = blocks_per_chunk(copier.block_bytes)
         self._mover = Mover(shard, copier, self._blocks_per_chunk)
-        self._loader, self._storer = ThreadPoolExecutor(1, "memplane-load"), ThreadPoolExecutor(1, "memplane-store")
+        self._loader = ThreadPoolExecutor(1, "memplane-load")
+        self._storer = ThreadPoolExecutor(1, "memplane-store")
         self._slow_loaders = ThreadPoolExecutor(SLOW_LOAD_THREADS, "memplane-slow-load")
         self._loads: dict[Future[int], Load | SplicedLoad] = {}
         self._stores: deque[tuple[int, Future[None]]] = deque()
@@ -37,20 +52,24 @@ class WorkerHalf:
 
     def start(self, jobs: Jobs) -> None:
         """Call once the step's forward pass is queued: the copies wait for it."""
+        if jobs.is_empty:
+            return
         after = self._copier.fence() if jobs.loads or jobs.stores else None
         for load in jobs.loads:
-            if isinstance(load, SplicedLoad):
-                self._loads[self._slow_loaders.submit(self._assemble, load, after)] = load
-                continue
-            keys, found = part_keys(load.keys, self._part), load.found[self._part]
-            threads = self._loader if len(found.slots) >= len(keys) else self._slow_loaders
-            self._loads[threads.submit(self._load, keys, found, load.block_ids, after)] = load
-        for store in jobs.stores:
-            self._stores.append((store.serial, self._storer.submit(self._store, store, after)))
-        for request, turn in jobs.turns if self._is_writer else ():
-            self._storer.submit(self._mover.end_turn, request, turn._replace(keys=part_keys(turn.keys, self._part)))
+            self._start_load(load, after)
+        if jobs.stores:
+            is_behind = bool(self._stores) and not self._stores[-1][1].done()
+            storing = self._storer.submit(self._store, jobs.stores, after)
+            self._stores.append((jobs.serial, storing))
+            if not is_behind:
+                self._lend_core(storing, sum(len(store.block_ids) for store in jobs.stores))
+        if jobs.turns and self._is_writer:
+            turns = [(request, turn._replace(keys=part_keys(turn.keys, self._part))) for request, turn in jobs.turns]
+            self._storer.submit(self._mover.end_turns, turns)
 
-    def take_finished_loads(self) -> set[str]:
+    def take_finished_loads(self) -> set[str] | None:
+        if not self._loads:
+            return None
         request_ids = set()
         for future in [future for future in self._loads if future.done()]:
             load = self._loads.pop(future)
@@ -75,6 +94,28 @@ class WorkerHalf:
         for threads in (self._loader, self._slow_loaders, self._storer):
             threads.shutdown(cancel_futures=True)
         self._mover.link.close()
+
+    def _start_load(self, load: Load | SplicedLoad, after: object) -> None:
+        if isinstance(load, SplicedLoad):
+            is_in_dram = all(len(piece.source.keys) <= piece.hit.dram_end for piece in load.pieces)
+            loading = self._slow_loaders.submit(self._assemble, load, after)
+        else:
+            keys = part_keys(load.keys, self._part)
+            found = load.found[self._part]
+            is_in_dram = len(found.slots) >= len(keys)
+            threads = self._loader if is_in_dram else self._slow_loaders
+            loading = threads.submit(self._load, keys, found, load.block_ids, after)
+        self._loads[loading] = load
+        if is_in_dram:
+            self._lend_core(loading, len(load.block_ids))
+
+    def _lend_core(self, copying: Future[Any], num_blocks: int) -> None:
+        """On a CPU, a copy beside the next step would only fight it for the core and the GIL.
+
+        So the step waits, and the copy is reported with it. One that is late goes on in the background.
+        """
+        if self._on_cpu:
+            wait([copying], WAIT_FOR_SHARD_S + num_blocks * self._copier.block_bytes / SLOWEST_COPY_BYTES_PER_S)
 
     def _load(self, keys: Sequence[Key], found: Found, block_ids: Sequence[int | None], after: object) -> int:
         """Returns how many blocks, from the first, are sound."""
@@ -101,16 +142,18 @@ class WorkerHalf:
                 return (first + max(num_sound * self._blocks_per_chunk * size - placing.stored_at, 0)) // size
         return len(load.block_ids)
 
-    def _store(self, store: Store, after: object) -> None:
-        if not self._is_writer:
-            return
+    def _store(self, stores: Sequence[Store], after: object) -> None:
+        if self._is_writer:
+            self._mover.store([self._chunks(store) for store in stores if store.span is None or self._tokens], after)
+
+    def _chunks(self, store: Store) -> Chunks:
         parent = part_keys([store.parent], self._part)[0] if store.parent else None
         keys = part_keys(store.keys, self._part)
-        if store.span and self._tokens:
-            copy = partial(self._tokens.store, Placing(0, len(store.span), store.span.start, store.block_ids))
-            self._mover.store(store.tenant, parent, keys, range(len(keys) * self._blocks_per_chunk), after, copy)
-        elif store.span is None:
-            self._mover.store(store.tenant, parent, keys, store.block_ids, after)
+        if store.span is None:
+            return Chunks(store.tenant, parent, keys, store.block_ids)
+        assert self._tokens
+        copy = partial(self._tokens.store, Placing(0, len(store.span), store.span.start, store.block_ids))
+        return Chunks(store.tenant, parent, keys, range(len(keys) * self._blocks_per_chunk), copy)
 
 
 def _raised(future: Future[int] | Future[None]) -> bool:

@@ -11,6 +11,7 @@ from vllm.v1.engine.llm_engine import LLMEngine
 
 from memplane.engine.arguments import engine_config, parse_arguments
 from memplane.engine.config import ModelConfig
+from memplane.engine.connector.options import ConnectorOptions
 from memplane.engine.on_demand.steps import Costs, Demand, Steps, Tally
 
 
@@ -66,7 +67,7 @@ class OfflineEngine:
         ticket = next(self._tickets)
         if job.demand:
             self._tally.open(ticket)
-        extra = {"kv_transfer_params": {"ticket": ticket, "on_demand": job.demand}} if job.demand else None
+        extra = ConnectorOptions(ticket=ticket, demand=job.demand).as_extra_args() if job.demand else None
         sampling = {"temperature": 0, "output_kind": RequestOutputKind.CUMULATIVE} | job.sampling
         self.llm.add_request(ticket, {"prompt_token_ids": job.prompt}, SamplingParams(**sampling, extra_args=extra))
         return ticket

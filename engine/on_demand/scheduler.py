@@ -17,7 +17,7 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request
 
-from memplane.engine.connector.reporter import options
+from memplane.engine.connector.options import options_of
 from memplane.engine.on_demand.cost_model import CostModel
 from memplane.engine.on_demand.settings import Plan, settings_of
 from memplane.engine.on_demand.steps import STEPS_HEADER, Costs, Demand, write_header
@@ -51,14 +51,14 @@ class OnDemandScheduler(Scheduler):
         self._began_s, self._num_attended = 0.0, 0
 
     def add_request(self, request: Request) -> None:
-        if given := options(request).get("on_demand"):
-            demand = Demand(*given)
-            self._costs = Costs(*demand.costs) if demand.costs else self._costs
+        options = options_of(request)
+        if demand := options.demand:
+            self._costs = demand.costs or self._costs
             self._decoding[request.request_id] = _Decoding(request, demand, random.Random(demand.seed))
             # The prompt's KV is exact, and is shared as any other. What follows gets no key, here or in the pool.
             request._block_hasher = None
-            limits = request.num_prompt_tokens, options(request).get("pooled_tokens")
-            options(request)["pooled_tokens"] = min(limit for limit in limits if limit is not None)
+            limits = request.num_prompt_tokens, options.pooled_tokens
+            options.pooled_tokens = min(limit for limit in limits if limit is not None)
         super().add_request(request)
 
     def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
@@ -110,5 +110,5 @@ class OnDemandScheduler(Scheduler):
         elif has_token:
             each.num_local += was_local
             each.num_full += not was_local and request.num_output_tokens > 0
-            counts = write_header(options(request).get("ticket", ""), each.num_full, each.num_local)
+            counts = write_header(options_of(request).ticket, each.num_full, each.num_local)
             request.trace_headers = {**(request.trace_headers or {}), STEPS_HEADER: counts}

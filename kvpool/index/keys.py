@@ -65,6 +65,12 @@ class KeyChain:
             for index in range(item.first_token // chunk_tokens, last_token // chunk_tokens + 1):
                 self._media.setdefault(index, []).append(item)
 
+    def adopt(self, joined: bytes) -> None:
+        """Take the first keys from someone who has hashed the same sequence."""
+        assert not self.keys
+        self.keys = [joined[start : start + KEY_BYTES] for start in range(0, len(joined), KEY_BYTES)]
+        self._last = self.keys[-1]
+
     def extend(self, tokens: Sequence[int]) -> None:
         """Add a key for each whole chunk of `tokens`, the sequence from its start, that has none yet."""
         first, size, last = len(self.keys), self._chunk_tokens, self._last

@@ -1,6 +1,7 @@
 """Pins: prefixes kept in DRAM for a stated time, within a quota of their own."""
 
 import heapq
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from itertools import takewhile
@@ -53,6 +54,10 @@ class Pins:
     def __iter__(self) -> Iterator[Chunk]:
         """The last chunk of each."""
         return (chunk for chunk, _ in self._pins.values())
+
+    @property
+    def next_expiry_s(self) -> float:
+        return self._expiries[0][0] if self._expiries else math.inf
 
     def pin(self, name: bytes, last: Chunk, ttl_s: float, now_s: float, *, is_implied: bool = False) -> None:
         """Pinning under a name again can only lengthen its time."""

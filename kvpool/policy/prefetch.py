@@ -1,5 +1,6 @@
 """Chunks that were brought into DRAM on a guess: they stay within a budget, and are counted as used or wasted."""
 
+import math
 from collections import Counter, deque
 from collections.abc import Iterable, Sequence
 
@@ -15,6 +16,10 @@ class Prefetches:
         self._guesses: deque[tuple[float, list[Chunk]]] = deque()
         self._unused: set[Chunk] = set()
         self._counts: Counter[str] = Counter()
+
+    @property
+    def next_expiry_s(self) -> float:
+        return self._guesses[0][0] + PATIENCE_S if self._guesses else math.inf
 
     def make_room(self, num_bytes: int, budget_bytes: int, keep_since_s: float) -> bool:
         """Give up guesses from before that time, oldest first, until this much more fits the budget."""

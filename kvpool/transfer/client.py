@@ -9,7 +9,7 @@ import math
 import secrets
 import time
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -37,7 +37,7 @@ _POLL_S = 0.0002, 0.004
 
 class Peers(Protocol):
     def call(self, node: str, method: str, *arguments: Any) -> Future[Any]:
-        """A method of that node's TransferServer. It returns at once; the future may never end."""
+        """A method of that node's ShardServer. It returns at once; the future may end late."""
 
 
 class _Batch(NamedTuple):
@@ -60,8 +60,13 @@ class _Failure(Exception):
 
 
 class TransferClient:
-    def __init__(self, dram: Dram, fabric: Fabric, peers: Peers, lock: AbstractContextManager[object]) -> None:
-        self._dram, self._fabric, self._peers, self._lock = dram, fabric, peers, lock
+    def __init__(
+        self, dram: Dram, fabric: Fabric, peers: Peers, locked: Callable[[], AbstractContextManager[object]]
+    ) -> None:
+        self._dram = dram
+        self._fabric = fabric
+        self._peers = peers
+        self._locked = locked
         self._fetchers = ThreadPoolExecutor(NUM_FETCHERS, "memplane-fetch")
         self._known: dict[str, _Peer] = {}
         self._late: list[_Batch] = []  # Given up on. Their slots stay out of use until no more bytes can land.
@@ -78,7 +83,7 @@ class TransferClient:
         wait(asked.values(), ASK_DEADLINE_S)
         found = []
         for node, reply in asked.items():
-            if not reply.done() or reply.exception():
+            if not _has_answered(reply):
                 self._shun(node, "it does not answer")
                 continue
             held: Holding = reply.result()
@@ -119,13 +124,13 @@ class TransferClient:
     def _fetch(self, node: str, prefix: Sequence[Key], waiting: deque[Chunk]) -> None:
         serial, moving = secrets.randbits(62), deque[_Batch]()
         try:
-            if self._known[node].shunned_until_s < time.monotonic():
+            if self._known.setdefault(node, _Peer()).shunned_until_s < time.monotonic():
                 self._read(node, serial, prefix, waiting, moving)
         except (_Failure, FabricError) as error:
             self._shun(node, str(error))
         except Exception:
             logger.exception("A read from another node failed.")
-        with self._lock:
+        with self._locked():
             self._late += moving
             for chunk in (chunk for batch in moving for chunk in batch.chunks if self._dram.has(chunk)):
                 self._dram.remove(chunk)
@@ -143,7 +148,8 @@ class TransferClient:
         lent: Future[Loan] | None = self._peers.call(node, "lend", serial, keys[:count], prefix)
         while lent or moving:
             if lent and len(moving) < 2:
-                if wait([lent], STALL_S).not_done or lent.exception():
+                wait([lent], STALL_S)
+                if not _has_answered(lent):
                     raise _Failure("it does not answer")
                 loan, lent, num_asked = lent.result(), None, num_asked + count
                 if len(loan.addresses) == count and num_asked < len(keys):
@@ -189,7 +195,7 @@ class TransferClient:
         return sum(chunk.num_bytes for chunk in chunks)
 
     def _end(self, chunks: Sequence[Chunk], *, is_sound: bool) -> None:
-        with self._lock:
+        with self._locked():
             for chunk in chunks:
                 self._counts["bytes_read"] += is_sound * chunk.num_bytes
                 self._dram.end_write(chunk, is_sound=is_sound)
@@ -198,3 +204,7 @@ class TransferClient:
         logger.warning("Node %s is left out for %.0f s, because %s.", node[:8], SHUN_S, reason)
         self._known[node].shunned_until_s = time.monotonic() + SHUN_S
         self._counts["failed_reads"] += 1
+
+
+def _has_answered(reply: Future[Any]) -> bool:
+    return reply.done() and not reply.cancelled() and reply.exception() is None

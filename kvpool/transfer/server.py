@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 from memplane.kvpool.index.keys import Key, checksum
-from memplane.kvpool.messages import Grant, Holding, Ticket, patiently
+from memplane.kvpool.messages import Grant, Ticket, patiently
 from memplane.kvpool.process import Process
 from memplane.kvpool.shard import Shard
 from memplane.kvpool.transfer.fabric import AgentInfo
@@ -28,18 +28,14 @@ class TransferServer:
     """Its calls block, and may come on any thread."""
 
     def __init__(
-        self, shard: Shard, agent_info: AgentInfo, lock: AbstractContextManager[object], clock: Callable[[], float]
+        self, shard: Shard, agent_info: AgentInfo, locked: Callable[[], AbstractContextManager[float]]
     ) -> None:
-        self._shard, self._agent_info, self._lock, self._clock = shard, agent_info, lock, clock
+        """`locked` holds the shard's lock, and gives its time."""
+        self._shard = shard
+        self._agent_info = agent_info
+        self._locked = locked
         self._process = Process.current()
         self._checksums: OrderedDict[int, bytes] = OrderedDict()  # By generation.
-
-    def holding(self, keys: Sequence[Key]) -> Holding:
-        def ask() -> Holding:
-            with self._lock:
-                return self._shard.holding(keys, now_s=self._clock())
-
-        return patiently(ask)
 
     def lend(self, serial: int, wanted: Sequence[Key], prefix: Sequence[Key] = ()) -> Loan:
         """A loan's first call gives the whole `prefix`, which is leased, and read from disk if need be."""
@@ -47,7 +43,7 @@ class TransferServer:
             patiently(lambda: self._lease(serial, prefix))
         dram, deadline_s = self._shard.dram, time.monotonic() + WAIT_FOR_DISK_S
         while True:
-            with self._lock:
+            with self._locked():
                 chunks = [dram.chunks[key] for key in wanted[: dram.count_ready(wanted)]]
                 generations = [dram.slot(chunk).generation for chunk in chunks]
                 if len(chunks) == dram.count_prefix(wanted) or time.monotonic() > deadline_s:
@@ -56,7 +52,7 @@ class TransferServer:
         sums = [
             self._checksums.get(g) or checksum(c.key, dram.view(c)) for c, g in zip(chunks, generations, strict=True)
         ]
-        with self._lock:  # A lease can expire, and a checksum of another chunk's bytes would vouch for them.
+        with self._locked():  # A lease can expire, and a checksum of another chunk's bytes would vouch for them.
             count = next((index for index, chunk in enumerate(chunks) if not dram.has(chunk)), len(chunks))
             self._checksums.update(zip(generations[:count], sums, strict=False))
             while len(self._checksums) > REMEMBERED_CHECKSUMS:
@@ -65,11 +61,11 @@ class TransferServer:
 
     def end_loan(self, serial: int, last_copied: Key | None) -> None:
         """A conversation that has moved will go on where it is now, so unless it is used here again it leaves first."""
-        with self._lock:
+        with self._locked():
             self._shard.release(Ticket(self._process, serial))
             if last_copied and (chunk := self._shard.dram.chunks.get(last_copied)):
                 self._shard.dram.cool(chunk)
 
     def _lease(self, serial: int, prefix: Sequence[Key]) -> Grant:
-        with self._lock:
-            return self._shard.lease(Ticket(self._process, serial), prefix, now_s=self._clock())
+        with self._locked() as now_s:
+            return self._shard.lease(Ticket(self._process, serial), prefix, now_s=now_s)

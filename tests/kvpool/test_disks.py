@@ -262,7 +262,7 @@ def test_a_restart_remembers_what_was_used_last(tmp_path):
 def test_a_pinned_prefix_reaches_the_disk_too(tmp_path):
     pool = SteppedPool(32, [disk_config(tmp_path, 24)])
     pool.store(A)
-    pool.shard.pin(A, 600, now_s=pool.now_s)
+    pool.pin(A, 600)
     pool.wait(IDLE_S + 1)
     pool.settle()
     pool.restart()
@@ -280,15 +280,15 @@ def test_a_hold_keeps_every_part_of_a_prompt_through_a_flood_and_later_fetches_i
 
     for keys in parts:
         pool.store(keys)
-    pool.shard.hold("workflow", A, 60, now_s=pool.now_s)
+    pool.pin(A, 60, "workflow", num_parts=2, waits=False)
     assert in_dram_after_flood("first") == [4, 4]
     pool.wait(61)
     assert in_dram_after_flood("second") == [0, 0]
     pool.flush()
-    pool.shard.hold("workflow", A, 60, now_s=pool.now_s)
+    pool.pin(A, 60, "workflow", num_parts=2, waits=False)
     pool.settle()
     assert [pool.shard.dram.count_ready(keys) for keys in parts] == [4, 4]
-    pool.shard.hold("workflow", [], 0, now_s=pool.now_s)
+    pool.shard.unpin("workflow")
     assert pool.tier(0)["pinned_bytes"] == 0
 
 

@@ -73,7 +73,7 @@ class History:
 
     def pin(self):
         try:
-            self.pool.shard.pin(self.rng.choice(self.prompts)[2], 5, now_s=self.pool.now_s)
+            self.pool.pin(self.rng.choice(self.prompts)[2], 5)
         except PinRefused:
             self.seen["pins refused"] += 1
 

@@ -32,7 +32,7 @@ def is_on_disk(folder, key):
 
 def test_it_takes_what_follows_a_key_from_every_tier_for_good_and_leaves_the_rest(pool):
     pool.store(SECRET), pool.store(OTHER), pool.flush()
-    pool.shard.pin(SECRET[:4], 100, now_s=pool.now_s)
+    pool.pin(SECRET[:4], 100)
     page = [Purge(1, [SECRET[2]], scrubs=False)]
 
     assert settle(pool, Purges(pool.shard), *page) == (1, 1, {1: 3})

@@ -3,48 +3,59 @@
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
 
 import psutil
 import pytest
-from peer_shards import OtherProcess, Peers, PeerShard
+from peer_shards import OtherProcess, PeerShard
 from stepped_pool import CHUNK, chain
 from waiting import until
 
+from memplane.kvpool.config import PoolConfig
 from memplane.kvpool.hit import Hit
 from memplane.kvpool.messages import Found, Remote
 from memplane.kvpool.purge import Purge
 from memplane.kvpool.rate import FORGET_S, Rate
-from memplane.kvpool.transfer import client as borrower
+from memplane.kvpool.server import ShardServer
+from memplane.kvpool.standalone import ListedShards
+from memplane.kvpool.tiers.disk_files import aligned_buffer
+from memplane.kvpool.transfer import client as transfer_client
 
 KEYS = chain("a", 150)  # Two batches.
 
 
+class Nodes:
+    def __init__(self, folder, running):
+        self._folder = folder
+        self._running = running
+        self._peers = ListedShards()
+
+    def add(self, name, keys=(), **pool):
+        shard = self._running.enter_context(closing(PeerShard(self._peers, name, self._folder, **pool)))
+        shard.store(keys)
+        return shard
+
+    def spawn(self, name, keys):
+        return self._running.enter_context(closing(OtherProcess(self._peers, name, self._folder, keys)))
+
+
 @pytest.fixture
-def peers(monkeypatch):
+def nodes(monkeypatch, tmp_path):
     monkeypatch.setenv("UCX_TLS", "tcp")
     monkeypatch.setenv("UCX_MODULES", "^ib")  # Where verbs drivers are installed, that module crashes Python's exit.
     monkeypatch.setenv("UCX_NET_DEVICES", "lo")
-    peers = Peers()
-    yield peers
-    for node in peers.nodes.values():
-        node.process.kill() if isinstance(node, OtherProcess) else node.live.close()
+    with ExitStack() as running:
+        yield Nodes(tmp_path, running)
 
 
 @pytest.fixture
-def reader(peers):
-    peers.nodes["reader"] = PeerShard(peers)
-    return peers.nodes["reader"]
+def reader(nodes):
+    return nodes.add("reader")
 
 
-def holding(peers, name, keys, holder=None, **pool):
-    peers.nodes[name] = holder or PeerShard(peers, **pool)
-    peers.nodes[name].store(keys)
-    return peers.nodes[name]
-
-
-def test_it_reads_only_what_it_lacks_from_the_node_that_has_most_and_keeps_a_copy(peers, reader):
-    holding(peers, "less", KEYS[:20])
-    holder = holding(peers, "more", KEYS[:140])
+def test_it_reads_only_what_it_lacks_from_the_node_that_has_most_and_keeps_a_copy(nodes, reader):
+    nodes.add("less", KEYS[:20])
+    holder = nodes.add("more", KEYS[:140])
     reader.store(KEYS[:10])
     assert reader.load(KEYS, ["less", "gone", "more"]) == 140
     assert reader.load(KEYS) == 140
@@ -54,44 +65,43 @@ def test_it_reads_only_what_it_lacks_from_the_node_that_has_most_and_keeps_a_cop
     assert reader.live.shard.dram.tenant_bytes == {"acme": 140 * CHUNK}
 
 
-def test_requests_for_one_prefix_at_once_share_one_read(peers, reader):
-    holding(peers, "holder", KEYS)
+def test_requests_for_one_prefix_at_once_share_one_read(nodes, reader):
+    nodes.add("holder", KEYS)
     with ThreadPoolExecutor(4) as threads:
         assert list(threads.map(lambda _: reader.load(KEYS, ["holder"]), range(4))) == [150] * 4
     assert reader.live.describe()["remote"]["bytes_read"] == 150 * CHUNK
 
 
-def test_the_holder_stages_what_it_has_on_disk(peers, reader, tmp_path):
-    pool = {"disks": [{"path": tmp_path, "capacity": "64MiB"}]}
-    holder = holding(peers, "holder", KEYS, **pool)
-    until(lambda: holder.live.flush("all") == 0)
-    holder.live.close()
-    peers.nodes["holder"] = PeerShard(peers, **pool)
+def test_the_holder_stages_what_it_has_on_disk(nodes, reader, tmp_path):
+    pool = {"disks": [{"path": tmp_path / "disk", "capacity": "64MiB"}]}
+    holder = nodes.add("holder", KEYS, **pool)
+    assert holder.live.flush() == 0
+    holder.close()
+    nodes.add("holder", **pool)
     assert reader.load(KEYS, ["holder"]) == 150
 
 
-def test_a_byte_that_changes_on_the_way_ends_the_hit_there(peers, reader):
-    holder = holding(peers, "holder", KEYS)
+def test_a_byte_that_changes_on_the_way_ends_the_hit_there(nodes, reader):
+    holder = nodes.add("holder", KEYS)
     dram = holder.live.shard.dram
-    peers.after_lend = lambda loan: dram.view(dram.chunks[KEYS[30]]).put(
-        5, 0 if dram.view(dram.chunks[KEYS[30]])[5] else 1
-    )
+    spoiled = dram.view(dram.chunks[KEYS[30]])
+    reader.after_each_loan(lambda: spoiled.put(5, spoiled[5] ^ 1))
     assert reader.load(KEYS[:60], ["holder"]) == 30
     until(lambda: reader.live.describe()["remote"]["failed_reads"] == 1)
     assert reader.live.describe()["tiers"][0]["bytes"] == 30 * CHUNK
 
 
 @pytest.mark.parametrize("ending", [signal.SIGCONT, signal.SIGKILL])
-def test_late_bytes_from_a_frozen_holder_land_in_no_reused_slot(peers, reader, monkeypatch, ending):
-    monkeypatch.setattr(borrower, "STALL_S", 1.0)
-    holder = holding(peers, "holder", KEYS, OtherProcess())
+def test_late_bytes_from_a_frozen_holder_land_in_no_reused_slot(nodes, reader, monkeypatch, ending):
+    monkeypatch.setattr(transfer_client, "STALL_S", 1.0)
+    holder = nodes.spawn("holder", KEYS)
     assert reader.load(KEYS[:5], ["holder"]) == 5
 
-    def freeze(loan):
+    def freeze():
         holder.signal(signal.SIGSTOP)
         until(lambda: psutil.Process(holder.process.pid).status() == psutil.STATUS_STOPPED, period_s=0.001)
 
-    peers.after_lend = freeze
+    reader.after_each_loan(freeze)
     assert reader.load(KEYS[:60], ["holder"]) == 5
     assert reader.live.describe()["remote"]["quarantined_bytes"] == 55 * CHUNK
     reader.store(flood := chain("b", 300))
@@ -103,28 +113,24 @@ def test_late_bytes_from_a_frozen_holder_land_in_no_reused_slot(peers, reader, m
     assert reader.live.describe()["tiers"][0]["bytes"] == num_held * CHUNK
 
 
-def test_a_holder_that_has_died_and_come_back_is_read_again(peers, reader, monkeypatch):
-    monkeypatch.setattr(borrower, "SHUN_S", 0)
-    holder = holding(peers, "holder", KEYS, OtherProcess())
+def test_a_holder_that_has_died_and_come_back_is_read_again(nodes, reader, monkeypatch):
+    monkeypatch.setattr(transfer_client, "SHUN_S", 0)
+    holder = nodes.spawn("holder", KEYS)
     assert reader.load(KEYS[:5], ["holder"]) == 5
 
-    def die(loan):
-        holder.process.kill()
-        holder.process.join()
-
-    peers.after_lend = die
+    reader.after_each_loan(holder.close)
     assert reader.load(KEYS[:60], ["holder"]) == 5
-    peers.after_lend = lambda loan: None
-    holding(peers, "holder", KEYS)
+    reader.after_each_loan(lambda: None)
+    nodes.add("holder", KEYS)
     assert reader.load(KEYS, ["holder"]) == 150
 
 
-def test_a_shard_that_is_alone_opens_no_port():
+def test_a_shard_that_is_alone_opens_no_port_for_transfers():
     before = {each.laddr for each in psutil.Process(os.getpid()).net_connections()}
-    shard = PeerShard(None)
+    shard = ShardServer(PoolConfig(), [aligned_buffer(16 << 20)])
     assert {each.laddr for each in psutil.Process(os.getpid()).net_connections()} <= before
-    assert shard.live.describe()["transport"] == "local"
-    shard.live.close()
+    assert shard.describe()["transport"] == "local"
+    shard.close()
 
 
 @pytest.mark.parametrize(
@@ -150,8 +156,8 @@ def test_a_rate_condemns_nothing_on_one_short_read_nor_for_ever():
     assert rate.seconds_for(10, now_s=2 + FORGET_S) == 0
 
 
-def test_a_prefetch_reads_from_another_node_but_not_what_has_been_purged(peers, reader):
-    holding(peers, "holder", KEYS[:20])
+def test_a_prefetch_reads_from_another_node_but_not_what_has_been_purged(nodes, reader):
+    nodes.add("holder", KEYS[:20])
     reader.live.purge([Purge(1, [KEYS[12]], scrubs=False)], 1)
     reader.live.prefetch([(KEYS[:20], ["holder"])], 100 * CHUNK)
     until(lambda: reader.live.describe()["remote"]["bytes_read"] == 12 * CHUNK)

@@ -83,8 +83,8 @@ def test_a_tenant_at_its_quota_evicts_only_its_own_chunks():
 def test_a_pin_outlasts_a_flood_and_frees_its_room_when_it_expires():
     pool = SteppedPool(12)
     pool.store(keys := chain("a", 3))
-    pool.shard.pin(keys, 30, now_s=pool.now_s)
-    pool.shard.pin(keys, 60, now_s=pool.now_s)
+    pool.pin(keys, 30)
+    pool.pin(keys, 60)
     pool.wait(45)
     assert (pool.store(chain("flood", 12)), pool.load(keys)) == (9, 3)
     pool.wait(16)
@@ -96,19 +96,33 @@ def test_a_pin_past_the_quota_is_refused_and_shared_chunks_count_once():
     branches = [chain(name, 1, after=chain("head", 2)) for name in "abc"]
     for keys in branches:
         pool.store(keys)
-    first, _ = (pool.shard.pin(keys, 60, now_s=pool.now_s) for keys in branches[:2])
+    assert [pool.pin(keys, 60) for keys in branches[:2]] == [3, 3]
+    assert pool.pin(chain("absent", 1), 60) == 0
     pool.store(other := chain("other", 3), tenant="globex")
     for keys, ttl_s, message in [
         (branches[2], 60, "raise pool.quotas.acme.pinned"),
         (other, 60, "half of DRAM"),
-        (chain("absent", 1), 60, "holds none"),
         (branches[0], 1e9, "TTL"),
     ]:
         with pytest.raises(PinRefused, match=message):
-            pool.shard.pin(keys, ttl_s, now_s=pool.now_s)
-    pool.shard.pins.release(first)
-    pool.shard.pin(branches[2], 60, now_s=pool.now_s)
+            pool.pin(keys, ttl_s)
+    pool.shard.unpin(branches[0][-1].hex())
+    pool.pin(branches[2], 60)
     assert pool.tier(0)["pinned_bytes"] == 4 * CHUNK
+
+
+def test_a_pin_under_the_same_name_replaces_what_it_held_and_a_hold_its_time_too():
+    pool = SteppedPool(24)
+    pool.store(chain("a", 4))
+    pool.store(chain("b", 2))
+    pool.pin(chain("a", 4), 60, "name")
+    pool.pin(chain("b", 2), 10, "name")
+    pool.wait(30)
+    assert pool.tier(0)["pinned_bytes"] == 2 * CHUNK
+    pool.pin(chain("a", 4), 10, "name", waits=False)
+    assert pool.tier(0)["pinned_bytes"] == 4 * CHUNK
+    pool.wait(11)
+    assert pool.tier(0)["pinned_bytes"] == 0
 
 
 def test_the_policy_hears_of_a_tool_call_whichever_word_comes_first():

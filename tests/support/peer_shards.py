@@ -1,8 +1,8 @@
-"""Real shards that read each other through NIXL, with no Ray: in this process, or in one that can be frozen."""
+"""Real shards that call each other over sockets and read through NIXL: in this process, or in one that can be frozen."""
 
 import multiprocessing
 import os
-from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 from stepped_pool import CHUNK, content, serials
@@ -11,38 +11,31 @@ from waiting import until
 from memplane.kvpool.config import PoolConfig
 from memplane.kvpool.messages import Offer, Ticket
 from memplane.kvpool.process import Process
-from memplane.kvpool.server import ShardServer
-from memplane.kvpool.tiers.disk_files import aligned_buffer
+from memplane.kvpool.standalone import ListedShards, StandaloneShard
 from memplane.kvpool.tiers.slab import PENDING, Slab
 
 
-class Peers:
-    def __init__(self):
-        self.nodes, self.after_lend = {}, lambda loan: None
-        self._threads = ThreadPoolExecutor(8)
-
-    def call(self, node, method, *arguments):
-        def call():
-            reply = self.nodes[node].ask_lender(method, *arguments)
-            if method == "lend":
-                self.after_lend(reply)
-            return reply
-
-        return self._threads.submit(call)
-
-
 class PeerShard:
-    def __init__(self, peers, **pool):
-        self.buffer = aligned_buffer(16 << 20)
-        self.slab = Slab(self.buffer)
-        self.live = ShardServer(PoolConfig.model_validate(pool), [self.buffer], peers)
+    def __init__(self, peers, node, folder, **pool):
+        config = PoolConfig.model_validate({"dram": 16 << 20} | pool)
+        self._standalone = StandaloneShard(config, folder, node, peers=peers)
+        self.slab = Slab(self._standalone.buffer)
+        self.live = self._standalone.server
+        self.close = self._standalone.close
 
-    def ask_lender(self, method, *arguments):
-        return getattr(self.live.lender, method)(*arguments)
+    def after_each_loan(self, action):
+        """It runs once the holder has answered, and before this shard begins to read."""
+        fabric = self.live._transfer_client._fabric
+
+        def begin_read(*arguments):
+            action()
+            return type(fabric).begin_read(fabric, *arguments)
+
+        fabric.begin_read = begin_read
 
     def store(self, keys):
         ticket = Ticket(Process.current(), next(serials))
-        grant = self.live.reserve(ticket, Offer("acme", None, keys, CHUNK))
+        (grant,) = self.live.reserve(ticket, [Offer("acme", None, keys, CHUNK)])
         for key, slot in zip(keys[grant.first :], grant.slots, strict=False):
             self.slab.data[slot.offset :][:CHUNK] = content(key)
         self.live.finish_write(ticket, publish=True)
@@ -60,27 +53,36 @@ class PeerShard:
 
 
 class OtherProcess:
-    def __init__(self):
+    """A shard that holds `keys`. With `peers` it is entered there."""
+
+    def __init__(self, peers, node, folder, keys=()):
         context = multiprocessing.get_context("spawn")
         self._pipe, theirs = context.Pipe()
-        self.process = context.Process(target=_serve, args=(theirs,), daemon=True)
+        secret = peers.secret if peers else None
+        self.process = context.Process(target=_serve, args=(theirs, secret, node, folder, keys), daemon=True)
         self.process.start()
         theirs.close()
-        self._turns = ThreadPoolExecutor(1)
-
-    def __getattr__(self, method):
-        def call(*arguments):
-            self._pipe.send((method, arguments))
-            return self._pipe.recv()
-
-        return lambda *arguments: self._turns.submit(call, *arguments).result()
+        self.directory, self.local = self._pipe.recv()
+        if peers:
+            peers.addresses[node] = self.directory.address(node)
 
     def signal(self, number):
         os.kill(self.process.pid, number)
 
+    def close(self):
+        self.process.kill()
+        self.process.join()
+        Path(self.local.socket_path).unlink(missing_ok=True)
+        if (folder := Path(self.local.socket_path).parent).exists():
+            folder.rmdir()
 
-def _serve(pipe):
-    shard = PeerShard(Peers())
-    while True:
-        method, arguments = pipe.recv()
-        pipe.send(getattr(shard, method)(*arguments))
+
+def _serve(pipe, secret, node, folder, keys):
+    peers = None
+    if secret:
+        peers = ListedShards()
+        peers.secret = secret
+    shard = PeerShard(peers, node, folder)
+    shard.store(keys)
+    pipe.send((shard._standalone.directory, shard._standalone.local))
+    pipe.recv()

@@ -9,7 +9,7 @@ import numpy as np
 from blake3 import blake3
 
 from memplane.kvpool.config import DiskConfig
-from memplane.kvpool.messages import Offer, Ticket
+from memplane.kvpool.messages import Offer, Pin, Ticket
 from memplane.kvpool.policy.base import Lru
 from memplane.kvpool.process import Process
 from memplane.kvpool.shard import Shard
@@ -144,6 +144,10 @@ class SteppedPool:
         count = self.read(grant.slots, keys, num_bytes)
         self.shard.release(ticket)
         return count
+
+    def pin(self, keys, ttl_s, name=None, num_parts=1, **options):
+        """Unless it is given a name, it is known by its last key."""
+        return self.shard.pin(Pin(name or keys[-1].hex(), keys, num_parts, ttl_s, **options), now_s=self.now_s)
 
     def flush(self):
         flush = Flush(self.shard.placement, self.now_s)

@@ -5,11 +5,19 @@ import random
 import threading
 import time
 
-import local_shard
 import pytest
 from live_cluster import new_tokens
 from tiny_models import BLOCK_BYTES, CHUNK_TOKENS
 from waiting import until
+
+from memplane.engine.connector.options import ConnectorOptions
+from memplane.engine.reuse import REPORT_HEADER, Report
+from memplane.kvpool.config import PoolConfig
+from memplane.kvpool.index.keys import KeyChain
+from memplane.kvpool.mover import Mover
+from memplane.kvpool.server import ShardServer
+from memplane.kvpool.standalone import StandaloneShard
+from memplane.wire.client import BlockingClient
 
 NUM_BLOCKS = 24
 request_ids = map(str, itertools.count())
@@ -26,7 +34,7 @@ class Engine:
         from vllm import SamplingParams
 
         request_id = next(request_ids)
-        transfer = {"kv_transfer_params": {"cache": cache, **options}}
+        transfer = ConnectorOptions(use_cache=cache == "on", **options).as_extra_args()
         params = SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=True, extra_args=transfer)
         salt = "shared" if cache == "on" else request_id
         self.llm.add_request(request_id, {"prompt_token_ids": prompt, "cache_salt": salt}, params)
@@ -42,8 +50,8 @@ class Engine:
         self.step_until(lambda: not self.scheduler.has_requests() and self.is_at_baseline())
 
     def is_at_baseline(self):
-        usage = self.shard.usage()
-        return (self.blocks.get_num_free_blocks(), usage.leases, usage.pending_writes) == (NUM_BLOCKS - 1, 0, 0)
+        usage = self.shard.server.describe()
+        return (self.blocks.get_num_free_blocks(), usage["leases"], usage["pending_writes"]) == (NUM_BLOCKS - 1, 0, 0)
 
     def result(self, request_id):
         """The tokens, and how many of the prompt's were reused."""
@@ -60,13 +68,13 @@ class Engine:
 
 
 @pytest.fixture(scope="module")
-def started(cpu_environment, tiny_model):
+def started(cpu_environment, tiny_model, tmp_path_factory):
     from vllm import EngineArgs, LLMEngine
 
     from memplane.engine.connector.pool_connector import transfer_config
 
     cpu_environment.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
-    shard = local_shard.RUNNING["test"] = local_shard.LocalShard(32 << 20)
+    shard = StandaloneShard(PoolConfig(dram=32 << 20), tmp_path_factory.mktemp("shard"))
     arguments = EngineArgs(
         model=str(tiny_model),
         dtype="float32",
@@ -74,11 +82,12 @@ def started(cpu_environment, tiny_model):
         max_num_seqs=8,
         max_num_batched_tokens=160,
         kv_cache_memory_bytes=NUM_BLOCKS * BLOCK_BYTES,
-        kv_transfer_config=transfer_config("local_shard:connect", {"name": "test"}),
+        kv_transfer_config=transfer_config(shard.local),
     )
     llm = LLMEngine.from_engine_args(arguments)
     yield Engine(llm, shard)
     llm.engine_core.shutdown()
+    shard.close()
 
 
 @pytest.fixture
@@ -89,9 +98,40 @@ def engine(started):
         started.forget()
         return started.run(prompt)[1]
 
-    started.shard.before, started.shard.is_down = {}, False
     until(is_pooling)  # An earlier test may have broken the link.
     return started
+
+
+@pytest.fixture
+def calls(engine, monkeypatch):
+    """The names of the shard's methods, as they are called."""
+    names = []
+
+    def spy(name):
+        method = getattr(engine.shard.server, name)
+        monkeypatch.setattr(engine.shard.server, name, lambda *arguments: names.append(name) or method(*arguments))
+
+    for name in ("lookup", "lease", "release", "reserve", "finish_write"):
+        spy(name)
+    return names
+
+
+@pytest.fixture
+def patient(monkeypatch):
+    """However busy this machine is, a step waits for its lookups and its copies."""
+    monkeypatch.setattr("memplane.engine.connector.scheduler_half.WAIT_FOR_LOOKUPS_S", 60)
+    monkeypatch.setattr("memplane.engine.connector.worker_half.WAIT_FOR_SHARD_S", 60)
+
+
+@pytest.fixture
+def may_store(monkeypatch):
+    """Stores wait for this event, which is set at first."""
+    event = threading.Event()
+    event.set()
+    store = Mover.store
+    monkeypatch.setattr(Mover, "store", lambda *arguments: event.wait(60) and store(*arguments))
+    yield event
+    event.set()
 
 
 @pytest.mark.parametrize("length", [63, 64, 65, 95, 96, 97, 127, 128, 129, 193, 400])
@@ -126,17 +166,16 @@ def test_generated_tokens_are_stored_for_the_next_turn(engine):
 
 def test_the_shard_hears_of_each_turn_once_it_has_ended(engine, monkeypatch):
     turns = []
-    monkeypatch.setattr(engine.shard, "end_turn", lambda request, turn: turns.extend([turn] * (request == "mine")))
+    monkeypatch.setattr(engine.shard.server, "end_turns", turns.extend)
     engine.run(new_tokens(100), max_tokens=40, ticket="mine")
-    (turn,) = until(lambda: turns)
+    (turn,) = until(lambda: [turn for request, turn in turns if request == "mine"])
     assert (len(turn.keys), turn.num_prompt_chunks, turn.output_tokens) == (2, 1, 40)
 
 
-def test_with_the_cache_off_nothing_is_left_anywhere(engine):
+def test_with_the_cache_off_nothing_is_left_anywhere(engine, calls):
     engine.forget()
-    engine.shard.before["reserve"] = (stores := []).append
     engine.run(new_tokens(200), cache="off")
-    assert not stores
+    assert not calls
     assert not any(block.block_hash for block in engine.blocks.blocks)
 
 
@@ -145,23 +184,32 @@ def test_a_fault_between_lookup_and_load_costs_only_time(engine, fault, num_load
     prompt = new_tokens(200)
     expected, _ = engine.run(prompt)
     engine.forget()
-    shard, lookup, lease, attempts = engine.shard, engine.shard.lookup, engine.shard.lease, []
+    shard = engine.shard
+    lookup = shard.server.lookup
+    call = BlockingClient.call
+    attempts = []
 
     def lookup_that_goes_stale(keys):
         found = lookup(keys)
         return found._replace(slots=[slot._replace(generation=-1) for slot in found.slots])
 
-    def faulty_lease(ticket, keys, remote):
+    def call_with_a_faulty_lease(client, method, *arguments):
+        if method is not ShardServer.lease:
+            return call(client, method, *arguments)
+        ticket, keys, _ = arguments
         attempts.append(keys)
-        shard.is_down = fault == "stops"
+        if fault == "stops":
+            shard.stop()
         if fault == "restarts":
             shard.restart()
-        return lease(ticket, keys[:-1] if fault else keys)
+        return call(client, method, ticket, keys[:-1] if fault else keys)
 
-    monkeypatch.setattr(shard, "lookup", lookup_that_goes_stale)
-    monkeypatch.setattr(shard, "lease", faulty_lease)
+    monkeypatch.setattr(shard.server, "lookup", lookup_that_goes_stale)
+    monkeypatch.setattr(BlockingClient, "call", call_with_a_faulty_lease)
     assert engine.run(prompt) == (expected, num_loaded)
     assert len(attempts) == 1
+    if fault == "stops":
+        shard.restart()
 
 
 @pytest.mark.parametrize(("tokens_per_s", "num_reused"), [(10, 192), (1000, 64)])
@@ -169,13 +217,13 @@ def test_chunks_that_would_load_slower_than_they_compute_are_computed(engine, mo
     prompt = new_tokens(200)
     expected, _ = engine.run(prompt)
     engine.forget()
-    lookup = engine.shard.lookup
+    lookup = engine.shard.server.lookup
 
     def mostly_on_a_slow_disk(keys):
         found = lookup(keys)
         return found._replace(slots=found.slots[:1], disk_chunk_s=1.0)
 
-    monkeypatch.setattr(engine.shard, "lookup", mostly_on_a_slow_disk)
+    monkeypatch.setattr(engine.shard.server, "lookup", mostly_on_a_slow_disk)
     assert engine.run(prompt, tokens_per_s=tokens_per_s) == (expected, num_reused)
 
 
@@ -190,8 +238,8 @@ def test_a_slot_given_away_during_a_load_is_noticed(engine, monkeypatch):
     def load_while_a_slot_is_given_away(copier, data, offsets, *rest):
         if not stolen:
             stolen.append(offsets[2])  # The second chunk's.
-            dram = engine.shard.live.shard.dram
-            with engine.shard.live._lock:
+            dram = engine.shard.server.shard.dram
+            with engine.shard.server._lock:
                 dram.remove(next(chunk for chunk in dram.chunks.values() if chunk.address == stolen[0]))
             data[stolen[0] :][: 2 * BLOCK_BYTES] = 255  # NaN.
         load(copier, data, offsets, *rest)
@@ -203,14 +251,18 @@ def test_a_slot_given_away_during_a_load_is_noticed(engine, monkeypatch):
         assert engine.run(other)[0] == engine.run(other, cache="off")[0]
 
 
-def test_a_thousand_cancels_at_every_stage_leave_no_block_lease_or_slot(engine):
+def test_a_thousand_cancels_at_every_stage_leave_no_block_lease_or_slot(engine, monkeypatch):
+    from vllm.distributed.kv_transfer import get_kv_transfer_group
     from vllm.v1.request import RequestStatus
 
+    worker = get_kv_transfer_group()._worker
     rng, stages = random.Random(0), set()
     prompts = [new_tokens(length) for length in (70, 130, 200, 260)]
     expected = [engine.run(prompt)[0] for prompt in prompts]
     for _ in range(1000):
         prompt = rng.choice(prompts) if rng.random() < 0.9 else new_tokens(170)
+        # As on a GPU, or beside a slow shard, half of the requests go on while their copies run.
+        monkeypatch.setattr(worker, "_on_cpu", rng.random() < 0.5)
         if rng.random() < 0.5:
             engine.blocks.evict_blocks(set(range(1, NUM_BLOCKS)))
         request_id = engine.add(prompt, max_tokens=50)
@@ -226,22 +278,101 @@ def test_a_thousand_cancels_at_every_stage_leave_no_block_lease_or_slot(engine):
     assert [engine.run(prompt)[0] for prompt in prompts] == expected
 
 
-def test_hits_in_the_engine_alone_take_no_lease(engine):
+def test_a_hit_in_the_engine_alone_needs_no_lookup_and_no_lease(engine, calls):
     prompt = new_tokens(200)
     engine.run(prompt)
-    leases = []
-    engine.shard.before["lease"] = lambda: leases.append(1)
-    assert {engine.run(prompt, max_tokens=1)[1] for _ in range(50)} == {192}
-    assert not leases
+    calls.clear()
+    assert {engine.run(prompt, max_tokens=1)[1] for _ in range(20)} == {192}
+    assert set(calls) == {"reserve"}
 
 
-def test_a_request_preempted_during_its_own_store_publishes_only_sound_chunks(engine, monkeypatch):
+def test_a_request_that_fills_no_chunk_makes_no_call_and_adds_no_step(engine, calls):
+    engine.add(new_tokens(20), max_tokens=10)
+    for _ in range(10 + 1):  # vLLM tells its workers of a request's end in a step of its own.
+        engine.step()
+    assert not engine.scheduler.has_requests()
+    assert not calls
+
+
+def test_the_stores_of_one_step_share_one_exchange(engine, calls, patient):
+    prompts = [new_tokens(70), new_tokens(70)]
+    for prompt in prompts:
+        engine.add(prompt, max_tokens=1)
+    engine.settle()
+    assert calls == ["lookup", "lookup", "reserve", "finish_write"]
+    engine.forget()
+    assert [engine.run(prompt)[1] for prompt in prompts] == [64, 64]
+
+
+def test_a_hit_in_dram_gives_its_token_in_the_second_step(engine, patient):
+    prompt = new_tokens(200)
+    expected, _ = engine.run(prompt, max_tokens=1)
+    engine.forget()
+    request_id = engine.add(prompt, max_tokens=1)
+    engine.step()
+    engine.step()
+    assert engine.result(request_id) == (expected, 192)
+    engine.settle()
+
+
+def test_the_keys_that_come_with_a_request_are_not_hashed_again_and_its_reply_follows_them(engine):
+    prompt = new_tokens(100)
+    other = new_tokens(100)
+    chain = KeyChain(bytes.fromhex(engine.scheduler.connector._shape.root), CHUNK_TOKENS, salt="shared")
+    chain.extend(other)
+    reply, _ = engine.run(prompt, max_tokens=40, keys=b"".join(chain.keys))
+    chain.extend(other[:CHUNK_TOKENS] + prompt[CHUNK_TOKENS:] + reply)
+    assert engine.shard.server.held(chain.keys) == {"dram": 2}
+
+
+def test_the_report_rides_on_the_first_output_alone(engine, monkeypatch):
+    headers = []
+    process = engine.llm.output_processor.process_outputs
+
+    def note_and_process(outputs, *arguments, **options):
+        headers.extend(output.trace_headers for output in outputs)
+        return process(outputs, *arguments, **options)
+
+    monkeypatch.setattr(engine.llm.output_processor, "process_outputs", note_and_process)
+    engine.run(new_tokens(200), max_tokens=4, ticket="mine")
+    assert Report.model_validate_json(headers[0][REPORT_HEADER]).ticket == "mine"
+    assert headers[1:] == [None] * 3
+
+
+def test_under_a_backlog_stores_are_dropped_and_hold_no_block(engine, may_store, monkeypatch):
+    monkeypatch.setattr("memplane.engine.connector.scheduler_half.MAX_STORING_STEPS", 2)
+    prompts = [new_tokens(70) for _ in range(5)]
+    expected = [engine.run(prompt, cache="off")[0] for prompt in prompts]
+    may_store.clear()
+    for prompt, tokens in zip(prompts, expected, strict=True):
+        request_id = engine.add(prompt)
+        engine.step_until(lambda request_id=request_id: request_id in engine.finished)
+        assert engine.result(request_id) == (tokens, 0)
+    assert engine.blocks.get_num_free_blocks() == NUM_BLOCKS - 1 - 2 * 2
+    may_store.set()
+    engine.settle()
+    engine.forget()
+    assert [engine.run(prompt) for prompt in prompts] == list(zip(expected, [64, 64, 0, 0, 0], strict=True))
+
+
+def test_the_scheduler_waits_for_a_store_only_if_its_end_would_free_blocks(engine, may_store):
+    connector = engine.scheduler.connector
+    may_store.clear()
+    request_id = engine.add(new_tokens(70))
+    engine.step_until(connector.has_pending_push_work)
+    assert not connector.has_pending_block_frees()
+    engine.step_until(lambda: request_id in engine.finished)
+    assert connector.has_pending_block_frees()
+    may_store.set()
+    engine.settle()
+
+
+def test_a_request_preempted_during_its_own_store_publishes_only_sound_chunks(engine, may_store, monkeypatch):
     # Left to itself, the scheduler would wait for the store.
     monkeypatch.setattr(engine.scheduler.connector, "has_pending_block_frees", lambda: False)
     prompts = [new_tokens(130) for _ in range(3)]
     expected = [engine.run(prompt, max_tokens=170, cache="off")[0] for prompt in prompts]
-    may_store = threading.Event()
-    engine.shard.before["reserve"] = lambda: may_store.wait(60)
+    may_store.clear()
     request_ids = [engine.add(prompt, max_tokens=170) for prompt in prompts]
     engine.step_until(lambda: any(request.num_preemptions for request in engine.scheduler.requests.values()))
     for _ in range(10):  # Long enough for another request to take its blocks, were they free.

@@ -1,8 +1,8 @@
 """The CUDA paths, in an engine with CUDA graphs. Run this file on its own: other tests choose the CPU platform."""
 
 from contextlib import closing
+from pathlib import Path
 
-import local_shard
 import pytest
 import torch
 from kernel_cases import needs_gpu
@@ -14,6 +14,8 @@ from memplane.engine.config import ModelConfig
 from memplane.engine.on_demand.head import load_head
 from memplane.engine.on_demand.steps import Demand
 from memplane.engine.on_demand.training.gains import load_model
+from memplane.kvpool.config import PoolConfig
+from memplane.kvpool.standalone import StandaloneShard
 
 pytestmark = needs_gpu
 ARGS = {"dtype": "float32", "max_model_len": 512, "max_num_seqs": 8, "kv_cache_memory_bytes": 256 << 20}
@@ -59,15 +61,15 @@ def test_speculation_and_low_bit_weights_answer_from_the_pool_as_from_their_own_
     from memplane.engine.arguments import engine_config, parse_arguments
     from memplane.engine.connector.pool_connector import transfer_config
 
-    shard = local_shard.RUNNING["gpu"] = local_shard.LocalShard(64 << 20)
+    shard = StandaloneShard(PoolConfig(dram=64 << 20), Path("/dev/shm"))  # CUDA cannot register a file on a disk.
     model = ModelConfig(name=str(tiny_model), engine_args=ARGS | args)
-    config = engine_config(model, parse_arguments(model), transfer_config("local_shard:connect", {"name": "gpu"}))
+    config = engine_config(model, parse_arguments(model), transfer_config(shard.local))
     llm, prompt = LLMEngine.from_vllm_config(config, disable_log_stats=True), new_tokens(20) * 13
 
     def run():
         llm.add_request("id", {"prompt_token_ids": prompt}, SamplingParams(temperature=0, max_tokens=30))
         (output,) = until(lambda: [each for each in llm.step() if each.finished], period_s=0)
-        until(lambda: not llm.step() and not shard.usage().pending_writes, period_s=0)
+        until(lambda: not llm.step() and not shard.server.describe()["pending_writes"], period_s=0)
         return list(output.outputs[0].token_ids), output.num_cached_tokens
 
     try:
@@ -77,3 +79,4 @@ def test_speculation_and_low_bit_weights_answer_from_the_pool_as_from_their_own_
         assert run() == from_engine == (from_engine[0], 256)
     finally:
         llm.engine_core.shutdown()
+        shard.close()

@@ -1,0 +1,5 @@
+"""The names by which Ray knows our actors."""
+
+NAMESPACE = "memplane"
+SHARD_PREFIX = "shard-"
+"""Its node's id follows."""

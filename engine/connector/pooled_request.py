@@ -1,0 +1,74 @@
+"""What the scheduler's half remembers of a request that uses the pool."""
+
+import time
+from concurrent.futures import Future
+
+from vllm.v1.request import Request
+
+from memplane.engine.connector.identity import ChunkFormat
+from memplane.engine.connector.options import options_of
+from memplane.engine.connector.reporter import NOTHING_LOADED
+from memplane.engine.connector.splices import Assembly
+from memplane.kvpool.hit import Hit
+from memplane.kvpool.index.keys import KEY_BYTES, Key, KeyChain, Media
+
+
+class PooledRequest:
+    def __init__(self, request: Request, chunks: ChunkFormat) -> None:
+        self.request = request
+        self.options = options_of(request)
+        self.arrival_s = time.monotonic()
+        self._format = chunks
+        self._chain: KeyChain | None = None
+
+        self.lookup: Future[Hit | Assembly | None] | None = None
+        self.looked_up_at_preemption = 0
+        self.answered_s: float | None = None
+        """When the scheduler first had the lookup's answer."""
+        self.load_span = range(0)
+        """The tokens last offered to the scheduler."""
+        self.loaded = NOTHING_LOADED
+        self.load_began_s = 0.0
+        self.loaded_at_preemption: int | None = None
+        self.skipped_some = False
+
+        self.stash = self.options.stash
+        """Until it has been offered."""
+        self.num_offered_chunks = 0
+        self.store_at = 0
+        """There is nothing to store until it has computed this many tokens."""
+        self.plan_store(0)
+
+    @property
+    def reusable_chunks(self) -> int:
+        return (self.request.num_tokens - 1) // self._format.chunk_tokens  # The last token must run, to give logits.
+
+    @property
+    def reusable_tokens(self) -> int:
+        num_spliced = sum(source.num_tokens for source in self.options.sources)
+        return max(self.reusable_chunks * self._format.chunk_tokens, num_spliced)
+
+    def plan_store(self, num_tokens: int) -> None:
+        """What these tokens gave has been dealt with."""
+        size = self._format.chunk_tokens
+        self.store_at = (num_tokens // size + 1) * size
+        if self.stash:
+            self.store_at = min(self.store_at, self.request.num_prompt_tokens)
+
+    def keys(self, num_chunks: int) -> list[Key]:
+        """Of its first chunks."""
+        self._chain = self._chain or self._begin_chain()
+        if len(self._chain.keys) < num_chunks:
+            self._chain.extend(self.request.all_token_ids)
+        return self._chain.keys[:num_chunks]
+
+    def _begin_chain(self) -> KeyChain:
+        request = self.request
+        size = self._format.chunk_tokens
+        media = [Media(item.mm_hash, item.mm_position.offset, item.mm_position.length) for item in request.mm_features]
+        salt = request.cache_salt or ""
+        chain = KeyChain(self._format.root, size, salt=salt, adapter=self.options.adapter, media=media)
+        given = self.options.keys
+        if given and len(given) == request.num_prompt_tokens // size * KEY_BYTES:
+            chain.adopt(given)
+        return chain
