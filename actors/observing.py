@@ -1,19 +1,17 @@
-"""A Serve replica's own log lines and counts."""
+"""A Serve replica's own log lines."""
 
 import json
 import logging
 import sys
+from contextvars import ContextVar
 
-from prometheus_client import REGISTRY
-from prometheus_client.core import Metric
-from ray import serve
-from ray.serve.context import _get_serve_request_context
+REQUEST_ID: ContextVar[str | None] = ContextVar("request_id", default=None)
 
 
 class _JsonLine(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         line = {"time": round(record.created, 3), "level": record.levelname, "message": record.getMessage()}
-        line["request_id"] = _get_serve_request_context().request_id or None
+        line["request_id"] = REQUEST_ID.get()
         if record.exc_info:
             line["traceback"] = self.formatException(record.exc_info)
         return json.dumps(line | getattr(record, "fields", {}))
@@ -25,13 +23,3 @@ def log_as_json() -> None:
     handler.setFormatter(_JsonLine())
     logger.handlers, logger.propagate = [handler], False
     logger.setLevel(logging.INFO)
-
-
-def own_metrics() -> list[Metric]:
-    """Labelled with this process, so that Prometheus sees each restart for what it is."""
-    label = {"process": serve.get_replica_context().replica_id.unique_id}
-    metrics = [metric for metric in REGISTRY.collect() if metric.name.startswith("memplane_")]
-    for metric in metrics:
-        kept = (sample for sample in metric.samples if not sample.name.endswith("_created"))
-        metric.samples = [sample._replace(labels=sample.labels | label) for sample in kept]
-    return metrics

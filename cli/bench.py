@@ -118,17 +118,10 @@ def bench_longdoc(json_file: Path | None, model: str | None, prompts: Path | Non
 
 
 def bench_scale(json_file: Path | None) -> None:
-    prepare_process(own_cluster=True)
-    from memplane.benchmarks.scale import calls, growth
     from memplane.benchmarks.scale import report as scale
-    from memplane.cluster.config.schema import Config
-    from memplane.cluster.launch.launcher import own_ray
 
     with benchmarking(json_file), tempfile.TemporaryDirectory(prefix="memplane-bench-") as folder:
-        progress("Timing Ray's calls")
-        with own_ray(Config.model_validate({"state_dir": folder, "pool": {"dram": "16MiB"}})):
-            call_s = calls.caller_cpu_s(growth.REPLICA_INFO)
-        report(scale.measure(Path(folder, "index"), call_s, progress), json_file)
+        report(scale.measure(Path(folder, "index"), progress), json_file)
 
 
 def bench_kernels(json_file: Path | None) -> None:

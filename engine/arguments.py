@@ -21,7 +21,6 @@ from memplane.engine.on_demand import settings
 
 _DEFAULTS: dict[str, JsonValue] = {
     "allowed_media_domains": ["none.invalid"],  # To vLLM, an empty list allows every host.
-    "disable_log_stats": True,
 }
 _FIXED: dict[str, JsonValue] = {
     "enable_prompt_tokens_details": True,

@@ -22,6 +22,7 @@ _REFUSED_ARGS = {
     **dict.fromkeys(
         ("host", "port", "uds", "root_path", "ssl_keyfile", "ssl_certfile", "api_server_count", "headless"), _OWN_SERVER
     ),
+    "middleware": _OWN_SERVER,
 }
 Count = Annotated[int, Field(ge=1, le=4096)]
 

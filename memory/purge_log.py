@@ -10,11 +10,11 @@ from memplane.kvpool.index.keys import KEY_BYTES, Key
 from memplane.kvpool.purge import Purge
 from memplane.memory import rows
 from memplane.memory.capsule import Ref
+from memplane.memory.chores import PURGE_COUNTER
 from memplane.storage.capsule_tables import marks, places, pool_disks, purges
 from memplane.storage.database import Row, batches, count_up, lock_tenant, read_counter, upsert
 
 ENTRIES_PER_PAGE = 500
-_COUNTER = "purges"
 
 
 class Place(NamedTuple):
@@ -77,7 +77,7 @@ def append(
         return None
     marked, branches = {row.id for row in found}, branches or Branches()
     entry = {
-        "number": (number := count_up(db, _COUNTER)),
+        "number": (number := count_up(db, PURGE_COUNTER)),
         "chunk_keys": b"".join(row.chunk_keys for row in found),
         "tags": [*(tag for ref, tag in tags.items() if ref.id in marked), *branches.tags],
         "branches": [keys.hex() for keys in branches.keys],
@@ -94,7 +94,7 @@ class PurgeLog:
 
     def latest(self) -> int:
         with self._engine.connect() as db:
-            return read_counter(db, _COUNTER)
+            return read_counter(db, PURGE_COUNTER)
 
     def page(self, after: int) -> list[tuple[Purge, list[str]]]:
         """Each with its tags."""

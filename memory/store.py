@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import sqlalchemy as sql
 
-from memplane.memory import rows
+from memplane.memory import chores, rows
 from memplane.memory.capsule import MAX_TEXT_CHARS, Author, Capsule, Correction, NewCapsule, Ref, Trust, Withdrawal
 from memplane.memory.prompt import Entry, least_trust
 from memplane.memory.recall.embedder import Embedder
@@ -151,11 +151,9 @@ class Store:
     def expire_due(self, limit: int = 500) -> bool:
         """Record the windows that have closed. Returns whether there were any."""
         now_s, by_tenant = time.time(), dict[str, list[str]]()
-        due = sql.select(*capsules.c["tenant", "id"]).where(
-            capsules.c.expires_at <= now_s, capsules.c.valid_until <= now_s
-        )
+        due = sql.select(*capsules.c["tenant", "id"]).where(chores.HAS_EXPIRED)
         with self.engine.connect() as db:
-            for tenant, capsule_id in db.execute(due.limit(limit)):
+            for tenant, capsule_id in db.execute(due.limit(limit), {"now_s": now_s}):
                 by_tenant.setdefault(tenant, []).append(capsule_id)
         for tenant, ids in by_tenant.items():
             with self.revise(tenant) as revision:
@@ -170,9 +168,7 @@ class Store:
         """Embed capsules that were written without, or under another model. Returns whether there were any."""
         name, by_tenant = self.embedder.name, dict[str, list[Row]]()
         with self.engine.connect() as db:
-            for row in db.execute(
-                rows.LIGHT.where((capsules.c.embedder < name) | (capsules.c.embedder > name)).limit(limit)
-            ):
+            for row in db.execute(rows.LIGHT.where(chores.LACKS_EMBEDDING).limit(limit), {"embedder_name": name}):
                 by_tenant.setdefault(row.tenant, []).append(row)
         for tenant, found in by_tenant.items():
             vectors = self.embedder.embed([row.text for row in found])

@@ -3,7 +3,7 @@
 import time
 from typing import NamedTuple
 
-from memplane.memory import rows
+from memplane.memory import chores, rows
 from memplane.memory.revision import redraft
 from memplane.memory.store import Store, Summary
 from memplane.storage.capsule_tables import capsules
@@ -23,10 +23,10 @@ class Rebuild(NamedTuple):
 
 def take_rebuild(store: Store) -> Rebuild | None:
     """The summary that has waited longest, of those whose sources are not being rebuilt themselves."""
-    due = rows.LIGHT.where(capsules.c.rebuild_at <= time.time()).order_by(capsules.c.rebuild_at).limit(1)
+    due = rows.LIGHT.where(chores.AWAITS_REBUILD).order_by(capsules.c.rebuild_at).limit(1)
     while True:
         with store.engine.connect() as db:
-            if not (row := db.execute(due).first()):
+            if not (row := db.execute(due, {"now_s": time.time()}).first()):
                 return None
             sources, now_s = rows.find(db, row.tenant, [each["id"] for each in row.based_on]).values(), time.time()
         statuses = {source.id: rows.status_of(source, now_s) for source in sources}

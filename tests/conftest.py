@@ -1,4 +1,5 @@
 import os
+from contextlib import contextmanager
 
 import pytest
 from hypothesis import settings
@@ -21,14 +22,15 @@ ENVIRONMENT = {
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Two processes share the tests. One begins with the longest part; a file's tests share their fixtures."""
-    longest = {item for item in items if item.path.parent.name == "live" or item.get_closest_marker("xdist_group")}
+    shared = ("serving", "live")
+    longest = {item for item in items if item.path.parent.name in shared or item.get_closest_marker("xdist_group")}
     for item in items:
         item.add_marker(pytest.mark.xdist_group("longest" if item in longest else item.path.stem))
     items.sort(key=lambda item: item not in longest)
 
 
-@pytest.fixture(scope="module")
-def cpu_environment():
+@contextmanager
+def on_cpu():
     with pytest.MonkeyPatch.context() as patch:
         for name, value in ENVIRONMENT.items():
             patch.setenv(name, value)
@@ -39,6 +41,18 @@ def cpu_environment():
         if not current_platform.is_cpu():
             pytest.skip("this process has already chosen a GPU; run this folder on its own")
         yield patch
+
+
+@pytest.fixture(scope="module")
+def cpu_environment():
+    with on_cpu() as patch:
+        yield patch
+
+
+@pytest.fixture(scope="session")
+def cpu_context():
+    """For fixtures that outlast a module."""
+    return on_cpu
 
 
 @pytest.fixture(scope="session")

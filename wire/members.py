@@ -5,19 +5,23 @@ import random
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
-from typing import NamedTuple, TypeVar
+from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 from memplane.wire.client import connect
 from memplane.wire.connection import Connection
 from memplane.wire.frames import Address
 
+P = ParamSpec("P")
 T = TypeVar("T")
 RETRY_S = 0.25
+LINGER_S = 130.0  # Longer than a drain.
 
 
 class Member(NamedTuple):
     node: str
     address: Address
+    http_port: int | None = None
+    """Of an ingress that takes forwarded connections."""
 
 
 class Members:
@@ -30,13 +34,15 @@ class Members:
         """Each is called after a change."""
         self._connections: dict[str, Connection] = {}
         self._connecting: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._notifier: asyncio.Task[None] | None = None
 
     def update(self, running: Mapping[str, Member]) -> None:
-        """A connection to a server that has left stays open, so that it can answer what it has begun."""
+        """A connection to a server that has left stays open a while, so that it can answer what it has begun."""
         self.running = running
         for name in self._connecting.keys() - running.keys():
             del self._connecting[name]
-            self._connections.pop(name, None)
+            if connection := self._connections.pop(name, None):
+                asyncio.get_running_loop().call_later(LINGER_S, connection.close)
         for listener in self.listeners:
             listener()
 
@@ -63,6 +69,18 @@ class Members:
                             return await self.connection(name)
                     await asyncio.sleep(RETRY_S)
         raise ConnectionError("none is running")
+
+    def notify(self, method: Callable[Concatenate[Any, P], object], *args: P.args, **kwargs: P.kwargs) -> None:
+        """Tell any one of them, if that can be done within a moment."""
+
+        async def connect_and_notify() -> None:
+            with suppress(ConnectionError):
+                (await self.any_connection(1.0)).notify(method, *args, **kwargs)
+
+        if connection := next((each for each in self._connections.values() if each.is_open), None):
+            connection.notify(method, *args, **kwargs)
+        elif self._notifier is None or self._notifier.done():
+            self._notifier = asyncio.create_task(connect_and_notify())
 
     async def ask_all(self, ask: Callable[[Connection], Awaitable[T]], deadline_s: float) -> dict[str, T]:
         """The answers that come in time, by member."""

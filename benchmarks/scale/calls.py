@@ -1,27 +1,37 @@
-"""What a call to an actor costs its caller."""
+"""What a message between two of a cluster's processes costs."""
 
 import asyncio
+import secrets
 import time
 
-import ray
+from memplane.engine.channel.messages import Heartbeat
+from memplane.wire.client import connect
+from memplane.wire.methods import exposed
+from memplane.wire.server import Server
 
-NUM_CALLS, AT_ONCE = 2000, 50
+NUM_CALLS = 5000
 
 
 class _Echo:
-    async def echo(self, value: object) -> object:
-        return value
+    def __init__(self, reply: Heartbeat) -> None:
+        self._reply = reply
+
+    @exposed
+    def heartbeat(self) -> Heartbeat:
+        return self._reply
 
 
-def caller_cpu_s(reply: object) -> float:
-    """For each call, on the Ray cluster that this process has joined."""
-    actor = ray.remote(_Echo).options(num_cpus=0).remote()
+def call_cpu_s(reply: Heartbeat) -> float:
+    """For one call over loopback, at both its ends."""
 
     async def call_many() -> float:
-        await actor.echo.remote(reply)
-        started_s = time.process_time()
-        for _ in range(NUM_CALLS // AT_ONCE):
-            await asyncio.gather(*(actor.echo.remote(reply) for _ in range(AT_ONCE)))
-        return (time.process_time() - started_s) / NUM_CALLS
+        secret = secrets.token_bytes(32)
+        server = await Server(secret, lambda _: _Echo(reply)).listen("127.0.0.1")
+        connection = await connect(server.address, secret)
+        started_s = time.thread_time()
+        for _ in range(NUM_CALLS):
+            await connection.call(_Echo.heartbeat)
+        server.close()
+        return (time.thread_time() - started_s) / NUM_CALLS
 
     return asyncio.run(call_many())

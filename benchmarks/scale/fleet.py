@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from memplane.benchmarks.index_scale import measure_index
-from memplane.benchmarks.scale.growth import CARD, CHUNK_TOKENS
+from memplane.benchmarks.scale.growth import CHUNK_TOKENS, REPLICA_INFO
 from memplane.cluster.routing.fleet import BUSY_HEARTBEAT_S, shared_heartbeat_s
 from memplane.cluster.routing.router import Prompt, Router
 from memplane.engine.channel.messages import Generation, Heartbeat
@@ -38,17 +38,17 @@ def project(folder: Path, call_s: float) -> dict[str, float]:
 
     disk_chunks, dram_chunks = DISK_BYTES / NUM_NODES / CHUNK_BYTES, DRAM_BYTES_EACH / CHUNK_BYTES
     told = [min(count / RUN_CHUNKS, MAX_KEYS_PER_TIER) for count in (disk_chunks, dram_chunks)]
-    news_per_s = min(NUM_NODES / EVENTS_PERIOD_S, NUM_REPLICAS)
+    events_per_s = min(NUM_NODES / EVENTS_PERIOD_S, NUM_REPLICAS)
     # A request's keys enter both tiers and as many leave, and the end of its prefix moves.
     keys_per_s = NUM_REPLICAS * 4 * (NEW_TOKENS / CHUNK_TOKENS / RUN_CHUNKS + 1)
     heartbeats_per_s = NUM_REPLICAS / max(BUSY_HEARTBEAT_S, shared_heartbeat_s(NUM_REPLICAS))
-    following = heartbeats_per_s * (call_s + heartbeat_s) + news_per_s * call_s + keys_per_s * key_s
+    following = heartbeats_per_s * (call_s + heartbeat_s) + events_per_s * call_s + keys_per_s * key_s
     request_s = decision_s + MESSAGES_PER_REQUEST * call_s
     return {
         "view_keys": int(NUM_NODES * sum(told)),
         "view_gib": NUM_NODES * sum(told) * key_bytes / 2**30,
         "view_share_of_disk": told[0] * RUN_CHUNKS / disk_chunks,
-        "messages_per_s": heartbeats_per_s + news_per_s,
+        "messages_per_s": heartbeats_per_s + events_per_s,
         "following_cores": following,
         "decision_s": decision_s,
         "call_s": call_s,
@@ -63,7 +63,8 @@ def _time_router(view: View) -> tuple[float, float, float]:
     """For a decision, hashing included; for a heartbeat; and for a key of events."""
     router, rng = Router(view, {}), random.Random(1)
     heartbeats = {
-        str(n): Heartbeat(replace(CARD, node=str(n % NUM_NODES)), rng.gauss(1e4, 300)) for n in range(NUM_REPLICAS)
+        str(n): Heartbeat(replace(REPLICA_INFO, node=str(n % NUM_NODES)), rng.gauss(1e4, 300))
+        for n in range(NUM_REPLICAS)
     }
     started_s = time.thread_time()
     for name, heartbeat in [*heartbeats.items()] * 3:
@@ -71,7 +72,7 @@ def _time_router(view: View) -> tuple[float, float, float]:
     heartbeat_s, decisions_s, keys_s = (time.thread_time() - started_s) / (3 * NUM_REPLICAS), [], []
     for node in map(str, range(NUM_NODES)):
         prompt = {"prompt_token_ids": rng.choices(range(100_000), k=PROMPT_TOKENS), "cache_salt": ""}
-        told = (generation := Generation(prompt, None, "", {})).chunk_keys(CARD)[
+        told = (generation := Generation(prompt, None)).chunk_keys(REPLICA_INFO)[
             : -NEW_TOKENS // CHUNK_TOKENS : RUN_CHUNKS
         ]
         started_s = time.thread_time()

@@ -70,7 +70,7 @@ def _run(contexts: list[list[int]], meter: Callable[[], float]) -> float:
     for turn in range(1, NUM_TURNS + 1):
         for tokens in contexts:
             prompt = {"prompt_token_ids": tokens[: len(tokens) * turn // NUM_TURNS], "cache_salt": ""}
-            keys, now_s = (generation := Generation(prompt, None, "", {})).chunk_keys(REPLICA_INFO), time.time()
+            keys, now_s = (generation := Generation(prompt, None)).chunk_keys(REPLICA_INFO), time.time()
             route = router.assign(Prompt(len(generation.tokens), lambda info, keys=keys: keys), now_s)  # type: ignore[misc]
             held = shard.lookup(keys, now_s=now_s).num_chunks
             shard.reserve(ticket, Offer("", keys[held - 1] if held else None, keys[held:], MIN_SLOT_BYTES), now_s=now_s)

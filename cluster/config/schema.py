@@ -2,7 +2,7 @@
 
 import ipaddress
 from collections import Counter
-from typing import Self
+from typing import Literal, Self
 
 from pydantic import BaseModel, Field, model_validator
 
@@ -22,6 +22,8 @@ class HttpConfig(BaseModel, extra="forbid", frozen=True):
     port: int = Field(default=8000, ge=1, le=65535)
     replicas: int = Field(default=1, ge=1, le=64)
     """Of the ingress."""
+    placement: Literal["head", "any"] = "head"
+    """The nodes on which ingresses run."""
     max_queued: int = Field(default=256, ge=0, le=4096)
     """Requests that wait for one model's replicas, in each ingress."""
 
@@ -31,6 +33,11 @@ class HttpConfig(BaseModel, extra="forbid", frozen=True):
             return ipaddress.ip_address(self.host).is_loopback
         except ValueError:
             return self.host.lower() == "localhost"
+
+    @property
+    def is_everywhere(self) -> bool:
+        """Every node has this address."""
+        return self.host in ("0.0.0.0", "::")
 
     @property
     def url(self) -> str:
@@ -73,7 +80,16 @@ class Config(WorkflowsConfig, extra="forbid", frozen=True):
                 f"http.host is {self.http.host}, which other machines can reach, and no keys are set. "
                 "Add keys under `tenants`, or listen on 127.0.0.1."
             )
+        if self.http.placement == "any" and not (self.database and self.http.is_everywhere):
+            raise ValueError(
+                "With http.placement: any, every node must reach the database and have the address. "
+                "Set `database` to a PostgreSQL URL and http.host to 0.0.0.0, or leave the ingresses on the head."
+            )
         return self
+
+    @property
+    def summary_model(self) -> str:
+        return self.memory.summary_model or self.models[0].alias[0]
 
     @property
     def tenant_names(self) -> list[str]:

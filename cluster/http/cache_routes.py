@@ -3,26 +3,21 @@
 import asyncio
 import random
 import uuid
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
+from typing import Any
 
-import sqlalchemy as sql
 from fastapi import APIRouter, Request
 from pydantic import BaseModel, Field
-from ray.exceptions import RayError
-from ray.serve.exceptions import RayServeException
 
-from memplane.actors.shard import flush_shards
-from memplane.cluster.routing.replica_set import ReplicaSet
+from memplane.cluster.serving.pool_switch import PoolSwitch
+from memplane.cluster.serving.replica_set import ReplicaSet
+from memplane.engine.channel.server import ReplicaService
 from memplane.engine.verification.findings import Sample, TierCheck
-from memplane.storage.capsule_tables import counters
-from memplane.storage.database import OUTAGES, read_counter, upsert
+from memplane.kvpool.client import Shards
 from memplane.wire.errors import ApiError
 
-POLL_S = 1.0
 MAX_CHECKED_TOKENS, PROBE_TOKENS = 4096, 512
 CHECK_DEADLINE_S = 600.0  # For one prompt on one node.
-_POOL_IS_OFF = "pool_is_off"
 
 
 class PoolState(BaseModel, extra="forbid"):
@@ -37,39 +32,7 @@ class Checks(BaseModel):
     data: list[TierCheck]
 
 
-class PoolSwitch:
-    """It is kept in the database, where every ingress reads it and it outlasts a restart."""
-
-    def __init__(self, engine: sql.Engine, models: Sequence[ReplicaSet]) -> None:
-        self._engine, self._models = engine, models
-        self._read()
-        self._follower = asyncio.create_task(self._follow())
-
-    async def turn(self, is_on: bool) -> None:
-        """Returns once every ingress has had the time to notice."""
-
-        def write() -> None:
-            with self._engine.begin() as db:
-                upsert(db, counters, {"name": _POOL_IS_OFF, "value": int(not is_on)})
-
-        await asyncio.to_thread(write)
-        await asyncio.sleep(2 * POLL_S)
-        await asyncio.to_thread(self._read)
-
-    def _read(self) -> None:
-        with self._engine.connect() as db:
-            is_on = not read_counter(db, _POOL_IS_OFF)
-        for model in self._models:
-            model.uses_pool = is_on
-
-    async def _follow(self) -> None:
-        while True:
-            await asyncio.sleep(POLL_S)
-            with suppress(sql.exc.TimeoutError, *OUTAGES):
-                await asyncio.to_thread(self._read)
-
-
-def cache_routes(models: Sequence[ReplicaSet], switch: PoolSwitch, has_disks: bool) -> APIRouter:
+def cache_routes(models: Sequence[ReplicaSet], shards: Shards, switch: PoolSwitch, has_disks: bool) -> APIRouter:
     router, checking = APIRouter(prefix="/v1/cluster", tags=["cache"]), asyncio.Lock()
 
     @router.post("/pool")
@@ -88,28 +51,34 @@ def cache_routes(models: Sequence[ReplicaSet], switch: PoolSwitch, has_disks: bo
         count, tenant = (wanted or Verification()).samples, request.state.caller.tenant
         try:
             async with checking:
-                return Checks(data=[each for model in models for each in await _check(model, count, tenant, has_disks)])
-        except (RayError, RayServeException, TimeoutError):
+                checks = [await _check(model, count, tenant, shards if has_disks else None) for model in models]
+        except (ConnectionError, TimeoutError):
             raise ApiError(503, "A replica or its shard did not finish the check. See `memplane status`.") from None
+        return Checks(data=[each for some in checks for each in some])
 
     return router
 
 
-async def _check(model: ReplicaSet, count: int, tenant: str, has_disks: bool) -> list[TierCheck]:
+async def _check(model: ReplicaSet, count: int, tenant: str, disks: Shards | None) -> list[TierCheck]:
     """A model with no recent prompt in the pool gets a made-up one."""
-    infos = {name: info for name in model.nodes() if (info := model.info(name)) and info.cache.root}
+    infos = {name: info for name in model.members.running if (info := model.info(name)) and info.cache.root}
     replicas = list({info.node: name for name, info in infos.items()}.values())
 
-    async def on_each_node(method: str, sample: Sample) -> list[TierCheck]:
+    async def on_replica(replica: str, method: Callable[..., Any], sample: Sample) -> Any:
+        return await (await model.members.connection(replica)).call(method, sample)
+
+    async def on_each_node(method: Callable[..., Any], sample: Sample) -> list[TierCheck]:
         async with asyncio.timeout(CHECK_DEADLINE_S):
-            replies = await asyncio.gather(*(model.call(replica, method, sample) for replica in replicas))
+            replies = await asyncio.gather(*(on_replica(replica, method, sample) for replica in replicas))
         return [check for reply in replies for check in reply or ()]
 
     samples = model.seen.samples(count, MAX_CHECKED_TOKENS)
-    if (checks := [each for sample in samples for each in await on_each_node("verify", sample)]) or not replicas:
+    if (
+        checks := [each for sample in samples for each in await on_each_node(ReplicaService.verify, sample)]
+    ) or not replicas:
         return checks
     probe = Sample(random.choices(range(100, 1000), k=PROBE_TOKENS), uuid.uuid4().hex, tenant)
-    await on_each_node("seed", probe)
-    if has_disks:
-        await flush_shards()
-    return await on_each_node("verify", probe)
+    await on_each_node(ReplicaService.seed, probe)
+    if disks:
+        await disks.flush_all()
+    return await on_each_node(ReplicaService.verify, probe)

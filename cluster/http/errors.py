@@ -1,7 +1,11 @@
 """Errors as the HTTP API reports them."""
 
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
 from starlette.responses import JSONResponse
 
+from memplane.storage.database import OUTAGES
 from memplane.wire.errors import ApiError
 
 _ANTHROPIC_TYPES = {
@@ -21,3 +25,18 @@ def error_response(error: ApiError, path: str) -> JSONResponse:
         return JSONResponse({"type": "error", "error": {"type": kind, "message": error.message}}, error.status, headers)
     fields = {"message": error.message, "type": kind, "param": error.param, "code": error.status}
     return JSONResponse({"error": fields}, error.status, headers)
+
+
+def as_api_error(error: Exception, request: Request) -> ApiError:
+    if isinstance(error, ApiError):
+        return error
+    if isinstance(error, HTTPException):
+        return ApiError(error.status_code, f"{error.detail}: {request.method} {request.url.path}. See /openapi.json.")
+    if isinstance(error, RequestValidationError):
+        problem = error.errors()[0]
+        where = ".".join(map(str, problem["loc"][1:] or problem["loc"]))
+        cause = problem["msg"].removeprefix("Value error, ").rstrip(".")
+        return ApiError(400, f"{where}: {cause}. See /openapi.json.", where)
+    if isinstance(error, OUTAGES):
+        return ApiError(503, "The database does not answer. Try again, with the same Idempotency-Key.")
+    return ApiError(500, "The server failed. Retry; its log has the cause, under this reply's x-request-id.")

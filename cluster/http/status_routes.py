@@ -6,12 +6,12 @@ from typing import Any
 
 from fastapi import APIRouter, Request
 from pydantic import BaseModel, Field
-from ray.exceptions import RayError
 
-from memplane.actors.shard import all_shards, flush_shards
 from memplane.cluster.http.workflow_routes import answer_of
-from memplane.cluster.routing.replica_set import DESCRIBE_DEADLINE_S, ReplicaSet
+from memplane.cluster.serving.replica_set import DESCRIBE_DEADLINE_S, ReplicaSet
+from memplane.kvpool.client import Shards
 from memplane.kvpool.config import PoolConfig
+from memplane.kvpool.server import ShardServer
 from memplane.wire.errors import ApiError
 
 
@@ -19,10 +19,11 @@ class Rotation(BaseModel, extra="forbid"):
     revoke: bool = Field(False, strict=True, description="Also deny every further call of workflows submitted before.")
 
 
-def status_routes(models: Sequence[ReplicaSet], pool: PoolConfig, worker: Any) -> APIRouter:
+def status_routes(models: Sequence[ReplicaSet], pool_shards: Shards, pool: PoolConfig, worker: Any) -> APIRouter:
     router = APIRouter()
 
     @router.get("/healthz")
+    @router.get("/-/healthz", include_in_schema=False)  # KubeRay asks here whether a pod serves.
     async def health() -> dict[str, str]:
         return {"status": "ok"}
 
@@ -38,7 +39,9 @@ def status_routes(models: Sequence[ReplicaSet], pool: PoolConfig, worker: Any) -
         """The replicas, shards and workflow workers that answer."""
         request.state.caller.require("admin")
         replicas, shards, workers = await asyncio.gather(
-            asyncio.gather(*(model.describe() for model in models)), describe_shards(), _describe_workers(worker)
+            asyncio.gather(*(model.describe() for model in models)),
+            describe_shards(pool_shards),
+            _describe_workers(worker),
         )
         parts = {"replicas": [replica for group in replicas for replica in group], "shards": shards, "workers": workers}
         return {**parts, "pool": {"enabled": models[0].uses_pool}}
@@ -57,18 +60,21 @@ def status_routes(models: Sequence[ReplicaSet], pool: PoolConfig, worker: Any) -
         if not pool.disks:
             raise ApiError(409, "The pool has no disk to flush to. Add one under pool.disks.")
         try:
-            return {"unwritten_chunks": await flush_shards()}
-        except (RayError, TimeoutError):
+            return {"unwritten_chunks": await pool_shards.flush_all()}
+        except (ConnectionError, TimeoutError):
             raise ApiError(503, "A shard is not answering, so its DRAM may not be on disk. Retry.") from None
 
     return router
 
 
-async def describe_shards() -> list[dict[str, Any]]:
-    calls = [shard.describe.remote() for shard in await asyncio.to_thread(all_shards)]
-    replies = await asyncio.gather(
-        *(asyncio.wait_for(call, DESCRIBE_DEADLINE_S) for call in calls), return_exceptions=True
-    )
+async def describe_shards(shards: Shards) -> list[dict[str, Any]]:
+    """Those that answer."""
+
+    async def describe(node: str) -> dict[str, Any]:
+        async with asyncio.timeout(DESCRIBE_DEADLINE_S):
+            return await (await shards.connection(node)).call(ShardServer.describe)
+
+    replies = await asyncio.gather(*map(describe, await shards.nodes()), return_exceptions=True)
     return [reply for reply in replies if isinstance(reply, dict)]
 
 

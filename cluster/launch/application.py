@@ -1,28 +1,29 @@
-"""The Ray Serve application: an ingress, workflow workers, their issuer, and replicas for each model."""
+"""The Ray Serve application: ingresses, replicas for each model, the upkeep, workflow workers and their issuer."""
 
 import math
 from typing import Any, NamedTuple
 
 from ray import serve
-from ray.serve.config import RequestRouterConfig
 
 from memplane.actors.issuer import IssuerActor
-from memplane.actors.replica import Replica
+from memplane.actors.membership import INGRESS, UPKEEP, WORKERS, model_deployment
+from memplane.actors.replica import scale_with_demand
 from memplane.cluster.config.schema import Config, ConfigError
-from memplane.cluster.launch.ingress import Ingress
-from memplane.cluster.launch.worker import Worker
-from memplane.cluster.routing.serve_handle import NamedReplica
+from memplane.cluster.launch.deployments import (
+    IngressDeployment,
+    ReplicaDeployment,
+    UpkeepDeployment,
+    WorkerDeployment,
+)
+from memplane.cluster.launch.forwarding import ON_HEAD
 from memplane.engine.config import ModelConfig
 
-APP_NAME = "memplane"
-WORKER_NAME = "workflows"
 DRAIN_S = 120.0
-MAX_REQUESTS_PER_REPLICA = 1 << 16  # Our own queue holds them back long before.
-MAX_REQUESTS_PER_INGRESS = 8192
 _COMMON: dict[str, Any] = {
     "graceful_shutdown_timeout_s": DRAIN_S,
     "graceful_shutdown_wait_loop_s": 0.2,
     "logging_config": {"enable_access_log": False},
+    "max_ongoing_requests": 8192,
 }
 
 
@@ -39,14 +40,18 @@ def build_application(config: Config, hardware: Hardware, num_tries: int = 1) ->
     common = _COMMON | {"max_constructor_retry_count": num_tries}
     replicas = [_replicas(index, config, hardware, common) for index in range(len(config.models))]
     # On the head, which the cluster cannot outlive anyway, so that losing any other node costs only its replicas.
-    on_head = {"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}}
-    plain = common | {"max_ongoing_requests": MAX_REQUESTS_PER_INGRESS, "ray_actor_options": on_head}
-    issuer = serve.deployment(IssuerActor, name="issuer", **plain).bind(config.state_dir) if config.templates else None
-    anywhere = {"ray_actor_options": {"num_cpus": 0}} if config.database else {}  # SQLite is a file on the head.
-    workers = serve.deployment(Worker, name=WORKER_NAME, num_replicas=config.workers, **plain | anywhere)
-    return serve.deployment(Ingress, name="ingress", num_replicas=config.http.replicas, **plain).bind(
-        config, replicas, workers.bind(config, issuer)
+    on_head = common | {"ray_actor_options": {"num_cpus": 0, "resources": ON_HEAD}}
+    anywhere = common | {"ray_actor_options": {"num_cpus": 0}}
+    issuer = (
+        serve.deployment(IssuerActor, name="issuer", **on_head).bind(config.state_dir) if config.templates else None
     )
+    upkeep = serve.deployment(UpkeepDeployment, name=UPKEEP, **on_head).bind(config)
+    for_workers = anywhere if config.database else on_head  # SQLite is a file on the head.
+    workers = serve.deployment(WorkerDeployment, name=WORKERS, num_replicas=config.workers, **for_workers)
+    for_ingresses = anywhere if config.http.placement == "any" else on_head
+    ingresses = serve.deployment(IngressDeployment, name=INGRESS, num_replicas=config.http.replicas, **for_ingresses)
+    is_forwarded = config.http.is_everywhere and not hardware.is_alone
+    return ingresses.bind(config, workers.bind(config, issuer), is_forwarded, upkeep, replicas)
 
 
 def _replicas(index: int, config: Config, hardware: Hardware, common: dict[str, Any]) -> serve.Application:
@@ -76,17 +81,16 @@ def _replicas(index: int, config: Config, hardware: Hardware, common: dict[str, 
                 "min_replicas": count.min,
                 "max_replicas": count.max,
                 "target_ongoing_requests": target,
+                "policy": {"policy_function": scale_with_demand},
             }
         }
     return serve.deployment(
-        Replica,
-        name=f"model-{index}",
-        max_ongoing_requests=MAX_REQUESTS_PER_REPLICA,
+        ReplicaDeployment,
+        name=model_deployment(index),
         ray_actor_options={"num_cpus": 0 if num_gpus or hardware.is_alone else cpus, "num_gpus": gpus},
-        request_router_config=RequestRouterConfig(request_router_class=NamedReplica),
         **scaling,
         **common,
-    ).bind(model, config.pool, None if num_gpus else max(1, int(cores)), hardware.is_alone)
+    ).bind(config, model, None if num_gpus else max(1, int(cores)), hardware.is_alone)
 
 
 def _num_workers(model: ModelConfig) -> int:

@@ -19,9 +19,12 @@ from ray.exceptions import RayError
 from ray.serve.context import _get_global_client
 from ray.serve.exceptions import RayServeException
 
-from memplane.actors.peers import NAMESPACE, find_shard
-from memplane.actors.shard import flush_shard
-from memplane.cluster.launch.application import APP_NAME, DRAIN_S
+from memplane.actors.membership import APP_NAME, running_now
+from memplane.actors.names import NAMESPACE
+from memplane.actors.shard import RayShardDirectory
+from memplane.cluster.launch.application import DRAIN_S
+from memplane.engine.channel.server import ReplicaService
+from memplane.kvpool.client import Shards
 
 FLUSH_SHARE = 0.2  # Of the time, at its end.
 POLL_S = 1.0
@@ -38,16 +41,15 @@ async def drain(time_s: float) -> None:
     gcs.drain_node(node, DrainNodeReason.DRAIN_NODE_REASON_PREEMPTION, "Its pod is ending.", int(1000 * deadline_s))
     with suppress(TimeoutError, RayError, RayServeException):
         await asyncio.wait_for(_await_departures(node), deadline_s - time.time())
-    with suppress(ValueError):  # It has no shard.
-        await flush_shard(find_shard(node))
+    with suppress(ConnectionError):  # It has no shard.
+        await Shards(RayShardDirectory()).flush(node)
 
 
 async def _await_departures(node: str) -> None:
     while client := _get_global_client(raise_if_no_controller_running=False):
         details = await client._controller.get_serve_instance_details.remote()
         deployments = (each for app in details["applications"].values() for each in app["deployments"].values())
-        actors = [*details["proxies"].values(), *(replica for each in deployments for replica in each["replicas"])]
-        if all(actor["node_id"] != node for actor in actors):
+        if all(replica["node_id"] != node for each in deployments for replica in each["replicas"]):
             return
         await asyncio.sleep(POLL_S)
 
@@ -55,8 +57,11 @@ async def _await_departures(node: str) -> None:
 async def _await_idle_engines() -> None:
     application = serve.status().applications.get(APP_NAME)
     for name in (name for name in (application.deployments if application else ()) if name.startswith("model-")):
-        handle = serve.get_deployment_handle(name, APP_NAME)
-        while any(replica["running"] for replica in await handle.broadcast("describe").results_async()):
+        members = await running_now(name)
+        while True:
+            replicas = await members.ask_all(lambda each: each.call(ReplicaService.describe), 5 * POLL_S)
+            if not any(replica["running"] for replica in replicas.values()):
+                break
             await asyncio.sleep(POLL_S)
 
 

@@ -15,15 +15,22 @@ EVERY_CLUSTER = {
     "VLLM_MEDIA_URL_ALLOW_REDIRECTS": "0",  # A redirect would lead out of the allowed domains.
     "VLLM_ENABLE_RESPONSES_API_STORE": "0",
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",  # At the default, an idle controller takes a twentieth of a core.
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "10000",  # At the default, each deployment wakes ten times a second.
+    "RAY_worker_niceness": "0",  # By default, engines and ingresses would run behind every other process.
     # A replica's workers share its node.
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
 }
-# Serve's three hops are several times quicker with these. The launcher, which has no event loop, must go without.
+# With these, a deployment's code runs on Serve's own event loop. The launcher has none, and goes without.
 EVERY_ACTOR = EVERY_CLUSTER | {"RAY_SERVE_THROUGHPUT_OPTIMIZED": "1", "RAY_SERVE_ENABLE_DIRECT_INGRESS": "0"}
 _ONE_NODE = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Loopback, with no probe of a public address to find our own.
     "RAY_AUTH_MODE": "token",
+    # Ray's agent gathers these for a dashboard, and there is none.
+    "REPORTER_UPDATE_INTERVAL_MS": "3600000",
+    "SCAN_EVENT_DIR_INTERVAL_SECONDS": "3600",
+    "RAY_DASHBOARD_AGGREGATOR_AGENT_CHECK_MAIN_THREAD_LIVENESS_INTERVAL_SECONDS": "5",
+    "RAY_DASHBOARD_AGENT_CHECK_PARENT_INTERVAL_S": "2",
 }
 
 

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import psutil
 import ray
@@ -16,17 +17,22 @@ from ray import serve
 from ray.actor import ActorHandle
 from ray.serve.exceptions import RayServeException
 
+from memplane.actors.membership import APP_NAME, INGRESS, WORKERS, model_deployment, running_now
+from memplane.actors.names import NAMESPACE
 from memplane.actors.object_store import SlabError
-from memplane.actors.peers import NAMESPACE
-from memplane.actors.shard import all_shards, ensure_shard, flush_shards
+from memplane.actors.shard import RayShardDirectory, all_shards, ensure_shard, open_shard
 from memplane.actors.start_errors import find_reason
 from memplane.agents.authority.issuer import lock_state
 from memplane.cluster.config.schema import Config, ConfigError
 from memplane.cluster.launch import preflight
-from memplane.cluster.launch.application import APP_NAME, DRAIN_S, WORKER_NAME, Hardware, build_application
+from memplane.cluster.launch.application import DRAIN_S, Hardware, build_application
 from memplane.cluster.launch.environment import EVERY_ACTOR, private_home
+from memplane.cluster.launch.forwarding import stop_head_forwarder
+from memplane.cluster.serving.internal import IngressService
+from memplane.engine.channel.server import ReplicaService
 from memplane.engine.config import count_gpus
 from memplane.engine.download import model_folder
+from memplane.kvpool.client import Shards
 from memplane.kvpool.tiers.manifest import DiskError
 
 START_DEADLINE_S = 1800.0
@@ -40,6 +46,15 @@ _RAY_SETTINGS = {
     "enable_metrics_collection": False,
     "event_stats": False,
     "task_events_report_interval_ms": 0,
+    # One node has nobody to tell ten times a second what it holds, and starts few processes.
+    "raylet_report_resources_period_milliseconds": 2000,
+    "gcs_pull_resource_loads_period_milliseconds": 10_000,
+    "raylet_check_gc_period_milliseconds": 2000,
+    "kill_idle_workers_interval_ms": 2000,
+    "memory_monitor_refresh_ms": 1000,
+    "local_fs_monitor_interval_ms": 5000,
+    "report_worker_backlog_interval_ms": 10_000,
+    "core_worker_internal_heartbeat_ms": 5000,
 }
 
 
@@ -72,13 +87,16 @@ def running_cluster(config: Config, progress: Progress, *, address: str | None =
             _open(shard)
         if config.pool.disks:
             stack.callback(_flush, progress)
-        stack.callback(_drain, serve.get_deployment_handle(WORKER_NAME, APP_NAME), progress)
+        stack.callback(_drain, serve.get_deployment_handle(WORKERS, APP_NAME), progress)
         _warn_of_unpooled_models(config, progress)
         yield
 
 
 @contextmanager
 def own_ray(config: Config) -> Iterator[None]:
+    # Ray would start these whatever it is told. They copy logs to a driver, scale a cluster, and report its use.
+    for unused in ("start_log_monitor", "start_monitor", "start_api_server"):
+        setattr(ray._private.node.Node, unused, lambda *args, **kwargs: None)
     others = set(psutil.Process().children())
     with tempfile.TemporaryDirectory(prefix="memplane-") as home:
         worker_env = {"HOME": str(Path.home())}
@@ -152,15 +170,15 @@ def _init_ray(address: str, worker_env: dict[str, str], **options: object) -> ra
 
 def _open(shard: ActorHandle) -> None:
     try:
-        ray.get(shard.greet.remote())
+        open_shard(shard)
     except (SlabError, DiskError) as error:
-        raise ConfigError(str(getattr(error, "cause", error))) from None
+        raise ConfigError(str(error)) from None
 
 
 def _deploy(config: Config, hardware: Hardware, progress: Progress) -> None:
     application, device = build_application(config, hardware), "GPU" if hardware.num_gpus else "CPU"
-    serve.start(http_options={"host": config.http.host, "port": config.http.port})
-    target = serve.RunTarget(application, name=APP_NAME)
+    serve.start(proxy_location="Disabled")  # Each ingress has a socket of its own.
+    target = serve.RunTarget(application, name=APP_NAME, route_prefix=None)
     serve.run_many([target], wait_for_ingress_deployment_creation=False, wait_for_applications_running=False)
     started_s, reported_s = time.monotonic(), 0.0
     logs = (config.state_dir / "logs").resolve()
@@ -177,7 +195,6 @@ def _deploy(config: Config, hardware: Hardware, progress: Progress) -> None:
             wanted = sum(model.replicas.min for model in config.models)
             progress(f"Starting engines on {device}: {ready} of {wanted} ready, {waited_s:.0f} s")
         time.sleep(0.25)
-    serve.context._get_global_client().wait_for_proxies_serving()
 
 
 def _hardware(*, is_alone: bool) -> Hardware:
@@ -189,8 +206,8 @@ def _hardware(*, is_alone: bool) -> Hardware:
 
 def _warn_of_unpooled_models(config: Config, progress: Progress) -> None:
     for index, model in enumerate(config.models):
-        replica = serve.get_deployment_handle(f"model-{index}", APP_NAME).describe.remote().result()
-        if reason := replica["why_not_pooled"]:
+        replicas = _ask_all(model_deployment(index), ReplicaService.describe, 30).values()
+        if reason := next((replica["why_not_pooled"] for replica in replicas), None):
             progress(f"Warning: '{model.alias[0]}' is served without the KV pool, because {reason}.")
 
 
@@ -199,7 +216,8 @@ def _drain(worker: serve.handle.DeploymentHandle, progress: Progress) -> None:
     with suppress(TimeoutError, ray.exceptions.RayError, RayServeException):
         # First, or the workflows would see their models go, and fail.
         worker.broadcast("close").results(timeout_s=DRAIN_S, return_exceptions=True)
-    serve.delete(APP_NAME, _blocking=False)  # Unlike serve.shutdown, this lets open streams finish.
+    _ask_all(INGRESS, IngressService.drain, DRAIN_S)  # While the replicas still serve what waits there.
+    serve.delete(APP_NAME, _blocking=False)
     deadline_s = time.monotonic() + DRAIN_S + 10
     while APP_NAME in serve.status().applications and time.monotonic() < deadline_s:
         time.sleep(0.1)
@@ -208,9 +226,9 @@ def _drain(worker: serve.handle.DeploymentHandle, progress: Progress) -> None:
 def _flush(progress: Progress) -> None:
     progress("Writing the pool to disk")
     try:
-        if num_unwritten := asyncio.run(flush_shards()):
+        if num_unwritten := asyncio.run(Shards(RayShardDirectory()).flush_all()):
             progress(f"Warning: the disks had no place for {num_unwritten} chunks. They will be computed again.")
-    except (ray.exceptions.RayError, TimeoutError):
+    except (ConnectionError, TimeoutError):
         progress("Warning: a shard did not answer. What it held only in DRAM will be computed again.")
 
 
@@ -221,5 +239,14 @@ def _stop_serve(*, own_cluster: bool) -> None:
         serve.shutdown()
     else:
         serve.delete(APP_NAME)
+    stop_head_forwarder()
     for shard in all_shards():
         ray.kill(shard)
+
+
+def _ask_all(deployment: str, method: Callable[..., Any], deadline_s: float) -> dict[str, Any]:
+    async def ask() -> dict[str, Any]:
+        members = await running_now(deployment)
+        return await members.ask_all(lambda each: each.call(method), deadline_s)
+
+    return asyncio.run(ask())

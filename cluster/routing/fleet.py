@@ -1,29 +1,32 @@
-"""Keeps a router's list of replicas: those that Serve runs, with what each says of itself, and which are silent.
+"""Keeps a channel open to each replica of a model, and tells the router what they say and which are silent.
 
-Ray takes a minute to give up on a node that is cut off, and never gives up on a frozen process.
+A node that is cut off closes no socket, and nor does a frozen process. So silence is what counts.
 """
 
 import asyncio
+import contextvars
 import logging
 import time
-from collections import defaultdict
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
-from dataclasses import dataclass
-
-from ray.exceptions import RayError
-from ray.serve.exceptions import RayServeException
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING
 
 from memplane.cluster.routing.router import Router
-from memplane.cluster.routing.serve_handle import Deployment
 from memplane.cluster.routing.shard_watch import ShardWatch
+from memplane.engine.channel.messages import Heartbeat
+from memplane.engine.channel.server import ReplicaService
+from memplane.wire.members import Members
+
+if TYPE_CHECKING:
+    from memplane.engine.channel.client import ReplicaChannel
 
 logger = logging.getLogger(__name__)
 TICK_S = 0.25
-BUSY_HEARTBEAT_S, IDLE_HEARTBEAT_S = 1.0, 4.0
-# Silence, after which a replica gets no more requests; loses those that have not begun; and loses them for good.
-AVOID_S, RETRY_S, GIVE_UP_S = 2.0, 5.0, 30.0
+BUSY_HEARTBEAT_S = 1.0
+IDLE_HEARTBEAT_S = 4.0
 ACTIVE_S = 10.0
+AVOID_S = 2.0  # After this much silence, a replica gets no more requests;
+RETRY_S = 5.0  # it loses those that can begin again elsewhere;
+GIVE_UP_S = 30.0  # and it loses the rest.
 
 
 def shared_heartbeat_s(num_replicas: int) -> float:
@@ -31,89 +34,100 @@ def shared_heartbeat_s(num_replicas: int) -> float:
     return TICK_S * (1 + num_replicas // 16)
 
 
-@dataclass
-class _Asking:
-    heartbeat: asyncio.Task[None] | None = None
-    waited_s: float = 0.0
-    """Since the last heartbeat was sent or answered. Counted in ticks, so that our own stalls blame no one."""
-
-
 class Fleet:
     def __init__(
-        self, deployment: Deployment, router: Router, shards: ShardWatch, ingress: str, *, is_shared: bool
+        self,
+        members: Members,
+        router: Router,
+        shards: ShardWatch,
+        new_channel: Callable[[], "ReplicaChannel"],
+        is_caught_up: Callable[[Heartbeat], Awaitable[bool]],
+        *,
+        is_shared: bool,
     ) -> None:
-        """`is_shared`: other ingresses send these replicas requests too."""
-        self._deployment, self._router, self._shards = deployment, router, shards
-        self._ingress, self._is_shared = ingress, is_shared
-        self._asking: dict[str, _Asking] = {}
-        self._waiters: dict[str, dict[asyncio.Timeout, bool]] = defaultdict(dict)
+        """`is_caught_up` is asked of a replica that answers again after a silence. `is_shared`: by other ingresses."""
+        self.count_queued: Callable[[], int] = int
+        self.on_heartbeat: Callable[[], object] = int
+        self._members = members
+        self._router = router
+        self._shards = shards
+        self._new_channel = new_channel
+        self._is_caught_up = is_caught_up
+        self._is_shared = is_shared
+        self._channels: dict[str, ReplicaChannel] = {}
+        self._followers: dict[str, asyncio.Task[None]] = {}
         self._active_s = 0.0
-        self.lets_serve: Callable[[str, str], bool] = lambda replica, node: True
-        """Asked of a replica that answers again after a silence."""
+        members.listeners.append(self._on_members)
+        self._on_members()
 
-    async def run(self, on_tick: Callable[[], None]) -> None:
-        while True:
-            try:
-                self._tick()
-                on_tick()
-            except Exception:
-                logger.exception("The ingress failed to tend its replicas.")
-            await asyncio.sleep(TICK_S)
-
-    @asynccontextmanager
-    async def unless_silent(self, replica: str, *, can_move: bool) -> AsyncIterator[None]:
-        """Raises TimeoutError in the block when it is time to try elsewhere, or to give up."""
+    def channel(self, replica: str) -> "ReplicaChannel":
+        """Raises ConnectionError."""
         self._active_s = time.monotonic()
-        async with asyncio.timeout(None) as timeout:
-            self._waiters[replica][timeout] = can_move
-            try:
-                yield
-            finally:
-                self._waiters[replica].pop(timeout, None)
+        if replica not in self._channels:
+            raise ConnectionError("the replica is lost")
+        return self._channels[replica]
 
-    def _tick(self) -> None:
-        running = self._deployment.replicas
-        for name in self._asking.keys() - running:
+    def avoid(self, name: str) -> None:
+        """Until its next heartbeat."""
+        if replica := self._router.replicas.get(name):
+            replica.is_answering = False
+
+    def _on_members(self) -> None:
+        for name in self._router.replicas.keys() - self._members.running.keys():
             self._router.remove(name)
-            # A replica that drains still serves what it has. One that was silent is dead.
-            if self._waiters.get(name) and self._asking[name].heartbeat and self._asking[name].waited_s > AVOID_S:
-                self._interrupt(name, everyone=True)
-            del self._asking[name]
-        for name in [name for name, waiters in self._waiters.items() if not waiters]:
-            del self._waiters[name]
-        for name in running:
-            asking = self._asking.setdefault(name, _Asking(waited_s=IDLE_HEARTBEAT_S))
-            asking.waited_s += TICK_S
-            if replica := self._router.replicas.get(name):
-                self._shards.follow(replica.heartbeat.info.node)
-                if asking.heartbeat and asking.waited_s > AVOID_S:
-                    replica.is_answering = False
-            if asking.heartbeat is None and asking.waited_s >= self._period_s(name):
-                asking.heartbeat, asking.waited_s = asyncio.create_task(self._ask(name, asking)), 0.0
-            elif asking.heartbeat and asking.waited_s > RETRY_S:
-                self._interrupt(name, everyone=asking.waited_s > GIVE_UP_S)
+        for name in self._members.running.keys() - self._followers.keys():
+            self._followers[name] = asyncio.create_task(self._follow(name), context=contextvars.Context())
+
+    async def _follow(self, name: str) -> None:
+        while member := self._members.running.get(name):
+            try:
+                channel = self._new_channel()
+                await channel.open(member.address, self._members.secret)
+                self._channels[name] = channel
+                await self._keep_asking(name, channel)
+            except ConnectionError:
+                pass
+            except Exception:
+                logger.exception("The ingress failed to follow a replica.")
+            finally:
+                self.avoid(name)
+                if name in self._channels:
+                    self._channels.pop(name).connection.close()
+            await asyncio.sleep(TICK_S)
+        del self._followers[name]
+
+    async def _keep_asking(self, name: str, channel: "ReplicaChannel") -> None:
+        """A replica that is leaving still serves what it has."""
+        while name in self._members.running or not channel.is_idle:
+            heartbeat = await self._ask(name, channel)
+            known = self._router.replicas.get(name)
+            is_fit = known is None or known.is_answering or await self._is_caught_up(heartbeat)
+            if name in self._members.running:
+                self._router.update(name, heartbeat, time.monotonic())
+                self._router.replicas[name].is_answering = is_fit
+                self._shards.follow(heartbeat.info.node)
+                self.on_heartbeat()
+            asked_s = time.monotonic()
+            while channel.connection.is_open and time.monotonic() - asked_s < self._period_s(name):
+                await asyncio.wait([channel.connection.closed], timeout=min(self._period_s(name), BUSY_HEARTBEAT_S))
+
+    async def _ask(self, name: str, channel: "ReplicaChannel") -> Heartbeat:
+        num_queued = self.count_queued() / max(len(self._members.running), 1)
+        reply = asyncio.create_task(channel.connection.call(ReplicaService.heartbeat, num_queued))
+        silent_s = 0.0  # Counted in ticks, so that our own stalls blame no one.
+        while not (await asyncio.wait([reply], timeout=TICK_S))[0]:
+            silent_s += TICK_S
+            if silent_s > AVOID_S:
+                self.avoid(name)
+            if silent_s > RETRY_S and self._router.answering():
+                channel.give_up(only_movable=True)
+            if silent_s > (GIVE_UP_S if name in self._members.running else RETRY_S):
+                channel.connection.close()
+        return reply.result()
 
     def _period_s(self, name: str) -> float:
         if self._is_shared and time.monotonic() - self._active_s < ACTIVE_S:
-            return shared_heartbeat_s(len(self._asking))
+            return shared_heartbeat_s(len(self._followers))
         replica = self._router.replicas.get(name)
-        return IDLE_HEARTBEAT_S if replica and replica.is_answering and not replica.num_running else BUSY_HEARTBEAT_S
-
-    async def _ask(self, name: str, asking: _Asking) -> None:
-        try:
-            heartbeat = await self._deployment.call(name, "heartbeat", self._ingress)
-            if self._asking.get(name) is asking:
-                was_away = name in self._router.replicas and not self._router.replicas[name].is_answering
-                self._router.update(name, heartbeat, time.monotonic())
-                self._router.replicas[name].is_answering = not was_away or self.lets_serve(name, heartbeat.info.node)
-        except (RayError, RayServeException):
-            if replica := self._router.replicas.get(name):
-                replica.is_answering = False
-        finally:
-            asking.heartbeat, asking.waited_s = None, 0.0
-
-    def _interrupt(self, name: str, *, everyone: bool) -> None:
-        for timeout, can_move in list(self._waiters[name].items()):
-            if everyone or (can_move and self._router.answering()):
-                del self._waiters[name][timeout]
-                timeout.reschedule(0)
+        is_idle = replica and replica.is_answering and not replica.num_running
+        return IDLE_HEARTBEAT_S if is_idle else BUSY_HEARTBEAT_S

@@ -1,37 +1,44 @@
-"""Keeps an ingress's view of what the shards hold, by following their journals."""
+"""Keeps an ingress's view of what the shards hold, by following their events, and carries its calls to them."""
 
 import asyncio
+import contextvars
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 
-from ray.actor import ActorHandle
-from ray.exceptions import RayError
-
-from memplane.actors.peers import find_shard
+from memplane.kvpool.client import Shards
 from memplane.kvpool.events.view import View
 from memplane.kvpool.index.keys import Key
 from memplane.kvpool.messages import Pin, Speeds
+from memplane.kvpool.server import ShardServer
+from memplane.wire.connection import Connection
+from memplane.wire.errors import ApiError
 
-SILENCE_S = 5.0  # A shard answers every 2 s, events or none.
+SILENCE_S = 5.0  # A shard answers every 2 s, with events or none.
+GIVE_UP_S = 30.0
 RETRY_S = 0.5
+WANTED_S = 15.0  # Longer than any pause between a replica's heartbeats.
 COUNT_S = 2.0
 
 
 class ShardWatch:
-    def __init__(self) -> None:
+    def __init__(self, shards: Shards) -> None:
+        self.shards = shards
         self.view = View()
         self.speeds: dict[str, Speeds] = {}
-        self._shards: dict[str, ActorHandle] = {}
+        self._connections: dict[str, Connection] = {}
         self._followers: dict[str, asyncio.Task[None]] = {}
+        self._wanted_s: dict[str, float] = {}
 
     def follow(self, node: str) -> None:
         """Until its shard is gone. Call again for as long as the node has a replica."""
+        self._wanted_s[node] = time.monotonic()
         if node not in self._followers:
-            self._followers[node] = asyncio.create_task(self._follow(node))
+            self._followers[node] = asyncio.create_task(self._follow(node), context=contextvars.Context())
 
     def note_tool_call(self, node: str, ticket: str) -> None:
-        if shard := self._shards.get(node):
-            shard.note_tool_call.remote(ticket)
+        if shard := self._connections.get(node):
+            shard.notify(ShardServer.note_tool_call, ticket)
 
     def has_slow_tiers(self) -> bool:
         return len(self.speeds) > 1 or any(speeds.disks for speeds in self.speeds.values())
@@ -39,43 +46,47 @@ class ShardWatch:
     async def prefetch(
         self, node: str, guesses: Sequence[tuple[Sequence[Key], Sequence[str]]], budget_bytes: int
     ) -> None:
-        if shard := self._shards.get(node):
-            with suppress(RayError, TimeoutError):
-                await asyncio.wait_for(shard.prefetch.remote(guesses, budget_bytes), SILENCE_S)
+        if shard := self._connections.get(node):
+            with suppress(ConnectionError, TimeoutError):
+                await asyncio.wait_for(shard.call(ShardServer.prefetch, guesses, budget_bytes), SILENCE_S)
 
     async def count(self, node: str, chains: Sequence[Sequence[Key]]) -> list[int]:
         """How many chunks of each that node holds."""
-        if shard := self._shards.get(node):
-            with suppress(RayError, TimeoutError):
-                return await asyncio.wait_for(shard.count.remote(chains), COUNT_S)
+        if shard := self._connections.get(node):
+            with suppress(ConnectionError, TimeoutError):
+                return await asyncio.wait_for(shard.call(ShardServer.count, chains), COUNT_S)
         return [0] * len(chains)
 
-    async def pin(self, node: str, pin: Pin) -> int | str | None:
-        """How many chunks are pinned, or why none is. None if the shard does not answer."""
-        if shard := self._shards.get(node):
-            with suppress(RayError, TimeoutError):
-                return await asyncio.wait_for(shard.pin.remote(pin), SILENCE_S)
-        return None
+    async def pin(self, node: str, pin: Pin) -> int:
+        """How many chunks are pinned: none if the shard does not answer. Raises ApiError if it refuses."""
+        if shard := self._connections.get(node):
+            with suppress(ConnectionError, TimeoutError):
+                return await asyncio.wait_for(shard.call(ShardServer.pin, pin), SILENCE_S)
+        return 0
 
-    async def release(self, name: str, but_on: str | None = None) -> None:
+    async def unpin(self, name: str, but_on: str | None = None) -> None:
         """A shard that is silent gets it when it wakes."""
-        replies = [shard.hold.remote(name, [], 0) for node, shard in self._shards.items() if node != but_on]
+        calls = [shard.call(ShardServer.unpin, name) for node, shard in self._connections.items() if node != but_on]
         with suppress(TimeoutError):
-            await asyncio.wait_for(asyncio.gather(*replies, return_exceptions=True), COUNT_S)
+            await asyncio.wait_for(asyncio.gather(*calls, return_exceptions=True), COUNT_S)
 
     async def _follow(self, node: str) -> None:
-        try:
-            with suppress(RayError, ValueError):
-                shard = self._shards[node] = await asyncio.to_thread(find_shard, node)
+        while time.monotonic() - self._wanted_s[node] < WANTED_S:
+            with suppress(ConnectionError, ApiError):
+                self._connections[node] = await self.shards.connection(node)
                 while True:
-                    reply = asyncio.ensure_future(shard.events.remote(*self.view.position(node)))
-                    if not (await asyncio.wait([reply], timeout=SILENCE_S))[0]:
-                        self.view.forget(node)
-                    events, self.speeds[node] = await reply
-                    self.view.apply(node, events)
-        finally:
+                    await self._take_events(node, self._connections[node])
             self.view.forget(node)
             self.speeds.pop(node, None)
-            self._shards.pop(node, None)
+            self._connections.pop(node, None)
             await asyncio.sleep(RETRY_S)
-            del self._followers[node]
+        del self._followers[node], self._wanted_s[node]
+
+    async def _take_events(self, node: str, shard: Connection) -> None:
+        reply = asyncio.create_task(shard.call(ShardServer.events, *self.view.position(node)))
+        if not (await asyncio.wait([reply], timeout=SILENCE_S))[0]:
+            self.view.forget(node)
+            if not (await asyncio.wait([reply], timeout=GIVE_UP_S))[0]:
+                shard.close()
+        events, self.speeds[node] = await reply
+        self.view.apply(node, events)

@@ -1,16 +1,15 @@
 """What an ingress counts of its model requests."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from prometheus_client import Counter, Gauge, Histogram
 
 from memplane.cluster.serving.model_call import Served
-from memplane.engine.channel.messages import Tokens
 from memplane.engine.reuse import MissCause, Reused
 from memplane.kvpool.index.keys import KEY_BYTES, Key
-from memplane.wire.errors import ApiError
 
 REMEMBERED_CHUNKS = 1 << 21
 _FIRST_S = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120)
@@ -42,34 +41,19 @@ class SeenChunks:
         return int(known[-1]) + 1 if len(known) else 0
 
 
-class Pace:
-    """Of one reply. Tokens that arrive together count once, with their mean gap."""
-
-    def __init__(self, gaps: Histogram) -> None:
-        self._gaps, self._last_s, self._num_counted = gaps, 0.0, 0
-
-    def note(self, message: Tokens | ApiError) -> None:
-        """A reply that comes whole is announced at its first token by a message with no output."""
-        now_s, output = time.monotonic(), message.output if isinstance(message, Tokens) else None
-        num_tokens = max((len(each.token_ids) for each in output.outputs), default=0) if output else 0
-        if self._last_s and num_tokens > self._num_counted:
-            self._gaps.observe((now_s - self._last_s) / (num_tokens - self._num_counted))
-        self._last_s, self._num_counted = now_s, int(output is None)
-
-
 class Meter:
-    def __init__(self, model: str) -> None:
-        self._model, self._seen, self.queued = model, SeenChunks(), _QUEUED.labels(model)
-        self._first, self._gaps = _FIRST.labels(model), _GAP.labels(model)
-        self._prompt, self._attainable = _PROMPT.labels(model), _ATTAINABLE.labels(model)
+    def __init__(self, model: str, count_queued: Callable[[], int]) -> None:
+        self.gaps = _GAP.labels(model)
+        self._seen = SeenChunks()
+        self._first = _FIRST.labels(model)
+        self._prompt = _PROMPT.labels(model)
+        self._attainable = _ATTAINABLE.labels(model)
+        _QUEUED.labels(model).set_function(count_queued)
         # A series that is born at its first event hides that event from `rate`.
         self._reused = {tier: _REUSED.labels(model, tier) for tier in Reused.model_fields}
         self._misses = {cause: _MISSES.labels(model, cause) for cause in MissCause}
         for status in (200, 429, 500, 503):
             _REQUESTS.labels(model, status)
-
-    def pace(self) -> Pace:
-        return Pace(self._gaps)
 
     def note_first_token(self, served: Served, chunk_tokens: int, began_s: float) -> int:
         """Returns how many tokens it could have reused."""
@@ -82,6 +66,28 @@ class Meter:
         for tier, count in served.report.reused:
             self._reused[tier].inc(count)
         return attainable
+
+
+class Pace:
+    """Of one reply. Tokens that arrive together count once, with their mean gap."""
+
+    def __init__(self, meter: Meter) -> None:
+        self._gaps = meter.gaps
+        self._last_s = 0.0
+        self._num_counted = 0
+
+    def start(self, now_s: float) -> None:
+        """At its first token, which is also in its first output."""
+        self._last_s = now_s
+        self._num_counted = 1
+
+    def note(self, output: Any) -> None:
+        now_s = time.monotonic()
+        num_tokens = max([len(each.token_ids) for each in output.outputs], default=0) - self._num_counted
+        if self._last_s and num_tokens > 0:
+            self._gaps.observe((now_s - self._last_s) / num_tokens)
+        self._last_s = now_s
+        self._num_counted = 0
 
 
 def note_end(model: str, status: int | None, times_s: Mapping[str, float]) -> None:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from pydantic import BaseModel, Field
 
 from memplane.cluster.serving.request_fields import Options
-from memplane.engine.channel.messages import Generation, ReplicaInfo, Tokens
+from memplane.engine.channel.messages import Generation, ReplicaInfo
 from memplane.engine.on_demand.steps import Steps
 from memplane.engine.reuse import Miss, Report, Reused
 from memplane.kvpool.index.keys import Key
@@ -45,11 +45,15 @@ class Spliced(NamedTuple):
 
 class Served(NamedTuple):
     replica: str
-    node: str
+    info: ReplicaInfo
     report: Report
     first_token_s: float
     chunk_keys: Callable[[], Sequence[Key]]
     prompt_tokens: int = 0
+
+    @property
+    def node(self) -> str:
+        return self.info.node
 
 
 @dataclass(eq=False)
@@ -78,12 +82,6 @@ class ModelCall:
     """If it is a list, the reply's tokens are added to it."""
     steps: dict[str, Steps] = field(default_factory=dict)
     """By prompt, under on-demand attention."""
-
-    def note(self, prompt_id: str, message: Tokens) -> None:
-        if self.generated is not None:
-            self.generated += message.output.outputs[0].token_ids
-        if message.steps:
-            self.steps[prompt_id] = message.steps
 
     def salt(self, codec: str, callers_salt: str | None) -> str:
         if self.options.cache == "off":

@@ -14,6 +14,7 @@ from memplane.wire.errors import ApiError
 # Inside a JSON string every quote is escaped, and so is a line break, so a model's text can match none of these.
 _FINISHED_CHOICE, _USAGE_CHUNK = b'"finish_reason":"', b'"choices":[]'
 _TOOL_CALL = re.compile(rb'"tool_calls":\[\{|"type":"(?:tool_use|function_call)"')
+_NOTABLE = re.compile(b"|".join([re.escape(_FINISHED_CHOICE), re.escape(_USAGE_CHUNK), _TOOL_CALL.pattern]))
 _LAST_EVENTS = (
     b"event: message_delta",
     b"event: message_stop",
@@ -51,6 +52,10 @@ class Annotator:
                 await self._end_stream(refusal)
 
     async def __call__(self, message: Message) -> None:
+        if self._is_streaming and message.get("more_body") and not self._held:
+            event = message["body"]
+            if not _NOTABLE.search(event) and not event.startswith(_LAST_EVENTS):
+                return await self._send(message)
         if self._early is None:
             return await self._pass_on(message)
         self._early.append(message)
@@ -61,8 +66,7 @@ class Annotator:
                 await self._pass_on(each)
 
     async def _refuse(self, refusal: ApiError) -> None:
-        error = ApiError(refusal.status, refusal.message, param=refusal.param, retry_after_s=refusal.retry_after_s)
-        response = error_response(error, self._path)
+        response = error_response(refusal, self._path)
         await self._send({"type": "http.response.start", "status": refusal.status, "headers": response.raw_headers})
         await self._send({"type": "http.response.body", "body": response.body})
 

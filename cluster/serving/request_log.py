@@ -1,21 +1,17 @@
-"""Each tenant's latest model requests, without their text, and the routes under /v1/requests."""
+"""Each tenant's latest model requests, without their text."""
 
 import time
 from collections import OrderedDict, defaultdict
-from collections.abc import Awaitable, Callable
-from typing import Annotated, Literal
+from typing import Literal
 
-from fastapi import APIRouter, Query
 from pydantic import BaseModel
 
-from memplane.cluster.http.workflow_routes import User
 from memplane.cluster.serving.metrics import note_end
 from memplane.cluster.serving.model_call import ModelCall
 from memplane.engine.on_demand.steps import Steps
 from memplane.engine.reuse import Miss, Reused
 from memplane.memory.capsule import Ref
 from memplane.memory.sessions.schema import Applied
-from memplane.wire.errors import ApiError
 
 REQUESTS_PER_TENANT = 1000
 
@@ -50,11 +46,6 @@ class RequestRecord(BaseModel):
     attention: Steps | None = None
 
 
-class RequestPage(BaseModel):
-    data: list[RequestRecord]
-    has_more: bool
-
-
 class RequestLog:
     def __init__(self) -> None:
         self._records: dict[str, OrderedDict[str, RequestRecord]] = defaultdict(OrderedDict)
@@ -87,32 +78,3 @@ class RequestLog:
 
     def of(self, tenant: str) -> list[RequestRecord]:
         return list(self._records[tenant].values())
-
-
-def request_routes(of_every_ingress: Callable[[str], Awaitable[list[RequestRecord]]]) -> APIRouter:
-    router = APIRouter(prefix="/v1/requests", tags=["requests"])
-
-    def find(records: list[RequestRecord], request_id: str) -> int:
-        for index, record in enumerate(records):
-            if record.id == request_id:
-                return index
-        raise ApiError(404, "No such model request has ended lately. List those that have at /v1/requests.")
-
-    async def newest_first(tenant: str) -> list[RequestRecord]:
-        return sorted(await of_every_ingress(tenant), key=lambda record: -record.created)
-
-    @router.get("")
-    async def list_requests(
-        user: User, limit: Annotated[int, Query(ge=1, le=100)] = 20, after: str | None = None
-    ) -> RequestPage:
-        """Newest first. For the next page, pass the last id as `after`."""
-        records = await newest_first(user.tenant)
-        records = records[find(records, after) + 1 :] if after else records
-        return RequestPage(data=records[:limit], has_more=len(records) > limit)
-
-    @router.get("/{request_id:path}")
-    async def get_request(request_id: str, user: User) -> RequestRecord:
-        records = await newest_first(user.tenant)
-        return records[find(records, request_id)]
-
-    return router

@@ -35,13 +35,17 @@ class SeenPrompts:
         self, generation: Generation, miss: Miss, chunk_tokens: int, began_s: float, is_spliced: bool = False
     ) -> Miss:
         """Call at its first token. Only prompts that could have shared KV are compared, so never another tenant's."""
-        if not generation.use_cache or generation.media or miss.cause in (MissCause.NOT_POOLED, MissCause.POOL_OFF):
+        if (
+            not generation.options.use_cache
+            or generation.media
+            or miss.cause in (MissCause.NOT_POOLED, MissCause.POOL_OFF)
+        ):
             return miss
         tokens = np.fromiter(generation.tokens, np.int32, len(generation.tokens))
         earlier = self._prompts.pop(group := (generation.prompt["cache_salt"], generation.adapter), deque())
         if miss.cause == MissCause.NOT_CACHED:
             miss = _compare(tokens, [seen.tokens for seen in earlier if seen.computed_s < began_s], miss, chunk_tokens)
-        sample = Sample([], group[0], generation.tenant, generation.options.get("lora_request"))
+        sample = Sample([], group[0], generation.options.tenant, generation.adapter)
         is_plain = not is_spliced and len(tokens) >= chunk_tokens
         earlier.appendleft(_Seen(tokens, time.monotonic(), sample if is_plain else None))
         self._prompts[group] = earlier

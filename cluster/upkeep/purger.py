@@ -2,136 +2,152 @@
 
 import asyncio
 import logging
-import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
-from typing import NamedTuple
 
-from ray.exceptions import RayError
-from ray.serve.exceptions import RayServeException
-
-from memplane.actors.peers import find_shard
-from memplane.actors.shard import shard_nodes
-from memplane.cluster.routing.replica_set import ReplicaSet
-from memplane.cluster.routing.shard_watch import ShardWatch
+from memplane.engine.channel.server import ReplicaService
+from memplane.kvpool.client import Shards
 from memplane.kvpool.purge import Purged
+from memplane.kvpool.server import ShardServer
 from memplane.memory.purge_log import PurgeLog
 from memplane.storage.database import OUTAGES
+from memplane.wire.connection import Connection
+from memplane.wire.errors import ApiError
+from memplane.wire.members import Members
 
 logger = logging.getLogger(__name__)
-TICK_S, POLL_LOG_S, LIST_SHARDS_S = 0.25, 1.0, 5.0
-RECEIPT_S = 5.0  # After this, a node that has not answered is reported as pending.
+LIST_SHARDS_S = 10.0
 SETTLE_POLL_S = 0.01, 1.0
-RETRY_S = 1.0
-
-
-class _Shard(NamedTuple):
-    epoch: str | None
-    purged: Purged
+RETRY_S = 0.5
+Follow = Callable[[], Awaitable[None]]
 
 
 class Purger:
-    """Each ingress has one. A purge that arrives twice does nothing more."""
+    """It has a task for each. A call to a frozen node waits, and is the first that it hears when it wakes."""
 
-    def __init__(self, log: PurgeLog, watch: ShardWatch, models: Sequence[ReplicaSet]) -> None:
-        self._log, self._watch, self._models = log, watch, models
+    def __init__(self, log: PurgeLog, replicas: Sequence[Members], shards: Shards) -> None:
         self.latest = log.latest()
-        self._nodes: set[str] = set()
-        self._shards: dict[str, _Shard] = {}
+        self._log = log
+        self._replicas = replicas
+        self._shards = shards
+        self._nodes: set[str] | None = None
+        self._purged: dict[str, Purged] = {}  # By node.
         self._engines: dict[str, int] = {}  # By replica: the last purge that it has taken.
-        self._tasks: dict[str, asyncio.Task[None]] = {}
-
-    def lets_serve(self, replica: str, node: str) -> bool:
-        """For a replica that comes back. A shard that is down holds nobody up: it purges before it opens its disks."""
-        shard = self._shards.get(node)
-        is_shard_behind = self._epoch(node) is not None and (shard.purged.applied if shard else 0) < self.latest
-        return self._engines.get(replica, 0) >= self.latest and not is_shard_behind
+        self._shard_tasks: dict[str, asyncio.Task[None]] = {}
+        self._engine_tasks: dict[str, asyncio.Task[None]] = {}
+        self._listing = asyncio.Lock()
+        self._members_changed = asyncio.Event()
+        self._progress: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        for members in replicas:
+            members.listeners.append(self._members_changed.set)
 
     async def run(self) -> None:
-        polled_s = listed_s = 0.0
         while True:
+            self._members_changed.clear()
             try:
-                if (now_s := time.monotonic()) - polled_s > POLL_LOG_S:
-                    polled_s, latest = now_s, await asyncio.to_thread(self._log.latest)
-                    self.latest = max(self.latest, latest)
-                if now_s - listed_s > LIST_SHARDS_S:
-                    listed_s = now_s
-                    await self._list_shards()
-            except (*OUTAGES, RayError) as error:
+                await self._list()
+            except (*OUTAGES, ConnectionError) as error:
                 logger.warning("The log of purges cannot be followed: %s", type(error).__name__)
-            self._push()
-            await asyncio.sleep(TICK_S)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(LIST_SHARDS_S):
+                    await self._members_changed.wait()
 
-    async def see_through(self, number: int, patience_s: float = RECEIPT_S) -> tuple[int, list[str]]:
+    def note_latest(self, number: int) -> None:
+        if number > self.latest:
+            self.latest = number
+            self._note_progress()
+
+    async def see_through(self, number: int, patience_s: float) -> tuple[int, list[str]]:
         """How many chunks that purge has removed, and the nodes that have not confirmed it."""
-        self.latest, deadline_s = max(self.latest, number), time.monotonic() + patience_s
-        await self._list_shards()
-        while (behind := self._behind(number)) and time.monotonic() < deadline_s:
-            self._push()
-            await asyncio.sleep(SETTLE_POLL_S[0])
-        behind |= await asyncio.to_thread(self._log.nodes_behind, number) - self._nodes
-        return sum(shard.purged.counts.get(number, 0) for shard in self._shards.values()), sorted(behind)
+        self.note_latest(number)
+        await self._list()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(patience_s):
+                while self._behind(number):
+                    await asyncio.wait([self._progress])
+        behind = self._behind(number)
+        behind |= await asyncio.to_thread(self._log.nodes_behind, number) - self._shard_tasks.keys()
+        return sum(purged.counts.get(number, 0) for purged in self._purged.values()), sorted(behind)
 
     def _behind(self, number: int) -> set[str]:
-        nodes = {node for node in self._nodes if node not in self._shards or self._shards[node].purged.settled < number}
-        for model in self._models:
-            nodes |= {node for name, node in model.nodes().items() if node and self._engines.get(name, 0) < number}
+        nodes = {node for node in self._shard_tasks if node not in self._purged or self._purged[node].settled < number}
+        for members in self._replicas:
+            nodes |= {member.node for name, member in members.running.items() if self._engines.get(name, 0) < number}
         return nodes
 
-    async def _list_shards(self) -> None:
-        with_disks = await asyncio.to_thread(
-            self._log.nodes_with_disks
-        )  # First, or a newcomer would seem to have left.
-        self._nodes = set(await asyncio.to_thread(shard_nodes))
-        self._shards = {node: shard for node, shard in self._shards.items() if node in self._nodes}
-        if gone := with_disks - self._nodes:
-            await asyncio.to_thread(self._log.note_departures, gone)
+    def _note_progress(self) -> None:
+        self._progress.set_result(None)
+        self._progress = asyncio.get_running_loop().create_future()
 
-    def _push(self) -> None:
-        for node in self._nodes | self._watch.speeds.keys():
-            shard = self._shards.get(node)
-            if not shard or shard.purged.settled < self.latest or self._epoch(node) not in (None, shard.epoch):
-                self._spawn(node, partial(self._catch_up_shard, node))
-        replicas = {name: model for model in self._models for name in model.nodes()}
-        self._engines = {name: number for name, number in self._engines.items() if name in replicas}
-        for name, model in replicas.items():
-            if self._engines.get(name, 0) < self.latest:
-                self._spawn(name, partial(self._catch_up_engine, model, name))
+    async def _list(self) -> None:
+        async with self._listing:
+            engines = {
+                name: partial(self._follow_engine, each, name) for each in self._replicas for name in each.running
+            }
+            _keep_running(self._engine_tasks, engines)
+            self._engines = {name: number for name, number in self._engines.items() if name in engines}
+            nodes = set(await self._shards.nodes())
+            _keep_running(self._shard_tasks, {node: partial(self._follow_shard, node) for node in nodes})
+            self._purged = {node: purged for node, purged in self._purged.items() if node in nodes}
+            self._note_progress()
+            if nodes != self._nodes:
+                if gone := await asyncio.to_thread(self._log.nodes_with_disks) - nodes:
+                    await asyncio.to_thread(self._log.note_departures, gone)
+                self._nodes = nodes
 
-    def _epoch(self, node: str) -> str | None:
-        return self._watch.view.position(node)[0]
+    async def _until_behind(self, number: int, connection: Connection) -> None:
+        """Or until it has closed: a shard that restarts must hear at once, since its disks wait for the log."""
+        while number >= self.latest and connection.is_open:
+            await asyncio.wait([self._progress, connection.closed], return_when=asyncio.FIRST_COMPLETED)
 
-    def _spawn(self, name: str, work: Callable[[], Awaitable[None]]) -> None:
-        """One at a time for each. A call to a frozen node waits, and is the first that it hears when it wakes."""
-
-        async def attempt() -> None:
-            try:
-                await work()
-            except (*OUTAGES, RayError, RayServeException, ValueError):
-                await asyncio.sleep(RETRY_S)
-            finally:
-                del self._tasks[name]
-
-        if name not in self._tasks:
-            self._tasks[name] = asyncio.create_task(attempt())
-
-    async def _catch_up_shard(self, node: str) -> None:
-        actor, (pause_s, longest_s) = await asyncio.to_thread(find_shard, node), SETTLE_POLL_S
-        known = self._shards.get(node)
-        applied = known.purged.applied if known else self.latest  # If that is wrong, the first answer says so.
+    async def _follow_shard(self, node: str) -> None:
+        shard = await self._shards.connection(node)
+        purged = await shard.call(ShardServer.purged)
+        pause_s, longest_pause_s = SETTLE_POLL_S
         while True:
-            page = await asyncio.to_thread(self._log.page, applied) if applied < (latest := self.latest) else []
-            epoch, disks, purged = await actor.purge.remote([purge for purge, _ in page], latest)
-            if disks and (not known or (known.epoch, known.purged.settled) != (epoch, purged.settled)):
-                await asyncio.to_thread(self._log.note_disks, node, disks, purged.settled)
-            known = self._shards[node] = _Shard(epoch, purged)
-            if purged.settled >= self.latest:
-                return
-            if (applied := purged.applied) >= self.latest:
-                await asyncio.sleep(pause_s := min(1.3 * pause_s, longest_s))
+            latest = self.latest
+            page = await asyncio.to_thread(self._log.page, purged.applied) if purged.applied < latest else []
+            purged = await shard.call(ShardServer.purge, [purge for purge, _ in page], latest)
+            known = self._purged.get(node)
+            if purged.disk_ids and (not known or (known.epoch, known.settled) != (purged.epoch, purged.settled)):
+                await asyncio.to_thread(self._log.note_disks, node, purged.disk_ids, purged.settled)
+            self._purged[node] = purged
+            self._note_progress()
+            if purged.settled >= latest:
+                pause_s = SETTLE_POLL_S[0]
+                await self._until_behind(purged.settled, shard)
+            elif purged.applied >= latest:
+                pause_s = min(1.3 * pause_s, longest_pause_s)
+                await asyncio.sleep(pause_s)
 
-    async def _catch_up_engine(self, model: ReplicaSet, name: str) -> None:
-        while page := await asyncio.to_thread(self._log.page, self._engines.get(name, 0)):
-            if tags := [tag for _, tags in page for tag in tags]:
-                await model.call(name, "purge", tags)
-            self._engines[name] = page[-1][0].number
+    async def _follow_engine(self, members: Members, name: str) -> None:
+        replica = await members.connection(name)
+        tags: list[str] = []
+        through = 0
+        while True:
+            through = await replica.call(ReplicaService.purge, tags, through)
+            self._engines[name] = through
+            self._note_progress()
+            await self._until_behind(through, replica)
+            page = await asyncio.to_thread(self._log.page, through)
+            tags = [tag for _, tags in page for tag in tags]
+            through = page[-1][0].number if page else through
+
+
+def _keep_running(tasks: dict[str, asyncio.Task[None]], wanted: Mapping[str, Follow]) -> None:
+    for name in tasks.keys() - wanted.keys():
+        tasks.pop(name).cancel()
+    for name in wanted.keys() - tasks.keys():
+        tasks[name] = asyncio.create_task(_retrying(wanted[name]))
+
+
+async def _retrying(follow: Follow) -> None:
+    while True:
+        try:
+            await follow()
+        except (*OUTAGES, ConnectionError, ApiError):
+            pass
+        except Exception:
+            logger.exception("A purge failed.")
+        await asyncio.sleep(RETRY_S)

@@ -1,23 +1,17 @@
-"""What the ingress and a replica say to each other. It imports neither vLLM nor torch."""
+"""What an ingress and a replica know of a prompt and of each other. It imports neither vLLM nor torch."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
-from memplane.engine.on_demand.steps import Demand, Steps
-from memplane.engine.reuse import CacheShape, Report
-from memplane.engine.splice import Source, Stash
+import msgspec
+
+from memplane.engine.connector.options import ConnectorOptions
+from memplane.engine.reuse import CacheShape
 from memplane.kvpool.index.keys import Key, KeyChain, Media
-from memplane.wire.errors import ApiError
 
-
-class Openers(NamedTuple):
-    """The tokens with which a reply may open a scope: one of `whole`, or one of `heads` and then one of `tails`."""
-
-    whole: Sequence[int]
-    heads: Sequence[int]
-    tails: Sequence[int]
+TICKET_CHARS = 32  # A ticket names one prompt on one replica. The id of each of its sequences ends with it.
 
 
 @dataclass
@@ -26,29 +20,9 @@ class Generation:
 
     prompt: dict[str, Any]
     sampling_params: Any
-    request_id: str
-    options: dict[str, Any]
-    use_cache: bool = True
-    use_pool: bool = True
-    """Without it, the engine has only its own cache."""
-    tenant: str = ""
-    holders: Sequence[str] = ()
-    """Nodes that may hold more of the prompt than the replica's own."""
-    ingress: str = ""
-    work_s: float = 0.0
-    """The prefill that the ingress expects. The replica tells the other ingresses."""
-    quotes: Mapping[str, int] = field(default_factory=dict)
-    """By tag: the token from which the prompt depends on that version of a capsule."""
-    pooled_tokens: int | None = None
-    """No KV beyond this many tokens goes into the pool."""
-    scratch_from: int | None = None
-    """From this token on, nothing is pooled, and the engine's own blocks are evicted at the end."""
-    openers: Openers | None = None
-    """The same holds from the first of these in the reply."""
-    sources: Sequence[Source] = ()
-    stash: Stash | None = None
-    demand: Demand | None = None
-    """For on-demand attention."""
+    arguments: dict[str, Any] = field(default_factory=dict)
+    """The rest, by keyword."""
+    options: ConnectorOptions = field(default_factory=ConnectorOptions)
 
     @property
     def tokens(self) -> Sequence[int]:
@@ -56,7 +30,8 @@ class Generation:
 
     @property
     def adapter(self) -> str | None:
-        return request.lora_name if (request := self.options.get("lora_request")) else None
+        request = self.arguments.get("lora_request")
+        return request.lora_name if request else None
 
     @property
     def media(self) -> list[Media]:
@@ -66,12 +41,16 @@ class Generation:
             for digest, place in zip(self.prompt["mm_hashes"][kind], places, strict=True)
         ]
 
+    def with_options(self, **changes: Any) -> Self:
+        return replace(self, options=msgspec.structs.replace(self.options, **changes))
+
     def chunk_keys(self, info: "ReplicaInfo") -> list[Key]:
+        root = bytes.fromhex(info.cache.root)
         adapter = info.adapters.get(self.adapter or "")
-        root, salt = bytes.fromhex(info.cache.root), self.prompt["cache_salt"]
+        salt = self.prompt["cache_salt"]
         chain = KeyChain(root, info.cache.chunk_tokens, salt=salt, adapter=adapter, media=self.media)
         with suppress(OverflowError):  # No model has such a token, and the replica will say so.
-            chain.extend(self.tokens if self.use_cache else ())
+            chain.extend(self.tokens if self.options.use_cache else ())
         return chain.keys
 
 
@@ -99,16 +78,5 @@ class Heartbeat:
     others_running: int = 0
     """Requests from other ingresses."""
     others_work_s: float = 0.0
-
-
-@dataclass
-class Tokens:
-    output: Any
-    """A RequestOutput of vLLM's, less the prompt's tokens. None at the first token of a reply that comes whole."""
-    report: Report | None
-    """Only in the first message."""
-    steps: Steps | None = None
-    """So far, under on-demand attention."""
-
-
-FAILED = ApiError(500, "The engine failed on this request. Its replica's log has the cause.")
+    purged_through: int = 0
+    """The last purge that its engine has taken."""

@@ -1,173 +1,174 @@
-"""Runs one vLLM engine, with our connector, for a replica."""
+"""A replica's end of the channel: what ingresses and the upkeep may ask of it. Importing it loads no vLLM."""
 
 import asyncio
+import os
 import time
-import uuid
-from collections.abc import AsyncIterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from vllm.entrypoints.serve.exception_handling.error_response import create_error_response
-from vllm.exceptions import VLLMError
-from vllm.inputs import tokens_input
-from vllm.sampling_params import RequestOutputKind, SamplingParams
-from vllm.v1.engine.async_llm import AsyncLLM
-
-from memplane.engine.adapters import adapter_digest, adapter_requests
-from memplane.engine.arguments import engine_config, parse_arguments
-from memplane.engine.channel.messages import FAILED, Generation, ReplicaInfo, Tokens
+from memplane.engine.channel.backlog import Backlog
+from memplane.engine.channel.messages import TICKET_CHARS, Heartbeat, ReplicaInfo
 from memplane.engine.config import ModelConfig
-from memplane.engine.connector.pool_connector import transfer_config
-from memplane.engine.connector.quotes import PURGE_METHOD
-from memplane.engine.download import ModelError
-from memplane.engine.on_demand.steps import Costs, Tally
-from memplane.engine.reuse import REPORT_HEADER, Report
-from memplane.kvpool.config import Codec
-from memplane.kvpool.rate import Rate
+from memplane.engine.connector.options import ConnectorOptions
+from memplane.engine.reuse import Report
+from memplane.engine.verification.findings import Sample, TierCheck
+from memplane.kvpool.client import Shards
+from memplane.wire import metrics
+from memplane.wire.connection import Connection
 from memplane.wire.errors import ApiError
+from memplane.wire.methods import exposed
 
-COALESCE_S = 0.01  # A message to the ingress costs about a millisecond of CPU, so a fast engine's tokens share one.
-TIMED_TOKENS = 256  # A shorter prefill says little of the engine's speed.
-_NO_HEAD = ApiError(
-    400,
-    "This model has no recall head; an adapter cannot use its base model's. Leave out `attention`, or train a head "
-    "with `memplane oda train` and name it under the model's `on_demand_attention`.",
-    "memplane.attention",
-)
+if TYPE_CHECKING:
+    from memplane.engine.channel.engine import Engine
+    from memplane.engine.verification.check import Check
+
+QUIET_S = 0.5  # An ingress may not have heard yet that this replica is leaving.
 
 
-class EngineHost:
-    def __init__(self, model: ModelConfig, codec: Codec, shard_client: str, shard_arguments: dict[str, str]) -> None:
-        args = parse_arguments(model)
-        self._adapter_requests = adapter_requests(args)
-        self._adapters = {request.lora_name: adapter_digest(request, args) for request in self._adapter_requests}
-        self._prefill, self._last_first_token_s = Rate(memory_s=20), 0.0
-        config = engine_config(model, args, transfer_config(shard_client, shard_arguments, codec))
-        self._engine = AsyncLLM.from_vllm_config(config, disable_log_stats=args.disable_log_stats)
-        self._on_demand, self.tally = model.on_demand_attention, Tally()
-        self._costs: Costs | None = None
-        self.max_tokens: int = self._engine.model_config.max_model_len
-        self._timed_tokens = min(TIMED_TOKENS, self.max_tokens - 1)
-        self._reports: dict[str, asyncio.Future[Report]] = {}
-        self._process_outputs = self._engine.output_processor.process_outputs
-        self._engine.output_processor.process_outputs = self._collect_reports
+class ReplicaServer:
+    """What all of a replica's connections share."""
 
-    @property
-    def is_dead(self) -> bool:
-        return self._engine.errored
+    def __init__(self, name: str, model: ModelConfig, engine: "Engine", info: ReplicaInfo, shards: Shards) -> None:
+        from memplane.engine.channel import codec
+        from memplane.engine.channel.client import ReplicaChannel
+
+        self.name = name
+        self.model = model
+        self.engine = engine
+        self.info = info
+        self.shards = shards
+        self.codec = codec
+        self.channel_type = ReplicaChannel
+        self.services: set[ReplicaService] = set()
+        self.purged_through = 0
 
     @property
-    def num_running(self) -> int:
-        return self._engine.get_num_unfinished_requests()
+    def demand(self) -> float:
+        """The requests that it runs, and its share of those that wait in the ingresses."""
+        return self.engine.num_running + sum(service.num_queued for service in self.services)
 
-    @property
-    def tokens_per_s(self) -> float:
-        """In prefill."""
-        return self._prefill.per_s or 1.0
+    def accept(self, connection: Connection) -> "ReplicaService":
+        return ReplicaService(self, connection)
 
-    @property
-    def is_well_timed(self) -> bool:
-        return self._prefill.is_known(time.monotonic())
+    async def drain(self) -> None:
+        """Returns once no request has run for a moment."""
+        await asyncio.sleep(QUIET_S)
+        while self.engine.num_running:
+            await asyncio.sleep(QUIET_S)
 
-    async def warm_up(self, node: str) -> ReplicaInfo:
-        """Prove that the engine answers, and time it."""
-        for request in self._adapter_requests:
-            try:
-                await self._engine.add_lora(request)
-            except Exception as error:  # noqa: BLE001 - It comes from another process, as a plain Exception.
-                raise ModelError(f"The adapter '{request.lora_name}' did not load: {error}") from None
-        config = self._engine.vllm_config
-        first = await self._try_prompt(1)
-        await self._try_prompt(self._timed_tokens)
-        step = await self._try_prompt(1)
-        if self._on_demand and self._on_demand.cost_fallback:
-            self._costs = Costs(*(await self._engine.collective_rpc("measure_costs"))[0])
-        assert first.cache
-        return ReplicaInfo(node, first.cache, self._adapters, config.scheduler_config.max_num_seqs, step.prefill_s)
 
-    async def generate(self, call: Generation, *, describe: bool = False) -> AsyncIterator[Tokens | ApiError]:
-        """Closing the iterator aborts the request."""
-        if call.demand and (not self._on_demand or call.adapter):
-            yield _NO_HEAD
-            return
-        ticket = uuid.uuid4().hex
-        params = call.sampling_params
-        transfer = {
-            "ticket": ticket,
-            "tenant": call.tenant,
-            "cache": "on" if call.use_cache else "off",
-            "adapter": self._adapters.get(call.adapter or ""),
-            "holders": list(call.holders),
-            "tokens_per_s": self.tokens_per_s,
-            "describe": describe,
-            "quotes": dict(call.quotes),
-            "sources": list(call.sources),
-            "on_demand": call.demand and call.demand._replace(costs=self._costs),
-            **{name: getattr(call, name) for name in ("use_pool", "pooled_tokens", "scratch_from", "openers", "stash")},
-        }
-        params.extra_args = {**(params.extra_args or {}), "kv_transfer_params": transfer}
-        started = self._reports[ticket] = asyncio.get_running_loop().create_future()
-        if call.demand:
-            self.tally.open(ticket)
-        outputs = self._engine.generate(call.prompt, params, call.request_id, **call.options)
-        coming = asyncio.ensure_future(anext(outputs))
+class ReplicaService:
+    """For one connection. When that ends, so do its requests."""
+
+    def __init__(self, server: ReplicaServer, connection: Connection) -> None:
+        self.num_queued = 0.0
+        self._server = server
+        self._engine = server.engine
+        self._connection = connection
+        self._tickets: set[str] = set()
+        self._backlog = Backlog()
+        self._aborts: set[asyncio.Task[None]] = set()
+        server.services.add(self)
+        connection.closed.add_done_callback(self._on_close)
+
+    @exposed
+    async def generate(self, ticket: str, request: bytes, options: ConnectorOptions, work_s: float) -> None:
+        """The answer comes as calls of `step` or `refuse`. `work_s` is the prefill that the ingress expects."""
+        self._tickets.add(ticket)
+        self._backlog.add(ticket, work_s, time.monotonic())
         try:
-            # A reply that is not streamed has its only output at its end.
-            await asyncio.wait([started, coming], return_when=asyncio.FIRST_COMPLETED)
-            if report := started.result() if started.done() else None:
-                self._time_prefill(report, len(call.tokens) - report.reused.total)
-                if params.output_kind == RequestOutputKind.FINAL_ONLY:
-                    yield Tokens(None, report)
-                    report = None
-            output = await coming
-            while output:
-                output.prompt_token_ids = None  # Or the whole prompt would cross with every token.
-                yield Tokens(output, report, self.tally.of(ticket))
-                if not output.finished:
-                    await asyncio.sleep(COALESCE_S)
-                output, report = await anext(outputs, None), None
-        except VLLMError as error:
-            yield self._refusal(error)
-        finally:
-            del self._reports[ticket]
-            self.tally.close(ticket)
-            if not coming.cancel():  # Either way, vLLM aborts the request.
-                await outputs.aclose()
+            generation = self._server.codec.decode_request(request)
+            generation.options = options
+            await self._engine.add(ticket, generation, self)
+        except Exception as error:  # noqa: BLE001
+            self._refuse(ticket, self._server.codec.api_error(error))
 
-    async def purge(self, tags: list[str]) -> None:
-        """Evict from the engine's own cache all that follows these versions of capsules."""
-        await self._engine.engine_core.call_utility_async(PURGE_METHOD, tags)
+    @exposed
+    async def abort(self, ticket: str) -> None:
+        await self._engine.abort(ticket)
 
-    def _refusal(self, error: VLLMError) -> ApiError:
-        if isinstance(error.__cause__, OverflowError):
-            return ApiError(400, "A number in the request is too large. Lower it.")
-        info = create_error_response(error).error
-        return ApiError(503 if self.is_dead else info.code, info.message or FAILED.message, info.param)
+    @exposed
+    async def stop(self, sequences: list[str]) -> None:
+        await self._engine.stop(sequences)
 
-    def close(self) -> None:
-        self._engine.shutdown()
-
-    async def _try_prompt(self, num_tokens: int) -> Report:
-        prompt = tokens_input([0] * num_tokens, cache_salt=uuid.uuid4().hex)
-        call = Generation(prompt, SamplingParams(max_tokens=1), "warm-up", {}, use_cache=False)
-        first, *_ = [message async for message in self.generate(call, describe=True)]
-        if isinstance(first, ApiError):
-            raise ModelError(f"The engine started but cannot generate: {first.message}")
-        assert first.report
-        return first.report
-
-    def _time_prefill(self, report: Report, num_tokens: int) -> None:
+    @exposed
+    def heartbeat(self, num_queued: float) -> Heartbeat:
+        """`num_queued` is this replica's share of the prompts that wait in the caller."""
+        self.num_queued = num_queued
         now_s = time.monotonic()
-        report.prefill_s = now_s - report.scheduled_s
-        if num_tokens >= self._timed_tokens:  # Time that prompts share in a batch is counted once.
-            self._prefill.add(num_tokens, now_s - max(report.scheduled_s, self._last_first_token_s), now_s)
-            self._last_first_token_s = now_s
+        rate = self._engine.prefill_rate
+        others = self._server.services - {self}
+        return Heartbeat(
+            info=self._server.info,
+            tokens_per_s=rate.per_s or 1.0,
+            is_well_timed=rate.is_known(now_s),
+            others_running=sum(len(other._tickets) for other in others),
+            others_work_s=sum(other._backlog.left_s(now_s) for other in others),
+            purged_through=self._server.purged_through,
+        )
 
-    def _collect_reports(self, outputs: list[Any], *args: Any, **kwargs: Any) -> Any:
-        self.tally.read(outputs)
-        for output in outputs:
-            if output.prefill_stats and output.trace_headers:
-                report = Report.model_validate_json(output.trace_headers[REPORT_HEADER])
-                # With n above 1, the first sequence speaks for the request.
-                if (started := self._reports.get(report.ticket)) and not started.done():
-                    started.set_result(report)
-        return self._process_outputs(outputs, *args, **kwargs)
+    @exposed
+    async def purge(self, tags: list[str], through: int) -> int:
+        """Takes the tags of the purges up to that number. Returns the last that it has taken."""
+        if tags:
+            await self._engine.purge(tags)
+        self._server.purged_through = max(self._server.purged_through, through)
+        return self._server.purged_through
+
+    @exposed
+    async def seed(self, sample: Sample) -> None:
+        await self._check().seed(sample)
+
+    @exposed
+    async def verify(self, sample: Sample) -> list[TierCheck]:
+        where = {"model": self._server.model.alias[0], "node": self._server.info.node}
+        return [each.model_copy(update=where) for each in await self._check().run(sample)]
+
+    @exposed
+    def describe(self) -> dict[str, Any]:
+        server = self._server
+        return {
+            "id": server.name,
+            "model": server.model.alias[0],
+            "node": server.info.node,
+            "pid": os.getpid(),
+            "running": self._engine.num_running,
+            "why_not_pooled": server.info.cache.why_not_pooled,
+            "attention": self._engine.tally.ended.model_dump() if server.model.on_demand_attention else None,
+        }
+
+    @exposed
+    def metrics(self) -> list[metrics.Family]:
+        return metrics.collect("vllm:", {"replica": self._server.name})
+
+    def on_step(self, outputs: list[Any], reports: list[Report], timestamp: float) -> None:
+        for report in reports:
+            self._backlog.remove(report.ticket, time.monotonic())
+        packed = self._server.codec.encode_outputs(outputs)
+        try:
+            self._connection.notify(self._server.channel_type.step, packed, reports, timestamp)
+        except ApiError as too_large:
+            if len(outputs) == 1:
+                self._refuse(outputs[0].request_id[-TICKET_CHARS:], too_large)
+                return
+            for index, output in enumerate(outputs):
+                self.on_step([output], [] if index else reports, timestamp)
+
+    def on_end(self, ticket: str) -> None:
+        self._tickets.discard(ticket)
+        self._backlog.remove(ticket, time.monotonic())
+
+    def _refuse(self, ticket: str, error: ApiError) -> None:
+        self.on_end(ticket)
+        self._connection.notify(self._server.channel_type.refuse, ticket, error)
+
+    def _on_close(self, _: object) -> None:
+        self._server.services.remove(self)
+        for ticket in self._tickets:
+            task = asyncio.create_task(self._engine.abort(ticket))
+            self._aborts.add(task)
+            task.add_done_callback(self._aborts.discard)
+
+    def _check(self) -> "Check":
+        from memplane.engine.verification.check import Check
+
+        return Check(self._engine, self._server.info, self._server.shards)

@@ -1,12 +1,21 @@
-"""vLLM's own HTTP application, running without an engine: it renders prompts and replies, and replicas generate."""
+"""vLLM's own protocol code, running without an engine: it renders prompts and replies, and replicas generate.
 
+Its routes' functions are called directly. Their decorators, its middleware and FastAPI would parse the body again,
+and lie in the way of every token.
+"""
+
+import inspect
+import logging
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import aclosing
 from http import HTTPStatus
-from typing import Any
+from typing import Any, Self
 
-from fastapi import FastAPI
-from pydantic import BaseModel
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from pydantic import BaseModel, ValidationError
+from starlette.responses import Response
+from starlette.types import Scope
 from vllm.config import VllmConfig
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.entrypoints.anthropic.protocol import AnthropicCountTokensRequest, AnthropicMessagesRequest
@@ -15,6 +24,7 @@ from vllm.entrypoints.launchers.app import build_app
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
+from vllm.entrypoints.serve.exception_handling.handlers.validation import validation_exception_handler
 from vllm.exceptions import GracefulHTTPError, VLLMValidationError
 from vllm.outputs import RequestOutput
 from vllm.renderers import renderer_from_config
@@ -22,16 +32,21 @@ from vllm.renderers.hf import HfRenderer
 from vllm.sampling_params import SamplingParams
 from vllm.utils.async_utils import make_async
 from vllm.v1.engine.input_processor import InputProcessor
+from vllm.v1.engine.output_processor import OutputProcessor
 
 from memplane.engine.arguments import parse_arguments
-from memplane.engine.channel.messages import Generation, Tokens
+from memplane.engine.channel.client import ReplicaChannel
+from memplane.engine.channel.codec import api_error
+from memplane.engine.channel.messages import Generation
 from memplane.engine.config import ModelConfig
 from memplane.engine.protocols.token_cache import SCOPE, TokenCache
 from memplane.wire.errors import ApiError
 
-Send = Callable[[Generation], AsyncGenerator[Tokens | ApiError, None]]
+logger = logging.getLogger(__name__)
+Generate = Callable[[Generation], AsyncGenerator[RequestOutput, None]]
+"""Raises ApiError."""
 
-# The application has other routes, which control the engine. Only these may be reached.
+# vLLM has other routes, which control the engine. Only these may be reached.
 REQUEST_TYPES: dict[str, type[BaseModel]] = {
     "/v1/chat/completions": ChatCompletionRequest,
     "/v1/completions": CompletionRequest,
@@ -41,14 +56,45 @@ REQUEST_TYPES: dict[str, type[BaseModel]] = {
 }
 
 
-async def protocol_app(model: ModelConfig, send: Send) -> FastAPI:
-    args = parse_arguments(model)
-    engine = _RemoteEngine(AsyncEngineArgs.from_cli_args(args), send)
-    app = build_app(args, ("generate",), engine.model_config)
-    await init_app_state(engine, app.state, args, ("generate",))
-    app.state.max_model_len = engine.model_config.max_model_len
-    app.state.tokenizer = engine.renderer.tokenizer
-    return app
+class Protocols:
+    """Of one model."""
+
+    def __init__(self, model: ModelConfig) -> None:
+        self._args = parse_arguments(model)
+        self._engine = _RemoteEngine(AsyncEngineArgs.from_cli_args(self._args))
+        self.app: FastAPI = build_app(self._args, ("generate",), self._engine.model_config)
+        self.tokenizer = self._engine.renderer.tokenizer
+        self.max_tokens: int = self._engine.model_config.max_model_len
+        routes: list[Any] = [route for route in self.app.routes if getattr(route, "path", None) in REQUEST_TYPES]
+        self._handlers = {route.path: inspect.unwrap(route.endpoint) for route in routes}
+
+    async def start(self, generate: Generate) -> Self:
+        self._engine.send = generate
+        await init_app_state(self._engine, self.app.state, self._args, ("generate",))
+        return self
+
+    def new_channel(self) -> ReplicaChannel:
+        args = self._args
+        interval = args.stream_interval or 1
+        timed = args.enable_per_request_metrics
+        return ReplicaChannel(OutputProcessor(self.tokenizer, collect_stats=timed, stream_interval=interval))
+
+    async def answer(self, scope: Scope, body: dict[str, Any]) -> Response:
+        """`body` is vLLM's to change. A stream has not begun yet. Raises ApiError."""
+        path = scope["path"]
+        http = Request({"type": "http", "path": path, "headers": scope["headers"], "app": self.app, "state": {}})
+        try:
+            try:
+                request = REQUEST_TYPES[path].model_validate(body)
+            except ValidationError as error:
+                problems = [{**each, "loc": ("body", *each["loc"])} for each in error.errors(include_url=False)]
+                return await validation_exception_handler(http, RequestValidationError(problems))
+            return await self._handlers[path](request, http)
+        except Exception as error:
+            refusal = api_error(error)
+            if refusal.status == HTTPStatus.INTERNAL_SERVER_ERROR:
+                logger.exception("A model request failed.")
+            raise refusal from None
 
 
 def _cache_tokens(renderer: HfRenderer) -> None:
@@ -70,9 +116,9 @@ class _RemoteEngine:
     """As much of EngineClient as the routes above use."""
 
     errored = False
+    send: Generate
 
-    def __init__(self, args: AsyncEngineArgs, send: Send) -> None:
-        self._send = send
+    def __init__(self, args: AsyncEngineArgs) -> None:
         self.model_config = args.create_model_config()
         self.vllm_config = VllmConfig(
             model_config=self.model_config, structured_outputs_config=args.create_structured_outputs_config()
@@ -89,13 +135,15 @@ class _RemoteEngine:
         """Each replica loads the adapters as it starts."""
 
     async def generate(
-        self, prompt: dict[str, Any], sampling_params: SamplingParams, request_id: str, **options: Any
+        self, prompt: dict[str, Any], sampling_params: SamplingParams, request_id: str, **arguments: Any
     ) -> AsyncIterator[RequestOutput]:
-        async with aclosing(self._send(Generation(prompt, sampling_params, request_id, options))) as messages:
-            async for message in messages:
-                if isinstance(message, ApiError):
-                    if message.status == HTTPStatus.BAD_REQUEST:
-                        raise VLLMValidationError(message.message, parameter=message.param)
-                    raise GracefulHTTPError(message.message, HTTPStatus(message.status))
-                message.output.prompt_token_ids = prompt.get("prompt_token_ids")
-                yield message.output
+        if sampling_params.extra_args:  # A session gives vLLM its tokens there.
+            sampling_params.extra_args.pop("kv_transfer_params", None)
+        try:
+            async with aclosing(self.send(Generation(prompt, sampling_params, arguments))) as outputs:
+                async for output in outputs:
+                    yield output
+        except ApiError as error:
+            if error.status == HTTPStatus.BAD_REQUEST:
+                raise VLLMValidationError(error.message, parameter=error.param) from None
+            raise GracefulHTTPError(error.message, HTTPStatus(error.status)) from None

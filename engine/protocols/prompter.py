@@ -1,7 +1,6 @@
 """Renders chats to tokens as a model's own routes would, for prompts that the ingress edits or prefills itself."""
 
 import re
-import uuid
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from dataclasses import replace
@@ -9,7 +8,6 @@ from functools import cached_property
 from typing import Any
 
 import jinja2
-from fastapi import FastAPI
 from pydantic import ValidationError
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.exceptions import VLLMError
@@ -17,12 +15,15 @@ from vllm.inputs import tokens_input
 from vllm.sampling_params import SamplingParams
 
 from memplane.engine.channel.messages import Generation
+from memplane.engine.protocols.app import Protocols
 
 
 class Prompter:
-    def __init__(self, app: FastAPI) -> None:
-        self._state, self.tokenizer, self.max_tokens = app.state, app.state.tokenizer, app.state.max_model_len
-        self.parses_reasoning = bool(app.state.args.structured_outputs_config.reasoning_parser)
+    def __init__(self, protocols: Protocols) -> None:
+        self._state = protocols.app.state
+        self.tokenizer = protocols.tokenizer
+        self.max_tokens = protocols.max_tokens
+        self.parses_reasoning = bool(self._state.args.structured_outputs_config.reasoning_parser)
 
     async def render(self, fields: Mapping[str, Any], messages: Sequence[Mapping[str, Any]]) -> list[int]:
         """However long they are. `fields` are the request's others. Raises ValueError."""
@@ -48,7 +49,7 @@ class Prompter:
 
     def prefill(self, model: str, tokens: Sequence[int], salt: str | None) -> Generation:
         prompt, params = tokens_input(list(tokens), cache_salt=salt), SamplingParams(max_tokens=1, detokenize=False)
-        return Generation(prompt, params, uuid.uuid4().hex, {"lora_request": self.adapter(model)})
+        return Generation(prompt, params, {"lora_request": self.adapter(model)})
 
     @cached_property
     def delimiters(self) -> frozenset[int]:

@@ -3,64 +3,70 @@
 import asyncio
 import time
 import uuid
-from collections.abc import Awaitable, Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import torch
 from vllm.inputs import tokens_input
 from vllm.sampling_params import SamplingParams
 
+from memplane.engine.channel.engine import Engine
 from memplane.engine.channel.messages import Generation, ReplicaInfo
-from memplane.engine.channel.server import EngineHost
+from memplane.engine.connector.options import ConnectorOptions
 from memplane.engine.verification import blocks
 from memplane.engine.verification.findings import Fault, Sample, TierCheck
+from memplane.kvpool.client import Shards
 from memplane.kvpool.index.keys import Key, part_keys
+from memplane.kvpool.server import ShardServer
 from memplane.wire.errors import ApiError
 
 STORE_DEADLINE_S = 5.0
-Inspect = Callable[..., Awaitable[Any]]
-"""Calls a method of the node's Inspector, by name."""
+SHARD_DEADLINE_S = 30.0
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 class Check:
-    def __init__(self, host: EngineHost, info: ReplicaInfo, inspect: Inspect) -> None:
+    def __init__(self, engine: Engine, info: ReplicaInfo, shards: Shards) -> None:
         assert info.cache.block
-        self._host, self._info, self._inspect, self._block = host, info, inspect, info.cache.block
+        self._engine = engine
+        self._info = info
+        self._shards = shards
+        self._block = info.cache.block
         self._num_blocks = info.cache.chunk_bytes // info.cache.num_parts // self._block.num_bytes
 
     async def seed(self, sample: Sample) -> None:
         """Put a prompt in the pool."""
-        await self._compute(_generation(sample._replace(tokens=sample.tokens[: self._host.max_tokens - 1])))
+        await self._compute(self._generation(sample._replace(tokens=sample.tokens[: self._engine.max_tokens - 1])))
 
     async def run(self, sample: Sample) -> list[TierCheck]:
         """Only what the pool still holds is computed, so nothing that was erased comes back."""
-        keys, parts = _generation(sample).chunk_keys(self._info), range(self._info.cache.num_parts)
-        held = [await self._inspect("held", part_keys(keys, part)) for part in parts]
+        keys, parts = self._generation(sample).chunk_keys(self._info), range(self._info.cache.num_parts)
+        held = [await self._inspect(ShardServer.held, part_keys(keys, part)) for part in parts]
         if not (num_chunks := max(count for tiers in held for count in tiers.values())):
             return []
         tokens, salt = sample.tokens[: num_chunks * self._info.cache.chunk_tokens], uuid.uuid4().hex
-        reference = _generation(sample._replace(tokens=tokens, salt=salt))
-        reference.quotes, fresh_keys = {salt: 0}, reference.chunk_keys(self._info)
+        reference = self._generation(sample._replace(tokens=tokens, salt=salt))
+        reference.options.quotes = {salt: 0}
+        fresh_keys = reference.chunk_keys(self._info)
         checks = {tier: TierCheck(tier=tier) for tier in held[0]}
         try:
             await self._compute(reference)
             for part in parts:
                 await self._compare(part_keys(keys, part), part_keys(fresh_keys, part), part, checks)
         finally:
-            await self._host.purge([salt])
+            await self._engine.purge([salt])
             for part in parts:
-                await self._inspect("drop", part_keys(fresh_keys, part)[0])
+                await self._inspect(ShardServer.drop, part_keys(fresh_keys, part)[0])
         return [check for check in checks.values() if check.blocks]
 
     async def _compute(self, generation: Generation) -> None:
         """And wait until DRAM has it, as far as there is room."""
-        async for message in self._host.generate(generation):
-            if isinstance(message, ApiError):
-                raise RuntimeError(message.message)
+        await self._engine.prefill(generation)
         keys, deadline_s = generation.chunk_keys(self._info), time.monotonic() + STORE_DEADLINE_S
         for part in range(self._info.cache.num_parts):
             own = part_keys(keys, part)
-            while (await self._inspect("held", own))["dram"] < len(own) and time.monotonic() < deadline_s:
+            while (await self._inspect(ShardServer.held, own))["dram"] < len(own) and time.monotonic() < deadline_s:
                 await asyncio.sleep(0.02)
 
     async def _compare(
@@ -87,15 +93,23 @@ class Check:
                     check.faults.append(fault)
                     faulty.append((key, tier))
         for key, tier in faulty:
-            await self._inspect("drop", key, tier)
+            await self._inspect(ShardServer.drop, key, tier)
 
     async def _read(self, tier: str, key: Key) -> tuple[torch.Tensor, bool] | None:
-        if not (stored := await self._inspect("read", tier, key)):
+        if not (stored := await self._inspect(ShardServer.read, tier, key)):
             return None
         rows = await asyncio.to_thread(blocks.numbers, stored.content, self._block, self._num_blocks)
         return rows, stored.is_readable
 
+    async def _inspect(self, method: Callable[Concatenate[Any, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
+        try:
+            async with asyncio.timeout(SHARD_DEADLINE_S):
+                shard = await self._shards.connection(self._info.node)
+                return await shard.call(method, *args, **kwargs)
+        except (ConnectionError, TimeoutError):
+            raise ApiError(503, "A shard did not finish the check. See `memplane status`.") from None
 
-def _generation(sample: Sample) -> Generation:
-    prompt, options = tokens_input(sample.tokens, cache_salt=sample.salt), {"lora_request": sample.lora_request}
-    return Generation(prompt, SamplingParams(max_tokens=1), f"verify-{uuid.uuid4().hex}", options, tenant=sample.tenant)
+    def _generation(self, sample: Sample) -> Generation:
+        prompt = tokens_input(sample.tokens, cache_salt=sample.salt)
+        arguments = {"lora_request": self._engine.adapters.get(sample.adapter or "")}
+        return Generation(prompt, SamplingParams(max_tokens=1), arguments, ConnectorOptions(tenant=sample.tenant))

@@ -1,6 +1,6 @@
 """What a check of the cache is given, and what it finds. It imports neither vLLM nor torch."""
 
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from pydantic import BaseModel, Field
 
@@ -13,7 +13,7 @@ class Sample(NamedTuple):
     tokens: list[int]
     salt: str
     tenant: str
-    lora_request: Any = None
+    adapter: str | None = None
 
 
 class Fault(BaseModel):

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from memplane.engine.channel.messages import Openers
+from memplane.engine.connector.options import Openers
 
 HIDDEN = ("think", "scratch")
 _TAGS = [f"<{slash}{name}>" for name in (*HIDDEN, "final") for slash in ("", "/")]

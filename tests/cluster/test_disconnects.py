@@ -1,39 +1,31 @@
 import asyncio
 
 import pytest
-from fastapi import FastAPI, Request
 
-from memplane.cluster.http.disconnects import run_until_disconnect
+from memplane.cluster.http.disconnects import until_disconnect
 
 
-@pytest.mark.parametrize("told_by", ["a message", "a cancel"])
-def test_vllms_handler_stops_however_serve_tells_of_a_disconnect(told_by):
-    from vllm.entrypoints.serve.utils.api_utils import with_cancellation
-
+def test_a_disconnect_cancels_the_block_and_what_follows_it_goes_on():
     async def run():
-        app, began, stopped, left, sent = FastAPI(), asyncio.Event(), asyncio.Event(), asyncio.Event(), []
+        steps = []
 
-        @app.post("/")
-        @with_cancellation
-        async def handler(raw_request: Request):
-            began.set()
+        async def receive():
+            return {"type": "http.disconnect"}
+
+        async with until_disconnect(receive):
             try:
                 await asyncio.Event().wait()
             finally:
-                stopped.set()
+                steps.append("stopped")
+        return [*steps, "went on"]
 
-        async def receive():
-            await left.wait()
-            return {"type": "http.disconnect"}
+    assert asyncio.run(run()) == ["stopped", "went on"]
 
-        async def send(message):
-            sent.append(message)
 
-        scope = {"type": "http", "method": "POST", "path": "/", "query_string": b"", "headers": []}
-        serving = asyncio.create_task(run_until_disconnect(app, scope, b"", receive, send))
-        await began.wait()
-        left.set() if told_by == "a message" else serving.cancel()
-        await asyncio.wait_for(stopped.wait(), 10)
-        assert not sent
+def test_a_timeout_of_the_blocks_own_is_not_taken_for_a_disconnect():
+    async def run():
+        async with until_disconnect(asyncio.Event().wait):
+            raise TimeoutError
 
-    asyncio.run(run())
+    with pytest.raises(TimeoutError):
+        asyncio.run(run())

@@ -16,7 +16,7 @@ def test_a_stream_that_has_begun_and_loses_its_replica_ends_with_the_reason():
         annotator = Annotator(send, call, "/v1/responses", usage_chunk_wanted=True)
         await annotator({"type": "http.response.start", "status": 200, "headers": []})
         assert not sent
-        call.served.append(Served("replica", "node", None, 0.0, []))
+        call.served.append(Served("replica", None, None, 0.0, []))
         await annotator({"type": "http.response.body", "body": b"event: response.created\n\n", "more_body": True})
         call.refusal = ApiError(503, "The replica stopped.")
         await annotator.finish()

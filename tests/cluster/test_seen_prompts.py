@@ -12,7 +12,7 @@ HEAD = list(range(45))
 
 
 def explain(seen, tokens, at_token=0, salt="acme"):
-    generation = Generation({"prompt_token_ids": tokens, "cache_salt": salt}, None, "", {})
+    generation = Generation({"prompt_token_ids": tokens, "cache_salt": salt}, None)
     return seen.explain(generation, Miss(cause="not_cached", at_token=at_token), 32, math.inf).model_dump(mode="json")
 
 

@@ -123,7 +123,7 @@ def test_the_configuration_is_valid_and_the_pods_have_room_for_it(profiles, monk
     assert config.pool.dram + SPARE_STORE_BYTES == store < int(volumes["shared-memory"]["emptyDir"]["sizeLimit"])
     mounts = {Path(mount["mountPath"]) for mount in container(workers)["volumeMounts"]}
     assert {config.pool.disks[0].path.parent, config.state_dir.parent, arguments.folder} <= mounts
-    replicas = build(arguments)._bound_deployment.init_args[1][0]._bound_deployment
+    replicas = build(arguments)._bound_deployment.init_args[-1][0]._bound_deployment
     assert replicas.ray_actor_options["num_gpus"] == len(profiles)
     assert spec["rayClusterConfig"]["rayVersion"] == metadata.version("ray")
 

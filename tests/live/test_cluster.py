@@ -4,11 +4,14 @@ import ipaddress
 from contextlib import suppress
 
 import psutil
+import pytest
+
+pytestmark = pytest.mark.slow
 
 
-def test_four_replicas_started_together_with_no_restart(cluster):
-    assert len(cluster.http.get("/v1/cluster").json()["replicas"]) == 4
-    assert len(list((cluster.folder / "state/logs/serve").glob("replica_memplane_model-*"))) == 4
+def test_three_replicas_started_together_with_no_restart(cluster):
+    assert len(cluster.http.get("/v1/cluster").json()["replicas"]) == 3
+    assert len(list((cluster.folder / "state/logs/serve").glob("replica_memplane_model-*"))) == 3
 
 
 def test_every_listener_is_on_loopback(cluster):
@@ -30,3 +33,11 @@ def test_a_failed_command_says_why_in_one_line(cluster):
     run = cluster.command("run", "file-note", "Do it.", "-p", "ticket=12")
     assert run.returncode == 1
     assert run.stderr.startswith("memplane: The parameter 'ticket' does not fit") and run.stderr.count("\n") == 1
+
+
+def test_a_model_that_the_pool_cannot_carry_is_named_at_the_start(cluster):
+    assert "Warning: 'windowed' is served without the KV pool, because its cache has sliding-window" in cluster.output
+
+
+def test_engines_and_ingresses_run_at_the_priority_of_whoever_started_them(cluster):
+    assert {process.nice() for process in cluster.processes()} == {psutil.Process().nice()}

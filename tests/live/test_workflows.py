@@ -5,9 +5,11 @@ import json
 import subprocess
 
 import psutil
+import pytest
 from live_cluster import is_running
 from waiting import until
 
+pytestmark = pytest.mark.slow
 REVIEWER = {"x-api-key": "acme-reviewer"}
 
 

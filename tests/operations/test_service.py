@@ -81,10 +81,11 @@ def test_a_drain_under_load_replaces_the_replica_fails_no_request_and_leaves_its
     node = cluster.node_of(leaving["pid"])
     with load(cluster), ThreadPoolExecutor(1) as kubelet:
         hook = kubelet.submit(cluster.pre_stop, node)
-        cluster.add_worker()
-        until(lambda: probe(node, groups(cluster.objects)[1], "readinessProbe") == 503 or hook.done(), 180, 0.5)
         cluster.complete(leaving, new_tokens(200), 1)
+        cluster.add_worker()
         hook.result()
+        with pytest.raises(httpx.ConnectError):
+            probe(node, groups(cluster.objects)[1], "readinessProbe")
         (shard,) = [
             each for each in cluster.http.get("/v1/cluster").json()["shards"] if each["node"] == leaving["node"]
         ]

@@ -1,4 +1,4 @@
-"""`memplane up` as a user runs it: a process of its own, reached over HTTP."""
+"""A cluster reached over HTTP; and `memplane up` as a user runs it, as a process of its own."""
 
 import os
 import random
@@ -16,8 +16,15 @@ from waiting import until
 from memplane.cluster.launch.preflight import free_port
 
 MEMPLANE = str(Path(sys.executable).with_name("memplane"))
-# By default Ray lowers its workers' priority, and the tests that run beside these would starve them.
-ENVIRONMENT = {"HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": "", "RAY_worker_niceness": "0"}
+ENVIRONMENT = {"HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": ""}
+_ROLES = {
+    "acme": {"admin": ["use", "admin", "curate"], "app": ["use"], "reviewer": ["approve"]},
+    "globex": {"admin": ["use", "admin", "curate"]},
+}
+TENANTS = {
+    tenant: {"keys": [{"name": key, "secret": f"{tenant}-{key}", "roles": roles} for key, roles in keys.items()]}
+    for tenant, keys in _ROLES.items()
+}
 
 
 def new_tokens(count):
@@ -25,8 +32,8 @@ def new_tokens(count):
     return random.SystemRandom().choices(range(100, 40000), k=count)
 
 
-class LiveCluster:
-    def __init__(self, folder, config, key=None, command=(MEMPLANE, "up"), environment=None):
+class Cluster:
+    def __init__(self, folder, config, key=None, environment=None):
         port = free_port()
         self.folder, self.url, self.key = folder, f"http://127.0.0.1:{port}", key
         (folder / "memplane.yaml").write_text(
@@ -34,8 +41,33 @@ class LiveCluster:
         )
         headers = {"x-api-key": key} if key else {}
         self.http = httpx.Client(base_url=self.url, headers=headers, timeout=240, trust_env=False)
-        self._command, self._seen = [*command, str(folder / "memplane.yaml")], set()
         self._environment = os.environ | ENVIRONMENT | (environment or {})
+
+    def replicas(self, model):
+        return [replica for replica in self.http.get("/v1/cluster").json()["replicas"] if replica["model"] == model]
+
+    def shard(self):
+        return next(iter(self.http.get("/v1/cluster").json()["shards"]), None)
+
+    def complete(self, replica, prompt, max_tokens=6, cache="on", **fields):
+        """Greedy tokens from one replica, and its account of what it reused."""
+        body = {"model": replica["model"], "prompt": prompt, "max_tokens": max_tokens, "temperature": 0}
+        body |= {"ignore_eos": True, "return_token_ids": True, "memplane": {"replica": replica["id"], "cache": cache}}
+        reply = self.http.post("/v1/completions", json=body | fields).raise_for_status().json()
+        account = reply["memplane"]
+        assert account["replica"] == replica["id"]
+        assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] == sum(account["reused"].values())
+        return reply["choices"][0]["token_ids"], account
+
+    def command(self, *words):
+        environment = self._environment | {"MEMPLANE_URL": self.url, "MEMPLANE_API_KEY": self.key or ""}
+        return subprocess.run([MEMPLANE, *words], env=environment, capture_output=True, text=True, timeout=600)
+
+
+class LiveCluster(Cluster):
+    def __init__(self, folder, config, key=None, command=(MEMPLANE, "up"), environment=None):
+        super().__init__(folder, config, key, environment)
+        self._command, self._seen = [*command, str(folder / "memplane.yaml")], set()
 
     def __enter__(self):
         with (self.folder / "output.txt").open("w") as output:
@@ -70,29 +102,9 @@ class LiveCluster:
     def survivors(self):
         return [process for process in self._seen if is_running(process)]
 
-    def replicas(self, model):
-        return [replica for replica in self.http.get("/v1/cluster").json()["replicas"] if replica["model"] == model]
-
-    def shard(self):
-        return next(iter(self.http.get("/v1/cluster").json()["shards"]), None)
-
     def kill_shard(self):
         os.kill(old := self.shard()["pid"], signal.SIGKILL)
         return until(lambda: (shard := self.shard()) and shard["pid"] != old and shard, 120)
-
-    def complete(self, replica, prompt, max_tokens=6, cache="on", **fields):
-        """Greedy tokens from one replica, and its account of what it reused."""
-        body = {"model": replica["model"], "prompt": prompt, "max_tokens": max_tokens, "temperature": 0}
-        body |= {"ignore_eos": True, "return_token_ids": True, "memplane": {"replica": replica["id"], "cache": cache}}
-        reply = self.http.post("/v1/completions", json=body | fields).raise_for_status().json()
-        account = reply["memplane"]
-        assert account["replica"] == replica["id"]
-        assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] == sum(account["reused"].values())
-        return reply["choices"][0]["token_ids"], account
-
-    def command(self, *words):
-        environment = self._environment | {"MEMPLANE_URL": self.url, "MEMPLANE_API_KEY": self.key or ""}
-        return subprocess.run([MEMPLANE, *words], env=environment, capture_output=True, text=True, timeout=600)
 
 
 def is_running(process):
@@ -104,3 +116,11 @@ def is_running(process):
 
 def reused(account):
     return {tier: count for tier, count in account["reused"].items() if count}
+
+
+def wait_until_shared(cluster, first, second):
+    def shares(writer, reader):
+        cluster.complete(writer, prompt := new_tokens(40), 1)
+        return reused(cluster.complete(reader, prompt, 1)[1])
+
+    until(lambda: shares(first, second) and shares(second, first))

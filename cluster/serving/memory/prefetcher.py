@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 import sqlalchemy as sql
 
-from memplane.cluster.routing.replica_set import ReplicaSet
 from memplane.cluster.routing.shard_watch import ShardWatch
+from memplane.cluster.serving.replica_set import ReplicaSet
 from memplane.kvpool.index.keys import part_keys
 from memplane.memory import purge_log
 from memplane.memory.purge_log import Place

@@ -3,8 +3,10 @@
 import asyncio
 import time
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-from memplane.cluster.routing.replica_set import ReplicaSet
+import sqlalchemy as sql
+
 from memplane.memory import prompt, purge_log, rows
 from memplane.memory.capsule import Ref
 from memplane.memory.prompt import Entry
@@ -13,6 +15,9 @@ from memplane.memory.recall.habits import Habits
 from memplane.memory.recall.index import Found, Index
 from memplane.memory.recall.utility import Replay, utility
 from memplane.memory.store import Store
+
+if TYPE_CHECKING:
+    from memplane.cluster.serving.replica_set import ReplicaSet
 
 CANDIDATES_PER_PLACE = 3
 
@@ -25,7 +30,7 @@ class Prompts:
         """It blocks."""
         return self._index.search(tenant, subject, query, self._store.embedder.embed([query])[0], limit)
 
-    async def recall(self, model: ReplicaSet, tenant: str, subject: str, query: str, limit: int) -> list[str]:
+    async def recall(self, model: "ReplicaSet", tenant: str, subject: str, query: str, limit: int) -> list[str]:
         """The most useful first. It gives more than `limit`, in case some are in the prompt already."""
         roots = model.roots()
 
@@ -43,21 +48,28 @@ class Prompts:
 
         return [each.row.id for each in sorted(found, key=score, reverse=True)]
 
-    def assemble(
-        self, tenant: str, subject: str, named: Sequence[str | Ref], recalled: Sequence[str] = (), limit: int = 0
-    ) -> list[Entry]:
-        """With up to `limit` of those recalled. It blocks, and raises ApiError."""
-        with self._engine.connect() as db:
-            found, now_s = rows.find(db, tenant, recalled), time.time()
-            entries = prompt.select(db, tenant, subject, named, [], now_s)
-            present = {entry.ref.id for entry in entries}
-            more = [found[each] for each in recalled if each in found and each not in present]
-            if more := [row for row in more if rows.status_of(row, now_s) == "valid"][:limit]:
-                entries += prompt.select(db, tenant, subject, [], more, now_s)
-        return [*entries, prompt.ensure_seal(self._engine, tenant, subject)] if subject else entries
 
-    def confirm(self, tenant: str, quoted: Sequence[str | Ref]) -> tuple[str, list[Entry]]:
-        """The subject and the entries of a prompt of the cluster's own. It blocks, and raises ApiError."""
-        with self._engine.connect() as db:
-            found = rows.usable(db, tenant, None, quoted, time.time())
-        return max((row.subject for row in found), default=""), list(map(Entry.of, found))
+def assemble(
+    engine: sql.Engine,
+    tenant: str,
+    subject: str,
+    named: Sequence[str | Ref],
+    recalled: Sequence[str] = (),
+    limit: int = 0,
+) -> list[Entry]:
+    """With up to `limit` of those recalled. It blocks, and raises ApiError."""
+    with engine.connect() as db:
+        found, now_s = rows.find(db, tenant, recalled), time.time()
+        entries = prompt.select(db, tenant, subject, named, [], now_s)
+        present = {entry.ref.id for entry in entries}
+        more = [found[each] for each in recalled if each in found and each not in present]
+        if more := [row for row in more if rows.status_of(row, now_s) == "valid"][:limit]:
+            entries += prompt.select(db, tenant, subject, [], more, now_s)
+    return [*entries, prompt.ensure_seal(engine, tenant, subject)] if subject else entries
+
+
+def confirm(engine: sql.Engine, tenant: str, quoted: Sequence[str | Ref]) -> tuple[str, list[Entry]]:
+    """The subject and the entries of a prompt of the cluster's own. It blocks, and raises ApiError."""
+    with engine.connect() as db:
+        found = rows.usable(db, tenant, None, quoted, time.time())
+    return max((row.subject for row in found), default=""), list(map(Entry.of, found))

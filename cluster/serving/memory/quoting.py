@@ -4,7 +4,6 @@ import asyncio
 from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import sqlalchemy as sql
@@ -41,7 +40,7 @@ class Marks:
         self, entries: Sequence[Entry], tokenizer: Any, generation: Generation, info: ReplicaInfo, keys: Sequence[Key]
     ) -> Generation:
         """The generation to send. Where a purge could not be sure to find its KV, it leaves none."""
-        if not (entries := quoted_entries(entries)) or not generation.use_cache:
+        if not (entries := quoted_entries(entries)) or not generation.options.use_cache:
             return generation
         size, tags = info.cache.chunk_tokens, [entry.tag for entry in entries]
         name = generation.prompt["cache_salt"], info.cache.root, *tags
@@ -54,14 +53,14 @@ class Marks:
         else:
             positions = await asyncio.to_thread(self._record, entries, tokenizer, generation, info, keys)
         if positions is None:
-            return replace(generation, use_cache=False)
+            return generation.with_options(use_cache=False)
         self._layouts[name] = layout = _layout_of(positions, generation, keys, size)
         self._layouts.move_to_end(name)
         if len(self._layouts) > REMEMBERED_PROMPTS:
             self._layouts.popitem(last=False)
-        generation = replace(generation, quotes=dict(zip(tags, positions, strict=True)))
+        generation = generation.with_options(quotes=dict(zip(tags, positions, strict=True)))
         # If the reply will fill that chunk, its key is unknown.
-        return generation if layout.keys else replace(generation, pooled_tokens=len(keys) * size)
+        return generation if layout.keys else generation.with_options(pooled_tokens=len(keys) * size)
 
     def _record_last(
         self, entries: Sequence[Entry], layout: _Layout, generation: Generation, info: ReplicaInfo
@@ -72,7 +71,9 @@ class Marks:
             for each, at in zip(entries, layout.positions, strict=True)
             if at // size == layout.positions[-1] // size
         ]
-        return self._write(generation.tenant, [Mark(each.ref, each.tag, parts, Place("", [], 0)) for each in last])
+        return self._write(
+            generation.options.tenant, [Mark(each.ref, each.tag, parts, Place("", [], 0)) for each in last]
+        )
 
     def _record(
         self, entries: Sequence[Entry], tokenizer: Any, generation: Generation, info: ReplicaInfo, keys: Sequence[Key]
@@ -86,7 +87,7 @@ class Marks:
         for entry, position, end in zip(entries, positions, ends, strict=True):
             place = Place(info.cache.root, keys[: end // size], chunk := position // size)
             found.append(Mark(entry.ref, entry.tag, _parts(keys[chunk : chunk + 1], info), place))
-        return positions if self._write(generation.tenant, found) else None
+        return positions if self._write(generation.options.tenant, found) else None
 
     def _write(self, tenant: str, marks: Sequence[Mark]) -> bool:
         try:

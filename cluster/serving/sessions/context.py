@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING
 
-from memplane.cluster.routing.replica_set import ReplicaSet
+from memplane.cluster.serving.replica_set import ReplicaSet
 from memplane.cluster.serving.request_fields import Options
 from memplane.engine.channel.messages import ReplicaInfo
 from memplane.memory.prompt import Entry

@@ -57,12 +57,11 @@ class Pinner:
 
     async def _hold(self, context: Context, served: Served, name: str, num_chunks: int, ttl_s: float) -> int:
         pin = Pin(name, served.chunk_keys()[:num_chunks], context.info.cache.num_parts, ttl_s)
-        if isinstance(outcome := await self._shards.pin(served.node, pin), str):
-            raise ApiError(409, outcome)
-        if not outcome:
+        num_pinned = await self._shards.pin(served.node, pin)
+        if not num_pinned:
             raise ApiError(503, "The pool did not take the KV that was to be pinned. Retry, and see `memplane status`.")
-        await self._shards.release(name, but_on=served.node)
-        return outcome
+        await self._shards.unpin(name, but_on=served.node)
+        return num_pinned
 
     async def _length(self, context: Context, basis: Basis, pin: Logged, limit: int) -> int:
         return min(await context.count_before(pin.messages[1] if pin.messages else None, basis.tokens), limit)

@@ -4,14 +4,15 @@ import asyncio
 import uuid
 from collections.abc import Sequence
 from contextlib import aclosing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 from memplane.cluster.serving.memory.service import Memory
 from memplane.cluster.serving.model_call import CURRENT_CALL, ModelCall, Served, Spliced, salt_of
 from memplane.cluster.serving.request_log import RequestLog
 from memplane.cluster.serving.sessions.context import Context
-from memplane.engine.channel.messages import Generation, Openers, ReplicaInfo
+from memplane.engine.channel.messages import Generation, ReplicaInfo
+from memplane.engine.connector.options import Openers
 from memplane.engine.splice import Source, Stash
 from memplane.kvpool.index.keys import KEY_BYTES, Key, KeyChain, part_keys
 from memplane.memory import prompt, purge_log
@@ -75,22 +76,23 @@ class Sender:
         )
         outer = CURRENT_CALL.set(call)
         try:
-            async with aclosing(context.model.generate(generation)) as messages:
-                async for _ in messages:
+            async with aclosing(context.model.generate(generation)) as outputs:
+                async for _ in outputs:
                     pass
+        except ApiError as error:
+            self._log.add(call, model, error.status)
+            raise
         finally:
             CURRENT_CALL.reset(outer)
-        self._log.add(call, model, call.refusal.status if call.refusal else 200)
-        if refusal := call.refusal:
-            raise ApiError(refusal.status, refusal.message, retry_after_s=refusal.retry_after_s)
+        self._log.add(call, model, 200)
         note_served(sending, call.served[0])
         return call.served[0]
 
     async def _place(
         self, context: Context, sending: Sending, generation: Generation, info: ReplicaInfo, keys: Sequence[Key]
     ) -> Generation:
-        generation = replace(generation, scratch_from=sending.scratch_from, openers=sending.openers)
-        if not generation.use_cache:
+        generation = generation.with_options(scratch_from=sending.scratch_from, openers=sending.openers)
+        if not generation.options.use_cache:
             return generation
         if sending.basis.lineage:
             generation = await self._place_spliced(context, sending, generation, info)
@@ -100,7 +102,7 @@ class Sender:
             )
             generation = await self._place_exact(context, generation, info, keys)
         if context.stored:
-            generation = replace(generation, quotes={**generation.quotes, context.conversation.tag: 0})
+            generation = generation.with_options(quotes={**generation.options.quotes, context.conversation.tag: 0})
         return generation if sending.pools_reply else _pooling_at_most(generation, sending.length)
 
     async def _place_exact(
@@ -116,7 +118,7 @@ class Sender:
         if chunk >= len(keys):  # The reply will fill that chunk, so its key is unknown.
             generation = _pooling_at_most(generation, len(generation.tokens))
         branch = keys[: chunk + 1] if chunk < len(keys) else [*keys, bytes(KEY_BYTES)]
-        return generation if await self._note(context, info, branch) else replace(generation, use_cache=False)
+        return generation if await self._note(context, info, branch) else generation.with_options(use_cache=False)
 
     async def _place_spliced(
         self, context: Context, sending: Sending, generation: Generation, info: ReplicaInfo
@@ -151,9 +153,8 @@ class Sender:
         )
         for root in roots:
             if not await self._note(context, info, [root]) or not await self._mark(context, info, entries, root):
-                return replace(generation, use_cache=False)
-        return replace(
-            generation,
+                return generation.with_options(use_cache=False)
+        return generation.with_options(
             sources=sources,
             stash=stash,
             holders=[node for node in basis.nodes if node != info.node],
@@ -181,5 +182,5 @@ def note_served(sending: Sending, served: Served) -> None:
 
 
 def _pooling_at_most(generation: Generation, num_tokens: int) -> Generation:
-    limit = generation.pooled_tokens
-    return replace(generation, pooled_tokens=num_tokens if limit is None else min(limit, num_tokens))
+    limit = generation.options.pooled_tokens
+    return generation.with_options(pooled_tokens=num_tokens if limit is None else min(limit, num_tokens))

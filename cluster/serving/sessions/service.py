@@ -8,9 +8,9 @@ from collections.abc import AsyncIterator, Coroutine, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
-from memplane.cluster.routing.replica_set import ReplicaSet
 from memplane.cluster.routing.shard_watch import ShardWatch
 from memplane.cluster.serving.memory.service import Memory
+from memplane.cluster.serving.replica_set import ReplicaSet
 from memplane.cluster.serving.request_log import RequestLog
 from memplane.cluster.serving.sessions.context import Context
 from memplane.cluster.serving.sessions.editor import Editor
@@ -89,7 +89,7 @@ class Sessions:
             self._warming[name] = task, conversation.basis.is_behind
 
     async def release(self, names: set[str]) -> None:
-        await asyncio.gather(*map(self._shards.release, names))
+        await asyncio.gather(*map(self._shards.unpin, names))
 
     async def edit(self, context: Context, directives: Sequence[Directive], first_new: int) -> list[Logged]:
         """Carry out the edits, and log the other directives, which it returns."""
@@ -174,4 +174,4 @@ class Sessions:
         if stored.new_branches:
             await asyncio.sleep(LAST_STORE_S)
             with suppress(*OUTAGES):
-                await asyncio.to_thread(self.store.purge_if_erased, stored)
+                await self.memory.write(self.store.purge_if_erased, stored)

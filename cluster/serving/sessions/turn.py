@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
+from copy import deepcopy
 from functools import cache
 from typing import TYPE_CHECKING
 
@@ -10,13 +11,14 @@ from pydantic import TypeAdapter, ValidationError
 from starlette.types import Send
 
 from memplane.cluster.serving.memory import bodies
+from memplane.cluster.serving.memory.prompts import assemble
 from memplane.cluster.serving.model_call import ModelCall
 from memplane.cluster.serving.sessions.context import Context
 from memplane.cluster.serving.sessions.recorder import Recorder
 from memplane.cluster.serving.sessions.sender import Sending, note_served
 from memplane.cluster.serving.sessions.service import Sessions
 from memplane.cluster.serving.sessions.splicer import holds_for, tail_of
-from memplane.engine.channel.messages import Openers
+from memplane.engine.connector.options import Openers
 from memplane.memory import prompt
 from memplane.memory.sessions.basis import Basis
 from memplane.memory.sessions.conversation import Body, Conversation, Message
@@ -53,7 +55,8 @@ async def take_turn(sessions: Sessions, call: ModelCall, path: str, body: Body, 
         about = {"request_id": call.id, "options": options, "may_be_refused": call.may_be_refused}
         turn = _Turn(sessions, await sessions.context(conversation, stored, fields, **about), call)
         sending = await turn.prepare(new)
-        body |= {"messages": turn.context.bodies(), "kv_transfer_params": {"prompt_token_ids": sending.basis.tokens}}
+        body |= deepcopy({**body, "messages": turn.context.bodies()})  # vLLM changes what it is given.
+        body["kv_transfer_params"] = {"prompt_token_ids": list(sending.basis.tokens)}
         yield await turn.recorder(sending, send) if stored else send
         if not call.served:
             await sessions.release(turn.new_pins)
@@ -123,7 +126,7 @@ class _Turn:
             try:
                 await self._save(sending, reply, has_hidden=bool(scopes and scopes.has_hidden))
             except ApiError as refusal:
-                self._call.refusal = ApiError(refusal.status, refusal.message)
+                self._call.refusal = refusal
             except OUTAGES:
                 self._call.refusal = ApiError(503, "The database does not answer. Read the session, and try again.")
             return not self._call.refusal
@@ -166,7 +169,9 @@ class _Turn:
             recalled = await prompts.recall(
                 context.model, *whose, bodies.last_text({"messages": context.bodies()}), limit
             )
-        entries = await asyncio.to_thread(prompts.assemble, *whose, options.capsules, recalled, limit)
+        entries = await asyncio.to_thread(
+            assemble, self._sessions.memory.store.engine, *whose, options.capsules, recalled, limit
+        )
         present = {entry.ref.id for entry in context.entries()}
         ids = [ref.id for ref in prompt.public_refs(entries) if ref.id not in present]
         if new and any(message.origin == "model" for message in conversation.messages):

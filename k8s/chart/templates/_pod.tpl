@@ -21,7 +21,7 @@ imagePullSecrets: {{ toJson . }}
 {{- end }}
 
 {{- define "memplane.env" -}}
-{{- $env := dict "HF_HOME" "/var/lib/memplane/models" "RAY_automatic_object_spilling_enabled" "false" -}}
+{{- $env := dict "HF_HOME" "/var/lib/memplane/models" "RAY_automatic_object_spilling_enabled" "false" "RAY_worker_niceness" "0" "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS" "10000" -}}
 {{- /* Nothing reports home, follows a redirect out of the allowed hosts, or keeps a response. */ -}}
 {{- $env = merge $env (dict "RAY_USAGE_STATS_ENABLED" "0" "RAY_USAGE_STATS_REPORT_URL" "disabled" "VLLM_NO_USAGE_STATS" "1" "DO_NOT_TRACK" "1" "HF_HUB_DISABLE_TELEMETRY" "1" "RAY_SERVE_CONTROL_LOOP_INTERVAL_S" "0.5") -}}
 {{- $env = merge $env (dict "VLLM_MEDIA_URL_ALLOW_REDIRECTS" "0" "VLLM_ENABLE_RESPONSES_API_STORE" "0" "VLLM_HOST_IP" "127.0.0.1" "GLOO_SOCKET_IFNAME" "lo") -}}
@@ -94,7 +94,7 @@ spec:
       startupProbe: {httpGet: {{ $alive }}, periodSeconds: 5, timeoutSeconds: 5, failureThreshold: 60}
       livenessProbe: {httpGet: {{ $alive }}, periodSeconds: 10, timeoutSeconds: 5, failureThreshold: 12}
       {{- if and $worker $serves }}
-      # Serve's proxy, which runs where a replica does, and which a drain takes out of the Service.
+      # A pod with a replica answers here, and forwards to an ingress if it has none.
       readinessProbe: {httpGet: {path: /-/healthz, port: 8000}, periodSeconds: 3, timeoutSeconds: 3, failureThreshold: 2}
       {{- else }}
       readinessProbe: {httpGet: {{ $alive }}, periodSeconds: 5, timeoutSeconds: 5, failureThreshold: 6}

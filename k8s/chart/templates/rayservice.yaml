@@ -10,11 +10,10 @@ spec:
   # A second cluster beside this one would want the same signing key, disks and tables.
   upgradeStrategy: {type: None}
   serveConfigV2: |
-    proxy_location: EveryNode
-    http_options: {host: 0.0.0.0, port: 8000}
+    proxy_location: Disabled  # The ingresses listen on port 8000 themselves.
     applications:
       - name: memplane
-        route_prefix: /
+        route_prefix: null
         import_path: memplane.cluster.launch.serve_app:build
         args:
           folder: /var/lib/memplane/files

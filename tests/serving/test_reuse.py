@@ -1,13 +1,10 @@
-"""Real engines sharing the pool in Ray's object store."""
+"""Real engines sharing the pool."""
 
 import os
-import signal
-from pathlib import Path
 
 import pyarrow as pa
 import pytest
-from live_cluster import new_tokens, reused
-from waiting import until
+from live_cluster import new_tokens, reused, wait_until_shared
 
 
 @pytest.fixture
@@ -53,7 +50,7 @@ def test_another_tenant_salt_or_model_reuses_nothing(cluster, pair):
 
 
 def test_a_sliding_window_model_is_served_without_the_pool_and_says_so(cluster):
-    assert "Warning: 'windowed' is served without the KV pool, because its cache has sliding-window" in cluster.output
+    assert "sliding-window" in cluster.replicas("windowed")[0]["why_not_pooled"]
     _, account = cluster.complete(cluster.replicas("windowed")[0], new_tokens(200))
     assert account["miss"]["cause"] == "not_pooled"
 
@@ -69,14 +66,6 @@ def test_the_pool_never_holds_more_than_its_size(cluster):
 
 def flush(cluster):
     assert cluster.http.post("/v1/cluster/flush").json() == {"unwritten_chunks": 0}
-
-
-def wait_until_shared(cluster, first, second):
-    def shares(writer, reader):
-        cluster.complete(writer, prompt := new_tokens(40), 1)
-        return reused(cluster.complete(reader, prompt, 1)[1])
-
-    until(lambda: shares(first, second) and shares(second, first))
 
 
 def test_prompts_that_were_pushed_out_of_dram_come_back_from_disk(cluster):
@@ -106,31 +95,3 @@ def test_what_was_flushed_outlives_the_shard_and_a_flipped_byte_costs_only_time(
     assert (reused(whole), whole["exact"], reused(cut)) == ({"disk": 96}, True, {"disk": 64})
     assert cut["miss"] == {"cause": "load_failed", "at_token": 64}
     assert cluster.shard()["tiers"][1]["failed_reads"] == 1
-
-
-def test_a_frozen_shard_costs_only_time(cluster, pair):
-    prompt = new_tokens(100)
-    expected, _ = cluster.complete(pair[0], prompt)
-    os.kill(pid := cluster.shard()["pid"], signal.SIGSTOP)
-    try:
-        tokens, account = cluster.complete(pair[1], prompt)
-    finally:
-        os.kill(pid, signal.SIGCONT)
-    assert (tokens, account["miss"]) == (expected, {"cause": "pool_unavailable", "at_token": 0})
-
-
-def test_a_killed_shard_comes_back_in_shared_memory_with_hits(cluster, pair):
-    os.kill(old := cluster.shard()["pid"], signal.SIGKILL)
-    expected, _ = cluster.complete(pair[0], prompt := new_tokens(100))
-    new = until(lambda: (shard := cluster.shard()) and shard["pid"] != old and shard, 120)
-    stores = [line for line in Path(f"/proc/{new['pid']}/maps").read_text().splitlines() if "plasma" in line]
-    assert stores and all(" /dev/shm/" in line for line in stores)
-
-    def hit():
-        salt = os.urandom(8).hex()
-        cluster.complete(pair[0], prompt, cache_salt=salt)
-        tokens, account = cluster.complete(pair[1], prompt, cache_salt=salt)
-        assert tokens == expected
-        return reused(account) == {"dram": 96}
-
-    until(hit)

@@ -1,51 +1,20 @@
 """Capsules on real engines, with the real embedding model."""
 
 import json
-import os
 import time
 import uuid
 
-import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from capsule_calls import FILLER, add, ask, cached, post
 from live_cluster import new_tokens, reused
-from notes import files_with
 from pdfs import save_pdf
 from waiting import until
-
-FILLER = "The shop opens at nine and closes at five. " * 12
 
 
 @pytest.fixture
 def subject():
     return uuid.uuid4().hex
-
-
-def post(cluster, path, **body):
-    return cluster.http.post(path, json=body).raise_for_status().json()
-
-
-def add(cluster, subject, text=None, **fields):
-    return post(cluster, "/v1/capsules", subject=subject, text=text, **fields)["id"]
-
-
-def ask(cluster, replica, subject, *capsules, question="Hello there. " * 12, **options):
-    """The prompt's tokens, and the reply's account."""
-    options |= {"replica": replica["id"], "subject": subject, "capsules": capsules}
-    reply = post(
-        cluster,
-        "/v1/chat/completions",
-        model=replica["model"],
-        messages=[{"role": "user", "content": question}],
-        max_tokens=1,
-        return_token_ids=True,
-        memplane=options,
-    )
-    return reply["prompt_token_ids"], reply["memplane"]
-
-
-def cached(cluster, replica, tokens):
-    return cluster.complete(replica, tokens, 1)[1]["reused"]
 
 
 def test_a_correction_reaches_the_summary_both_engines_and_every_tier_and_spares_the_rest(cluster, subject):
@@ -153,38 +122,6 @@ def test_a_related_capsule_is_brought_from_disk_before_it_is_asked_for(cluster, 
     time.sleep(0.2)
     assert reused(ask(cluster, replica, subject, hives)[1])["dram"] >= 96
     assert cluster.shard()["prefetch"]["used_chunks"] > before["used_chunks"]
-
-
-def test_erasing_a_subject_leaves_its_marker_in_no_file_and_its_kv_on_no_disk(cluster, subject):
-    marker, replica = f"zanzibar{subject}", cluster.replicas("small")[0]
-    fact = add(cluster, subject, f"Her code word is {marker}.")
-    post(cluster, f"/v1/capsules/{fact}/correct", text=f"Her new code word is {marker}x.")
-    workflow = post(cluster, "/v1/workflows", template="remembering", task=f"Greet {marker}.", subject=subject)
-    path = f"/v1/workflows/{workflow['id']}"
-    workflow = until(
-        lambda: (found := cluster.http.get(path).json())["status"] not in ("queued", "running") and found, 200, 0.2
-    )
-    assert workflow["capsules"] == [{"id": fact, "version": 2}] and workflow["status"] == "succeeded", workflow
-    tokens, _ = ask(cluster, replica, subject, question=f"{marker} {FILLER}")
-    post(cluster, "/v1/cluster/flush")
-    manifest = pa.ipc.open_stream((cluster.folder / "kv/manifest.arrows").read_bytes()).read_all().to_pylist()
-    last = max((row for row in manifest if row["bytes"]), key=lambda row: row["used_s"])
-
-    def stored_bytes():
-        with (cluster.folder / f"kv/chunks-{last['file']:04}.kv").open("rb") as file:
-            return os.pread(file.fileno(), last["bytes"], last["offset"])
-
-    assert any(stored_bytes()) and files_with(cluster.folder / "state", marker)
-
-    done = cluster.command("memory", "forget", "--subject", subject)
-
-    assert done.returncode == 0 and "is completed" in done.stdout, done.stderr
-    assert all(each in done.stdout for each in (fact, workflow["id"], *workflow["remembered"]))
-    assert not any(stored_bytes()) and sum(cached(cluster, replica, tokens).values()) == 0
-    for folder in ("state", "state/logs/"):
-        assert files_with((cluster.folder / folder).resolve(), subject) == []
-    assert cluster.http.get(f"/v1/capsules/{fact}").status_code == 404 and cluster.http.get(path).json()["erased"]
-    assert cluster.command("audit", "verify").returncode == 0
 
 
 def test_files_are_added_searched_corrected_exported_and_imported_from_the_command_line(cluster, subject, tmp_path):

@@ -1,0 +1,78 @@
+"""How Serve's replicas find each other: each gives Serve its address, and Serve pushes every change to the rest.
+
+All that we use of Serve's private parts for that is here.
+"""
+
+import asyncio
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import ray
+from ray.serve._private.common import DeploymentID
+from ray.serve._private.long_poll import LongPollClient, LongPollNamespace
+from ray.serve.context import _get_global_client
+
+from memplane.actors.listening import listen_on_node_address
+from memplane.actors.secret import cluster_secret
+from memplane.wire.connection import Connection
+from memplane.wire.frames import Address
+from memplane.wire.members import Member, Members
+from memplane.wire.server import Server
+
+APP_NAME = "memplane"
+INGRESS = "ingress"
+UPKEEP = "upkeep"
+WORKERS = "workflows"
+
+
+def model_deployment(index: int) -> str:
+    return f"model-{index}"
+
+
+def follow(*deployments: str) -> list[Members]:
+    """Call on the event loop, where they are then kept up to date for as long as the process lives."""
+    secret = cluster_secret()
+    groups = [Members(secret) for _ in deployments]
+    listeners = {
+        (LongPollNamespace.DEPLOYMENT_TARGETS, DeploymentID(name, APP_NAME)): partial(_on_targets, members)
+        for name, members in zip(deployments, groups, strict=True)
+    }
+    controller = _get_global_client()._controller
+    LongPollClient(controller, listeners, asyncio.get_running_loop(), ray.get_runtime_context().get_worker_id())
+    return groups
+
+
+async def running_now(deployment: str) -> Members:
+    """For a caller that does not stay."""
+    members = Members(cluster_secret())
+    everyone = await _get_global_client()._controller._all_running_replicas.remote()
+    _update(members, everyone.get(DeploymentID(deployment, APP_NAME), []))
+    return members
+
+
+def _update(members: Members, replicas: list[Any]) -> None:
+    running = {}
+    for replica in replicas:
+        given = replica.replica_metadata
+        running[replica.replica_id.unique_id] = Member(replica.node_id, Address(*given["address"]), given["http_port"])
+    members.update(running)
+
+
+def _on_targets(members: Members, targets: Any) -> None:
+    _update(members, targets.running_replicas)
+
+
+class Reachable:
+    """A Serve replica that serves its callers on a socket of its own."""
+
+    http_port: int | None = None
+
+    async def listen(self, accept: Callable[[Connection], object]) -> None:
+        """Call from the constructor."""
+        listen_on_node_address()
+        self._server = await Server(cluster_secret(), accept).listen(ray.util.get_node_ip_address())
+
+    async def record_replica_metadata(self) -> dict[str, Any]:
+        """Serve calls this once, after the constructor."""
+        return {"address": list(self._server.address), "http_port": self.http_port}

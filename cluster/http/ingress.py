@@ -1,0 +1,155 @@
+"""An ingress: it answers HTTP, and holds a channel to every replica. It can run with no Ray."""
+
+import asyncio
+import gc
+import json
+from collections.abc import Awaitable
+from typing import Any
+
+import sqlalchemy as sql
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.responses import Response
+from starlette.types import Message
+
+from memplane.actors.start_errors import explained
+from memplane.cluster.config.schema import Config
+from memplane.cluster.console.routes import console_routes
+from memplane.cluster.http.auth import Caller, Keyring
+from memplane.cluster.http.cache_routes import cache_routes
+from memplane.cluster.http.errors import as_api_error, error_response
+from memplane.cluster.http.gateway import Gateway
+from memplane.cluster.http.listener import Listener
+from memplane.cluster.http.memory_routes import memory_routes
+from memplane.cluster.http.metrics_routes import metrics_routes
+from memplane.cluster.http.model_routes import ModelRoutes, model_list_routes
+from memplane.cluster.http.openapi import document_model_routes
+from memplane.cluster.http.request_routes import request_routes
+from memplane.cluster.http.session_routes import session_routes
+from memplane.cluster.http.status_routes import status_routes
+from memplane.cluster.http.workflow_routes import workflow_routes
+from memplane.cluster.peers import Peers
+from memplane.cluster.routing.shard_watch import ShardWatch
+from memplane.cluster.serving.internal import IngressService
+from memplane.cluster.serving.memory.purges import PurgeStatus
+from memplane.cluster.serving.memory.service import Memory
+from memplane.cluster.serving.pool_switch import PoolSwitch
+from memplane.cluster.serving.replica_set import DESCRIBE_DEADLINE_S, ReplicaSet
+from memplane.cluster.serving.request_log import RequestLog, RequestRecord
+from memplane.cluster.serving.sessions.service import Sessions
+from memplane.cluster.serving.sessions.turn import CHAT_PATH
+from memplane.engine.protocols.app import REQUEST_TYPES, Protocols
+from memplane.engine.protocols.prompter import Prompter
+from memplane.storage.database import OUTAGES, open_database
+from memplane.wire.errors import ApiError
+
+
+class Ingress:
+    listener: Listener
+    service: IngressService
+
+    def __init__(self, name: str, config: Config, peers: Peers, worker: Any) -> None:
+        """`worker` is a handle to the workflow workers."""
+        self._name = name
+        self._config = config
+        self._peers = peers
+        self._worker = worker
+        self._log = RequestLog()
+        self._shards = ShardWatch(peers.shards)
+        self._models: list[ReplicaSet] = []
+
+    async def start(self, node_ip: str | None = None) -> None:
+        """With `node_ip`, it also takes the connections that other nodes forward."""
+        with explained("memory"):
+            database = await asyncio.to_thread(open_database, self._config.database_target)
+        purges = PurgeStatus(database, self._peers)
+        protocols: dict[str, Protocols] = {}
+        replica_sets: dict[str, ReplicaSet] = {}
+        for model, members in zip(self._config.models, self._peers.replicas, strict=True):
+            alias = model.alias[0]
+            with explained(alias):
+                own = Protocols(model)
+                replicas = ReplicaSet(alias, members, self._config, self._shards, own.new_channel, purges.is_caught_up)
+                await own.start(replicas.generate)
+            self._models.append(replicas)
+            protocols |= dict.fromkeys(model.served_names, own)
+            replica_sets |= dict.fromkeys(model.served_names, replicas)
+
+        memory = Memory(self._config, database, replica_sets, self._shards, self.chat, purges, self._peers.upkeep)
+        prompters = {own: Prompter(own) for own in protocols.values()}
+        by_alias = {alias: prompters[own] for alias, own in protocols.items()}
+        sessions = Sessions(memory, replica_sets, by_alias, self._shards, self._log)
+        switch = PoolSwitch(database, self._models, self._peers.ingresses)
+        self._model_routes = ModelRoutes(protocols, self._log, self._shards, sessions)
+        app = self._other_routes(database, protocols, sessions, switch)
+        gateway = Gateway(app, dict.fromkeys(REQUEST_TYPES, self._model_routes), Keyring(self._config.tenants))
+        with explained("ingress"):
+            self.listener = Listener(gateway, self._config.http, node_ip)
+        self.service = IngressService(self._name, self._log, self.chat, memory.recall, switch.read, self.listener.stop)
+        gc.freeze()  # Or each full collection would search all of vLLM while streams wait.
+        await self.listener.start()
+
+    async def chat(self, tenant: str, body: dict[str, Any]) -> dict[str, Any]:
+        """For a workflow or for memory, with where its KV is under `kv`. Raises ApiError."""
+        own = {name: body.pop(name, None) for name in ("quoted", "is_upkeep")}
+        state: dict[str, Any] = {"caller": Caller(tenant, None, frozenset({"use"})), "json": body, "own": own}
+        scope = {"type": "http", "path": CHAT_PATH, "headers": [], "state": state}
+        sent: list[Message] = []
+
+        def never_disconnect() -> Awaitable[Message]:
+            return asyncio.Future()
+
+        async def keep(message: Message) -> None:
+            sent.append(message)
+
+        try:  # As a task, so that it has a context of its own.
+            await asyncio.create_task(self._model_routes(scope, never_disconnect, keep))
+        except OUTAGES:
+            raise ApiError(503, "The database does not answer.") from None
+        reply = json.loads(sent[-1]["body"])
+        if "error" in reply:
+            raise ApiError(reply["error"]["code"], reply["error"]["message"])
+        for served in state["call"].served:
+            keys = [key.hex() for key in served.chunk_keys()]
+            reply["kv"] = {"node": served.node, "keys": keys, "parts": served.info.cache.num_parts}
+        return reply
+
+    def _other_routes(
+        self, database: sql.Engine, protocols: dict[str, Protocols], sessions: Sessions, switch: PoolSwitch
+    ) -> FastAPI:
+        handlers: dict[Any, Any] = dict.fromkeys(
+            (ApiError, *OUTAGES, HTTPException, RequestValidationError, Exception), _answer_error
+        )
+        # The interactive pages would load scripts from outside.
+        app = FastAPI(title="memplane", docs_url=None, redoc_url=None, exception_handlers=handlers)
+        for path in REQUEST_TYPES:  # The gateway takes their POSTs. These answer 405 to the rest.
+            app.add_route(path, self._model_routes, methods=["POST"], include_in_schema=False)  # type: ignore[arg-type]
+        shards = self._peers.shards
+        for routes in (
+            model_list_routes(protocols),
+            workflow_routes(self._worker),
+            memory_routes(sessions.memory),
+            session_routes(sessions),
+            request_routes(self._all_requests),
+            status_routes(self._models, shards, self._config.pool, self._worker),
+            cache_routes(self._models, shards, switch, bool(self._config.pool.disks)),
+            metrics_routes(self._models, self._peers, self._worker, database),
+            console_routes(),
+        ):
+            app.include_router(routes)
+        document_model_routes(app, next(iter(protocols.values())).app, REQUEST_TYPES)
+        return app
+
+    async def _all_requests(self, tenant: str) -> list[RequestRecord]:
+        if self._config.http.replicas == 1:
+            return self._log.of(tenant)
+        ingresses = self._peers.ingresses
+        logs = await ingresses.ask_all(lambda each: each.call(IngressService.requests, tenant), DESCRIBE_DEADLINE_S)
+        if ingresses.running.keys() - logs.keys():
+            raise ApiError(503, "An ingress is not answering. Retry.")
+        return [record for log in logs.values() for record in log]
+
+
+async def _answer_error(request: Request, error: Exception) -> Response:
+    return error_response(as_api_error(error, request), request.url.path)

@@ -1,0 +1,63 @@
+"""An ingress's own HTTP sockets."""
+
+import asyncio
+import socket
+
+import uvicorn
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from memplane.cluster.config.schema import HttpConfig
+
+KEEP_ALIVE_S = 90
+BACKLOG = 4096
+
+
+def public_socket(http: HttpConfig) -> socket.socket:
+    """Every process of the node that listens there takes a share of the connections."""
+    family = socket.AF_INET6 if ":" in http.host else socket.AF_INET
+    return socket.create_server((http.host, http.port), family=family, backlog=BACKLOG, reuse_port=True)
+
+
+class Listener:
+    def __init__(self, app: ASGIApp, http: HttpConfig, node_ip: str | None) -> None:
+        """With `node_ip`, it also takes the connections that other nodes forward, on a free port there."""
+        self.forwarding_port: int | None = None
+        self._app = app
+        self._sockets = [public_socket(http)]
+        if node_ip:
+            family = socket.AF_INET6 if ":" in node_ip else socket.AF_INET
+            self._sockets.append(socket.create_server((node_ip, 0), family=family, backlog=BACKLOG))
+            self.forwarding_port = self._sockets[-1].getsockname()[1]
+        config = uvicorn.Config(
+            self._serve if node_ip else app,
+            interface="asgi3",
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            timeout_keep_alive=KEEP_ALIVE_S,
+            backlog=BACKLOG,
+        )
+        config.load()
+        self._server = uvicorn.Server(config)
+        self._server.lifespan = config.lifespan_class(config)
+        self._stopping: asyncio.Task[None] | None = None
+
+    async def start(self) -> None:
+        await self._server.startup(self._sockets)  # Its main loop only keeps a clock, and would take our signals.
+
+    async def stop(self) -> None:
+        """Returns once the open requests are answered."""
+        self._stopping = self._stopping or asyncio.create_task(self._server.shutdown())
+        await asyncio.shield(self._stopping)
+
+    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """A forwarded connection ends with its reply, so that a forwarder that is leaving knows when it may."""
+
+        async def send_last(message: Message) -> None:
+            if "status" in message:
+                message["headers"] = [*message["headers"], (b"connection", b"close")]
+            await send(message)
+
+        await self._app(scope, receive, send_last if scope["server"][1] == self.forwarding_port else send)

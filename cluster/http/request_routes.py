@@ -1,0 +1,45 @@
+"""The routes under /v1/requests."""
+
+from collections.abc import Awaitable, Callable
+from typing import Annotated
+
+from fastapi import APIRouter, Query
+from pydantic import BaseModel
+
+from memplane.cluster.http.workflow_routes import User
+from memplane.cluster.serving.request_log import RequestRecord
+from memplane.wire.errors import ApiError
+
+
+class RequestPage(BaseModel):
+    data: list[RequestRecord]
+    has_more: bool
+
+
+def request_routes(of_every_ingress: Callable[[str], Awaitable[list[RequestRecord]]]) -> APIRouter:
+    router = APIRouter(prefix="/v1/requests", tags=["requests"])
+
+    def find(records: list[RequestRecord], request_id: str) -> int:
+        for index, record in enumerate(records):
+            if record.id == request_id:
+                return index
+        raise ApiError(404, "No such model request has ended lately. List those that have at /v1/requests.")
+
+    async def newest_first(tenant: str) -> list[RequestRecord]:
+        return sorted(await of_every_ingress(tenant), key=lambda record: -record.created)
+
+    @router.get("")
+    async def list_requests(
+        user: User, limit: Annotated[int, Query(ge=1, le=100)] = 20, after: str | None = None
+    ) -> RequestPage:
+        """Newest first. For the next page, pass the last id as `after`."""
+        records = await newest_first(user.tenant)
+        records = records[find(records, after) + 1 :] if after else records
+        return RequestPage(data=records[:limit], has_more=len(records) > limit)
+
+    @router.get("/{request_id:path}")
+    async def get_request(request_id: str, user: User) -> RequestRecord:
+        records = await newest_first(user.tenant)
+        return records[find(records, request_id)]
+
+    return router

@@ -1,0 +1,107 @@
+"""What Ray Serve runs: thin wrappers that start a server, and tell it where the others are.
+
+The launcher imports this file too, so what is slow to import waits for a constructor.
+"""
+
+import asyncio
+from typing import Any
+
+import ray
+from ray import serve
+
+from memplane.actors import membership
+from memplane.actors.listening import listen_on_node_address
+from memplane.actors.membership import Reachable
+from memplane.actors.observing import log_as_json
+from memplane.actors.replica import Replica
+from memplane.actors.shard import RayShardDirectory
+from memplane.actors.start_errors import explained
+from memplane.actors.worker import WorkflowWorker
+from memplane.cluster.config.schema import Config
+from memplane.cluster.launch.forwarding import ensure_head_forwarder, start_forwarder
+from memplane.cluster.peers import Peers
+from memplane.engine.config import ModelConfig
+from memplane.kvpool.client import Shards
+from memplane.wire import metrics
+
+NOTICE_S = 1.0  # For forwarders to hear that an ingress is leaving.
+
+
+def _own_name() -> str:
+    return serve.get_replica_context().replica_id.unique_id
+
+
+def _find_peers(config: Config) -> Peers:
+    models = map(membership.model_deployment, range(len(config.models)))
+    ingresses, upkeep, *replicas = membership.follow(membership.INGRESS, membership.UPKEEP, *models)
+    return Peers(replicas, Shards(RayShardDirectory()), ingresses, upkeep)
+
+
+class IngressDeployment(Reachable):
+    async def __init__(self, config: Config, worker: Any, is_forwarded: bool, *started_with_it: Any) -> None:  # type: ignore[misc]
+        log_as_json()
+        if is_forwarded:
+            ensure_head_forwarder(config.http)
+        from memplane.cluster.http.ingress import Ingress
+
+        ingress = Ingress(_own_name(), config, _find_peers(config), worker)
+        await ingress.start(ray.util.get_node_ip_address() if is_forwarded else None)
+        await self.listen(lambda _: ingress.service)
+        self.http_port = ingress.listener.forwarding_port
+        self._ingress = ingress
+
+    async def __del__(self) -> None:
+        """Serve awaits this as it retires the replica."""
+        if hasattr(self, "_ingress"):
+            await asyncio.sleep(NOTICE_S if self.http_port else 0)
+            await self._ingress.listener.stop()
+
+
+class ReplicaDeployment(Replica):
+    async def __init__(self, config: Config, model: ModelConfig, num_threads: int | None, is_alone: bool) -> None:  # type: ignore[misc]
+        await super().__init__(model, config.pool, num_threads, is_alone)  # type: ignore[func-returns-value,misc]
+        self._forwarder = start_forwarder(config.http) if config.http.is_everywhere and not is_alone else None
+
+    async def __del__(self) -> None:
+        forwarder = getattr(self, "_forwarder", None)
+        await asyncio.gather(super().__del__(), *([forwarder.drain()] if forwarder else []))
+
+
+class UpkeepDeployment(Reachable):
+    async def __init__(self, config: Config) -> None:  # type: ignore[misc]
+        log_as_json()
+        from memplane.cluster.upkeep.service import Upkeep
+        from memplane.storage.database import open_database
+
+        with explained("memory"):
+            database = await asyncio.to_thread(open_database, config.database_target)
+        upkeep = Upkeep(_own_name(), config, database, _find_peers(config))
+        await self.listen(lambda _: upkeep)
+
+
+class WorkerDeployment(WorkflowWorker):
+    async def __init__(self, config: Config, issuer: Any) -> None:  # type: ignore[misc]
+        """With no template there is nothing to sign or judge, and so no `issuer` and no oracle."""
+        from memplane.actors.issuer import RemoteIssuer
+        from memplane.actors.oracle import RemoteOracle
+
+        listen_on_node_address()
+        log_as_json()
+        oracle: Any = RemoteOracle(config) if config.templates else None
+
+        from memplane.cluster.serving.workflows import workflow_service  # While the oracle starts.
+
+        with explained("workflows"):
+            if oracle:
+                await oracle.start()
+            (ingresses,) = membership.follow(membership.INGRESS)
+            node = ray.get_runtime_context().get_node_id()
+            shards = Shards(RayShardDirectory())
+            super().__init__(workflow_service(config, RemoteIssuer(issuer), oracle, ingresses, shards, node))
+
+    async def metrics(self) -> list[metrics.Family]:
+        return metrics.collect("memplane_", {"process": _own_name()})
+
+    async def __del__(self) -> None:
+        if hasattr(self, "_service"):
+            await self.close()

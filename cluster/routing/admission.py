@@ -1,0 +1,76 @@
+"""Prompts wait here until a replica has room. Tenants take turns, and past a limit the newest are refused."""
+
+import asyncio
+import math
+import time
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+from memplane.cluster.routing.fair_queue import FairQueue
+from memplane.cluster.routing.router import Prompt, Route, Router
+from memplane.wire.errors import ApiError
+
+NO_REPLICA_DEADLINE_S = 120.0  # Long enough for a dead engine to be replaced.
+RECHECK_S = 0.25  # Room also comes with time alone, as the prefill that is queued runs.
+
+
+@dataclass(eq=False)
+class _Waiting:
+    prompt: Prompt
+    outcome: asyncio.Future[Route | ApiError]
+    since_s: float = field(default_factory=time.monotonic)
+
+
+class Admission:
+    def __init__(self, router: Router, max_queued: int) -> None:
+        self.num_waiting = 0
+        self._router = router
+        self._queue: FairQueue[_Waiting] = FairQueue(max_queued)
+        self._recheck: asyncio.TimerHandle | None = None
+
+    async def route(self, tenant: str, prompt: Prompt, request: Hashable | None) -> Route:
+        """A prompt of no `request` is never refused for overload. Raises ApiError."""
+        if not self.num_waiting and self._router.has_room(time.monotonic()):
+            return self._router.assign(prompt, time.monotonic())
+        waiting = _Waiting(prompt, asyncio.get_running_loop().create_future())
+        self._queue.push(tenant, waiting, prompt.num_tokens + 1, request)
+        self.num_waiting += 1
+        try:
+            self.dispatch()
+            for unlucky in self._queue.shed():
+                unlucky.outcome.set_result(self._overloaded())
+            while not waiting.outcome.done():
+                await asyncio.wait([waiting.outcome], timeout=NO_REPLICA_DEADLINE_S)
+                if not waiting.outcome.done() and not self._router.answering():
+                    raise ApiError(503, "No replica of this model is running. Retry, and see `memplane status`.")
+        except asyncio.CancelledError:
+            if waiting.outcome.done() and isinstance(route := waiting.outcome.result(), Route):
+                self._router.end(route, time.monotonic())
+            raise
+        finally:
+            self.num_waiting -= 1
+            self._queue.remove(tenant, waiting)
+        outcome = waiting.outcome.result()
+        if isinstance(outcome, ApiError):
+            raise outcome
+        return outcome
+
+    def dispatch(self) -> None:
+        """Call whenever a replica may have gained room."""
+        if not self.num_waiting:
+            return
+        while self._router.has_room(time.monotonic()) and (waiting := self._queue.pop()):
+            waiting.outcome.set_result(self._router.assign(waiting.prompt, time.monotonic()))
+        if self._recheck is None:
+            self._recheck = asyncio.get_running_loop().call_later(RECHECK_S, self._dispatch_again)
+
+    def _dispatch_again(self) -> None:
+        self._recheck = None
+        self.dispatch()
+
+    def _overloaded(self) -> ApiError:
+        now_s = time.monotonic()
+        wait_s = min((replica.wait_s(now_s) for replica in self._router.answering()), default=10)
+        wait_s = max([wait_s, *(now_s - waiting.since_s for waiting in self._queue.heads())])
+        seconds = min(max(math.ceil(wait_s), 1), 60)
+        return ApiError(429, f"Too many requests are waiting for this model. Retry in {seconds} s.", None, seconds)

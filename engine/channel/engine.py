@@ -1,0 +1,219 @@
+"""One vLLM engine with our connector. It checks and runs requests, and hands on each step's outputs untouched."""
+
+import asyncio
+import logging
+import time
+import uuid
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from vllm.inputs import tokens_input
+from vllm.sampling_params import RequestOutputKind, SamplingParams
+from vllm.v1.engine import EngineCoreOutput, FinishReason
+from vllm.v1.engine.async_llm import AsyncLLM
+from vllm.v1.metrics.stats import IterationStats
+
+from memplane.engine.adapters import adapter_digest, adapter_requests
+from memplane.engine.arguments import engine_config, parse_arguments
+from memplane.engine.channel.codec import api_error
+from memplane.engine.channel.messages import TICKET_CHARS, Generation, ReplicaInfo
+from memplane.engine.config import ModelConfig
+from memplane.engine.connector.options import ConnectorOptions
+from memplane.engine.connector.pool_connector import transfer_config
+from memplane.engine.connector.quotes import PURGE_METHOD
+from memplane.engine.download import ModelError
+from memplane.engine.on_demand.steps import Costs, Tally
+from memplane.engine.reuse import REPORT_HEADER, Report
+from memplane.kvpool.config import Codec
+from memplane.kvpool.link import LocalShard
+from memplane.kvpool.rate import Rate
+from memplane.wire.errors import ApiError
+
+logger = logging.getLogger(__name__)
+TIMED_TOKENS = 256  # A shorter prefill says little of the engine's speed.
+_NO_HEAD = (
+    "This model has no recall head; an adapter cannot use its base model's. Leave out `attention`, or train a head "
+    "with `memplane oda train` and name it under the model's `on_demand_attention`."
+)
+
+
+class Listener(Protocol):
+    def on_step(self, outputs: list[EngineCoreOutput], reports: list[Report], timestamp: float) -> None:
+        """With the reports of the requests whose first token is among these outputs."""
+
+    def on_end(self, ticket: str) -> None: ...
+
+
+@dataclass(slots=True)
+class _Running:
+    listener: Listener | None
+    num_tokens: int
+    report: Report | None = None
+
+
+class Engine:
+    def __init__(self, model: ModelConfig, codec: Codec, shard: LocalShard) -> None:
+        args = parse_arguments(model)
+        config = engine_config(model, args, transfer_config(shard, codec))
+        self._llm = AsyncLLM.from_vllm_config(
+            config, disable_log_stats=args.disable_log_stats, enable_log_requests=args.enable_log_requests
+        )
+        self.adapters = {request.lora_name: request for request in adapter_requests(args)}
+        self.max_tokens: int = self._llm.model_config.max_model_len
+        self.tally = Tally()
+        self.prefill_rate = Rate(memory_s=20)
+        self._digests = {name: adapter_digest(request, args) for name, request in self.adapters.items()}
+        self._on_demand = model.on_demand_attention
+        self._costs: Costs | None = None
+        self._running: dict[str, _Running] = {}
+        self._timed_tokens = min(TIMED_TOKENS, self.max_tokens - 1)
+        self._last_first_token_s = 0.0
+
+        # vLLM's output processor stays, to count for its metrics. The text is made in the ingress, under the same ids.
+        self._outputs = self._llm.output_processor
+        self._outputs.tokenizer = None
+        self._count_outputs = self._outputs.process_outputs
+        self._outputs.process_outputs = self._hand_on
+        self._llm.input_processor.assign_request_id = _keep_request_id
+
+    @property
+    def num_running(self) -> int:
+        return self._llm.get_num_unfinished_requests()
+
+    async def until_dead(self) -> None:
+        await asyncio.wait([self._llm.output_handler])
+
+    async def warm_up(self, node: str) -> ReplicaInfo:
+        """Prove that the engine answers, and time it."""
+        for name, request in self.adapters.items():
+            try:
+                await self._llm.add_lora(request)
+            except Exception as error:  # noqa: BLE001 - It comes from another process, as a plain Exception.
+                raise ModelError(f"The adapter '{name}' did not load: {error}") from None
+        try:
+            first = await self._try_prompt(1)
+            await self._try_prompt(self._timed_tokens)
+            step = await self._try_prompt(1)
+        except ApiError as error:
+            raise ModelError(f"The engine started but cannot generate: {error.message}") from None
+        if self._on_demand and self._on_demand.cost_fallback:
+            self._costs = Costs(*(await self._llm.collective_rpc("measure_costs"))[0])
+        assert first.cache
+        seats = self._llm.vllm_config.scheduler_config.max_num_seqs
+        return ReplicaInfo(node, first.cache, self._digests, seats, step.prefill_s)
+
+    async def add(self, ticket: str, generation: Generation, listener: Listener) -> None:
+        """Raises ApiError."""
+        await self._add(ticket, generation, _Running(listener, len(generation.tokens)))
+
+    async def prefill(self, generation: Generation) -> Report:
+        """Run a prompt of the replica's own. Raises ApiError."""
+        running = _Running(None, len(generation.tokens))
+        outputs = await self._add(uuid.uuid4().hex, generation, running)
+        try:
+            await outputs.get()
+        except Exception as error:  # noqa: BLE001
+            raise api_error(error) from None
+        assert running.report
+        return running.report
+
+    async def abort(self, ticket: str) -> None:
+        if self._end(ticket):
+            await self._llm.abort(ticket, internal=True)
+
+    async def stop(self, sequences: list[str]) -> None:
+        """These have reached a stop string, which only the ingress can see."""
+        states = [self._outputs.request_states[each] for each in sequences if each in self._outputs.request_states]
+        if self._llm.logger_manager:
+            stats = IterationStats()
+            for state in states:
+                self._outputs._update_stats_from_finished(state, FinishReason.STOP, stats)
+            self._llm.logger_manager.record(None, stats)
+        for state in states:
+            self._outputs._finish_request(state)
+            self._end_if_finished(state.external_req_id)
+        await self._llm.engine_core.abort_requests_async(sequences)
+
+    async def purge(self, tags: list[str]) -> None:
+        """Evict from the engine's own cache all that follows these versions of capsules."""
+        await self._llm.engine_core.call_utility_async(PURGE_METHOD, tags)
+
+    def close(self) -> None:
+        self._llm.shutdown()
+
+    async def _add(self, ticket: str, generation: Generation, running: _Running) -> Any:
+        options = generation.options
+        if options.demand:
+            if not self._on_demand or generation.adapter:
+                raise ApiError(400, _NO_HEAD, "memplane.attention")
+            options.demand = options.demand._replace(costs=self._costs)
+            self.tally.open(ticket)
+        options.ticket = ticket
+        options.adapter = self._digests.get(generation.adapter or "")
+        options.tokens_per_s = self.prefill_rate.per_s or 1.0
+        params = generation.sampling_params
+        params.extra_args = {**(params.extra_args or {}), **options.as_extra_args()}
+        params.output_kind = RequestOutputKind.FINAL_ONLY
+        self._running[ticket] = running
+        try:
+            return await self._llm.add_request(ticket, generation.prompt, params, **generation.arguments)
+        except Exception as error:
+            await self.abort(ticket)
+            refusal = ApiError(503, "The engine has died. Retry.") if self._llm.errored else api_error(error)
+            if refusal.status == 500:
+                logger.exception("The engine did not take a request.")
+            raise refusal from None
+
+    def _hand_on(self, outputs: list[EngineCoreOutput], timestamp: float, *args: Any, **kwargs: Any) -> Any:
+        steps: dict[Listener | None, list[EngineCoreOutput]] = defaultdict(list)
+        reports: dict[Listener | None, list[Report]] = defaultdict(list)
+        for output in outputs:
+            running = self._running.get(output.request_id[-TICKET_CHARS:])
+            if running is None:
+                continue
+            steps[running.listener].append(output)
+            # With n above 1, the first sequence speaks for the request.
+            if running.report is None and output.trace_headers and REPORT_HEADER in output.trace_headers:
+                running.report = self._timed_report(output.trace_headers[REPORT_HEADER], running.num_tokens)
+                reports[running.listener].append(running.report)
+        for listener, step in steps.items():
+            if listener:
+                listener.on_step(step, reports[listener], timestamp)
+
+        self.tally.read(outputs)
+        counted = self._count_outputs(outputs, timestamp, *args, **kwargs)
+        for output in outputs:
+            if output.finish_reason is not None:
+                self._end_if_finished(output.request_id[-TICKET_CHARS:])
+        return counted
+
+    def _timed_report(self, header: str, num_prompt_tokens: int) -> Report:
+        report = Report.model_validate_json(header)
+        now_s = time.monotonic()
+        report.prefill_s = now_s - report.scheduled_s
+        num_tokens = num_prompt_tokens - report.reused.total
+        if num_tokens >= self._timed_tokens:  # Time that prompts share in a batch is counted once.
+            self.prefill_rate.add(num_tokens, now_s - max(report.scheduled_s, self._last_first_token_s), now_s)
+            self._last_first_token_s = now_s
+        return report
+
+    def _end_if_finished(self, ticket: str) -> None:
+        if ticket not in self._outputs.external_req_ids:
+            self._end(ticket)
+
+    def _end(self, ticket: str) -> bool:
+        running = self._running.pop(ticket, None)
+        self.tally.close(ticket)
+        if running and running.listener:
+            running.listener.on_end(ticket)
+        return running is not None
+
+    async def _try_prompt(self, num_tokens: int) -> Report:
+        prompt = tokens_input([0] * num_tokens, cache_salt=uuid.uuid4().hex)
+        options = ConnectorOptions(use_cache=False, describe=True)
+        return await self.prefill(Generation(prompt, SamplingParams(max_tokens=1), {}, options))
+
+
+def _keep_request_id(request: Any) -> None:
+    request.external_req_id = request.request_id

@@ -1,0 +1,30 @@
+"""Which of memory's background chores have work, in one query."""
+
+from typing import NamedTuple
+
+import sqlalchemy as sql
+
+from memplane.storage.capsule_tables import capsules, counters, erasures
+
+PURGE_COUNTER = "purges"
+_NOW, _EMBEDDER = sql.bindparam("now_s", type_=sql.Double), sql.bindparam("embedder_name", type_=sql.Text)
+HAS_EXPIRED = (capsules.c.expires_at <= _NOW) & (capsules.c.valid_until <= _NOW)
+LACKS_EMBEDDING = (capsules.c.embedder < _EMBEDDER) | (capsules.c.embedder > _EMBEDDER)  # So that it uses the index.
+AWAITS_REBUILD = capsules.c.rebuild_at <= _NOW
+_DUE = sql.select(
+    *(sql.exists().where(each) for each in (HAS_EXPIRED, LACKS_EMBEDDING, AWAITS_REBUILD, ~erasures.c.is_compacted)),
+    sql.func.coalesce(sql.select(counters.c.value).filter_by(name=PURGE_COUNTER).scalar_subquery(), 0),
+)
+
+
+class Due(NamedTuple):
+    expiry: bool
+    embedding: bool
+    rebuild: bool
+    compaction: bool
+    latest_purge: int
+
+
+def find_due(engine: sql.Engine, embedder_name: str, now_s: float) -> Due:
+    with engine.connect() as db:
+        return Due(*db.execute(_DUE, {"now_s": now_s, "embedder_name": embedder_name}).one())

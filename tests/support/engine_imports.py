@@ -1,0 +1,8 @@
+"""What every engine's process would import for itself."""
+
+import vllm.model_executor.models.llama
+import vllm.v1.engine.core
+import vllm.v1.worker.cpu.standalone_model_runner  # noqa: F401
+
+import memplane.engine.connector.pool_connector
+import memplane.engine.cpu.worker  # noqa: F401
