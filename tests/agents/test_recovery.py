@@ -4,17 +4,13 @@ import asyncio
 import os
 import pickle
 import shutil
-import sqlite3
 import subprocess
 import sys
-import time
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-import jwt
 import psutil
 import pytest
-from cryptography.hazmat.primitives.serialization import load_pem_private_key
 from live_cluster import is_running
 from scripted_model import ScriptedModel
 from shop import AGREES, LIST, REFUND, REPORT, SCRIPT, SHIP_RULE, statuses
@@ -179,29 +175,6 @@ async def test_a_cancel_stops_later_calls_and_still_records_the_one_under_way(sh
     (shop.folder / "go").touch()
     workflow = await shop.ended(owner)
     assert (workflow.status, statuses(workflow), len(shop.effects)) == ("cancelled", ["executed", "denied"], 1)
-
-
-async def test_a_database_and_a_token_of_the_first_version_still_serve(shop):
-    Issuer(shop.state).close()
-    key = load_pem_private_key((shop.state / "signing-key.pem").read_bytes(), None)
-    with closing(sqlite3.connect(shop.state / "memplane.db")) as db, db:
-        db.executescript((HERE / "state_v1.sql").read_text())
-        for number, token in db.execute("SELECT number, token FROM workflows").fetchall():
-            claims = jwt.decode(token, options={"verify_signature": False}) | {"exp": time.time() + 600}
-            renewed = (jwt.encode(claims, key, "EdDSA"), int(time.time()), number)
-            db.execute("UPDATE workflows SET token = ?, created_at = ? WHERE number = ?", renewed)
-    service = await shop.start()
-    cut, waiting, done = service.reader.page("acme", 10, None).data
-    assert (done.result, len(done.steps), done.usage.cached_tokens, done.actions[1].arguments) == (
-        "Refunded.",
-        5,
-        320,
-        REFUND,
-    )
-    assert (cut.status, statuses(cut)) == ("failed", ["in_doubt", "denied"])
-    refund = Call(tool="shop.refund", arguments=REFUND)
-    outcomes = [await service.add_action(Owner("acme", waiting.id), "app", refund, None) for _ in range(2)]
-    assert [action.status for action in outcomes] == ["executed", "denied"]  # One of its two calls was spent before.
 
 
 async def test_the_state_is_private_and_for_one_cluster_and_a_damaged_key_is_never_replaced(shop):

@@ -1,9 +1,58 @@
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import psycopg
 import pytest
+import sqlalchemy as sql
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
+from notes import Notes
 
-from memplane.storage.database import DatabaseError, open_database
+from memplane.agents.audit import verify
+from memplane.agents.ledger.reader import Reader
+from memplane.agents.workflow import Owner
+from memplane.storage.database import DatabaseError, connect, open_database
 from memplane.storage.workflow_tables import metadata
+
+RELEASED = Path(__file__).with_name("released")
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def released(request, tmp_path):
+    dump = (RELEASED / f"{request.param}.sql").read_text()
+    if request.param == "sqlite":
+        with closing(sqlite3.connect(tmp_path / "released.db")) as db:
+            db.executescript(dump)
+        return tmp_path / "released.db"
+    url = request.getfixturevalue("postgres").new_database()
+    with psycopg.connect(url) as db:
+        db.execute(dump)
+    return url
+
+
+def rows_of(target):
+    engine = connect(target)
+    with engine.connect() as db:
+        rows = {name: db.exec_driver_sql(f"SELECT * FROM {name}").all() for name in sql.inspect(db).get_table_names()}
+    engine.dispose()
+    return rows
+
+
+def test_a_released_database_opens_unchanged_and_can_be_read_and_written(released):
+    before = rows_of(released)
+    notes = Notes(released)
+    assert rows_of(released) == before
+    with notes.store.engine.connect() as db:
+        assert compare_metadata(MigrationContext.configure(db), metadata) == []
+
+    reader = Reader(notes.store.engine)
+    workflow = reader.workflow(Owner("acme", "wf_1"))
+    assert (workflow.status, workflow.actions[0].arguments) == ("queued", {"amount": 5})
+    assert verify(reader.audit("acme", 10, 0).data).head.number == 2
+    assert notes.get("policy").text == "Refunds take nine days."
+    assert notes.get(notes.add("So tell Ann.", "policy")).depends_on == ["policy"]
+    notes.store.engine.dispose()
 
 
 @pytest.mark.parametrize("kind", ["sqlite", "postgresql"])
