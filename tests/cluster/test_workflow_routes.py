@@ -19,6 +19,7 @@ from memplane.actors.worker import WorkflowWorker
 from memplane.agents.config import WorkflowsConfig
 from memplane.agents.standalone import standalone
 from memplane.cluster.http.auth import Caller
+from memplane.cluster.http.errors import error_response
 from memplane.cluster.http.workflow_routes import workflow_routes
 from memplane.wire.errors import ApiError
 
@@ -62,8 +63,10 @@ def client(folder):
 
     app = FastAPI(lifespan=lifespan)
     app.include_router(workflow_routes(handle))
-    app.add_exception_handler(ApiError, lambda request, error: error.response(URL))
-    app.add_exception_handler(RequestValidationError, lambda _, error: ApiError(400, str(error.errors())).response(URL))
+    app.add_exception_handler(ApiError, lambda request, error: error_response(error, URL))
+    app.add_exception_handler(
+        RequestValidationError, lambda _, error: error_response(ApiError(400, str(error.errors())), URL)
+    )
 
     @app.middleware("http")
     async def identify(request, call_next):
