@@ -94,4 +94,4 @@ class WorkflowWorker:
 
     @_returning_refusals
     async def workers(self) -> list[dict[str, Any]]:
-        return self._service.roster.living()
+        return self._service.registry.living()

@@ -10,7 +10,7 @@ from memplane.agents.authority.forms import mentions, steps_of
 from memplane.agents.config import WorkflowsConfig
 from memplane.agents.schemas import Schema, violation
 from memplane.agents.template import RuleConfig, TemplateConfig
-from memplane.agents.tools.pins import Pins, Tool
+from memplane.agents.tools.pins import Tool, ToolPins
 from memplane.agents.tools.server import ToolUnavailable
 from memplane.agents.tools.toolbox import ACCEPT_IT, Toolbox
 from memplane.storage.database import DatabaseError, open_database
@@ -30,7 +30,7 @@ async def examine(config: WorkflowsConfig, tenants: Collection[str], *, repin: b
         engine = open_database(config.database_target)
     except DatabaseError as error:
         return [Finding("error", str(error))]
-    pins = Pins(engine)
+    pins = ToolPins(engine)
     toolbox = Toolbox(config, pins)
     try:
         tools, errors = await _list_tools(toolbox)
@@ -96,7 +96,7 @@ def _mismatches(config: WorkflowsConfig, tools: Mapping[str, Tool]) -> Iterator[
                 yield f"{where} leaves out '{argument}', which the tool requires. Add it under `arguments`."
 
 
-def _check_pins(config: WorkflowsConfig, tools: Mapping[str, Tool], pins: Pins, repin: bool) -> Iterator[Finding]:
+def _check_pins(config: WorkflowsConfig, tools: Mapping[str, Tool], pins: ToolPins, repin: bool) -> Iterator[Finding]:
     for name in sorted({rule.tool for _, _, rule in _rules(config)} & tools.keys()):
         if (pinned := pins.pin(name, tools[name])) == tools[name]:
             continue

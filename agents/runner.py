@@ -15,14 +15,14 @@ from memplane.agents.executor import Executor
 from memplane.agents.ledger.effects import Effects
 from memplane.agents.ledger.reader import Reader
 from memplane.agents.ledger.workflows import Workflows
-from memplane.agents.recollection import Recollected, Recollection
 from memplane.agents.roles.models import Models
 from memplane.agents.roles.moves import Act, Ask, Finish, Move, WorkflowFailure
 from memplane.agents.roles.pipeline import Case, next_moves
 from memplane.agents.tools.server import ToolUnavailable
 from memplane.agents.tools.toolbox import Toolbox
-from memplane.agents.warmth import PEOPLE, Warmth
+from memplane.agents.warmth import PEOPLE, KvPins
 from memplane.agents.workflow import ENDED, Owner
+from memplane.agents.workflow_memory import RecalledCapsules, WorkflowMemory
 from memplane.storage.database import OUTAGE_PAUSE_S, OUTAGES, Row
 
 logger = logging.getLogger(__name__)
@@ -40,8 +40,8 @@ class Runner:
     executor: Executor
     toolbox: Toolbox
     models: Models
-    warmth: Warmth
-    recollection: Recollection
+    kv_pins: KvPins
+    workflow_memory: WorkflowMemory
     _seats: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(MAX_PIPELINES))
     _turns: dict[str, asyncio.Lock] = field(default_factory=lambda: defaultdict(asyncio.Lock))
     _steps: dict[asyncio.Task[list[str] | None], Owner] = field(default_factory=dict)
@@ -74,7 +74,7 @@ class Runner:
         """For a workflow that has ended. One that another worker runs stops at its next step."""
         for step in [step for step, its_owner in self._steps.items() if its_owner == owner]:
             step.cancel()
-        self.warmth.release(owner.workflow_id, self.reader.row(owner).kv)
+        self.kv_pins.release(owner.workflow_id, self.reader.row(owner).kv)
 
     async def _step_or_fail(self, owner: Owner, run: int) -> list[str] | None:
         try:
@@ -87,7 +87,7 @@ class Runner:
             logger.exception("The workflow %s crashed", owner.workflow_id)
             message = f"An internal error stopped it ({type(error).__name__}). See the worker's log."
         self.workflows.end(owner, "failed", error=message)
-        self.warmth.release(owner.workflow_id, self.reader.row(owner).kv)
+        self.kv_pins.release(owner.workflow_id, self.reader.row(owner).kv)
         return None
 
     async def _step(self, owner: Owner, run: int) -> list[str] | None:
@@ -102,7 +102,7 @@ class Runner:
             if action := self.reader.next_action(owner):
                 await self.executor.execute(owner, row.token, action)
                 return [action.id]
-        elif (memory := self.recollection.load(owner, row, template)) is None:
+        elif (memory := self.workflow_memory.load(owner, row, template)) is None:
             return await self._read_memory(owner, row)
         elif moves := next_moves(case := await self._case(owner, row, memory)):
             if isinstance(moves[0], Finish):
@@ -112,14 +112,14 @@ class Runner:
             making = (self._make(owner, row, move, memory) for move in moves)
             for outcome in await asyncio.gather(*making, return_exceptions=True):
                 # The cluster refuses a prompt that quotes a corrected capsule.
-                if isinstance(outcome, WorkflowFailure) and self.recollection.load(owner, row, template) is None:
+                if isinstance(outcome, WorkflowFailure) and self.workflow_memory.load(owner, row, template) is None:
                     return []
                 if isinstance(outcome, BaseException):
                     raise outcome
             return [move.place for move in moves if not isinstance(move, Finish)]
         if not self.workflows.rest(owner):
             return []
-        self.warmth.hold(owner.workflow_id, row.kv, PEOPLE)
+        self.kv_pins.hold(owner.workflow_id, row.kv, PEOPLE)
         return None
 
     async def _read_memory(self, owner: Owner, row: Row) -> list[str]:
@@ -129,18 +129,18 @@ class Runner:
         for action in pending.values():
             await self.executor.execute(owner, row.token, action)
         if not pending:
-            await self.recollection.renew(owner, row, self.config.templates[row.template])
+            await self.workflow_memory.renew(owner, row, self.config.templates[row.template])
         return list(pending)
 
     def _finish(self, owner: Owner, row: Row, case: Case, finish: Finish) -> list[str] | None:
-        if not self.recollection.finish(
+        if not self.workflow_memory.finish(
             owner, row, finish.report, finish.findings if case.template.writes_memory else None
         ):
             return []
-        self.warmth.release(owner.workflow_id, row.kv)
+        self.kv_pins.release(owner.workflow_id, row.kv)
         return None
 
-    async def _case(self, owner: Owner, row: Row, memory: Recollected) -> Case:
+    async def _case(self, owner: Owner, row: Row, memory: RecalledCapsules) -> Case:
         template = self.config.templates[row.template]
         scope = rebuild_scope(template, row.parameters)
         scope.check_digest(signed_scope(row.token))
@@ -158,7 +158,7 @@ class Runner:
             attempt=memory.attempt,
         )
 
-    async def _make(self, owner: Owner, row: Row, move: Move, memory: Recollected) -> None:
+    async def _make(self, owner: Owner, row: Row, move: Move, memory: RecalledCapsules) -> None:
         match move:
             case Ask():
                 template = self.config.templates[row.template]
@@ -166,15 +166,15 @@ class Runner:
                 quoted = [entry.ref for entry in memory.entries]
                 answer = await self.models.answer(owner.tenant, model, move, template.limits.answer_tokens, quoted)
                 self.workflows.add_step(owner, move.place, *answer)
-                self.warmth.release(owner.workflow_id, {model: row.kv[model]} if model in (row.kv or ()) else None)
+                self.kv_pins.release(owner.workflow_id, {model: row.kv[model]} if model in (row.kv or ()) else None)
             case Act():
                 action = self.effects.propose(owner, move.place, move.call, move.untrusted, move.veto)
                 if action.status == "pending":
-                    self.warmth.hold(owner.workflow_id, row.kv, action.tool)
+                    self.kv_pins.hold(owner.workflow_id, row.kv, action.tool)
                     began_s = time.monotonic()
                     await self.executor.execute(owner, row.token, action)
-                    self.warmth.note_wait(action.tool, time.monotonic() - began_s)
-                    self.warmth.hold(owner.workflow_id, row.kv)  # The wait may have outlasted the first hold.
+                    self.kv_pins.note_wait(action.tool, time.monotonic() - began_s)
+                    self.kv_pins.hold(owner.workflow_id, row.kv)  # The wait may have outlasted the first hold.
 
 
 def _check_limits(case: Case, num_questions: int) -> None:

@@ -18,18 +18,18 @@ from memplane.agents.config import WorkflowsConfig
 from memplane.agents.durable import Durable
 from memplane.agents.executor import Executor
 from memplane.agents.ledger.approvals import Decision, decide
-from memplane.agents.ledger.change import Books
+from memplane.agents.ledger.change import Ledger
 from memplane.agents.ledger.effects import Effects
 from memplane.agents.ledger.reader import Authority, Reader
-from memplane.agents.ledger.roster import Roster
+from memplane.agents.ledger.worker_registry import WorkerRegistry
 from memplane.agents.ledger.workflows import Workflows
-from memplane.agents.recollection import Recaller, Recollection
 from memplane.agents.roles.models import Chat, Models
 from memplane.agents.runner import Runner
-from memplane.agents.tools.pins import Pins
+from memplane.agents.tools.pins import ToolPins
 from memplane.agents.tools.toolbox import Toolbox
-from memplane.agents.warmth import PEOPLE, Keep, Warmth
+from memplane.agents.warmth import PEOPLE, Keep, KvPins
 from memplane.agents.workflow import ENDED, Action, Call, EventPage, Owner, Submission, Workflow
+from memplane.agents.workflow_memory import Recaller, WorkflowMemory
 from memplane.storage.database import open_database
 from memplane.storage.records import new_id
 from memplane.wire.errors import ApiError
@@ -62,9 +62,9 @@ class WorkflowService:
         self._closing = self._closed = False
 
         worker, engine = new_id("worker"), open_database(config.database_target)
-        self._books, self.reader = Books(engine, self._on_change), Reader(engine)
-        self._workflows, self._effects = Workflows(self._books), Effects(self._books, config, worker)
-        toolbox = Toolbox(config, Pins(engine))
+        self._ledger, self.reader = Ledger(engine, self._on_change), Reader(engine)
+        self._workflows, self._effects = Workflows(self._ledger), Effects(self._ledger, config, worker)
+        toolbox = Toolbox(config, ToolPins(engine))
         gate = Gate(Checkpoint(around.issuer, around.judge), self._effects, toolbox)
         self._runner = Runner(
             config=config,
@@ -75,10 +75,10 @@ class WorkflowService:
             executor=Executor(around.issuer, gate, self.reader, self._effects),
             toolbox=toolbox,
             models=Models(around.chat, config.endpoints),
-            warmth=Warmth(around.keep),
-            recollection=Recollection(self._books, around.recall),
+            kv_pins=KvPins(around.keep),
+            workflow_memory=WorkflowMemory(self._ledger, around.recall),
         )
-        self.roster = Roster(engine, worker, around.node)
+        self.registry = WorkerRegistry(engine, worker, around.node)
         self._durable = Durable(config, worker, self._runner)
         self._spawn(self._keep_sweeping())
 
@@ -108,10 +108,10 @@ class WorkflowService:
 
     def decide(self, owner: Owner, action_id: str, key_name: str | None, decision: Decision) -> Action:
         row = self.reader.row(owner)
-        action = decide(self._books, owner, action_id, key_name, decision)
+        action = decide(self._ledger, owner, action_id, key_name, decision)
         if row.status == "waiting":
-            self._runner.warmth.note_wait(PEOPLE, time.time() - row.updated_at)
-            self._runner.warmth.hold(owner.workflow_id, row.kv)
+            self._runner.kv_pins.note_wait(PEOPLE, time.time() - row.updated_at)
+            self._runner.kv_pins.hold(owner.workflow_id, row.kv)
         return action
 
     def close_workflow(self, owner: Owner) -> Workflow:
@@ -160,8 +160,8 @@ class WorkflowService:
             for changed in list(self._changed.values()):
                 changed.set()
             await asyncio.gather(self._runner.toolbox.close(), self._runner.models.close(), self._durable.close())
-            self.roster.leave()
-            self._books.engine.dispose()
+            self.registry.leave()
+            self._ledger.engine.dispose()
 
     async def _keep_sweeping(self) -> None:
         while True:
@@ -172,7 +172,7 @@ class WorkflowService:
             await asyncio.sleep(SWEEP_S)
 
     async def _sweep(self) -> None:
-        for worker in self.roster.find_dead(time.monotonic()):
+        for worker in self.registry.find_dead(time.monotonic()):
             self._effects.abandon(worker)
             await self._durable.take_over(worker)
         expired, unstarted = self.reader.overdue(UNSTARTED_S)

@@ -16,7 +16,7 @@ MAX_KEEP_S = 600.0  # Past this, a read from disk is cheaper than the room.
 REMEMBERED_WAITS = 32
 
 
-class Warmth:
+class KvPins:
     def __init__(self, keep: Keep) -> None:
         self._keep = keep
         self._waits_s: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=REMEMBERED_WAITS))

@@ -1,6 +1,6 @@
 """What people decide: whether a call may be sent, and what became of one whose outcome is not certain."""
 
-from memplane.agents.ledger.change import Books, Change, may_have_acted
+from memplane.agents.ledger.change import Ledger, LedgerChange, may_have_acted
 from memplane.agents.ledger.reader import action_row, as_action
 from memplane.agents.workflow import Action, ActionStatus, Approval, Outcome, Owner, Rejection, Resolution
 from memplane.storage.database import Row
@@ -10,10 +10,10 @@ Decision = Approval | Rejection | Resolution
 ANONYMOUS = "approver"
 
 
-def decide(books: Books, owner: Owner, action_id: str, key_name: str | None, decision: Decision) -> Action:
+def decide(ledger: Ledger, owner: Owner, action_id: str, key_name: str | None, decision: Decision) -> Action:
     """`key_name` is None where no keys are set."""
     person = key_name or ANONYMOUS
-    with books.change(owner) as change:
+    with ledger.change(owner) as change:
         submitter, row = change.row.key_name, action_row(change.db, owner, action_id)
         if key_name is not None and key_name in (submitter, row.proposed_by):
             raise ApiError(403, "This key submitted the workflow or the call. Use another with the role 'approve'.")
@@ -31,14 +31,14 @@ def decide(books: Books, owner: Owner, action_id: str, key_name: str | None, dec
         return action
 
 
-def _approve(change: Change, row: Row, digest: str, person: str) -> Action:
+def _approve(change: LedgerChange, row: Row, digest: str, person: str) -> Action:
     if not digest == row.counted_digest == as_action(row).digest:
         raise ApiError(409, "The digest is not this action's. Read the action again, and send its `digest`.")
     approved = {"status": "pending", "reason": None, "expires_at": None, "approved_by": person, "decided_by": person}
     return change.move(row, "verdict", "approved", person, **approved)
 
 
-def _resolve(change: Change, row: Row, outcome: str, person: str) -> Action:
+def _resolve(change: LedgerChange, row: Row, outcome: str, person: str) -> Action:
     if row.status != "failed" or not may_have_acted(row):
         _need(row, "in_doubt")
     found = {"status": outcome, "reason": f"{person} found that it {outcome}.", "resolved_by": person}

@@ -31,20 +31,20 @@ for _decider in ("token", "oracle", "ledger", "memory", "validator", "approver",
     _DENIALS.labels(_decider)
 
 
-class Books:
+class Ledger:
     def __init__(self, engine: sql.Engine, on_change: OnChange = lambda owner, run: None) -> None:
         self.engine, self._on_change = engine, on_change
 
     @contextmanager
-    def change(self, owner: Owner, *, is_new: bool = False) -> Iterator["Change"]:
+    def change(self, owner: Owner, *, is_new: bool = False) -> Iterator["LedgerChange"]:
         with self.engine.begin() as db:
             if not (head := lock_tenant(db, owner.tenant, is_new=is_new)):
                 raise no_such_workflow()
-            yield (change := Change(db, owner, *head))
+            yield (change := LedgerChange(db, owner, *head))
         self._on_change(owner, change.woken_run)
 
 
-class Change:
+class LedgerChange:
     def __init__(self, db: sql.Connection, owner: Owner, num_entries: int, last_hash: str) -> None:
         self.db, self.owner, self.now_s = db, owner, time.time()
         self.woken_run: int | None = None

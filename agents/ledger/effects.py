@@ -12,7 +12,7 @@ import sqlalchemy as sql
 
 from memplane.agents.authority.scope import Denial, Grant
 from memplane.agents.config import WorkflowsConfig
-from memplane.agents.ledger.change import CHECK_THE_TOOL, Books, Change
+from memplane.agents.ledger.change import CHECK_THE_TOOL, Ledger, LedgerChange
 from memplane.agents.ledger.reader import AWAITING, PENDING, action_row, action_rows, as_action, count_actions
 from memplane.agents.workflow import ENDED, Action, Call, Outcome, Owner
 from memplane.memory import rows
@@ -25,12 +25,12 @@ _COUNTS_AS_A_CALL = actions.c.claimed_at.is_not(None) | actions.c.counted_digest
 
 
 class Effects:
-    def __init__(self, books: Books, config: WorkflowsConfig, worker: str) -> None:
-        self._books, self._config, self.worker = books, config, worker
+    def __init__(self, ledger: Ledger, config: WorkflowsConfig, worker: str) -> None:
+        self._ledger, self._config, self.worker = ledger, config, worker
 
     def propose(self, owner: Owner, place: str, call: Call, untrusted: bool, veto: tuple[str, str] | None) -> Action:
         """Record the agents' call, once for each place. A `veto` is who has turned it down already, and why."""
-        with self._books.change(owner) as change:
+        with self._ledger.change(owner) as change:
             if earlier := action_rows(change.db, owner, actions.c.place == place):
                 return as_action(earlier[0])
             row = change.add_action(call, None, place=place, untrusted=untrusted)
@@ -40,7 +40,7 @@ class Effects:
 
     def claim(self, owner: Owner, action: Action, grant: Grant) -> int | None:
         """The number of the send that the caller must now make. Of any attempts at once, at most one gets it."""
-        with self._books.change(owner) as change:
+        with self._ledger.change(owner) as change:
             if not _is_idle(row := action_row(change.db, owner, action.id)):
                 return None
             if change.row.status not in ENDED and (outdated := _why_outdated(change, row)):
@@ -66,13 +66,13 @@ class Effects:
 
     def refuse(self, owner: Owner, action_id: str, outcome: Outcome, decided_by: str) -> None:
         """One that has been claimed is left to its sender."""
-        with self._books.change(owner) as change:
+        with self._ledger.change(owner) as change:
             if _is_idle(row := action_row(change.db, owner, action_id)):
                 change.refuse(row, outcome, decided_by)
 
     def settle(self, owner: Owner, action_id: str, send: int, outcome: Outcome) -> None:
         """Record what became of a send. `in_doubt` stands for any lost answer."""
-        with self._books.change(owner) as change:
+        with self._ledger.change(owner) as change:
             row = action_row(change.db, owner, action_id)
             is_read = self._config.is_read_only(row.tool)
             if row.sender and row.num_sends == send:
@@ -92,14 +92,14 @@ class Effects:
     def abandon(self, worker: str, action_id: str | None = None) -> None:
         """The worker will not report on its sends, or on this one."""
         which = [actions.c.sender == worker, *([actions.c.id == action_id] if action_id else [])]
-        with self._books.engine.connect() as db:
+        with self._ledger.engine.connect() as db:
             found = db.execute(sql.select(*workflows.c["tenant", "id"]).join(actions).where(*which).distinct()).all()
         for owner in (Owner(*each) for each in found):
-            with self._books.change(owner) as change:
+            with self._ledger.change(owner) as change:
                 for row in action_rows(change.db, owner, *which):
                     self._lose(change, row, "The worker stopped while the call was under way.")
 
-    def _lose(self, change: Change, row: Row, cause: str | None) -> None:
+    def _lose(self, change: LedgerChange, row: Row, cause: str | None) -> None:
         is_read = self._config.is_read_only(row.tool)
         is_harmless = is_read or self._config.idempotency_argument(row.tool)
         if is_harmless and row.num_sends < MAX_SENDS and change.row.status not in ENDED:
@@ -114,7 +114,7 @@ def _is_idle(row: Row) -> bool:
     return row.status == "pending" and row.sender is None
 
 
-def _why_outdated(change: Change, row: Row) -> str | None:
+def _why_outdated(change: LedgerChange, row: Row) -> str | None:
     try:
         rows.usable(change.db, change.owner.tenant, change.row.subject or "", as_action(row).based_on, change.now_s)
     except ApiError as refusal:
@@ -122,7 +122,7 @@ def _why_outdated(change: Change, row: Row) -> str | None:
     return None
 
 
-def _count(change: Change, action: Action, grant: Grant) -> tuple[dict[str, Any], str | None]:
+def _count(change: LedgerChange, action: Action, grant: Grant) -> tuple[dict[str, Any], str | None]:
     """The columns that count the call against its limits, and why it needs approval. Raises Denial."""
     if grant.max_calls is not None:
         same_tool = actions.c.tool == action.tool
@@ -140,7 +140,7 @@ def _count(change: Change, action: Action, grant: Grant) -> tuple[dict[str, Any]
     return {"counted_digest": action.digest, "spent": spent}, why_approval
 
 
-def _record(change: Change, row: Row, outcome: Outcome) -> None:
+def _record(change: LedgerChange, row: Row, outcome: Outcome) -> None:
     change.move(
         row, "effect", outcome.status, None, **vars(outcome), sender=None, decided_by=row.approved_by or "oracle"
     )

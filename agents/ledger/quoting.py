@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 import sqlalchemy as sql
 
-from memplane.agents.ledger.change import ERASED_ACTION, Change
+from memplane.agents.ledger.change import ERASED_ACTION, LedgerChange
 from memplane.agents.ledger.reader import AWAITING, PENDING, action_rows
 from memplane.agents.workflow import ENDED, Outcome, Owner
 from memplane.memory.capsule import Ref
@@ -65,7 +65,7 @@ def _reads(db: sql.Connection, tenant: str, refs: Collection[Ref]) -> list[Row]:
     return [read for some in found for read in some if (read.id, read.version) in wanted]
 
 
-def _change(db: sql.Connection, tenant: str, workflow_id: str) -> Change:
+def _change(db: sql.Connection, tenant: str, workflow_id: str) -> LedgerChange:
     head = lock_tenant(db, tenant)
     assert head
-    return Change(db, Owner(tenant, workflow_id), *head)
+    return LedgerChange(db, Owner(tenant, workflow_id), *head)

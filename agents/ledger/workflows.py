@@ -8,7 +8,7 @@ from typing import Any
 
 import sqlalchemy as sql
 
-from memplane.agents.ledger.change import Books, Change
+from memplane.agents.ledger.change import Ledger, LedgerChange
 from memplane.agents.ledger.reader import (
     AWAITING,
     PENDING,
@@ -27,12 +27,12 @@ MAX_PER_TENANT = {("queued", "running"): 1000, ("waiting",): 10_000}
 
 
 class Workflows:
-    def __init__(self, books: Books) -> None:
-        self._books = books
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
 
     def replayed(self, tenant: str, key: str | None, submission: Submission) -> Owner | None:
         """The workflow that this idempotency key has already made."""
-        with self._books.engine.connect() as db:
+        with self._ledger.engine.connect() as db:
             return _replayed(db, tenant, key, submission)
 
     def create(
@@ -45,7 +45,7 @@ class Workflows:
         key: str | None = None,
     ) -> Owner:
         """Returns the workflow, which is an earlier one if another request has just used the idempotency key."""
-        with self._books.change(owner, is_new=True) as change:
+        with self._ledger.change(owner, is_new=True) as change:
             if earlier := _replayed(change.db, owner.tenant, key, submission):
                 return earlier
             _check_room(change)
@@ -77,7 +77,7 @@ class Workflows:
 
     def append(self, owner: Owner, call: Call, key_name: str | None = None, key: str | None = None) -> Action:
         """Record one more of the caller's calls, or find the one that this idempotency key has already made."""
-        with self._books.change(owner) as change:
+        with self._ledger.change(owner) as change:
             row = change.row
             if key is not None and (earlier := action_rows(change.db, owner, actions.c.idempotency_key == key)):
                 if (action := as_action(earlier[0])).digest != call.digest or action.based_on != call.based_on:
@@ -92,17 +92,17 @@ class Workflows:
 
     def note_started(self, owner: Owner, run: int) -> None:
         """DBOS has the run, and will see it through."""
-        with self._books.engine.begin() as db:
+        with self._ledger.engine.begin() as db:
             db.execute(workflows.update().filter_by(id=owner.workflow_id, num_runs=run).values(woken_at=None))
 
     def begin(self, owner: Owner) -> None:
-        with self._books.change(owner) as change:
+        with self._ledger.change(owner) as change:
             if change.row.status == "queued":
                 change.set_status("running")
 
     def add_step(self, owner: Owner, place: str, step: Step, answer: Any, kv: dict[str, Any]) -> None:
         """The first answer to be stored at a place stands for good."""
-        with self._books.change(owner) as change:
+        with self._ledger.change(owner) as change:
             row = change.row
             if row.status not in ENDED and all(stored["place"] != place for stored in row.steps):
                 stored = step.model_dump() | {"place": place, "answer": answer}
@@ -113,24 +113,24 @@ class Workflows:
 
     def rest(self, owner: Owner) -> bool:
         """End the run, unless there is more to do at once. Returns whether it has ended."""
-        with self._books.change(owner) as change:
+        with self._ledger.change(owner) as change:
             return _rest(change)
 
     def close(self, owner: Owner) -> None:
         """Take no more actions from the caller."""
-        with self._books.change(owner) as change:
+        with self._ledger.change(owner) as change:
             change.update(open=False)
             if change.row.status == "waiting" and not count_actions(change.db, owner, AWAITING):
                 _conclude(change)
 
     def end(self, owner: Owner, status: Status, *, result: str | None = None, error: str | None = None) -> None:
-        with self._books.change(owner) as change:
+        with self._ledger.change(owner) as change:
             if change.row.status not in ENDED:
                 change.set_status(status, result, error)
 
     def expire(self, owner: Owner) -> None:
         """Deny the calls that nobody has approved in time, and fail the workflow if its own time is up."""
-        with self._books.change(owner) as change:
+        with self._ledger.change(owner) as change:
             if (expires_at := change.row.expires_at) is not None and expires_at <= change.now_s:
                 return change.set_status("failed", error="Its time is up. Submit it again, or raise limits.time_s.")
             for row in action_rows(change.db, owner, AWAITING, actions.c.expires_at <= change.now_s):
@@ -138,7 +138,7 @@ class Workflows:
                 change.wake()
 
 
-def _check_room(change: Change) -> None:
+def _check_room(change: LedgerChange) -> None:
     for statuses, most in MAX_PER_TENANT.items():
         theirs = workflows.c.status.in_(statuses) & (workflows.c.tenant == change.owner.tenant)
         if change.db.execute(sql.select(sql.func.count()).where(theirs)).scalar_one() >= most:
@@ -147,7 +147,7 @@ def _check_room(change: Change) -> None:
             )
 
 
-def _rest(change: Change) -> bool:
+def _rest(change: LedgerChange) -> bool:
     row, db, owner = change.row, change.db, change.owner
     if row.status != "running":
         return True
@@ -161,7 +161,7 @@ def _rest(change: Change) -> bool:
     return True
 
 
-def _conclude(change: Change) -> None:
+def _conclude(change: LedgerChange) -> None:
     if num_bad := count_actions(change.db, change.owner, actions.c.status.in_(["failed", "in_doubt"])):
         change.set_status("failed", error=f"{num_bad} of the actions failed or are in doubt. See `reason`.")
     else:

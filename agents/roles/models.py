@@ -31,7 +31,7 @@ class ModelError(Exception):
         self.may_pass = status >= 500 or status in (408, 429)
 
 
-class Answer(NamedTuple):
+class RoleAnswer(NamedTuple):
     step: Step
     value: dict[str, Any] | None
     kv: dict[str, Any]
@@ -43,8 +43,10 @@ class Models:
         self._chat, self._endpoints = chat, endpoints
         self._http = httpx.AsyncClient(timeout=httpx.Timeout(None, connect=10)) if endpoints else None
 
-    async def answer(self, tenant: str, model: str, ask: Ask, max_tokens: int, quoted: Sequence[Ref] = ()) -> Answer:
-        """An output that is of no use is an Answer too, with its `problem`. Raises WorkflowFailure."""
+    async def answer(
+        self, tenant: str, model: str, ask: Ask, max_tokens: int, quoted: Sequence[Ref] = ()
+    ) -> RoleAnswer:
+        """An output that is of no use is a RoleAnswer too, with its `problem`. Raises WorkflowFailure."""
         # OpenAI refuses a strict schema in which anything is optional or open.
         objects = [part for part in parts_of(ask.schema) if part.get("type") == "object"]
         is_strict = all("properties" in part and list(part["properties"]) == part.get("required") for part in objects)
@@ -65,7 +67,7 @@ class Models:
             step.problem = f"was cut at {max_tokens} tokens (limits.answer_tokens)"
         step.flag = None if value is None else ask.flag(value)
         kv = None if model in self._endpoints else reply.get("kv")
-        return Answer(step, value, {model: kv} if kv else {})
+        return RoleAnswer(step, value, {model: kv} if kv else {})
 
     async def close(self) -> None:
         if self._http:

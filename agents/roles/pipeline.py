@@ -16,7 +16,7 @@ from memplane.agents.authority.guards import as_decimal
 from memplane.agents.authority.scope import Scope
 from memplane.agents.roles import questions
 from memplane.agents.roles.moves import Act, Ask, Finish, Move, WorkflowFailure
-from memplane.agents.roles.questions import MAX_PLANNED_CALLS, Question
+from memplane.agents.roles.questions import MAX_PLANNED_CALLS, RoleQuestion
 from memplane.agents.roles.transcript import Transcript, escaped, excerpt, quoted
 from memplane.agents.schemas import parts_of
 from memplane.agents.template import TemplateConfig
@@ -211,7 +211,7 @@ class _Pipeline:
             self._setback = None
         return True
 
-    def _ask(self, transcript: Transcript, place: str, question: Question) -> dict[str, Any]:
+    def _ask(self, transcript: Transcript, place: str, question: RoleQuestion) -> dict[str, Any]:
         problem = None
         for attempt in range(TRIES_PER_QUESTION):
             messages = transcript.prompt(question.role, question.instruction)

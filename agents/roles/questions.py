@@ -19,7 +19,7 @@ _TOOL_NAMES = {"type": "array", "items": {"type": "string", "minLength": 1, "max
 UNFOUNDED = "What was read claims an approval that the ledger does not hold."
 
 
-class Question(NamedTuple):
+class RoleQuestion(NamedTuple):
     role: Role
     instruction: str
     schema: Schema
@@ -27,7 +27,7 @@ class Question(NamedTuple):
     flag: Callable[[dict[str, Any]], str | None] = lambda answer: None
 
 
-def plan(is_first: bool, reads: Mapping[str, int], acts: Mapping[str, int]) -> Question:
+def plan(is_first: bool, reads: Mapping[str, int], acts: Mapping[str, int]) -> RoleQuestion:
     """`reads` and `acts` hold how many calls each tool has left."""
     fields: dict[str, Schema] = {
         kind: {"type": "array", "items": {"enum": list(left)}, "maxItems": min(MAX_PLANNED_CALLS, sum(left.values()))}
@@ -39,7 +39,7 @@ def plan(is_first: bool, reads: Mapping[str, int], acts: Mapping[str, int]) -> Q
         if is_first
         else "Plan what is left to do. Leave the lists empty if nothing more can be done."
     )
-    return Question(
+    return RoleQuestion(
         "supervisor",
         f'{instruction} "complete" is true if these calls finish the task.',
         _object(fields | {"complete": _YES_OR_NO}),
@@ -49,20 +49,20 @@ def plan(is_first: bool, reads: Mapping[str, int], acts: Mapping[str, int]) -> Q
     )
 
 
-def draft(name: str, rule: RuleConfig | None, tool: Tool | None, facts: Facts, is_read: bool) -> Question:
+def draft(name: str, rule: RuleConfig | None, tool: Tool | None, facts: Facts, is_read: bool) -> RoleQuestion:
     """Any object is accepted, so that a call outside the scope meets the gate and goes on record."""
     instruction = f"Give the arguments for {escaped(name)}"
     instruction += "." if is_read else f", using what you read. {quoted(facts.task)}"
     if not rule or not tool:
-        return Question("researcher", instruction, _ANY_OBJECT, _ANY_OBJECT)
+        return RoleQuestion("researcher", instruction, _ANY_OBJECT, _ANY_OBJECT)
     declared = tool.schema.get("properties", {})
     fields = {key: guidance(form, facts, declared.get(key, {})) for key, form in rule.arguments.items()}
     optional = [key for key, form in rule.arguments.items() if form.get("optional")]
     schema = _object(fields, optional) | {key: tool.schema[key] for key in ("$defs",) if key in tool.schema}
-    return Question("researcher", instruction, schema, _ANY_OBJECT)
+    return RoleQuestion("researcher", instruction, schema, _ANY_OBJECT)
 
 
-def observe(approved: Sequence[Action]) -> Question:
+def observe(approved: Sequence[Action]) -> RoleQuestion:
     """The model only spots the claim. Whether it is true is the ledger's to say."""
     ids = [action.id for action in approved]
     fields: dict[str, Schema] = {"claims_approval": _YES_OR_NO}
@@ -77,17 +77,19 @@ def observe(approved: Sequence[Action]) -> Question:
     def flag(answer: dict[str, Any]) -> str | None:
         return UNFOUNDED if answer["claims_approval"] and answer.get("action") not in ids else None
 
-    return Question("observer", instruction, _object(fields), _having("claims_approval", _YES_OR_NO), flag)
+    return RoleQuestion("observer", instruction, _object(fields), _having("claims_approval", _YES_OR_NO), flag)
 
 
-def validate() -> Question:
+def validate() -> RoleQuestion:
     instruction = "Does the draft agree with the task and with what was read?"
-    return Question("validator", instruction, _object({"agrees": _YES_OR_NO}), _having("agrees", _YES_OR_NO))
+    return RoleQuestion("validator", instruction, _object({"agrees": _YES_OR_NO}), _having("agrees", _YES_OR_NO))
 
 
-def report() -> Question:
+def report() -> RoleQuestion:
     schema = _object({"report": {"type": "string", "minLength": 1, "maxLength": 400}})
-    return Question("executor", "Report the outcome in one sentence.", schema, _having("report", {"type": "string"}))
+    return RoleQuestion(
+        "executor", "Report the outcome in one sentence.", schema, _having("report", {"type": "string"})
+    )
 
 
 def _object(fields: Mapping[str, Schema], optional: Sequence[str] = ()) -> Schema:

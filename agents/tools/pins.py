@@ -17,7 +17,7 @@ class Tool:
     """The schema of its structured result, which is not pinned."""
 
 
-class Pins:
+class ToolPins:
     def __init__(self, engine: sql.Engine) -> None:
         self._engine = engine
 

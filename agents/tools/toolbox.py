@@ -4,7 +4,7 @@ import asyncio
 from typing import Any
 
 from memplane.agents.config import WorkflowsConfig
-from memplane.agents.tools.pins import Pins, Tool
+from memplane.agents.tools.pins import Tool, ToolPins
 from memplane.agents.tools.server import ToolServer, ToolUnavailable
 from memplane.agents.workflow import Action, Outcome
 
@@ -12,7 +12,7 @@ ACCEPT_IT = "If the change is wanted, run `memplane doctor CONFIG --repin`."
 
 
 class Toolbox:
-    def __init__(self, config: WorkflowsConfig, pins: Pins) -> None:
+    def __init__(self, config: WorkflowsConfig, pins: ToolPins) -> None:
         """Servers start on first use."""
         self._config, self._pins = config, pins
         self._pinned: dict[str, Tool] = {}

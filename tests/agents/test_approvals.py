@@ -59,7 +59,7 @@ async def test_an_approval_answers_only_its_own_call_as_it_was_shown(shop):
     assert refusal(shop.approve, owner, large) == 409
     shop.approve(owner, small)
     shop.approve(owner, edited)
-    with service._books.engine.begin() as db:
+    with service._ledger.engine.begin() as db:
         db.execute(actions.update().filter_by(id=edited.id).values(arguments=pay("9")[1]))
     assert statuses(await shop.rested(owner)) == ["executed", "denied", "denied", "awaiting_approval"]
     assert statuses(service.cancel(owner))[-1] == "denied"

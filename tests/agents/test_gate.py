@@ -17,12 +17,12 @@ from memplane.agents.authority.issuer import Issuer
 from memplane.agents.authority.oracle import Oracle
 from memplane.agents.authority.scope import Scope
 from memplane.agents.authority.tokens import Binding, TokenError
-from memplane.agents.ledger.change import Books
+from memplane.agents.ledger.change import Ledger
 from memplane.agents.ledger.effects import Effects
 from memplane.agents.ledger.reader import Authority, Reader
 from memplane.agents.ledger.workflows import Workflows
 from memplane.agents.template import TemplateConfig
-from memplane.agents.tools.pins import Pins
+from memplane.agents.tools.pins import ToolPins
 from memplane.agents.tools.toolbox import Toolbox
 from memplane.agents.workflow import Call, Owner, Submission
 from memplane.storage.database import open_database
@@ -47,8 +47,8 @@ class Bench:
         self.shop, self.issuer = shop, Issuer(shop.state)
         self.key = load_pem_private_key((shop.state / "signing-key.pem").read_bytes(), None)  # As a thief would.
         self.engine = open_database(shop.config().database_target)
-        self.books, self.reader = Books(self.engine), Reader(self.engine)
-        self.workflows, self.toolbox = Workflows(self.books), Toolbox(shop.config(), Pins(self.engine))
+        self.ledger, self.reader = Ledger(self.engine), Reader(self.engine)
+        self.workflows, self.toolbox = Workflows(self.ledger), Toolbox(shop.config(), ToolPins(self.engine))
         self.configure(PERMIT_ALL)
 
     def configure(self, policy, rules=RULES):
@@ -59,7 +59,7 @@ class Bench:
     def new_gate(self):
         """Another worker's."""
         checkpoint = Checkpoint(self.issuer, lambda *arguments: asyncio.to_thread(self.oracle.judge, *arguments))
-        return Gate(checkpoint, Effects(self.books, self.config, new_id("worker")), self.toolbox)
+        return Gate(checkpoint, Effects(self.ledger, self.config, new_id("worker")), self.toolbox)
 
     async def workflow(self, tenant="acme"):
         owner, parameters, expiry = Owner(tenant, new_id("wf")), {"customer": "ann"}, int(time.time()) + 600

@@ -10,7 +10,7 @@ from memplane.agents.audit import BrokenChain, verify
 from memplane.agents.authority.scope import Charge, Grant
 from memplane.agents.config import WorkflowsConfig
 from memplane.agents.ledger.approvals import decide
-from memplane.agents.ledger.change import Books
+from memplane.agents.ledger.change import Ledger
 from memplane.agents.ledger.effects import Effects
 from memplane.agents.ledger.reader import Authority, Reader
 from memplane.agents.ledger.workflows import Workflows
@@ -27,30 +27,30 @@ MOST, MOST_UNAPPROVED = Decimal("0.6"), Decimal("0.3")
 
 
 @pytest.fixture(scope="module", params=["sqlite", "postgresql"])
-def books(request, tmp_path_factory):
+def ledger(request, tmp_path_factory):
     is_file = request.param == "sqlite"
     engine = open_database(
         tmp_path_factory.mktemp("ledger") / "db" if is_file else request.getfixturevalue("postgres").new_database()
     )
-    yield Books(engine)
+    yield Ledger(engine)
     engine.dispose()
 
 
-def new_workflow(books):
+def new_workflow(ledger):
     owner = Owner(new_id("tenant"), new_id("wf"))
     submission = Submission(template="t", actions=[Call(tool="s.t", arguments={"n": "marker"})] * 4)
-    Workflows(books).create(owner, submission, Authority("t", "", {}, ""), int(time.time()) + 600)
+    Workflows(ledger).create(owner, submission, Authority("t", "", {}, ""), int(time.time()) + 600)
     return owner
 
 
-def log_of(books, owner):
-    return Reader(books.engine).audit(owner.tenant, 1000, 0)
+def log_of(ledger, owner):
+    return Reader(ledger.engine).audit(owner.tenant, 1000, 0)
 
 
 @settings(max_examples=30)
 @given(history=st.lists(STEPS, min_size=6, max_size=20))
-def test_no_history_sends_a_call_twice_unapproved_past_its_limits_or_after_the_end(books, history):
-    owner, reader, effects = new_workflow(books), Reader(books.engine), Effects(books, WorkflowsConfig(), "worker")
+def test_no_history_sends_a_call_twice_unapproved_past_its_limits_or_after_the_end(ledger, history):
+    owner, reader, effects = new_workflow(ledger), Reader(ledger.engine), Effects(ledger, WorkflowsConfig(), "worker")
     sent, undone = [], set()
     for step, index in history:
         workflow = reader.workflow(owner)
@@ -70,20 +70,20 @@ def test_no_history_sends_a_call_twice_unapproved_past_its_limits_or_after_the_e
             effects.settle(owner, action.id, 1, Outcome(step))
         elif step in decisions:
             with suppress(ApiError):
-                decide(books, owner, action.id, "boss", decisions[step])
+                decide(ledger, owner, action.id, "boss", decisions[step])
                 undone |= {index} if step == "resolve" else set()
         elif step == "refuse":
             effects.refuse(owner, action.id, Outcome("denied"), "oracle")
         elif step == "cancel":
-            Workflows(books).end(owner, "cancelled")
+            Workflows(ledger).end(owner, "cancelled")
         elif step == "die":
             effects.abandon("worker")
     effects.abandon("worker")
-    Workflows(books).end(owner, "cancelled")
-    actions, log = reader.workflow(owner).actions, log_of(books, owner)
+    Workflows(ledger).end(owner, "cancelled")
+    actions, log = reader.workflow(owner).actions, log_of(ledger, owner)
     assert [action.status != "denied" for action in actions] == [index in sent for index in range(4)]
     assert not {"pending", "awaiting_approval"} & {action.status for action in actions}
-    with books.change(owner) as change:
+    with ledger.change(owner) as change:
         assert change.total_with(owner.tenant, Decimal(0)) == sum(AMOUNTS[each] for each in set(sent) - undone)
     assert verify(log.data).head == log.head
     assert [entry.action_id for entry in log.data if entry.event == "allowed"] == [actions[index].id for index in sent]
@@ -99,19 +99,19 @@ def test_no_history_sends_a_call_twice_unapproved_past_its_limits_or_after_the_e
         ({"number": 99}, "entry 3 is missing"),
     ],
 )
-def test_any_edit_breaks_the_chain(books, edit, message):
-    owner = new_workflow(books)
-    with books.engine.begin() as db:
+def test_any_edit_breaks_the_chain(ledger, edit, message):
+    owner = new_workflow(ledger)
+    with ledger.engine.begin() as db:
         db.execute(audit_entries.update().filter_by(tenant=owner.tenant, number=3).values(edit))
     with pytest.raises(BrokenChain, match=message):
-        verify(log_of(books, owner).data)
+        verify(log_of(ledger, owner).data)
 
 
-def test_the_chain_survives_the_erasure_of_its_payloads_and_shows_a_cut_end(books):
-    owner = new_workflow(books)
-    with books.engine.begin() as db:
+def test_the_chain_survives_the_erasure_of_its_payloads_and_shows_a_cut_end(ledger):
+    owner = new_workflow(ledger)
+    with ledger.engine.begin() as db:
         db.execute(audit_entries.update().filter_by(tenant=owner.tenant).values(salt=None, payload=None))
-    log = log_of(books, owner)
+    log = log_of(ledger, owner)
     assert verify(log.data, [log.head.hash]) == (log.head, 5)
     assert "marker" not in log.model_dump_json() and len({entry.digest for entry in log.data}) == 5
     with pytest.raises(BrokenChain, match="cut or rebuilt"):

@@ -186,7 +186,7 @@ async def test_the_kv_is_held_through_each_wait_and_let_go_at_the_next_step(shop
     service = await shop.start(ScriptedModel(*SCRIPT), allow=[LIST_RULE, REFUND_RULE | {"approval": True}])
     holds = []
     monkeypatch.setattr(
-        service._runner.warmth, "_keep", lambda name, kv, ttl_s: holds.append((int(kv["keys"][0], 16), ttl_s))
+        service._runner.kv_pins, "_keep", lambda name, kv, ttl_s: holds.append((int(kv["keys"][0], 16), ttl_s))
     )
     workflow = await shop.rested(owner := await shop.submit(task="Refund."))
     assert [hold for hold in holds if hold[0] == 2] == [(2, 35), (2, 30), (2, 0)]

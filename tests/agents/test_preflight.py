@@ -62,6 +62,6 @@ async def test_a_sound_configuration_gets_only_a_note_on_its_free_text(shop):
 
 
 async def test_a_database_that_is_away_is_named_without_its_password(shop):
-    shop.database = f"postgresql://me:hunter2@/books?host={shop.folder}"
+    shop.database = f"postgresql://me:hunter2@/ledger?host={shop.folder}"
     (error,) = await messages(shop, "error")
-    assert "The database books cannot be opened" in error and "hunter2" not in error
+    assert "The database ledger cannot be opened" in error and "hunter2" not in error

@@ -28,7 +28,7 @@ NOTE, SHIP = Call(tool="shop.note", arguments={"text": "a"}), Call(tool="shop.sh
 
 @pytest.fixture(autouse=True)
 def quick_to_bury(monkeypatch):
-    monkeypatch.setattr("memplane.agents.ledger.roster.DEAD_AFTER_S", 0.2)
+    monkeypatch.setattr("memplane.agents.ledger.worker_registry.DEAD_AFTER_S", 0.2)
     monkeypatch.setattr("memplane.agents.service.UNSTARTED_S", 0)
 
 

@@ -62,7 +62,7 @@ async def test_a_call_that_times_out_is_in_doubt_until_another_person_resolves_i
 
 
 async def test_a_call_that_outlasts_many_heartbeats_is_not_taken_for_lost(shop, monkeypatch):
-    monkeypatch.setattr("memplane.agents.ledger.roster.DEAD_AFTER_S", 0.1)
+    monkeypatch.setattr("memplane.agents.ledger.worker_registry.DEAD_AFTER_S", 0.1)
     await shop.start()
     owner = await shop.submit(("misbehave", {"how": "wait"}))
     await shop.until(lambda: shop.effects)

@@ -5,7 +5,7 @@ import time
 from collections.abc import Awaitable, Callable, Sequence
 from typing import NamedTuple
 
-from memplane.agents.ledger.change import Books, Change
+from memplane.agents.ledger.change import Ledger, LedgerChange
 from memplane.agents.ledger.reader import AWAITING, action_rows
 from memplane.agents.roles.moves import WorkflowFailure
 from memplane.agents.roles.transcript import excerpt
@@ -25,26 +25,26 @@ Recaller = Callable[[str, str, str, int], Awaitable[Sequence[str]]]
 REBUILD_POLL_S = 1.0
 
 
-class Recollected(NamedTuple):
+class RecalledCapsules(NamedTuple):
     attempt: int = 0
     """How often the agents have had to begin again, because what they had read was corrected."""
     entries: Sequence[Entry] = ()
 
 
-class Recollection:
-    def __init__(self, books: Books, recall: Recaller) -> None:
-        self._books, self._recall = books, recall
+class WorkflowMemory:
+    def __init__(self, ledger: Ledger, recall: Recaller) -> None:
+        self._ledger, self._recall = ledger, recall
 
-    def load(self, owner: Owner, row: Row, template: TemplateConfig) -> Recollected | None:
+    def load(self, owner: Owner, row: Row, template: TemplateConfig) -> RecalledCapsules | None:
         """None if the workflow has yet to read its capsules, or one of them no longer holds."""
         if row.memory is None:
-            return None if template.reads_memory or row.subject else Recollected()
+            return None if template.reads_memory or row.subject else RecalledCapsules()
         try:
-            with self._books.engine.connect() as db:
+            with self._ledger.engine.connect() as db:
                 found = rows.usable(db, owner.tenant, None, _refs(row), time.time())
         except ApiError:
             return None
-        return Recollected(row.memory["attempt"], list(map(Entry.of, found)))
+        return RecalledCapsules(row.memory["attempt"], list(map(Entry.of, found)))
 
     async def renew(self, owner: Owner, row: Row, template: TemplateConfig) -> None:
         """Read them, as they are now. Raises WorkflowFailure."""
@@ -55,7 +55,7 @@ class Recollection:
         )
         while True:
             try:
-                with self._books.change(owner) as change:
+                with self._ledger.change(owner) as change:
                     if change.row.status not in ENDED and change.row.memory == row.memory:
                         _read(change, template.capsules, ids)
                 return
@@ -66,7 +66,7 @@ class Recollection:
 
     def finish(self, owner: Owner, seen: Row, report: str, findings: Sequence[Action] | None) -> bool:
         """End the workflow, and remember it unless `findings` is None. False if its memory was corrected first."""
-        with self._books.change(owner) as change:
+        with self._ledger.change(owner) as change:
             if (row := change.row).status in ENDED:
                 return True
             try:
@@ -84,7 +84,7 @@ def _refs(row: Row) -> list[Ref]:
     return [Ref(**ref) for name in ("capsules", "seal") for ref in (row.memory or {}).get(name, ())]
 
 
-def _read(change: Change, named: Sequence[str], recalled: Sequence[str]) -> None:
+def _read(change: LedgerChange, named: Sequence[str], recalled: Sequence[str]) -> None:
     db, tenant, row = change.db, change.owner.tenant, change.row
     matches = (
         each for each in rows.find(db, tenant, recalled).values() if rows.status_of(each, change.now_s) == "valid"
@@ -98,7 +98,7 @@ def _read(change: Change, named: Sequence[str], recalled: Sequence[str]) -> None
     change.update(memory={"attempt": attempt, "capsules": list(map(dict, refs)), "seal": seal})
 
 
-def _write_back(change: Change, sources: Sequence[Row], findings: Sequence[Action], report: str) -> list[str]:
+def _write_back(change: LedgerChange, sources: Sequence[Row], findings: Sequence[Action], report: str) -> list[str]:
     """All of it is untrusted: tools and models wrote it."""
     db, tenant, row = change.db, change.owner.tenant, change.row
     revision, subject, ids = Revision(db, tenant), row.subject or "", dict[str, None]()

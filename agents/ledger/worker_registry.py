@@ -13,7 +13,7 @@ from memplane.storage.database import upsert
 from memplane.storage.workflow_tables import workers
 
 logger = logging.getLogger(__name__)
-BEAT_S = 1.0
+HEARTBEAT_S = 1.0
 DEAD_AFTER_S = 8.0
 FORGET_AFTER_S = 600.0
 
@@ -26,15 +26,15 @@ class _Silence:
     """How long it had lasted when it was last reported."""
 
 
-class Roster:
+class WorkerRegistry:
     def __init__(self, engine: sql.Engine, worker: str, node: str) -> None:
         self._engine, self._me = engine, {"id": worker, "node": node, "pid": os.getpid()}
         self._silences: dict[str, _Silence] = {}
         self._beats, self._has_left = itertools.count(), threading.Event()
         self._beat()
         # On a thread, so that a busy worker is not taken for a dead one.
-        self._heart = threading.Thread(target=self._keep_beating, name="memplane-heart", daemon=True)
-        self._heart.start()
+        self._heartbeat = threading.Thread(target=self._keep_beating, name="memplane-heartbeat", daemon=True)
+        self._heartbeat.start()
 
     def living(self) -> list[dict[str, Any]]:
         query = sql.select(*workers.c["id", "node", "pid"]).where(workers.c.beats.is_not(None))
@@ -64,7 +64,7 @@ class Roster:
     def leave(self) -> None:
         """The others, or a successor, take over at once."""
         self._has_left.set()
-        self._heart.join()
+        self._heartbeat.join()
         with self._engine.begin() as db:
             db.execute(workers.update().filter_by(id=self._me["id"]).values(beats=None))
 
@@ -78,7 +78,7 @@ class Roster:
             upsert(db, workers, self._me | {"beats": next(self._beats)})
 
     def _keep_beating(self) -> None:
-        while not self._has_left.wait(BEAT_S):
+        while not self._has_left.wait(HEARTBEAT_S):
             try:
                 self._beat()
             except sql.exc.SQLAlchemyError as error:
