@@ -9,8 +9,10 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Concatenate, ParamSpec, TypeVar, overload
 
+import msgspec
+
 from memplane.wire import frames
-from memplane.wire.connection import Connection
+from memplane.wire.connection import Connection, pack_or_refuse
 from memplane.wire.frames import NONCE_BYTES, PROOF_BYTES, Address, prove
 from memplane.wire.methods import NO_REPLY, Failure, Reply, decode_message, method_of
 
@@ -61,12 +63,13 @@ class BlockingClient:
     def call(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         assert not kwargs
         declared = method_of(method)
+        request = pack_or_refuse(declared.encode_call(NO_REPLY + 1, args))
         with self._connected() as stream:
-            stream.sendall(frames.pack(declared.encode_call(NO_REPLY + 1, args)))
+            stream.sendall(request)
             reader = frames.FrameReader()
             while (frame := next(reader.feed(_receive(stream, _READ_BYTES)), None)) is None:
                 pass
-        reply = decode_message(frame)
+            reply = decode_message(frame)
         if isinstance(reply, Failure):
             raise reply.error
         assert isinstance(reply, Reply)
@@ -74,8 +77,9 @@ class BlockingClient:
 
     def notify(self, method: Callable[Concatenate[Any, P], object], *args: P.args, **kwargs: P.kwargs) -> None:
         assert not kwargs
+        request = pack_or_refuse(method_of(method).encode_call(NO_REPLY, args))
         with self._connected() as stream:
-            stream.sendall(frames.pack(method_of(method).encode_call(NO_REPLY, args)))
+            stream.sendall(request)
 
     @contextmanager
     def _connected(self) -> Iterator[socket.socket]:
@@ -85,7 +89,7 @@ class BlockingClient:
                 stream = self._dial()
                 self._shake_hands(stream)
             yield stream
-        except OSError as error:
+        except (OSError, msgspec.DecodeError, RecursionError) as error:
             if stream:
                 stream.close()
             raise ConnectionError(str(error)) from None

@@ -184,10 +184,7 @@ class Connection(asyncio.Protocol):
             raise ConnectionError("the connection was lost")
 
     def _write(self, payload: bytes) -> None:
-        try:
-            frame = frames.pack(payload)
-        except FrameTooLarge as error:
-            raise ApiError(413, f"Inside the cluster, {error}. Ask for less.") from None
+        frame = pack_or_refuse(payload)
         if not self.is_open:
             return
         if self._transport.is_closing():
@@ -197,3 +194,11 @@ class Connection(asyncio.Protocol):
             self.close()
         else:
             self._transport.write(frame)
+
+
+def pack_or_refuse(payload: bytes) -> bytes:
+    """A message that is too large costs its own call, and not the connection."""
+    try:
+        return frames.pack(payload)
+    except FrameTooLarge as error:
+        raise ApiError(413, f"Inside the cluster, {error}. Ask for less.") from None
