@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable
 from functools import wraps
 from typing import TYPE_CHECKING, Any
 
+from memplane.agents import sql_threads
 from memplane.agents.audit import EntryPage
 from memplane.agents.workflow import (
     Action,
@@ -56,11 +57,11 @@ class WorkflowWorker:
 
     @_returning_refusals
     async def get(self, owner: Owner) -> Workflow:
-        return self._service.reader.workflow(owner)
+        return await sql_threads.read(self._service.reader.workflow, owner)
 
     @_returning_refusals
     async def page(self, tenant: str, limit: int, after: str | None, status: str | None) -> WorkflowPage:
-        return self._service.reader.page(tenant, limit, after, status)
+        return await sql_threads.read(self._service.reader.page, tenant, limit, after, status)
 
     @_returning_refusals
     async def events(self, owner: Owner, after: int, wait_s: float) -> EventPage:
@@ -74,19 +75,19 @@ class WorkflowWorker:
     async def decide(
         self, owner: Owner, action_id: str, key_name: str | None, decision: Approval | Rejection | Resolution
     ) -> Action:
-        return self._service.decide(owner, action_id, key_name, decision)
+        return await sql_threads.write(self._service.decide, owner, action_id, key_name, decision)
 
     @_returning_refusals
     async def close_workflow(self, owner: Owner) -> Workflow:
-        return self._service.close_workflow(owner)
+        return await sql_threads.write(self._service.close_workflow, owner)
 
     @_returning_refusals
     async def cancel(self, owner: Owner) -> Workflow:
-        return self._service.cancel(owner)
+        return await sql_threads.write(self._service.cancel, owner)
 
     @_returning_refusals
     async def audit(self, tenant: str, limit: int, after: int) -> EntryPage:
-        return self._service.reader.audit(tenant, limit, after)
+        return await sql_threads.read(self._service.reader.audit, tenant, limit, after)
 
     @_returning_refusals
     async def rotate_key(self, revoke: bool) -> None:
@@ -94,4 +95,4 @@ class WorkflowWorker:
 
     @_returning_refusals
     async def workers(self) -> list[dict[str, Any]]:
-        return self._service.registry.living()
+        return await sql_threads.read(self._service.registry.living)

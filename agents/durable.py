@@ -12,12 +12,14 @@ from typing import Any
 from dbos import DBOS, DBOSPortableJSONSerializer, SetWorkflowID
 
 from memplane.agents.config import WorkflowsConfig
+from memplane.agents.dbos_pollers import RecoveryQueue
 from memplane.agents.runner import Runner
 from memplane.agents.workflow import Owner
 from memplane.storage.database import connect
 
 FORMAT_VERSION = "1"  # By default DBOS hashes our code, and would strand every run at an upgrade.
 MAX_THREADS = 8
+NOTIFICATION_POLL_S = 1.0  # We send none, so that thread only sleeps. Closing waits for it to wake.
 
 
 class Durable:
@@ -41,7 +43,7 @@ class Durable:
 
         self._run = run
         self._engine = connect(config.database_target if config.database else config.state_dir / "dbos.db")
-        DBOS(
+        dbos = DBOS(
             config={
                 "name": "memplane",
                 "application_version": FORMAT_VERSION,
@@ -50,11 +52,13 @@ class Durable:
                 "system_database_engine": self._engine,
                 "serializer": DBOSPortableJSONSerializer(),
                 "use_listen_notify": False,
+                "notification_listener_polling_interval_sec": NOTIFICATION_POLL_S,
                 "max_executor_threads": MAX_THREADS,
                 "log_level": "ERROR",  # It warns of every run that a drain hands on.
             }
         )
         DBOS.launch()
+        self._recovery = RecoveryQueue(dbos)
 
     async def start(self, owner: Owner, number: int, uses_agents: bool) -> None:
         """Starting a run again does nothing."""
@@ -63,6 +67,7 @@ class Durable:
 
     async def take_over(self, dead_worker: str) -> None:
         await DBOS.recover_workflows_async([dead_worker])
+        self._recovery.wake()
 
     async def stop_runs(self) -> None:
         """They stay pending, for another worker."""
@@ -74,6 +79,7 @@ class Durable:
     async def close(self) -> None:
         # DBOS's threads may be waiting for this loop, and it has replaced the loop's executor with its own.
         loop, executor = asyncio.get_running_loop(), ThreadPoolExecutor()
+        await loop.run_in_executor(executor, self._recovery.close)
         await loop.run_in_executor(executor, lambda: DBOS.destroy(destroy_registry=True))
         loop.set_default_executor(executor)
         self._engine.dispose()

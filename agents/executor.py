@@ -2,6 +2,7 @@
 
 import asyncio
 
+from memplane.agents import sql_threads
 from memplane.agents.authority.gate import Gate
 from memplane.agents.authority.issuer import Issuing
 from memplane.agents.authority.tokens import Binding, TokenError
@@ -31,12 +32,12 @@ class Executor:
             for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
-        self._effects.abandon(self._effects.worker)
+        await sql_threads.write(self._effects.abandon, self._effects.worker)
 
     async def _attempt(self, owner: Owner, token: str, action: Action) -> None:
-        sender, num_sends = self._reader.sending(owner, action.id)
+        sender, num_sends = await sql_threads.read(self._reader.sending, owner, action.id)
         if sender == self._effects.worker:  # An earlier attempt broke off after its claim.
-            return self._effects.abandon(sender, action.id)
+            return await sql_threads.write(self._effects.abandon, sender, action.id)
         if sender:  # That worker will report, or be found dead.
             return await asyncio.sleep(OTHER_SENDER_POLL_S)
         if num_sends:
@@ -44,5 +45,7 @@ class Executor:
         try:
             permit = await self._issuer.permit(token, owner, Binding.of(action))
         except TokenError as error:
-            return self._effects.refuse(owner, action.id, Outcome("denied", str(error)), "token")
+            return await sql_threads.write(
+                self._effects.refuse, owner, action.id, Outcome("denied", str(error)), "token"
+            )
         await self._gate.execute(permit, owner, action)

@@ -4,10 +4,12 @@ import asyncio
 import logging
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
+from typing import Any
 
+from memplane.agents import sql_threads
 from memplane.agents.authority.scope import Denial, rebuild_scope
 from memplane.agents.authority.tokens import signed_scope
 from memplane.agents.config import WorkflowsConfig
@@ -59,7 +61,8 @@ class Runner:
     async def advance(self, owner: Owner, run: int) -> list[str] | None:
         """Returns the places of the moves that it made, or None once the run is over. It outlasts an outage."""
         while True:
-            self._steps[step := asyncio.create_task(self._step_or_fail(owner, run))] = owner
+            step = asyncio.create_task(self._step_or_fail(owner, run))
+            self._steps[step] = owner
             try:
                 await asyncio.wait([step])
                 return None if step.cancelled() else step.result()
@@ -69,12 +72,13 @@ class Runner:
             finally:
                 step.cancel()
                 del self._steps[step]
+                await asyncio.gather(step, return_exceptions=True)  # It may be in mid-transaction.
 
-    def interrupt(self, owner: Owner) -> None:
+    def interrupt(self, owner: Owner, kv: Mapping[str, Any] | None) -> None:
         """For a workflow that has ended. One that another worker runs stops at its next step."""
         for step in [step for step, its_owner in self._steps.items() if its_owner == owner]:
             step.cancel()
-        self.kv_pins.release(owner.workflow_id, self.reader.row(owner).kv)
+        self.kv_pins.release(owner.workflow_id, kv)
 
     async def _step_or_fail(self, owner: Owner, run: int) -> list[str] | None:
         try:
@@ -86,45 +90,58 @@ class Runner:
         except Exception as error:
             logger.exception("The workflow %s crashed", owner.workflow_id)
             message = f"An internal error stopped it ({type(error).__name__}). See the worker's log."
-        self.workflows.end(owner, "failed", error=message)
-        self.kv_pins.release(owner.workflow_id, self.reader.row(owner).kv)
+        await sql_threads.write(self.workflows.end, owner, "failed", error=message)
+        row = await sql_threads.read(self.reader.row, owner)
+        self.kv_pins.release(owner.workflow_id, row.kv)
         return None
 
     async def _step(self, owner: Owner, run: int) -> list[str] | None:
-        row = self.reader.row(owner)
+        row = await sql_threads.read(self.reader.row, owner)
         if row.status in (*ENDED, "waiting") or row.num_runs != run:
             return None
         if (template := self.config.templates.get(row.template)) is None:
             raise WorkflowFailure(f"The template '{row.template}' is gone from the configuration.")
         if row.status == "queued":
-            self.workflows.begin(owner)
+            await sql_threads.write(self.workflows.begin, owner)
         if not row.uses_agents:
-            if action := self.reader.next_action(owner):
+            action = await sql_threads.read(self.reader.next_action, owner)
+            if action:
                 await self.executor.execute(owner, row.token, action)
                 return [action.id]
-        elif (memory := self.workflow_memory.load(owner, row, template)) is None:
-            return await self._read_memory(owner, row)
-        elif moves := next_moves(case := await self._case(owner, row, memory)):
-            if isinstance(moves[0], Finish):
-                return self._finish(owner, row, case, moves[0])
-            _check_limits(case, sum(isinstance(move, Ask) for move in moves))
-            # Each move ends before the step does, whichever of them fails.
-            making = (self._make(owner, row, move, memory) for move in moves)
-            for outcome in await asyncio.gather(*making, return_exceptions=True):
-                # The cluster refuses a prompt that quotes a corrected capsule.
-                if isinstance(outcome, WorkflowFailure) and self.workflow_memory.load(owner, row, template) is None:
-                    return []
-                if isinstance(outcome, BaseException):
-                    raise outcome
-            return [move.place for move in moves if not isinstance(move, Finish)]
-        if not self.workflows.rest(owner):
+        else:
+            memory = await sql_threads.read(self.workflow_memory.load, owner, row, template)
+            if memory is None:
+                return await self._read_memory(owner, row)
+            case = await self._case(owner, row, memory)
+            moves = next_moves(case)
+            if moves:
+                return await self._make_moves(owner, row, case, moves, memory)
+        if not await sql_threads.write(self.workflows.rest, owner):
             return []
         self.kv_pins.hold(owner.workflow_id, row.kv, PEOPLE)
         return None
 
+    async def _make_moves(
+        self, owner: Owner, row: Row, case: Case, moves: list[Move], memory: RecalledCapsules
+    ) -> list[str] | None:
+        if isinstance(moves[0], Finish):
+            return await self._finish(owner, row, case, moves[0])
+        _check_limits(case, sum(isinstance(move, Ask) for move in moves))
+        # Each move ends before the step does, whichever of them fails.
+        making = (self._make(owner, row, move, memory) for move in moves)
+        for outcome in await asyncio.gather(*making, return_exceptions=True):
+            if isinstance(outcome, WorkflowFailure):
+                # The cluster refuses a prompt that quotes a corrected capsule.
+                still_valid = await sql_threads.read(self.workflow_memory.load, owner, row, case.template)
+                if still_valid is None:
+                    return []
+            if isinstance(outcome, BaseException):
+                raise outcome
+        return [move.place for move in moves if not isinstance(move, Finish)]
+
     async def _read_memory(self, owner: Owner, row: Row) -> list[str]:
         """The agents begin again only once they can be told what became of every earlier call."""
-        actions = self.reader.placed_actions(owner) if row.memory else {}
+        actions = await sql_threads.read(self.reader.placed_actions, owner) if row.memory else {}
         pending = {place: action for place, action in actions.items() if action.status == "pending"}
         for action in pending.values():
             await self.executor.execute(owner, row.token, action)
@@ -132,10 +149,9 @@ class Runner:
             await self.workflow_memory.renew(owner, row, self.config.templates[row.template])
         return list(pending)
 
-    def _finish(self, owner: Owner, row: Row, case: Case, finish: Finish) -> list[str] | None:
-        if not self.workflow_memory.finish(
-            owner, row, finish.report, finish.findings if case.template.writes_memory else None
-        ):
+    async def _finish(self, owner: Owner, row: Row, case: Case, finish: Finish) -> list[str] | None:
+        findings = finish.findings if case.template.writes_memory else None
+        if not await sql_threads.write(self.workflow_memory.finish, owner, row, finish.report, findings):
             return []
         self.kv_pins.release(owner.workflow_id, row.kv)
         return None
@@ -153,7 +169,7 @@ class Runner:
             tools={tool: await self.toolbox.describe(tool) for tool in scope.rules},
             is_read_only=self.config.is_read_only,
             steps={step["place"]: step for step in row.steps},
-            actions=self.reader.placed_actions(owner),
+            actions=await sql_threads.read(self.reader.placed_actions, owner),
             memory=memory.entries,
             attempt=memory.attempt,
         )
@@ -165,10 +181,12 @@ class Runner:
                 model = getattr(template.roles, move.role) or template.model or self.default_model
                 quoted = [entry.ref for entry in memory.entries]
                 answer = await self.models.answer(owner.tenant, model, move, template.limits.answer_tokens, quoted)
-                self.workflows.add_step(owner, move.place, *answer)
+                await sql_threads.write(self.workflows.add_step, owner, move.place, *answer)
                 self.kv_pins.release(owner.workflow_id, {model: row.kv[model]} if model in (row.kv or ()) else None)
             case Act():
-                action = self.effects.propose(owner, move.place, move.call, move.untrusted, move.veto)
+                action = await sql_threads.write(
+                    self.effects.propose, owner, move.place, move.call, move.untrusted, move.veto
+                )
                 if action.status == "pending":
                     self.kv_pins.hold(owner.workflow_id, row.kv, action.tool)
                     began_s = time.monotonic()

@@ -2,14 +2,16 @@
 
 import asyncio
 import contextvars
-import logging
+import math
 import time
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
+from memplane.agents import sql_threads
 from memplane.agents.authority.gate import Checkpoint, Gate
 from memplane.agents.authority.issuer import Issuing
 from memplane.agents.authority.oracle import Judging
@@ -25,18 +27,18 @@ from memplane.agents.ledger.worker_registry import WorkerRegistry
 from memplane.agents.ledger.workflows import Workflows
 from memplane.agents.roles.models import Chat, Models
 from memplane.agents.runner import Runner
+from memplane.agents.sweeper import Sweeper
 from memplane.agents.tools.pins import ToolPins
 from memplane.agents.tools.toolbox import Toolbox
 from memplane.agents.warmth import PEOPLE, Keep, KvPins
-from memplane.agents.workflow import ENDED, Action, Call, EventPage, Owner, Submission, Workflow
+from memplane.agents.workflow import Action, Call, EventPage, Owner, Submission, Workflow
 from memplane.agents.workflow_memory import Recaller, WorkflowMemory
 from memplane.storage.database import open_database
 from memplane.storage.records import new_id
 from memplane.wire.errors import ApiError
 
-logger = logging.getLogger(__name__)
-SWEEP_S = 1.0
-UNSTARTED_S = 5.0
+T = TypeVar("T")
+ERASURE_POLL_S = 1.0  # An erasure cancels workflows from another process.
 OTHER_WORKERS_POLL_S = 0.2
 
 
@@ -54,16 +56,23 @@ class Surroundings:
 
 
 class WorkflowService:
+    """Its plain methods, and those of `reader` and `registry`, block on the database. Any thread may call them."""
+
     def __init__(self, config: WorkflowsConfig, around: Surroundings) -> None:
         """Call on the event loop. Raises DatabaseError."""
-        self._config, self._issuer = config, around.issuer
+        self._config = config
+        self._issuer = around.issuer
+        self._loop = asyncio.get_running_loop()
         self._changed: WeakValueDictionary[Owner, asyncio.Event] = WeakValueDictionary()
         self._tasks: set[asyncio.Task[None]] = set()
         self._closing = self._closed = False
 
-        worker, engine = new_id("worker"), open_database(config.database_target)
-        self._ledger, self.reader = Ledger(engine, self._on_change), Reader(engine)
-        self._workflows, self._effects = Workflows(self._ledger), Effects(self._ledger, config, worker)
+        worker = new_id("worker")
+        engine = open_database(config.database_target)
+        self._ledger = Ledger(engine, self._on_commit)
+        self.reader = Reader(engine)
+        self._workflows = Workflows(self._ledger)
+        self._effects = Effects(self._ledger, config, worker)
         toolbox = Toolbox(config, ToolPins(engine))
         gate = Gate(Checkpoint(around.issuer, around.judge), self._effects, toolbox)
         self._runner = Runner(
@@ -80,11 +89,22 @@ class WorkflowService:
         )
         self.registry = WorkerRegistry(engine, worker, around.node)
         self._durable = Durable(config, worker, self._runner)
-        self._spawn(self._keep_sweeping())
+        self._sweeper = Sweeper(
+            num_workers=config.workers,
+            registry=self.registry,
+            reader=self.reader,
+            workflows=self._workflows,
+            effects=self._effects,
+            durable=self._durable,
+            runner=self._runner,
+            start_run=self._start,
+        )
+        self._spawn(self._sweeper.run())
 
     async def submit(self, tenant: str, key_name: str | None, submission: Submission, key: str | None) -> Workflow:
-        if earlier := self._workflows.replayed(tenant, key, submission):
-            return self.reader.workflow(earlier)
+        earlier = await sql_threads.read(self._workflows.replayed, tenant, key, submission)
+        if earlier:
+            return await sql_threads.read(self.reader.workflow, earlier)
         self._refuse_if_closing()
         if (template := self._config.templates.get(submission.template)) is None:
             known = list(self._config.templates)
@@ -94,24 +114,30 @@ class WorkflowService:
         owner, expires_at = Owner(tenant, new_id("wf")), round(time.time()) + template.limits.time_s
         token = await self._issuer.task_token(owner, Scope(template, parameters).digest, expires_at)
         authority = Authority(submission.template, submission.task, parameters, token)
-        return self.reader.workflow(self._workflows.create(owner, submission, authority, expires_at, key_name, key))
+
+        def create() -> Workflow:
+            # Read on the writer's thread, so that the reply shows it before its run has changed anything.
+            return self.reader.workflow(self._workflows.create(owner, submission, authority, expires_at, key_name, key))
+
+        return await sql_threads.write(create)
 
     async def add_action(self, owner: Owner, key_name: str | None, call: Call, key: str | None) -> Action:
         """Queue one more of the caller's actions, and wait until it is settled or awaits approval."""
         self._refuse_if_closing()
-        action = self._workflows.append(owner, call, key_name, key)
-        while action.status == "pending":
-            await self.next_change(owner)
-            action = self.reader.action(owner, action.id)
-        self._workflows.rest(owner)  # Its run would do so in a moment, but the caller may look sooner.
+        action = await sql_threads.write(self._workflows.append, owner, call, key_name, key)
+        if action.status == "pending":
+            query = partial(self.reader.action, owner, action.id)
+            action = await self.watch(owner, query, lambda action: action.status != "pending")
+        # Its run would do so in a moment, but the caller may look sooner.
+        await sql_threads.write(self._workflows.rest, owner)
         return action
 
     def decide(self, owner: Owner, action_id: str, key_name: str | None, decision: Decision) -> Action:
         row = self.reader.row(owner)
         action = decide(self._ledger, owner, action_id, key_name, decision)
         if row.status == "waiting":
-            self._runner.kv_pins.note_wait(PEOPLE, time.time() - row.updated_at)
-            self._runner.kv_pins.hold(owner.workflow_id, row.kv)
+            self._loop.call_soon_threadsafe(self._runner.kv_pins.note_wait, PEOPLE, time.time() - row.updated_at)
+            self._loop.call_soon_threadsafe(self._runner.kv_pins.hold, owner.workflow_id, row.kv)
         return action
 
     def close_workflow(self, owner: Owner) -> Workflow:
@@ -120,7 +146,7 @@ class WorkflowService:
 
     def cancel(self, owner: Owner) -> Workflow:
         self._workflows.end(owner, "cancelled")
-        self._runner.interrupt(owner)
+        self._loop.call_soon_threadsafe(self._runner.interrupt, owner, self.reader.row(owner).kv)
         return self.reader.workflow(owner)
 
     async def rotate_key(self, revoke: bool) -> None:
@@ -130,19 +156,27 @@ class WorkflowService:
 
     async def events(self, owner: Owner, after: int, wait_s: float) -> EventPage:
         """The events after that number. If there are none yet, waits this long for one."""
-        with suppress(TimeoutError):
-            async with asyncio.timeout(wait_s):
-                while not (page := self.reader.events(owner, after)).events and not page.ended:
-                    await self.next_change(owner)
-        return page
+        query = partial(self.reader.events, owner, after)
+        return await self.watch(owner, query, lambda page: bool(page.events) or page.ended, wait_s)
 
-    async def next_change(self, owner: Owner) -> None:
-        """Returns when this worker has changed the workflow, or when another may have."""
-        if self._closed:  # Or this wait would hold up the drain.
-            self._refuse_if_closing()
-        with suppress(TimeoutError):
-            async with asyncio.timeout(OTHER_WORKERS_POLL_S if self._config.workers > 1 else SWEEP_S):
-                await self._changed.setdefault(owner, asyncio.Event()).wait()
+    async def watch(
+        self, owner: Owner, query: Callable[[], T], is_awaited: Callable[[T], bool], wait_s: float = math.inf
+    ) -> T:
+        """Repeats the query after each change of the workflow, until its result is awaited or the time is up."""
+        poll_s = OTHER_WORKERS_POLL_S if self._config.workers > 1 else ERASURE_POLL_S
+        end_s = time.monotonic() + wait_s
+        while True:
+            # Taken before the query, so that a change that commits meanwhile is not missed.
+            changed = self._changed.setdefault(owner, asyncio.Event())
+            result = await sql_threads.read(query)
+            left_s = end_s - time.monotonic()
+            if is_awaited(result) or left_s <= 0:
+                return result
+            if self._closed:  # Or this wait would hold up the drain.
+                self._refuse_if_closing()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(min(poll_s, left_s)):
+                    await changed.wait()
 
     async def close(self, grace_s: float) -> None:
         """Give the calls under way this long to end. Every workflow goes on under the next worker."""
@@ -160,35 +194,19 @@ class WorkflowService:
             for changed in list(self._changed.values()):
                 changed.set()
             await asyncio.gather(self._runner.toolbox.close(), self._runner.models.close(), self._durable.close())
-            self.registry.leave()
+            await sql_threads.write(self.registry.leave)
             self._ledger.engine.dispose()
 
-    async def _keep_sweeping(self) -> None:
-        while True:
-            try:
-                await self._sweep()
-            except Exception:
-                logger.exception("The sweep for dead workers and overdue workflows failed")
-            await asyncio.sleep(SWEEP_S)
-
-    async def _sweep(self) -> None:
-        for worker in self.registry.find_dead(time.monotonic()):
-            self._effects.abandon(worker)
-            await self._durable.take_over(worker)
-        expired, unstarted = self.reader.overdue(UNSTARTED_S)
-        for owner in expired:
-            self._workflows.expire(owner)
-            if self.reader.row(owner).status in ENDED:
-                self._runner.interrupt(owner)
-            await asyncio.sleep(0)
-        for owner, run in unstarted:
-            await self._start(owner, run)
-
     async def _start(self, owner: Owner, run: int) -> None:
-        await self._durable.start(owner, run, self.reader.row(owner).uses_agents)
-        self._workflows.note_started(owner, run)
+        row = await sql_threads.read(self.reader.row, owner)
+        await self._durable.start(owner, run, row.uses_agents)
+        await sql_threads.write(self._workflows.note_started, owner, run)
+
+    def _on_commit(self, owner: Owner, woken_run: int | None) -> None:
+        self._loop.call_soon_threadsafe(self._on_change, owner, woken_run)
 
     def _on_change(self, owner: Owner, woken_run: int | None) -> None:
+        self._sweeper.wake()
         if changed := self._changed.pop(owner, None):
             changed.set()
         if woken_run and not self._closing:  # If this is lost, a sweep starts the run.

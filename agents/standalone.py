@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing
 from typing import Any, NoReturn
 
+from memplane.agents import sql_threads
 from memplane.agents.authority.issuer import Issuer
 from memplane.agents.authority.oracle import Oracle
 from memplane.agents.authority.scope import Grant
@@ -33,7 +34,7 @@ async def standalone(
         oracle = Oracle(config, Reader(engine))
 
         async def judge(owner: Owner, signed_scope: str, call: Call, untrusted: bool) -> Grant:
-            return oracle.judge(owner, signed_scope, call, untrusted)
+            return await sql_threads.read(oracle.judge, owner, signed_scope, call, untrusted)
 
         service = WorkflowService(config, Surroundings(issuer, judge, chat, model, _no_recall))
         try:
@@ -45,8 +46,7 @@ async def standalone(
 
 async def until_rest(service: WorkflowService, owner: Owner) -> Workflow:
     """The workflow, once it has ended or waits for someone."""
-    while service.reader.row(owner).status in ("queued", "running"):
-        await service.next_change(owner)
+    await service.watch(owner, lambda: service.reader.row(owner).status, lambda now: now not in ("queued", "running"))
     return service.reader.workflow(owner)
 
 

@@ -5,6 +5,7 @@ import time
 from collections.abc import Awaitable, Callable, Sequence
 from typing import NamedTuple
 
+from memplane.agents import sql_threads
 from memplane.agents.ledger.change import Ledger, LedgerChange
 from memplane.agents.ledger.reader import AWAITING, action_rows
 from memplane.agents.roles.moves import WorkflowFailure
@@ -55,10 +56,7 @@ class WorkflowMemory:
         )
         while True:
             try:
-                with self._ledger.change(owner) as change:
-                    if change.row.status not in ENDED and change.row.memory == row.memory:
-                        _read(change, template.capsules, ids)
-                return
+                return await sql_threads.write(self._read_if_unchanged, owner, row, template, ids)
             except rows.BeingRebuilt:
                 await asyncio.sleep(REBUILD_POLL_S)
             except ApiError as refusal:
@@ -78,6 +76,11 @@ class WorkflowMemory:
                 change.update(memory=(row.memory or {}) | {"remembered": remembered})
             change.set_status("succeeded", report)
         return True
+
+    def _read_if_unchanged(self, owner: Owner, seen: Row, template: TemplateConfig, recalled: Sequence[str]) -> None:
+        with self._ledger.change(owner) as change:
+            if change.row.status not in ENDED and change.row.memory == seen.memory:
+                _read(change, template.capsules, recalled)
 
 
 def _refs(row: Row) -> list[Ref]:

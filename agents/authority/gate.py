@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections import defaultdict
 
+from memplane.agents import sql_threads
 from memplane.agents.authority.issuer import Issuing
 from memplane.agents.authority.oracle import Judging
 from memplane.agents.authority.scope import Denial, Grant
@@ -61,20 +62,23 @@ class Gate:
             if problem := violation((await self._toolbox.confirm(action.tool)).schema, arguments):
                 raise Denial(f"The arguments do not fit the tool's own schema: {problem}.")
         except TokenError as error:
-            self._effects.refuse(owner, action.id, Outcome("denied", str(error)), "token")
+            await sql_threads.write(self._effects.refuse, owner, action.id, Outcome("denied", str(error)), "token")
         except Denial as denial:
-            self._effects.refuse(owner, action.id, Outcome("denied", str(denial)), "oracle")
+            await sql_threads.write(self._effects.refuse, owner, action.id, Outcome("denied", str(denial)), "oracle")
         except ToolUnavailable as error:
             logger.warning("%s %s", error, error.detail)
-            self._effects.refuse(owner, action.id, Outcome("failed", f"{error} Nothing was sent."), "oracle")
+            await sql_threads.write(
+                self._effects.refuse, owner, action.id, Outcome("failed", f"{error} Nothing was sent."), "oracle"
+            )
         else:
-            if send := self._effects.claim(owner, action, grant):
+            send = await sql_threads.write(self._effects.claim, owner, action, grant)
+            if send:
                 await self._settle(owner, action.id, send, await self._toolbox.call(action.tool, arguments))
 
     async def _settle(self, owner: Owner, action_id: str, send: int, outcome: Outcome) -> None:
         """Nobody else knows the outcome, so it waits for the database for as long as this worker lives."""
         while True:
             try:
-                return self._effects.settle(owner, action_id, send, outcome)
+                return await sql_threads.write(self._effects.settle, owner, action_id, send, outcome)
             except OUTAGES:
                 await asyncio.sleep(OUTAGE_PAUSE_S)

@@ -21,7 +21,7 @@ from memplane.storage.records import new_id
 from memplane.storage.workflow_tables import actions, audit_entries, audit_heads, budgets, events, workflows
 
 OnChange = Callable[[Owner, int | None], None]
-"""Called after the commit, with the number of the run that should now start, if one should."""
+"""Called after the commit and on its thread, with the number of the run that should now start, if one should."""
 
 CHECK_THE_TOOL = "Check at the tool whether it took effect, then resolve it."
 ERASED_ACTION: dict[str, Any] = {"arguments": {}, "reason": None, "result": None}

@@ -3,7 +3,7 @@
 import time
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import sqlalchemy as sql
 from pydantic import ValidationError
@@ -28,6 +28,21 @@ _RESULTS = (
     .where(actions.c.tool == sql.bindparam("tool"))
     .order_by(actions.c.number)
 )
+_DEADLINES = sql.select(
+    *(
+        sql.select(sql.func.min(column)).scalar_subquery()
+        for column in (workflows.c.expires_at, actions.c.expires_at, workflows.c.woken_at)
+    )
+)
+
+
+class Deadlines(NamedTuple):
+    """The earliest of each kind, over all workflows."""
+
+    workflow_expires_at: int | None
+    approval_expires_at: int | None
+    woken_at: int | None
+    """Of a run that has yet to start."""
 
 
 @dataclass(frozen=True)
@@ -101,6 +116,10 @@ class Reader:
         with self._engine.connect() as db:
             row = next_action_row(db, owner)
         return as_action(row) if row else None
+
+    def deadlines(self) -> Deadlines:
+        with self._engine.connect() as db:
+            return Deadlines(*db.execute(_DEADLINES).one())
 
     def overdue(self, unstarted_s: float) -> tuple[list[Owner], list[tuple[Owner, int]]]:
         """The workflows in which a time limit has passed, and the runs that have waited this long to start."""

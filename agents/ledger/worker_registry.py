@@ -13,9 +13,13 @@ from memplane.storage.database import upsert
 from memplane.storage.workflow_tables import workers
 
 logger = logging.getLogger(__name__)
-HEARTBEAT_S = 1.0
+HEARTBEAT_S = 2.0
 DEAD_AFTER_S = 8.0
 FORGET_AFTER_S = 600.0
+
+# Built once, since they run for as long as the worker does, and building one costs more than running it.
+_OTHERS = workers.select().where(workers.c.id != sql.bindparam("me"))
+_HEARTBEAT = workers.update().where(workers.c.id == sql.bindparam("me")).values(beats=sql.bindparam("count"))
 
 
 @dataclass
@@ -41,10 +45,15 @@ class WorkerRegistry:
         with self._engine.connect() as db:
             return [row._asdict() for row in db.execute(query.order_by(workers.c.id))]
 
+    @property
+    def has_peers(self) -> bool:
+        """Whether `find_dead` last saw another worker that it has not given up."""
+        return any(silence.reported_at_s is None for silence in self._silences.values())
+
     def find_dead(self, now_s: float) -> list[str]:
         """Each is named again at growing intervals, since a frozen one may wake, begin something and then die."""
         with self._engine.connect() as db:
-            rows = db.execute(workers.select().where(workers.c.id != self._me["id"])).all()
+            rows = db.execute(_OTHERS, {"me": self._me["id"]}).all()
         known, self._silences, dead = self._silences, {}, []
         for row in rows:
             silence = known.get(row.id)
@@ -75,7 +84,9 @@ class WorkerRegistry:
 
     def _beat(self) -> None:
         with self._engine.begin() as db:
-            upsert(db, workers, self._me | {"beats": next(self._beats)})
+            count = next(self._beats)
+            if not db.execute(_HEARTBEAT, {"me": self._me["id"], "count": count}).rowcount:
+                upsert(db, workers, self._me | {"beats": count})
 
     def _keep_beating(self) -> None:
         while not self._has_left.wait(HEARTBEAT_S):

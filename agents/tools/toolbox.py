@@ -3,6 +3,7 @@
 import asyncio
 from typing import Any
 
+from memplane.agents import sql_threads
 from memplane.agents.config import WorkflowsConfig
 from memplane.agents.tools.pins import Tool, ToolPins
 from memplane.agents.tools.server import ToolServer, ToolUnavailable
@@ -22,14 +23,16 @@ class Toolbox:
     async def describe(self, tool: str) -> Tool:
         """As pinned, so that a server cannot slip new words to the agents."""
         if tool not in self._pinned:
-            self._pinned[tool] = self._pins.get(tool) or self._pins.pin(tool, await self._offered(tool))
+            pinned = await sql_threads.read(self._pins.get, tool)
+            self._pinned[tool] = pinned or await sql_threads.write(self._pins.pin, tool, await self._offered(tool))
         return self._pinned[tool]
 
     async def confirm(self, tool: str) -> Tool:
         """The pinned tool, if its server answers and still offers that schema. Raises ToolUnavailable."""
         offered = await self._offered(tool)
         if offered != self._pinned.get(tool):
-            self._pinned[tool] = self._pins.get(tool) or self._pins.pin(tool, offered)
+            pinned = await sql_threads.read(self._pins.get, tool)
+            self._pinned[tool] = pinned or await sql_threads.write(self._pins.pin, tool, offered)
         if offered.schema != self._pinned[tool].schema:
             raise ToolUnavailable(f"The schema of {tool} is not the one that was pinned.", ACCEPT_IT)
         return self._pinned[tool]
