@@ -1,26 +1,21 @@
 """Workers that stop, die and freeze. No workflow is lost, and no effect lands twice."""
 
 import asyncio
-import os
-import pickle
 import shutil
-import subprocess
-import sys
-from contextlib import closing, contextmanager
-from pathlib import Path
+from contextlib import closing
 
 import psutil
 import pytest
+from doomed_worker import doomed_worker
 from live_cluster import is_running
 from scripted_model import ScriptedModel
 from shop import AGREES, LIST, REFUND, REPORT, SCRIPT, SHIP_RULE, statuses
 
 from memplane.agents.authority.issuer import Issuer, StateError
-from memplane.agents.workflow import Call, Owner, Submission
+from memplane.agents.workflow import Call, Owner
 from memplane.wire.errors import ApiError
 
 pytestmark = pytest.mark.anyio
-HERE = Path(__file__).parent
 NOTE_RULE = {"tool": "shop.note", "arguments": {"text": {}}}
 ALLOW = [NOTE_RULE, SHIP_RULE, {"tool": "shop.about"}]
 NOTE, SHIP = Call(tool="shop.note", arguments={"text": "a"}), Call(tool="shop.ship", arguments={"order_id": "7"})
@@ -29,28 +24,13 @@ NOTE, SHIP = Call(tool="shop.note", arguments={"text": "a"}), Call(tool="shop.sh
 @pytest.fixture(autouse=True)
 def quick_to_bury(monkeypatch):
     monkeypatch.setattr("memplane.agents.ledger.worker_registry.DEAD_AFTER_S", 0.2)
-    monkeypatch.setattr("memplane.agents.service.UNSTARTED_S", 0)
-
-
-@contextmanager
-def doomed_worker(config, fate, model=None, **fields):
-    environment = os.environ | {"PYTHONPATH": str(HERE.parent / "support")}
-    with psutil.Popen(
-        [sys.executable, HERE / "doomed_worker.py", *fate.split()], stdin=subprocess.PIPE, env=environment
-    ) as process:
-        try:
-            submission = Submission(template="refund", parameters={"customer": "ann"}, **fields)
-            process.stdin.write(pickle.dumps((config, model, submission)))
-            process.stdin.flush()
-            yield process
-        finally:
-            if is_running(process):
-                process.kill()
+    monkeypatch.setattr("memplane.agents.sweeper.UNSTARTED_S", 0)
 
 
 def kill_worker(shop, boundary, model=None, template=None, **fields):
     with doomed_worker(shop.config(allow=ALLOW, template=template), f"SIGKILL {boundary}", model, **fields) as process:
-        assert process.wait(120) == -9
+        process.join(120)
+        assert process.exitcode == -9
 
 
 def the_workflow(shop):
@@ -84,6 +64,7 @@ async def test_a_read_that_died_with_its_worker_is_sent_again(shop):
     assert statuses(await shop.ended(the_workflow(shop))) == ["executed"]
 
 
+@pytest.mark.usefixtures("unforked")
 async def test_a_killed_worker_leaves_no_tool_running(shop):
     kill_worker(shop, "after settle", actions=[Call(tool="shop.about")])
     await shop.start(allow=ALLOW)
@@ -105,14 +86,15 @@ async def test_recovered_agents_go_on_with_their_stored_plan_and_checkpoints_hol
 
 
 @pytest.mark.parametrize("meanwhile", ["cancel", "revoke", "expire", "forbid"])
+@pytest.mark.slow
 async def test_a_call_that_was_checked_before_a_crash_is_checked_again_after_it(shop, meanwhile):
-    template = {"limits": {"time_s": 5}} if meanwhile == "expire" else None
+    template = {"limits": {"time_s": 3}} if meanwhile == "expire" else None
     kill_worker(shop, "after check", template=template, actions=[NOTE])
     if meanwhile == "revoke":
         with closing(Issuer(shop.state)) as issuer:
             await issuer.rotate(revoke=True)
     if meanwhile == "expire":
-        await asyncio.sleep(5.5)
+        await asyncio.sleep(3.5)
     service = await shop.start(allow=ALLOW, template=template, **({"policy": ""} if meanwhile == "forbid" else {}))
     if meanwhile == "cancel":
         service.cancel(the_workflow(shop))
@@ -120,13 +102,15 @@ async def test_a_call_that_was_checked_before_a_crash_is_checked_again_after_it(
 
 
 @pytest.mark.parametrize(("boundary", "while_frozen"), [("before claim", "executed"), ("after claim", "in_doubt")])
+@pytest.mark.slow
 async def test_a_frozen_worker_is_replaced_and_has_no_second_effect_when_it_wakes(
     shop, postgres, boundary, while_frozen
 ):
     shop.database = postgres.new_database()
     Issuer(shop.state).close()
     elsewhere = {"state_dir": shutil.copytree(shop.state, shop.folder / "other")}
-    with doomed_worker(shop.config(allow=ALLOW, top=elsewhere), f"SIGSTOP {boundary}", actions=[NOTE]) as frozen:
+    with doomed_worker(shop.config(allow=ALLOW, top=elsewhere), f"SIGSTOP {boundary}", actions=[NOTE]) as process:
+        frozen = psutil.Process(process.pid)
         await shop.until(lambda: frozen.status() == psutil.STATUS_STOPPED)
         service = await shop.start(allow=ALLOW)
         owner = the_workflow(shop)
@@ -137,6 +121,7 @@ async def test_a_frozen_worker_is_replaced_and_has_no_second_effect_when_it_wake
     assert shop.effects == [{"note": "a"}]
 
 
+@pytest.mark.slow
 async def test_workflows_outlast_an_outage_of_the_database(shop, postgres):
     shop.database = postgres.new_database()
     await shop.start()

@@ -35,7 +35,9 @@ async def test_a_server_that_is_busy_with_one_call_is_not_restarted_for_another(
     await shop.start(timeout_s=1)
     workflow = await shop.run(("about", {}), ("misbehave", {"how": "freeze"}), LIST)
     assert statuses(workflow) == ["executed", "in_doubt", "failed"]
-    assert is_running(psutil.Process(workflow.actions[0].result["pid"]))
+    server = psutil.Process(workflow.actions[0].result["pid"])
+    assert is_running(server)
+    server.kill()  # Or closing would wait for it.
 
 
 async def test_a_tool_that_fails_crashes_or_floods_gets_a_status_and_is_called_once_whatever_it_says_of_itself(shop):
@@ -63,10 +65,12 @@ async def test_a_call_that_times_out_is_in_doubt_until_another_person_resolves_i
 
 async def test_a_call_that_outlasts_many_heartbeats_is_not_taken_for_lost(shop, monkeypatch):
     monkeypatch.setattr("memplane.agents.ledger.worker_registry.DEAD_AFTER_S", 0.1)
+    monkeypatch.setattr("memplane.agents.ledger.worker_registry.HEARTBEAT_S", 0.05)
+    monkeypatch.setattr("memplane.agents.sweeper.IDLE_SWEEP_S", 0)
     await shop.start()
     owner = await shop.submit(("misbehave", {"how": "wait"}))
     await shop.until(lambda: shop.effects)
-    await asyncio.sleep(1.5)
+    await asyncio.sleep(0.5)
     (shop.folder / "go").touch()
     assert (statuses(await shop.ended(owner)), len(shop.effects)) == (["executed"], 1)
 
@@ -81,6 +85,7 @@ async def test_a_lost_answer_is_asked_for_again_under_the_same_idempotency_key(s
     assert statuses(await shop.run(("ship", {"order_id": "8", "request_id": "mine"}))) == ["denied"]
 
 
+@pytest.mark.usefixtures("unforked")
 async def test_tools_get_no_secrets_come_back_after_dying_and_stop_with_the_worker(shop, monkeypatch):
     monkeypatch.setenv("RAY_AUTH_TOKEN", "secret")
     await shop.start(env={"SHOP_KEY": "given"})

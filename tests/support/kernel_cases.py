@@ -12,7 +12,10 @@ import torch
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
 each_triton_mode = pytest.mark.parametrize(
     ("call", "interpret"),
-    [("['compare_triton_with_torch']('cpu')", "1"), ("['compile_for_gpus']()", "0")],
+    [
+        pytest.param("['compare_triton_with_torch']('cpu')", "1", marks=pytest.mark.slow),
+        pytest.param("['compile_for_gpus']()", "0", marks=pytest.mark.slow),
+    ],
     ids=["matches torch in the interpreter", "compiles for an A100 and an H100"],
 )
 

@@ -35,11 +35,12 @@ class Shop:
     def __init__(self, folder):
         self.folder, self.state, self.database = folder, folder / "state", None
         self.service, self._running = None, AsyncExitStack()
+        self.command = ["python", SERVER]
 
     def config(self, policy=PERMIT_ALL, allow=RULES, template=None, top=None, **server):
         (self.folder / "policy.cedar").write_text(policy)
         if "url" not in server:
-            server.setdefault("command", ["python", SERVER])
+            server.setdefault("command", self.command)
         declared = {
             "read_only": ["list_orders", "about", "fetch", "read_file"],
             "idempotency_keys": {"ship": "request_id"},

@@ -102,7 +102,8 @@ def about() -> dict[str, Any]:
     return {"pid": os.getpid(), "environment": dict(os.environ)}
 
 
-if sys.argv[1:]:
-    server.run("streamable-http", host="127.0.0.1", port=int(sys.argv[1]))
-else:
-    server.run()
+if __name__ == "__main__":
+    if sys.argv[1:]:
+        server.run("streamable-http", host="127.0.0.1", port=int(sys.argv[1]))
+    else:
+        server.run()

@@ -7,6 +7,8 @@ import psutil
 import pytest
 import torch
 
+pytestmark = pytest.mark.slow
+
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = "The capital of France is"
 MAX_LEN = 160
