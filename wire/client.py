@@ -11,8 +11,10 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, Concatenate, ParamSpec, TypeVar, overload
 
+import msgspec
+
 from memplane.wire import frames
-from memplane.wire.connection import Connection
+from memplane.wire.connection import Connection, pack_or_refuse
 from memplane.wire.frames import NONCE_BYTES, PROOF_BYTES, Address, prove
 from memplane.wire.methods import NO_REPLY, Failure, Reply, decode_message, method_of
 
@@ -66,12 +68,13 @@ class BlockingClient:
     def call(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         assert not kwargs
         declared = method_of(method)
+        request = pack_or_refuse(declared.encode_call(NO_REPLY + 1, args))
         with self._connected() as stream:
-            stream.sendall(frames.pack(declared.encode_call(NO_REPLY + 1, args)))
+            stream.sendall(request)
             reader = frames.FrameReader()
             while (frame := next(reader.feed(_receive(stream, _READ_BYTES)), None)) is None:
                 pass
-        reply = decode_message(frame)
+            reply = decode_message(frame)
         if isinstance(reply, Failure):
             raise reply.error
         assert isinstance(reply, Reply)
@@ -79,8 +82,9 @@ class BlockingClient:
 
     def notify(self, method: Callable[Concatenate[Any, P], object], *args: P.args, **kwargs: P.kwargs) -> None:
         assert not kwargs
+        request = pack_or_refuse(method_of(method).encode_call(NO_REPLY, args))
         with self._connected() as stream:
-            stream.sendall(frames.pack(method_of(method).encode_call(NO_REPLY, args)))
+            stream.sendall(request)
 
     def wait_until_lost(self) -> None:
         """Sleeps, with no deadline, until the server has gone or `close` is called."""
@@ -110,7 +114,7 @@ class BlockingClient:
                     self._streams.add(stream)
                 self._shake_hands(stream)
             yield stream
-        except OSError as error:
+        except (OSError, msgspec.DecodeError, RecursionError) as error:
             if stream:
                 stream.close()
             raise ConnectionError(str(error)) from None

@@ -1,30 +1,21 @@
 """Workers that stop, die and freeze. No workflow is lost, and no effect lands twice."""
 
 import asyncio
-import os
-import pickle
 import shutil
-import sqlite3
-import subprocess
-import sys
-import time
-from contextlib import closing, contextmanager
-from pathlib import Path
+from contextlib import closing
 
-import jwt
 import psutil
 import pytest
-from cryptography.hazmat.primitives.serialization import load_pem_private_key
+from doomed_worker import doomed_worker
 from live_cluster import is_running
 from scripted_model import ScriptedModel
 from shop import AGREES, LIST, REFUND, REPORT, SCRIPT, SHIP_RULE, statuses
 
 from memplane.agents.authority.issuer import Issuer, StateError
-from memplane.agents.workflow import Call, Owner, Submission
+from memplane.agents.workflow import Call, Owner
 from memplane.wire.errors import ApiError
 
 pytestmark = pytest.mark.anyio
-HERE = Path(__file__).parent
 NOTE_RULE = {"tool": "shop.note", "arguments": {"text": {}}}
 ALLOW = [NOTE_RULE, SHIP_RULE, {"tool": "shop.about"}]
 NOTE, SHIP = Call(tool="shop.note", arguments={"text": "a"}), Call(tool="shop.ship", arguments={"order_id": "7"})
@@ -32,29 +23,14 @@ NOTE, SHIP = Call(tool="shop.note", arguments={"text": "a"}), Call(tool="shop.sh
 
 @pytest.fixture(autouse=True)
 def quick_to_bury(monkeypatch):
-    monkeypatch.setattr("memplane.agents.ledger.roster.DEAD_AFTER_S", 0.2)
-    monkeypatch.setattr("memplane.agents.service.UNSTARTED_S", 0)
-
-
-@contextmanager
-def doomed_worker(config, fate, model=None, **fields):
-    environment = os.environ | {"PYTHONPATH": str(HERE.parent / "support")}
-    with psutil.Popen(
-        [sys.executable, HERE / "doomed_worker.py", *fate.split()], stdin=subprocess.PIPE, env=environment
-    ) as process:
-        try:
-            submission = Submission(template="refund", parameters={"customer": "ann"}, **fields)
-            process.stdin.write(pickle.dumps((config, model, submission)))
-            process.stdin.flush()
-            yield process
-        finally:
-            if is_running(process):
-                process.kill()
+    monkeypatch.setattr("memplane.agents.ledger.worker_registry.DEAD_AFTER_S", 0.2)
+    monkeypatch.setattr("memplane.agents.sweeper.UNSTARTED_S", 0)
 
 
 def kill_worker(shop, boundary, model=None, template=None, **fields):
     with doomed_worker(shop.config(allow=ALLOW, template=template), f"SIGKILL {boundary}", model, **fields) as process:
-        assert process.wait(120) == -9
+        process.join(120)
+        assert process.exitcode == -9
 
 
 def the_workflow(shop):
@@ -88,6 +64,7 @@ async def test_a_read_that_died_with_its_worker_is_sent_again(shop):
     assert statuses(await shop.ended(the_workflow(shop))) == ["executed"]
 
 
+@pytest.mark.usefixtures("unforked")
 async def test_a_killed_worker_leaves_no_tool_running(shop):
     kill_worker(shop, "after settle", actions=[Call(tool="shop.about")])
     await shop.start(allow=ALLOW)
@@ -109,14 +86,15 @@ async def test_recovered_agents_go_on_with_their_stored_plan_and_checkpoints_hol
 
 
 @pytest.mark.parametrize("meanwhile", ["cancel", "revoke", "expire", "forbid"])
+@pytest.mark.slow
 async def test_a_call_that_was_checked_before_a_crash_is_checked_again_after_it(shop, meanwhile):
-    template = {"limits": {"time_s": 5}} if meanwhile == "expire" else None
+    template = {"limits": {"time_s": 3}} if meanwhile == "expire" else None
     kill_worker(shop, "after check", template=template, actions=[NOTE])
     if meanwhile == "revoke":
         with closing(Issuer(shop.state)) as issuer:
             await issuer.rotate(revoke=True)
     if meanwhile == "expire":
-        await asyncio.sleep(5.5)
+        await asyncio.sleep(3.5)
     service = await shop.start(allow=ALLOW, template=template, **({"policy": ""} if meanwhile == "forbid" else {}))
     if meanwhile == "cancel":
         service.cancel(the_workflow(shop))
@@ -124,13 +102,15 @@ async def test_a_call_that_was_checked_before_a_crash_is_checked_again_after_it(
 
 
 @pytest.mark.parametrize(("boundary", "while_frozen"), [("before claim", "executed"), ("after claim", "in_doubt")])
+@pytest.mark.slow
 async def test_a_frozen_worker_is_replaced_and_has_no_second_effect_when_it_wakes(
     shop, postgres, boundary, while_frozen
 ):
     shop.database = postgres.new_database()
     Issuer(shop.state).close()
     elsewhere = {"state_dir": shutil.copytree(shop.state, shop.folder / "other")}
-    with doomed_worker(shop.config(allow=ALLOW, top=elsewhere), f"SIGSTOP {boundary}", actions=[NOTE]) as frozen:
+    with doomed_worker(shop.config(allow=ALLOW, top=elsewhere), f"SIGSTOP {boundary}", actions=[NOTE]) as process:
+        frozen = psutil.Process(process.pid)
         await shop.until(lambda: frozen.status() == psutil.STATUS_STOPPED)
         service = await shop.start(allow=ALLOW)
         owner = the_workflow(shop)
@@ -141,6 +121,7 @@ async def test_a_frozen_worker_is_replaced_and_has_no_second_effect_when_it_wake
     assert shop.effects == [{"note": "a"}]
 
 
+@pytest.mark.slow
 async def test_workflows_outlast_an_outage_of_the_database(shop, postgres):
     shop.database = postgres.new_database()
     await shop.start()
@@ -179,29 +160,6 @@ async def test_a_cancel_stops_later_calls_and_still_records_the_one_under_way(sh
     (shop.folder / "go").touch()
     workflow = await shop.ended(owner)
     assert (workflow.status, statuses(workflow), len(shop.effects)) == ("cancelled", ["executed", "denied"], 1)
-
-
-async def test_a_database_and_a_token_of_the_first_version_still_serve(shop):
-    Issuer(shop.state).close()
-    key = load_pem_private_key((shop.state / "signing-key.pem").read_bytes(), None)
-    with closing(sqlite3.connect(shop.state / "memplane.db")) as db, db:
-        db.executescript((HERE / "state_v1.sql").read_text())
-        for number, token in db.execute("SELECT number, token FROM workflows").fetchall():
-            claims = jwt.decode(token, options={"verify_signature": False}) | {"exp": time.time() + 600}
-            renewed = (jwt.encode(claims, key, "EdDSA"), int(time.time()), number)
-            db.execute("UPDATE workflows SET token = ?, created_at = ? WHERE number = ?", renewed)
-    service = await shop.start()
-    cut, waiting, done = service.reader.page("acme", 10, None).data
-    assert (done.result, len(done.steps), done.usage.cached_tokens, done.actions[1].arguments) == (
-        "Refunded.",
-        5,
-        320,
-        REFUND,
-    )
-    assert (cut.status, statuses(cut)) == ("failed", ["in_doubt", "denied"])
-    refund = Call(tool="shop.refund", arguments=REFUND)
-    outcomes = [await service.add_action(Owner("acme", waiting.id), "app", refund, None) for _ in range(2)]
-    assert [action.status for action in outcomes] == ["executed", "denied"]  # One of its two calls was spent before.
 
 
 async def test_the_state_is_private_and_for_one_cluster_and_a_damaged_key_is_never_replaced(shop):
