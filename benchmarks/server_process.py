@@ -1,0 +1,92 @@
+"""A server that a benchmark starts as a child process, with all the processes that it starts in turn."""
+
+import os
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import IO
+
+import httpx
+import psutil
+
+from memplane.benchmarks.data import BenchmarkError
+from memplane.cluster.launch.environment import EVERY_CLUSTER
+
+START_DEADLINE_S = 1200.0
+STOP_DEADLINE_S = 60.0
+_POLL_PERIOD_S = 0.25
+
+
+class ServerProcess:
+    def __init__(self, name: str, port: int, process: subprocess.Popen[bytes], log: IO[str]) -> None:
+        self.name = name
+        self.port = port
+        self.url = f"http://127.0.0.1:{port}"
+        self._process = process
+        self._root = psutil.Process(process.pid)
+        self._log = log
+
+    def wait_until_ready(self, path: str) -> None:
+        deadline_s = time.monotonic() + START_DEADLINE_S
+        with httpx.Client(trust_env=False) as http:
+            while not _answers(http, self.url + path):
+                if self._process.poll() is not None or time.monotonic() > deadline_s:
+                    raise BenchmarkError(f"`{self.name}` did not start. Its log says: {self._cause()}")
+                time.sleep(_POLL_PERIOD_S)
+
+    def processes(self) -> set[psutil.Process]:
+        """Itself and its descendants. One that has lost its parent is still in the session that this one leads."""
+        found = set()
+        with suppress(psutil.NoSuchProcess):
+            found.update(self._root.children(recursive=True))
+        for pid in psutil.pids():
+            with suppress(ProcessLookupError, psutil.NoSuchProcess):
+                if os.getsid(pid) == self._root.pid:
+                    found.add(psutil.Process(pid))
+        return found
+
+    def stop(self) -> None:
+        """Asks it to drain. Whatever is left afterwards is killed, so that nothing runs into the next measurement."""
+        started = self.processes()
+        try:
+            self._process.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(STOP_DEADLINE_S)
+        finally:
+            left = started | self.processes()
+            for process in left:
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+            self._process.wait()
+            psutil.wait_procs(left, timeout=5)
+
+    def _cause(self) -> str:
+        self._log.seek(0)
+        lines = self._log.read().splitlines() or [""]
+        return next((line for line in lines if "Error: " in line), lines[-1])[-400:]
+
+
+@contextmanager
+def server_process(
+    name: str, command: Sequence[str], port: int, variables: Mapping[str, str]
+) -> Iterator[ServerProcess]:
+    """Runs `command` for the block. It is to serve HTTP on `port`."""
+    environment = {**os.environ, **EVERY_CLUSTER, **variables}
+    with tempfile.TemporaryFile("a+", errors="replace") as log:
+        process = subprocess.Popen(
+            command, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
+        )
+        server = ServerProcess(name, port, process, log)
+        try:
+            yield server
+        finally:
+            server.stop()
+
+
+def _answers(http: httpx.Client, url: str) -> bool:
+    try:
+        return http.get(url).is_success
+    except httpx.TransportError:
+        return False
