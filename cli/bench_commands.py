@@ -56,12 +56,25 @@ def peers(
     json_file: JsonOption = None,
     model: ModelOption = None,
     turns: Annotated[int, typer.Option(min=1, help="Consecutive turns of each conversation.")] = 2,
+    rounds: Annotated[int, typer.Option(min=1, max=6, help="How often those turns are timed.")] = 3,
+    only: Annotated[str | None, typer.Option(metavar="NAME,...", help="Run just these set-ups.")] = None,
     lmcache: Annotated[Path, typer.Option(help="The environment that `make lmcache` builds.")] = Path("build/lmcache"),
 ) -> None:
-    """The same conversations on memplane, on plain vLLM behind round-robin and affinity, and on LMCache."""
-    from memplane.cli.bench_traffic import bench_peers
+    """The same conversations on memplane, on plain vLLM, on vLLM's OffloadingConnector and on LMCache."""
+    from memplane.cli.bench_servers import bench_peers
 
-    bench_peers(json_file, model, turns, lmcache)
+    bench_peers(json_file, model, turns, rounds, only, lmcache)
+
+
+@bench.command()
+def overhead(
+    json_file: JsonOption = None,
+    replicas: Annotated[int, typer.Option(min=1, max=16, help="Compare this many with as many `vllm serve`.")] = 1,
+) -> None:
+    """What memplane costs around the engine, beside plain `vllm serve`, on a tiny random model."""
+    from memplane.cli.bench_servers import bench_overhead
+
+    bench_overhead(json_file, replicas)
 
 
 @bench.command()

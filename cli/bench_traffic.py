@@ -2,8 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,7 +12,7 @@ from memplane.benchmarks.replay import correction, load, own_cluster
 from memplane.benchmarks.replay.endpoint import Endpoint, discover
 from memplane.benchmarks.replay.report import Pace, Replay
 from memplane.benchmarks.replay.source import Source
-from memplane.cli.bench_nodes import need_nodes, ray_address
+from memplane.cli.bench_nodes import ray_address
 from memplane.cli.bench_report import benchmarking, report
 from memplane.cli.output import CommandError, progress
 from memplane.cli.up import cluster
@@ -21,7 +20,6 @@ from memplane.cluster.config.file import load_config
 from memplane.cluster.launch.environment import prepare_process
 from memplane.engine.config import count_gpus
 from memplane.engine.download import model_folder
-from memplane.kvpool.config import Codec
 
 
 class Target(NamedTuple):
@@ -95,22 +93,3 @@ def _replay_on_own_cluster(replay: Replay, target: Target) -> str:
         f"memplane, with {model.replicas.min} replica(s) on {nodes}, and {config.pool.dram.human_readable()} of "
         f"pool{disks} for each node"
     )
-
-
-def bench_peers(json_file: Path | None, model: str | None, turns: int, lmcache: Path) -> None:
-    from memplane.benchmarks.peers.report import Comparison
-    from memplane.benchmarks.peers.setups import Setups
-
-    @contextmanager
-    def memplane(codec: Codec) -> Iterator[list[str]]:
-        with tempfile.TemporaryDirectory(prefix="memplane-bench-") as folder, ExitStack() as stack:
-            config = setups.memplane(Path(folder), codec)
-            address = None if setups.on_gpu else stack.enter_context(ray_address(None, config.pool.dram))
-            stack.enter_context(cluster(config, address))
-            yield [config.http.url]
-
-    with benchmarking(json_file):
-        comparison = Comparison(setups := Setups(model, lmcache), turns, progress)
-        if not setups.on_gpu:
-            need_nodes(None)
-        report(comparison.measure(memplane), json_file)

@@ -1,0 +1,41 @@
+"""`memplane bench`, beside other servers. Each server runs as a child process, and this one only sends the load."""
+
+import signal
+import tempfile
+from pathlib import Path
+
+from memplane.cli.bench_nodes import need_nodes
+from memplane.cli.bench_report import benchmarking, report
+from memplane.cli.output import progress
+
+
+def bench_overhead(json_file: Path | None, num_replicas: int) -> None:
+    from memplane.benchmarks.overhead.report import measure
+
+    _stop_servers_on_signals()
+    with benchmarking(json_file), tempfile.TemporaryDirectory(prefix="memplane-bench-") as folder:
+        report(measure(Path(folder), num_replicas, progress), json_file)
+
+
+def bench_peers(
+    json_file: Path | None, model: str | None, turns: int, rounds: int, only: str | None, lmcache: Path
+) -> None:
+    from memplane.benchmarks.peers.report import measure
+    from memplane.benchmarks.peers.setups import TWO_NODES, Setups
+    from memplane.benchmarks.peers.traffic import Traffic
+
+    with benchmarking(json_file):
+        setups = Setups(model, lmcache)
+        chosen = setups.choose(only)
+        traffic = Traffic(setups, turns, rounds, progress)
+        if any(setup.name == TWO_NODES for setup in chosen):
+            need_nodes(None)
+        _stop_servers_on_signals()
+        report(measure(setups, chosen, traffic, progress), json_file)
+
+
+def _stop_servers_on_signals() -> None:
+    """The servers have sessions of their own, so they would outlive this process if it ended without unwinding."""
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:  # As SIGHUP is under nohup.
+            signal.signal(number, signal.default_int_handler)
