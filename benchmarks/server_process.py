@@ -15,7 +15,8 @@ from memplane.benchmarks.data import BenchmarkError
 from memplane.cluster.launch.environment import EVERY_CLUSTER
 
 START_DEADLINE_S = 1200.0
-STOP_DEADLINE_S = 60.0
+DRAIN_DEADLINE_S = 60.0
+ABORT_DEADLINE_S = 5.0  # For one that is not ready. It has nothing to drain, and vLLM may miss a SIGTERM as it starts.
 _POLL_PERIOD_S = 0.25
 
 
@@ -27,6 +28,7 @@ class ServerProcess:
         self._process = process
         self._root = psutil.Process(process.pid)
         self._log = log
+        self._is_ready = False
 
     def wait_until_ready(self, path: str) -> None:
         deadline_s = time.monotonic() + START_DEADLINE_S
@@ -35,6 +37,7 @@ class ServerProcess:
                 if self._process.poll() is not None or time.monotonic() > deadline_s:
                     raise BenchmarkError(f"`{self.name}` did not start. Its log says: {self._cause()}")
                 time.sleep(_POLL_PERIOD_S)
+        self._is_ready = True
 
     def processes(self) -> set[psutil.Process]:
         """Itself and its descendants. One that has lost its parent is still in the session that this one leads."""
@@ -53,7 +56,7 @@ class ServerProcess:
         try:
             self._process.terminate()
             with suppress(subprocess.TimeoutExpired):
-                self._process.wait(STOP_DEADLINE_S)
+                self._process.wait(DRAIN_DEADLINE_S if self._is_ready else ABORT_DEADLINE_S)
         finally:
             left = started | self.processes()
             for process in left:
