@@ -129,7 +129,7 @@ def _num_generated(response: bytes, load: Load) -> int | None:
 
 def _join_chunks(body: bytes) -> bytes:
     """Raises ValueError if the last chunk is missing."""
-    chunks = []
+    chunks: list[bytes] = []
     position = 0
     while True:
         line_end = body.index(b"\r\n", position)

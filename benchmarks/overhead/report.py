@@ -93,7 +93,7 @@ def compare(ours: Figures, theirs: Figures, protocol_phases: Sequence[str]) -> F
 def _run_phases(
     servers: Sequence[ServerProcess], target: Target, chosen: Sequence[phases.Phase], progress: Callable[[str], None]
 ) -> Figures:
-    found = {}
+    found: Figures = {}
     for phase in chosen:
         cost = phases.measure_phase(servers, target, phase)
         progress(
