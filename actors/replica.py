@@ -17,21 +17,22 @@ from memplane.actors.shard import RayShardDirectory, ensure_shard, keep_shard, l
 from memplane.actors.start_errors import explained
 from memplane.engine.channel.server import ReplicaServer
 from memplane.engine.config import ModelConfig
-from memplane.engine.download import ModelError
+from memplane.engine.download import ModelError, model_folder, weight_files
 from memplane.kvpool.client import Shards
 from memplane.kvpool.config import PoolConfig
 
+WEIGHT_BYTES_PER_THREAD = 16 << 20
 _DEMAND = "requests"
 
 
 class Replica(Reachable):
-    async def __init__(self, model: ModelConfig, pool: PoolConfig, num_threads: int | None, is_alone: bool) -> None:  # type: ignore[misc]
-        if num_threads:
-            os.environ["OMP_NUM_THREADS"] = str(num_threads)
+    async def __init__(self, model: ModelConfig, pool: PoolConfig, num_cores: int | None, is_alone: bool) -> None:  # type: ignore[misc]
         if not is_alone:
             ensure_shard(pool, is_alone=False)
             threading.Thread(target=keep_shard, args=(pool,), daemon=True).start()
         with explained(model.alias[0]):
+            if num_cores:
+                os.environ["OMP_NUM_THREADS"] = str(_useful_threads(model, num_cores))
             from memplane.engine.channel.engine import Engine  # Not at the top: the launcher imports this file too.
 
             try:
@@ -68,6 +69,12 @@ def scale_with_demand(context: Any) -> tuple[float, dict[str, Any]]:
     if not demands:
         return context.target_num_replicas, {}
     return sum(demands.values()) / context.config.get_target_ongoing_requests(), {}
+
+
+def _useful_threads(model: ModelConfig, num_cores: int) -> int:
+    """On a CPU. With too few weights to read in a step, a thread only spins, on a core that the ingress could use."""
+    num_bytes = sum(path.stat().st_size for path in weight_files(model_folder(model.name, model.revision)))
+    return min(num_cores, 1 + num_bytes // WEIGHT_BYTES_PER_THREAD)
 
 
 def _last_logged_error() -> str | None:

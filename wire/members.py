@@ -38,8 +38,9 @@ class Members:
 
     def update(self, running: Mapping[str, Member]) -> None:
         """A connection to a server that has left stays open a while, so that it can answer what it has begun."""
+        gone = [name for name in self._connecting if running.get(name) != self.running.get(name)]
         self.running = running
-        for name in self._connecting.keys() - running.keys():
+        for name in gone:
             del self._connecting[name]
             if connection := self._connections.pop(name, None):
                 asyncio.get_running_loop().call_later(LINGER_S, connection.close)

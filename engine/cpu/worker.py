@@ -1,6 +1,8 @@
 """vLLM's CPU worker, set up to share a machine with other engines."""
 
 import ctypes
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import psutil
@@ -15,12 +17,16 @@ _DEFAULT_KV_BYTES = 1 << 30
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
 
+_PR_SET_TIMERSLACK = 29
+_TIMER_SLACK_NS = 250_000_000
+
 
 class TorchCpuWorker(CPUWorker):
     def init_device(self) -> None:
         # Some of vLLM's helpers are wrapped in torch.compile, which would stall the first request that uses each.
         torch.compiler.set_stance("force_eager")
-        super().init_device()
+        with _late_timeouts():  # Each of Gloo's groups starts a thread that wakes a hundred times a second for nothing.
+            super().init_device()
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)
@@ -39,6 +45,17 @@ class TorchCpuWorker(CPUWorker):
         model, parallel = self.model_config, self.parallel_config
         per_token = model.get_num_layers(parallel) * model.get_num_kv_heads(parallel) * 2 * model.get_head_size()
         return model.max_model_len * per_token * model.dtype.itemsize
+
+
+@contextmanager
+def _late_timeouts() -> Iterator[None]:
+    """Threads that start in the block may have their timeouts put off. Data on a socket still wakes them at once."""
+    libc = ctypes.CDLL(None)
+    libc.prctl(_PR_SET_TIMERSLACK, ctypes.c_ulong(_TIMER_SLACK_NS))
+    try:
+        yield
+    finally:
+        libc.prctl(_PR_SET_TIMERSLACK, ctypes.c_ulong(0))  # Back to this thread's default.
 
 
 def _keep_freed_memory() -> None:

@@ -21,9 +21,9 @@ imagePullSecrets: {{ toJson . }}
 {{- end }}
 
 {{- define "memplane.env" -}}
-{{- $env := dict "HF_HOME" "/var/lib/memplane/models" "RAY_automatic_object_spilling_enabled" "false" "RAY_worker_niceness" "0" "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS" "10000" -}}
+{{- $env := dict "HF_HOME" "/var/lib/memplane/models" "RAY_automatic_object_spilling_enabled" "false" "RAY_worker_niceness" "0" "RAY_plasma_store_usage_trigger_gc_threshold" "2" "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS" "10000" -}}
 {{- /* Nothing reports home, follows a redirect out of the allowed hosts, or keeps a response. */ -}}
-{{- $env = merge $env (dict "RAY_USAGE_STATS_ENABLED" "0" "RAY_USAGE_STATS_REPORT_URL" "disabled" "VLLM_NO_USAGE_STATS" "1" "DO_NOT_TRACK" "1" "HF_HUB_DISABLE_TELEMETRY" "1" "RAY_SERVE_CONTROL_LOOP_INTERVAL_S" "0.5") -}}
+{{- $env = merge $env (dict "RAY_USAGE_STATS_ENABLED" "0" "RAY_USAGE_STATS_REPORT_URL" "disabled" "VLLM_NO_USAGE_STATS" "1" "DO_NOT_TRACK" "1" "HF_HUB_DISABLE_TELEMETRY" "1" "RAY_SERVE_CONTROL_LOOP_INTERVAL_S" "1") -}}
 {{- $env = merge $env (dict "VLLM_MEDIA_URL_ALLOW_REDIRECTS" "0" "VLLM_ENABLE_RESPONSES_API_STORE" "0" "VLLM_HOST_IP" "127.0.0.1" "GLOO_SOCKET_IFNAME" "lo") -}}
 {{- if .Values.bench.name -}}
 {{- $env = merge $env (dict "MEMPLANE_BENCH_DATA" "/var/lib/memplane/data") -}}
