@@ -18,6 +18,7 @@ from memplane.kernels.block_codec import CodedBlockCopier
 from memplane.kernels.quantise import Codec
 from memplane.kvpool.config import PoolConfig
 from memplane.kvpool.standalone import StandaloneShard
+from memplane.kvpool.tiers.disk_files import aligned_buffer
 
 CONTEXT_TOKENS, SCORED_TOKENS = 4096, 512
 CODECS: tuple[Codec, ...] = get_args(Codec)

@@ -35,7 +35,7 @@ def test_it_takes_what_follows_a_key_from_every_tier_for_good_and_leaves_the_res
     pool.pin(SECRET[:4], 100)
     page = [Purge(1, [SECRET[2]], scrubs=False)]
 
-    assert settle(pool, Purges(pool.shard), *page) == (1, 1, {1: 3})
+    assert settle(pool, Purges(pool.shard), *page)[:3] == (1, 1, {1: 3})
 
     assert (pool.held(SECRET), pool.load(OTHER)) == (2, 4)
     assert (pool.tier(0)["bytes"], pool.tier(0)["pinned_bytes"], pool.store(SECRET)) == (4 * CHUNK, 0, 0)

@@ -53,7 +53,7 @@ def test_filled_killed_and_restarted_three_times_it_hits_and_keeps_its_cap(folde
             child.kill()
             last = max([12, *map(int, child.stdout)])
         assert sum(path.stat().st_size for path in folder.iterdir()) <= 32 * MIB
-        with with_disk(folder) as (shard, engine):
+        with with_disk(folder) as (_, engine):
             assert engine.get(chain((name, last), 4)) == (4, 4)
             results = [engine.get(chain((name, number), 4)) for number in range(last + 2)]
             assert all(advertised == loaded for advertised, loaded in results)

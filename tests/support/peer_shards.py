@@ -1,4 +1,4 @@
-"""Real shards that call each other over sockets and read through NIXL: in this process, or in one that can be frozen."""
+"""Real shards that call each other over sockets and read through NIXL: here, or in a process that can be frozen."""
 
 import multiprocessing
 import os

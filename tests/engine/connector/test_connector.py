@@ -251,18 +251,22 @@ def test_a_slot_given_away_during_a_load_is_noticed(engine, monkeypatch):
         assert engine.run(other)[0] == engine.run(other, cache="off")[0]
 
 
-def test_a_thousand_cancels_at_every_stage_leave_no_block_lease_or_slot(engine, monkeypatch):
+@pytest.mark.parametrize("num_cancels", [150, pytest.param(1000, marks=pytest.mark.slow)])
+def test_cancels_at_every_stage_leave_no_block_lease_or_slot(engine, num_cancels, monkeypatch):
     from vllm.distributed.kv_transfer import get_kv_transfer_group
     from vllm.v1.request import RequestStatus
+
+    from memplane.engine.connector import scheduler_half
 
     worker = get_kv_transfer_group()._worker
     rng, stages = random.Random(0), set()
     prompts = [new_tokens(length) for length in (70, 130, 200, 260)]
     expected = [engine.run(prompt)[0] for prompt in prompts]
-    for _ in range(1000):
+    for _ in range(num_cancels):
         prompt = rng.choice(prompts) if rng.random() < 0.9 else new_tokens(170)
-        # As on a GPU, or beside a slow shard, half of the requests go on while their copies run.
+        # As on a GPU, or beside a slow shard, half of the requests go on while their copies or lookups run.
         monkeypatch.setattr(worker, "_on_cpu", rng.random() < 0.5)
+        monkeypatch.setattr(scheduler_half, "WAIT_FOR_LOOKUPS_S", rng.choice([0, 0.005]))
         if rng.random() < 0.5:
             engine.blocks.evict_blocks(set(range(1, NUM_BLOCKS)))
         request_id = engine.add(prompt, max_tokens=50)
