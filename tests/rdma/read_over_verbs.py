@@ -15,7 +15,7 @@ from memplane.wire import frames
 
 transfer_client.ASK_DEADLINE_S = transfer_client.STALL_S = frames.HANDSHAKE_S = 50  # The machine is emulated.
 peers = ListedShards()
-folder = Path(tempfile.mkdtemp(dir="/dev/shm"))  # Verbs cannot register a file on a disk.
+folder = Path(tempfile.mkdtemp())
 keys = chain("a", 150)
 holder = PeerShard(peers, "holder", folder)
 reader = PeerShard(peers, "reader", folder)
