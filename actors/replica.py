@@ -44,7 +44,7 @@ class Replica(Reachable):
         self._replica = ReplicaServer(name, model, engine, info, Shards(RayShardDirectory()))
         await self.listen(self._replica.accept)
         self._watcher = asyncio.create_task(self._exit_with_engine())
-        gc.freeze()
+        gc.freeze()  # Or each full collection would search all of vLLM while streams wait.
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         return {_DEMAND: self._replica.demand}

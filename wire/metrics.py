@@ -1,9 +1,10 @@
-"""A process's Prometheus metrics, in a form that can cross a socket."""
+"""A process's Prometheus metrics, in a form that can cross a socket; and a quick way to count."""
 
+from bisect import bisect_left
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from prometheus_client import REGISTRY
+from prometheus_client import REGISTRY, Histogram
 
 
 class Family(NamedTuple):
@@ -12,6 +13,12 @@ class Family(NamedTuple):
     kind: str
     samples: list[tuple[str, dict[str, str], float]]
     """Each is a name, labels and a value."""
+
+
+def observe(histogram: Histogram, value: float, count: int = 1) -> None:
+    """As that many calls of `histogram.observe`, in less than the time of one."""
+    histogram._sum.inc(value * count)
+    histogram._buckets[bisect_left(histogram._upper_bounds, value)].inc(count)
 
 
 def collect(prefix: str, labels: Mapping[str, str]) -> list[Family]:

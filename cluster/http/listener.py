@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+from typing import Any
 
 import uvicorn
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -18,6 +19,21 @@ def public_socket(http: HttpConfig) -> socket.socket:
     return socket.create_server((http.host, http.port), family=family, backlog=BACKLOG, reuse_port=True)
 
 
+class _Outlet:
+    """Writes to the body of a reply at once, as uvicorn's `send` would from a task."""
+
+    def __init__(self, send: Any) -> None:
+        self._cycle = send.__self__
+
+    @property
+    def is_ready(self) -> bool:
+        cycle = self._cycle
+        return bool(cycle.chunked_encoding) and not cycle.flow.write_paused and not cycle.transport.is_closing()
+
+    def write(self, data: bytes) -> None:
+        self._cycle.transport.write(b"%x\r\n%s\r\n" % (len(data), data))
+
+
 class Listener:
     def __init__(self, app: ASGIApp, http: HttpConfig, node_ip: str | None) -> None:
         """With `node_ip`, it also takes the connections that other nodes forward, on a free port there."""
@@ -29,7 +45,7 @@ class Listener:
             self._sockets.append(socket.create_server((node_ip, 0), family=family, backlog=BACKLOG))
             self.forwarding_port = self._sockets[-1].getsockname()[1]
         config = uvicorn.Config(
-            self._serve if node_ip else app,
+            self._serve,
             interface="asgi3",
             lifespan="off",
             ws="none",
@@ -60,4 +76,5 @@ class Listener:
                 message["headers"] = [*message["headers"], (b"connection", b"close")]
             await send(message)
 
+        scope["outlet"] = _Outlet(send)
         await self._app(scope, receive, send_last if scope["server"][1] == self.forwarding_port else send)

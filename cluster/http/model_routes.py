@@ -4,11 +4,10 @@ import json
 import time
 import uuid
 from collections.abc import Mapping
-from contextlib import aclosing, suppress
+from contextlib import suppress
 from typing import Any
 
 from fastapi import APIRouter
-from starlette.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from memplane.cluster.http.disconnects import until_disconnect
@@ -106,11 +105,8 @@ class ModelRoutes:
         CURRENT_CALL.set(call)
         try:
             async with until_disconnect(receive):
-                response = await self._models[model].answer(scope, body)
-                if isinstance(response, StreamingResponse):
-                    await _stream(response, send)
-                else:
-                    await response(scope, receive, send)
+                outlet = scope.get("outlet") if send is annotator else None  # A session must read its own reply.
+                await self._models[model].answer(scope, body, send, outlet)
         except ApiError as error:
             call.refusal = call.refusal or error
         except Exception:
@@ -137,12 +133,3 @@ def _ask_for_usage(path: str, body: dict[str, Any]) -> bool:
         return True
     body["stream_options"] = options | {"include_usage": True, "continuous_usage_stats": False}
     return False
-
-
-async def _stream(response: StreamingResponse, send: Send) -> None:
-    await send({"type": "http.response.start", "status": response.status_code, "headers": response.raw_headers})
-    source: Any = response.body_iterator
-    async with aclosing(source) as events:
-        async for event in events:
-            await send({"type": "http.response.body", "body": event.encode(), "more_body": True})
-    await send({"type": "http.response.body", "body": b""})

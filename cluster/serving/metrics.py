@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 from prometheus_client import Counter, Gauge, Histogram
@@ -10,6 +9,7 @@ from prometheus_client import Counter, Gauge, Histogram
 from memplane.cluster.serving.model_call import Served
 from memplane.engine.reuse import MissCause, Reused
 from memplane.kvpool.index.keys import KEY_BYTES, Key
+from memplane.wire.metrics import observe
 
 REMEMBERED_CHUNKS = 1 << 21
 _FIRST_S = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120)
@@ -34,6 +34,8 @@ class SeenChunks:
 
     def add(self, keys: Sequence[Key]) -> int:
         """How many of them, from the first, had been added before."""
+        if not keys:
+            return 0
         places, marks = np.frombuffer(b"".join(keys), np.uint64).reshape(-1, KEY_BYTES // 8).T
         places = places % REMEMBERED_CHUNKS
         known = np.flatnonzero(self._table[places] == marks)
@@ -59,12 +61,13 @@ class Meter:
         """Returns how many tokens it could have reused."""
         num_chunks = min(self._seen.add(served.chunk_keys()), (served.prompt_tokens - 1) // chunk_tokens)
         attainable = max(num_chunks * chunk_tokens, served.report.reused.total)
-        self._first.observe(served.first_token_s - began_s)
+        observe(self._first, served.first_token_s - began_s)
         self._prompt.inc(served.prompt_tokens)
         self._attainable.inc(attainable)
         self._misses[served.report.miss.cause].inc()
         for tier, count in served.report.reused:
-            self._reused[tier].inc(count)
+            if count:
+                self._reused[tier].inc(count)
         return attainable
 
 
@@ -81,11 +84,11 @@ class Pace:
         self._last_s = now_s
         self._num_counted = 1
 
-    def note(self, output: Any) -> None:
+    def note(self, num_tokens: int) -> None:
         now_s = time.monotonic()
-        num_tokens = max([len(each.token_ids) for each in output.outputs], default=0) - self._num_counted
+        num_tokens -= self._num_counted
         if self._last_s and num_tokens > 0:
-            self._gaps.observe((now_s - self._last_s) / num_tokens)
+            observe(self._gaps, (now_s - self._last_s) / num_tokens)
         self._last_s = now_s
         self._num_counted = 0
 

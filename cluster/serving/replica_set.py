@@ -153,7 +153,7 @@ class _Attempt:
         if call.place:
             generation = await call.place(generation, self._info, keys)
         channel = self._model.fleet.channel(self._route.replica.id)
-        self._stream = channel.generate(generation, self._route.work_s, self._on_first_token)
+        self._stream = channel.generate(generation, self._route.work_s, self._on_first_token, self._pace.note)
         self._stream.can_move = call.options.replica is None
         self._channel = channel
         return self._stream
@@ -161,7 +161,7 @@ class _Attempt:
     def note(self, output: Any) -> None:
         self._has_output = True
         self._stream.can_move = False
-        self._pace.note(output)
+        self._pace.note(max([len(each.token_ids) for each in output.outputs], default=0))
         if self._call.generated is not None:
             self._call.generated += output.outputs[0].token_ids
         if self._call.options.demand and self._channel and (steps := self._channel.steps(self._stream)):

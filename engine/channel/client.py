@@ -8,12 +8,12 @@ from copy import copy
 from typing import Any
 
 from vllm.exceptions import VLLMError
-from vllm.v1.engine import EngineCoreRequest
+from vllm.v1.engine import EngineCoreOutput, EngineCoreRequest
 from vllm.v1.engine.output_processor import OutputProcessor, RequestOutputCollector
 from vllm.v1.engine.parallel_sampling import ParentRequest
 from vllm.v1.metrics.stats import IterationStats
 
-from memplane.engine.channel.codec import api_error, decode_outputs, encode_request
+from memplane.engine.channel.codec import api_error, decode_outputs, encode_request, is_plain
 from memplane.engine.channel.messages import Generation
 from memplane.engine.channel.server import ReplicaService
 from memplane.engine.on_demand.steps import Steps, Tally
@@ -30,26 +30,47 @@ logger = logging.getLogger(__name__)
 class Stream:
     """One prompt on one replica. While its reader lags, its outputs are merged into one."""
 
-    def __init__(self, output_kind: Any, on_report: Callable[[Report], object]) -> None:
+    def __init__(
+        self, generation: Generation, on_report: Callable[[Report], object], on_shortcut: Callable[[int], object]
+    ) -> None:
         self.ticket = uuid.uuid4().hex
         self.on_report = on_report
         self.can_move = True
         """It could begin again on another replica."""
-        self.outputs = RequestOutputCollector(output_kind, self.ticket)
+        self.outputs = RequestOutputCollector(generation.sampling_params.output_kind, self.ticket)
+        self.detokenizer: Any = None
+        self._shortcut = generation.shortcut
+        self._on_shortcut = on_shortcut
+        self._is_awaited = False
 
     async def next(self) -> Any:
         """A RequestOutput of vLLM's. Raises ApiError, or ConnectionError if the replica is lost."""
+        self._is_awaited = True
         try:
             return await self.outputs.get()
         except VLLMError as error:
             raise api_error(error) from None
+        finally:
+            self._is_awaited = False
+
+    def took_shortcut(self, output: EngineCoreOutput) -> bool:
+        """Only while all that came before has been sent."""
+        shortcut = self._shortcut
+        if not (
+            shortcut and self._is_awaited and self.outputs.output is None and shortcut.is_ready and is_plain(output)
+        ):
+            return False
+        self.detokenizer.update(output.new_token_ids, False)
+        shortcut.write(self.detokenizer.get_next_output_text(finished=False, delta=True), output.new_token_ids)
+        self._on_shortcut(len(output.new_token_ids))
+        return True
 
 
 class ReplicaChannel:
     connection: Connection
 
-    def __init__(self, detokenizer: OutputProcessor) -> None:
-        self._detokenizer = detokenizer
+    def __init__(self, processor: OutputProcessor) -> None:
+        self._processor = processor
         self._streams: dict[str, Stream] = {}
         self._tally = Tally()
 
@@ -62,11 +83,20 @@ class ReplicaChannel:
         self.connection = await connect(address, secret, self)
         self.connection.closed.add_done_callback(lambda _: self.give_up(only_movable=False))
 
-    def generate(self, generation: Generation, work_s: float, on_report: Callable[[Report], object]) -> Stream:
-        """Follow with `close`. `on_report` is called at the first token. Raises ApiError, ConnectionError."""
+    def generate(
+        self,
+        generation: Generation,
+        work_s: float,
+        on_report: Callable[[Report], object],
+        on_shortcut: Callable[[int], object],
+    ) -> Stream:
+        """Follow with `close`. Raises ApiError, ConnectionError.
+
+        `on_report` is called at the first token, and `on_shortcut` with each count of tokens that takes the shortcut.
+        """
         if not self.connection.is_open:
             raise ConnectionError("the replica is lost")
-        stream = Stream(generation.sampling_params.output_kind, on_report)
+        stream = Stream(generation, on_report, on_shortcut)
         self._streams[stream.ticket] = stream
         try:
             request = encode_request(generation)
@@ -101,8 +131,14 @@ class ReplicaChannel:
         try:
             outputs = decode_outputs(packed_outputs)
             self._tally.read(outputs)
-            stats = IterationStats() if self._detokenizer.collect_stats else None
-            stopped = self._detokenizer.process_outputs(outputs, timestamp, stats).reqs_to_abort
+            streams = self._streams
+            outputs = [
+                each
+                for each in outputs
+                if not (each.request_id in streams and streams[each.request_id].took_shortcut(each))
+            ]
+            stats = IterationStats() if self._processor.collect_stats else None
+            stopped = self._processor.process_outputs(outputs, timestamp, stats).reqs_to_abort
         except Exception:
             logger.exception("A replica's outputs could not be read.")
             self.connection.close()  # Or their requests would wait for ever.
@@ -135,16 +171,17 @@ class ReplicaChannel:
             data_parallel_rank=None,
         )
         if generation.sampling_params.n == 1:
-            self._detokenizer.add_request(request, prompt.get("prompt"), None, 0, stream.outputs)
+            self._processor.add_request(request, prompt.get("prompt"), None, 0, stream.outputs)
+            stream.detokenizer = self._processor.request_states[stream.ticket].detokenizer
             return
         parent = ParentRequest(request)
         for index in range(parent.n):
             child = copy(request)
             child.request_id, child.sampling_params = parent.get_child_info(index)
-            self._detokenizer.add_request(child, prompt.get("prompt"), parent, index, stream.outputs)
+            self._processor.add_request(child, prompt.get("prompt"), parent, index, stream.outputs)
 
     def _is_running(self, stream: Stream) -> bool:
-        return stream.ticket in self._detokenizer.external_req_ids
+        return stream.ticket in self._processor.external_req_ids
 
     def _fail(self, stream: Stream, error: Exception) -> None:
         if self._is_running(stream):
@@ -152,5 +189,5 @@ class ReplicaChannel:
             stream.outputs.put(error)
 
     def _abort(self, stream: Stream) -> None:
-        self._detokenizer.abort_requests([stream.ticket], internal=True)
+        self._processor.abort_requests([stream.ticket], internal=True)
         self.connection.notify(ReplicaService.abort, stream.ticket)

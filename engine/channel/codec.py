@@ -72,6 +72,19 @@ def decode_outputs(packed: bytes) -> list[EngineCoreOutput]:
     return _outputs.decode(packed)
 
 
+def is_plain(output: EngineCoreOutput) -> bool:
+    """It has tokens from the middle of a reply, and nothing else."""
+    return (
+        output.finish_reason is None
+        and output.prefill_stats is None
+        and output.events is None
+        and output.new_logprobs is None
+        and output.new_prompt_logprobs_tensors is None
+        and output.new_sampling_mask is None
+        and output.routed_experts is None
+    )
+
+
 def api_error(error: Exception) -> ApiError:
     """With the status that `vllm serve` would give."""
     if isinstance(error, ApiError):

@@ -5,19 +5,21 @@ import logging
 import time
 import uuid
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+import msgspec
 from vllm.inputs import tokens_input
 from vllm.sampling_params import RequestOutputKind, SamplingParams
-from vllm.v1.engine import EngineCoreOutput, FinishReason
+from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
 from vllm.v1.engine.async_llm import AsyncLLM
-from vllm.v1.metrics.stats import IterationStats
+from vllm.v1.engine.exceptions import EngineDeadError
 
 from memplane.engine.adapters import adapter_digest, adapter_requests
 from memplane.engine.arguments import engine_config, parse_arguments
-from memplane.engine.channel.codec import api_error
+from memplane.engine.channel.codec import api_error, is_plain
 from memplane.engine.channel.messages import TICKET_CHARS, Generation, ReplicaInfo
+from memplane.engine.channel.step_metrics import StepMetrics
 from memplane.engine.config import ModelConfig
 from memplane.engine.connector.options import ConnectorOptions
 from memplane.engine.connector.pool_connector import transfer_config
@@ -49,11 +51,16 @@ class Listener(Protocol):
 class _Running:
     listener: Listener | None
     num_tokens: int
+    is_awaited_whole: bool = False
+    """Nobody reads its tokens before its end, so they are held here until then."""
     report: Report | None = None
+    held: dict[str, list[int]] = field(default_factory=dict)
+    """By sequence."""
 
 
 class Engine:
     def __init__(self, model: ModelConfig, codec: Codec, shard: LocalShard) -> None:
+        """Call on the event loop."""
         args = parse_arguments(model)
         config = engine_config(model, args, transfer_config(shard, codec))
         self._llm = AsyncLLM.from_vllm_config(
@@ -73,9 +80,10 @@ class Engine:
         # vLLM's output processor stays, to count for its metrics. The text is made in the ingress, under the same ids.
         self._outputs = self._llm.output_processor
         self._outputs.tokenizer = None
-        self._count_outputs = self._outputs.process_outputs
-        self._outputs.process_outputs = self._hand_on
+        self._metrics = StepMetrics(self._llm)
         self._llm.input_processor.assign_request_id = _keep_request_id
+        self._llm.output_handler.cancel()
+        self._llm.output_handler = asyncio.create_task(self._follow_steps())
 
     @property
     def num_running(self) -> int:
@@ -105,7 +113,9 @@ class Engine:
 
     async def add(self, ticket: str, generation: Generation, listener: Listener) -> None:
         """Raises ApiError."""
-        await self._add(ticket, generation, _Running(listener, len(generation.tokens)))
+        params = generation.sampling_params
+        is_awaited_whole = params.output_kind == RequestOutputKind.FINAL_ONLY and not params.stop
+        await self._add(ticket, generation, _Running(listener, len(generation.tokens), is_awaited_whole))
 
     async def prefill(self, generation: Generation) -> Report:
         """Run a prompt of the replica's own. Raises ApiError."""
@@ -124,15 +134,9 @@ class Engine:
 
     async def stop(self, sequences: list[str]) -> None:
         """These have reached a stop string, which only the ingress can see."""
-        states = [self._outputs.request_states[each] for each in sequences if each in self._outputs.request_states]
-        if self._llm.logger_manager:
-            stats = IterationStats()
-            for state in states:
-                self._outputs._update_stats_from_finished(state, FinishReason.STOP, stats)
-            self._llm.logger_manager.record(None, stats)
-        for state in states:
-            self._outputs._finish_request(state)
-            self._end_if_finished(state.external_req_id)
+        for sequence in sequences:
+            self._metrics.count_stopped(sequence)
+            self._end_if_finished(sequence[-TICKET_CHARS:])
         await self._llm.engine_core.abort_requests_async(sequences)
 
     async def purge(self, tags: list[str]) -> None:
@@ -165,28 +169,42 @@ class Engine:
                 logger.exception("The engine did not take a request.")
             raise refusal from None
 
-    def _hand_on(self, outputs: list[EngineCoreOutput], timestamp: float, *args: Any, **kwargs: Any) -> Any:
-        steps: dict[Listener | None, list[EngineCoreOutput]] = defaultdict(list)
+    async def _follow_steps(self) -> None:
+        try:
+            while True:
+                step = await self._llm.engine_core.get_output_async()
+                self._hand_on(step)
+                self.tally.read(step.outputs)
+                self._metrics.count(step)
+                for output in step.outputs:
+                    if output.finish_reason is not None:
+                        self._end_if_finished(output.request_id[-TICKET_CHARS:])
+        except Exception as error:
+            if not isinstance(error, EngineDeadError):
+                logger.exception("The engine's outputs could not be handed on.")
+            self._outputs.propagate_error(error)
+
+    def _hand_on(self, step: EngineCoreOutputs) -> None:
+        outputs: dict[Listener, list[EngineCoreOutput]] = defaultdict(list)
         reports: dict[Listener | None, list[Report]] = defaultdict(list)
-        for output in outputs:
+        for output in step.outputs:
             running = self._running.get(output.request_id[-TICKET_CHARS:])
             if running is None:
                 continue
-            steps[running.listener].append(output)
             # With n above 1, the first sequence speaks for the request.
             if running.report is None and output.trace_headers and REPORT_HEADER in output.trace_headers:
                 running.report = self._timed_report(output.trace_headers[REPORT_HEADER], running.num_tokens)
                 reports[running.listener].append(running.report)
-        for listener, step in steps.items():
-            if listener:
-                listener.on_step(step, reports[listener], timestamp)
-
-        self.tally.read(outputs)
-        counted = self._count_outputs(outputs, timestamp, *args, **kwargs)
-        for output in outputs:
-            if output.finish_reason is not None:
-                self._end_if_finished(output.request_id[-TICKET_CHARS:])
-        return counted
+            elif running.is_awaited_whole and is_plain(output):
+                running.held.setdefault(output.request_id, []).extend(output.new_token_ids)
+                continue
+            if running.held:
+                token_ids = running.held.pop(output.request_id, []) + output.new_token_ids
+                output = msgspec.structs.replace(output, new_token_ids=token_ids)
+            if running.listener:
+                outputs[running.listener].append(output)
+        for listener, own in outputs.items():
+            listener.on_step(own, reports[listener], step.timestamp)
 
     def _timed_report(self, header: str, num_prompt_tokens: int) -> Report:
         report = Report.model_validate_json(header)

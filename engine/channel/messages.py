@@ -8,6 +8,7 @@ from typing import Any, Self
 import msgspec
 
 from memplane.engine.connector.options import ConnectorOptions
+from memplane.engine.protocols.shortcut import TextShortcut
 from memplane.engine.reuse import CacheShape
 from memplane.kvpool.index.keys import Key, KeyChain, Media
 
@@ -23,6 +24,7 @@ class Generation:
     arguments: dict[str, Any] = field(default_factory=dict)
     """The rest, by keyword."""
     options: ConnectorOptions = field(default_factory=ConnectorOptions)
+    shortcut: TextShortcut | None = None
 
     @property
     def tokens(self) -> Sequence[int]:

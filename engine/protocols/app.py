@@ -8,14 +8,15 @@ import inspect
 import logging
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import aclosing
+from contextvars import ContextVar
 from http import HTTPStatus
 from typing import Any, Self
 
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel, ValidationError
-from starlette.responses import Response
-from starlette.types import Scope
+from starlette.responses import Response, StreamingResponse
+from starlette.types import Scope, Send
 from vllm.config import VllmConfig
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.entrypoints.anthropic.protocol import AnthropicCountTokensRequest, AnthropicMessagesRequest
@@ -27,6 +28,7 @@ from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
 from vllm.entrypoints.serve.exception_handling.handlers.validation import validation_exception_handler
 from vllm.exceptions import GracefulHTTPError, VLLMValidationError
 from vllm.outputs import RequestOutput
+from vllm.parser.abstract_parser import DelegatingParser
 from vllm.renderers import renderer_from_config
 from vllm.renderers.hf import HfRenderer
 from vllm.sampling_params import SamplingParams
@@ -39,12 +41,16 @@ from memplane.engine.channel.client import ReplicaChannel
 from memplane.engine.channel.codec import api_error
 from memplane.engine.channel.messages import Generation
 from memplane.engine.config import ModelConfig
+from memplane.engine.protocols.shortcut import Outlet, TextShortcut
 from memplane.engine.protocols.token_cache import SCOPE, TokenCache
 from memplane.wire.errors import ApiError
 
 logger = logging.getLogger(__name__)
 Generate = Callable[[Generation], AsyncGenerator[RequestOutput, None]]
 """Raises ApiError."""
+
+SHORT_PROMPT_CHARS = 1024  # It takes less to tokenise than to hand to a thread.
+_SHORTCUT: ContextVar[TextShortcut | None] = ContextVar("shortcut")
 
 # vLLM has other routes, which control the engine. Only these may be reached.
 REQUEST_TYPES: dict[str, type[BaseModel]] = {
@@ -79,8 +85,22 @@ class Protocols:
         timed = args.enable_per_request_metrics
         return ReplicaChannel(OutputProcessor(self.tokenizer, collect_stats=timed, stream_interval=interval))
 
-    async def answer(self, scope: Scope, body: dict[str, Any]) -> Response:
-        """`body` is vLLM's to change. A stream has not begun yet. Raises ApiError."""
+    async def answer(self, scope: Scope, body: dict[str, Any], send: Send, outlet: Outlet | None) -> None:
+        """`body` is vLLM's to change. Plain text may go to `outlet`, and not through `send`. Raises ApiError."""
+        shortcut = TextShortcut(outlet) if outlet and self._is_plain_text(scope["path"], body) else None
+        _SHORTCUT.set(shortcut)
+        response = await self._respond(scope, body)
+        await send({"type": "http.response.start", "status": response.status_code, "headers": response.raw_headers})
+        if not isinstance(response, StreamingResponse):
+            return await send({"type": "http.response.body", "body": response.body})
+        source: Any = response.body_iterator
+        async with aclosing(source) as events:
+            async for text in events:
+                if event := shortcut.pass_on(text.encode()) if shortcut else text.encode():
+                    await send({"type": "http.response.body", "body": event, "more_body": True})
+        await send({"type": "http.response.body", "body": b""})
+
+    async def _respond(self, scope: Scope, body: dict[str, Any]) -> Response:
         path = scope["path"]
         http = Request({"type": "http", "path": path, "headers": scope["headers"], "app": self.app, "state": {}})
         try:
@@ -96,17 +116,37 @@ class Protocols:
                 logger.exception("A model request failed.")
             raise refusal from None
 
+    def _is_plain_text(self, path: str, body: dict[str, Any]) -> bool:
+        """Whether it is a stream of one prompt, each of whose tokens vLLM would only pass on."""
+        if not body.get("stream") or (self._args.stream_interval or 1) > 1 or self._args.sse_keep_alive_interval:
+            return False
+        if path == "/v1/completions":
+            prompt = body.get("prompt")
+            is_one = isinstance(prompt, str) or (isinstance(prompt, list) and prompt[:1] and type(prompt[0]) is int)
+            return bool(is_one) and not body.get("prompt_embeds")
+        if self.app.state.openai_serving_responses.use_harmony:
+            return False
+        parser = self.app.state.openai_serving_chat.parser_cls
+        if parser is None:
+            return True
+        # With no tools, OpenAI's protocols choose none, and then a tool parser of the usual kind is not consulted.
+        is_usual = parser.parse_delta is DelegatingParser.parse_delta and parser.reasoning_parser_cls is None
+        is_passive = is_usual and not parser.tool_parser_cls.engine_based_streaming
+        return is_passive and path != "/v1/messages" and not body.get("tools") and "tool_choice" not in body
+
 
 def _cache_tokens(renderer: HfRenderer) -> None:
     """vLLM has no hook for this."""
     tokenize_whole = renderer._tokenize_text_prompt_async
-    encode = make_async(TokenCache(renderer.tokenizer).encode, executor=renderer._executor)
+    encode = TokenCache(renderer.tokenizer).encode
+    encode_on_thread = make_async(encode, executor=renderer._executor)
 
     async def tokenize(prompt: Any, params: Any) -> Any:
         is_plain = not params.add_special_tokens and params.truncate_prompt_tokens is None
         if (scope := SCOPE.get()) is None or not is_plain or renderer._wants_offsets(prompt, params):
             return await tokenize_whole(prompt, params)
-        tokens = await encode(scope, prompt["prompt"])
+        text = prompt["prompt"]
+        tokens = encode(scope, text) if len(text) < SHORT_PROMPT_CHARS else await encode_on_thread(scope, text)
         return renderer._build_tokens_prompt(tokens[: params.get_encode_kwargs()["max_length"]], prompt), False
 
     renderer._tokenize_text_prompt_async = tokenize
@@ -137,12 +177,20 @@ class _RemoteEngine:
     async def generate(
         self, prompt: dict[str, Any], sampling_params: SamplingParams, request_id: str, **arguments: Any
     ) -> AsyncIterator[RequestOutput]:
-        if sampling_params.extra_args:  # A session gives vLLM its tokens there.
-            sampling_params.extra_args.pop("kv_transfer_params", None)
+        params = sampling_params
+        if params.extra_args:  # A session gives vLLM its tokens there.
+            params.extra_args.pop("kv_transfer_params", None)
+        is_simple = params.n == 1 and not params.stop and params.logprobs is None and not params.stream_interval
+        shortcut = _SHORTCUT.get() if is_simple else None
         try:
-            async with aclosing(self.send(Generation(prompt, sampling_params, arguments))) as outputs:
+            async with aclosing(self.send(Generation(prompt, params, arguments, shortcut=shortcut))) as outputs:
                 async for output in outputs:
-                    yield output
+                    if not shortcut:
+                        yield output
+                        continue
+                    for each in filter(None, (shortcut.missed_before(output), output)):
+                        yield each
+                        shortcut.note_done(each)
         except ApiError as error:
             if error.status == HTTPStatus.BAD_REQUEST:
                 raise VLLMValidationError(error.message, parameter=error.param) from None
