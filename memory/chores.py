@@ -27,4 +27,4 @@ class Due(NamedTuple):
 
 def find_due(engine: sql.Engine, embedder_name: str, now_s: float) -> Due:
     with engine.connect() as db:
-        return Due(*db.execute(_DUE, {"now_s": now_s, "embedder_name": embedder_name}).one())
+        return Due._make(db.execute(_DUE, {"now_s": now_s, "embedder_name": embedder_name}).one())

@@ -105,9 +105,11 @@ class Connection(asyncio.Protocol):
         self._handshake_timer.cancel()
         for task in self._running:
             task.cancel()
-        for future in (*self._awaited.values(), self.closed):
+        for future in self._awaited.values():
             if not future.done():
                 future.set_result(None)
+        if not self.closed.done():
+            self.closed.set_result(None)
         if not self.opened.done():
             self.opened.set_result(False)
 
@@ -128,7 +130,7 @@ class Connection(asyncio.Protocol):
             self._transport.write(prove(self._secret, self._name, "server", nonce))
         self._handshake_timer.cancel()
         self.is_open = True
-        self._service = self._accept(self)
+        self._service: Any = self._accept(self)
         self._methods = methods_of(type(self._service))
         self.opened.set_result(True)
         return self._greeting[NONCE_BYTES + PROOF_BYTES :]

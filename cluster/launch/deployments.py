@@ -59,7 +59,7 @@ class IngressDeployment(Reachable):
 
 class ReplicaDeployment(Replica):
     async def __init__(self, config: Config, model: ModelConfig, num_cores: int | None, is_alone: bool) -> None:  # type: ignore[misc]
-        await super().__init__(model, config.pool, num_cores, is_alone)  # type: ignore[func-returns-value,misc]
+        await super().__init__(model, config.pool, num_cores, is_alone)
         self._forwarder = start_forwarder(config.http) if config.http.is_everywhere and not is_alone else None
 
     async def __del__(self) -> None:

@@ -4,6 +4,7 @@ Its routes' functions are called directly. Their decorators, its middleware and 
 and lie in the way of every token.
 """
 
+import asyncio
 import inspect
 import logging
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
@@ -90,6 +91,9 @@ class Protocols:
         shortcut = TextShortcut(outlet) if outlet and self._is_plain_text(scope["path"], body) else None
         _SHORTCUT.set(shortcut)
         response = await self._respond(scope, body)
+        task = asyncio.current_task()
+        if task and task.cancelling():  # vLLM has made an error response of that.
+            raise asyncio.CancelledError
         await send({"type": "http.response.start", "status": response.status_code, "headers": response.raw_headers})
         if not isinstance(response, StreamingResponse):
             return await send({"type": "http.response.body", "body": response.body})

@@ -9,8 +9,9 @@ import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
+import httpx
 import psutil
 import pytest
 from chats import save_chats
@@ -171,7 +172,12 @@ def test_restarted_ingresses_learn_again_who_holds_what(cluster, ray_nodes, pair
     for replica in ask_ray(ray_nodes, details)["applications"]["memplane"]["deployments"]["ingress"]["replicas"]:
         os.kill(replica["pid"], signal.SIGKILL)
     time.sleep(2)
-    until(lambda: cluster.http.get("/readyz").is_success, 300, 1)
+
+    def is_ready():
+        with suppress(httpx.TransportError):
+            return cluster.http.get("/readyz").is_success
+
+    until(is_ready, 300, 1)
     time.sleep(3)
     assert [sum(routed(cluster, prompt)["reused"].values()) for prompt in prompts] == [576] * 4
 
@@ -286,7 +292,8 @@ def test_a_node_that_sleeps_through_a_correction_is_named_and_purges_when_it_wak
 def test_a_shard_with_no_replica_beside_it_leaves(cluster, ray_nodes, pair):
     start = (
         "from memplane.actors.shard import *\n"
-        "print(json.dumps(ray.get(ensure_shard(PoolConfig(dram='16MiB'), is_alone=False).greet.remote()).process.pid))"
+        "open_shard(shard := ensure_shard(PoolConfig(dram='16MiB'), is_alone=False))\n"
+        "print(ray.get(shard.__ray_call__.remote(lambda _: __import__('os').getpid())))"
     )
     pid = ask_ray(ray_nodes, start)
     until(lambda: not psutil.pid_exists(pid), 120, 1)

@@ -17,7 +17,7 @@ PLANT_IN_DRAM = """
 import ray, sys
 ray.init("auto", namespace="memplane")
 def plant(actor):
-    dram = actor._shard.shard.dram
+    dram = actor._host.server.shard.dram
     other, *_, last = sorted(dram.leaves, key=lambda leaf: leaf.visit.used_s)
     chunks = list(last.to_root())[::-1]
     for chunk, content in zip(chunks[1:], [dram.view(chunks[0]), 0, dram.view(other)]):

@@ -71,7 +71,7 @@ class Memory:
         self._purges = purges
         self._upkeep = upkeep
         self._summariser = Summariser(self.store, chat, self.summary_model)
-        self._prefetcher = Prefetcher(engine, index, self._habits, shards, settings.prefetch)
+        self._prefetcher = Prefetcher(engine, index, self._habits, shards, int(settings.prefetch))
         # Writes wait for locks and embed at length. On threads of their own, they hold up no prompt.
         self._writing = ThreadPoolExecutor(WRITING_THREADS, "memplane-memory")
         self._prefetches: asyncio.Queue[Callable[[], Awaitable[None]]] = asyncio.Queue(MAX_WAITING_PREFETCHES)
