@@ -24,10 +24,11 @@ APP_NAME = "memplane"
 INGRESS = "ingress"
 UPKEEP = "upkeep"
 WORKERS = "workflows"
+MODEL_PREFIX = "model-"
 
 
 def model_deployment(index: int) -> str:
-    return f"model-{index}"
+    return f"{MODEL_PREFIX}{index}"
 
 
 def follow(*deployments: str) -> list[Members]:

@@ -1,16 +1,13 @@
 """Reaches the shard of any node from an event loop."""
 
 import asyncio
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Concatenate, ParamSpec
 
 from memplane.kvpool.directory import ShardDirectory
 from memplane.kvpool.server import ShardServer
 from memplane.wire.client import connect
 from memplane.wire.connection import Connection
 
-P = ParamSpec("P")
 SILENCE_S = 30.0
 PROBE_PERIOD_S = 1.0
 _finders = ThreadPoolExecutor(64, "memplane-find")  # Nodes that are away must not hold up the loop's own threads.
@@ -37,13 +34,6 @@ class Shards:
         if isinstance(outcome, ConnectionError):
             raise ConnectionError(str(outcome))
         return outcome
-
-    def notify(
-        self, node: str, method: Callable[Concatenate[Any, P], object], *args: P.args, **kwargs: P.kwargs
-    ) -> None:
-        """It is dropped if there is no connection to that node."""
-        if connection := self._connections.get(node):
-            connection.notify(method, *args, **kwargs)
 
     async def flush(self, node: str) -> int:
         """Write its DRAM to its disks, for as long as that takes. Returns how many chunks found no place.

@@ -40,6 +40,8 @@ def on_cpu():
 
         if not current_platform.is_cpu():
             pytest.skip("this process has already chosen a GPU; run this folder on its own")
+        # vLLM looks at a model's class in a new process, to keep CUDA out of this one. That takes ten seconds.
+        patch.setattr("vllm.model_executor.models.registry._run_in_subprocess", lambda inspect: inspect())
         yield patch
 
 

@@ -15,6 +15,7 @@ import msgspec
 from memplane.wire import frames
 from memplane.wire.errors import ApiError
 from memplane.wire.frames import NONCE_BYTES, PROOF_BYTES, FrameTooLarge, prove
+from memplane.wire.keepalive import close_if_peer_vanishes
 from memplane.wire.methods import NO_REPLY, Call, Failure, Method, Reply, decode_message, encode, method_of, methods_of
 
 logger = logging.getLogger(__name__)
@@ -24,7 +25,6 @@ MAX_UNSENT_BYTES = 256 << 20  # A peer that falls this far behind is dropped.
 MAX_RUNNING_CALLS = 4096
 MAX_THREADS = 256  # They start as they are needed. Most only wait, and none may wait behind another.
 _FAILED = ApiError(500, "The server failed. Retry; its log has the cause.")
-_BUSY = ApiError(429, "Too many calls are under way. Retry.", None, 1)
 _threads = ThreadPoolExecutor(MAX_THREADS, "memplane-call")
 
 
@@ -85,6 +85,7 @@ class Connection(asyncio.Protocol):
 
     def connection_made(self, transport: Any) -> None:
         self._transport: asyncio.Transport = transport
+        close_if_peer_vanishes(transport)
         self._handshake_timer = asyncio.get_running_loop().call_later(frames.HANDSHAKE_S, self.close)
         if self._is_server:
             transport.write(self._nonce)
@@ -145,19 +146,26 @@ class Connection(asyncio.Protocol):
         if method is None:
             raise ConnectionError("its peer called a method that is not exposed")
         function = getattr(self._service, method.name)
+        runs_at_once = not method.is_async and not method.blocks
         try:
             arguments = method.decode_arguments(message.arguments)
-            if not method.is_async and not method.blocks:
-                self._reply(message.number, function(*arguments))
-            elif len(self._running) >= MAX_RUNNING_CALLS:
-                self._fail(message.number, _BUSY)
-            else:
-                work = self._run(message.number, method, function, arguments)
-                task = asyncio.create_task(work, context=contextvars.Context())
-                self._running.add(task)
-                task.add_done_callback(self._running.discard)
-        except Exception as error:  # noqa: BLE001 - It costs this call, and not the connection.
+            if not runs_at_once and len(self._running) >= MAX_RUNNING_CALLS:
+                raise ApiError(429, "Too many calls are under way. Retry.", None, 1)
+        except Exception as error:  # noqa: BLE001
             self._fail(message.number, error)
+            if message.number == NO_REPLY:  # Only so can its sender learn that it was lost.
+                raise ConnectionError("a notification could not be taken") from None
+            return
+        if runs_at_once:
+            try:
+                self._reply(message.number, function(*arguments))
+            except Exception as error:  # noqa: BLE001 - It costs this call, and not the connection.
+                self._fail(message.number, error)
+        else:
+            work = self._run(message.number, method, function, arguments)
+            task = asyncio.create_task(work, context=contextvars.Context())
+            self._running.add(task)
+            task.add_done_callback(self._running.discard)
 
     async def _run(self, number: int, method: Method, function: Callable[..., Any], arguments: tuple[Any]) -> None:
         try:

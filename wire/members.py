@@ -58,6 +58,8 @@ class Members:
                 connection = await connect(member.address, self.secret)
                 if name in self.running:
                     self._connections[name] = connection
+                else:
+                    asyncio.get_running_loop().call_later(LINGER_S, connection.close)
             return connection
 
     async def any_connection(self, patience_s: float) -> Connection:

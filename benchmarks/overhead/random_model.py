@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -54,3 +56,9 @@ def save_random_model(folder: Path) -> None:
     save_file({f"{name}.weight": weight for name, weight in weights.items()}, folder / "model.safetensors")
     for path in model_folder(TOKENIZER_MODEL).glob("tokenizer*.json"):
         shutil.copyfile(path, folder / path.name)
+
+
+def have_vllm_inspect(folder: Path) -> None:
+    """vLLM keeps on disk what it learns of an architecture. Otherwise only the first server to start would pay."""
+    inspect = "import sys, vllm.config; vllm.config.ModelConfig(sys.argv[1])"
+    subprocess.run([sys.executable, "-c", inspect, folder], check=True, capture_output=True)

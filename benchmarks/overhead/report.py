@@ -49,6 +49,7 @@ def measure(folder: Path, num_replicas: int, progress: Callable[[str], None]) ->
     chat = phases.chat_phases(prompts.agent_history(tokenizer_of(model.name)), num_replicas)
     protocols = phases.protocol_phases(num_replicas)
     key = secrets.token_hex(16)
+    random_model.have_vllm_inspect(folder)
 
     def figures_of(servers: Sequence[ServerProcess], started_s: float) -> Figures:
         found = {"start_s": time.monotonic() - started_s}

@@ -4,20 +4,26 @@ So a Kubernetes Service may send a client to any pod. While no ingress runs at a
 """
 
 import asyncio
+import logging
 import random
 from collections.abc import Callable
 from contextlib import suppress
 
 from memplane.cluster.config.schema import HttpConfig
 from memplane.cluster.http.listener import BACKLOG, public_socket
+from memplane.wire.keepalive import close_if_peer_vanishes
 from memplane.wire.members import RETRY_S, Members
 
-WAIT_FOR_INGRESS_S = 120.0
+logger = logging.getLogger(__name__)
+NOTICE_S = 10.0  # For Kubernetes to find that the probe fails, and to send its clients to other pods.
+REBIND_S = 5.0
+MAX_WAIT_S = 120.0
 CONNECT_S = 2.0
 MAX_CONNECTIONS = 8192
 _READ_BYTES = 1 << 16
 _PROBE = b"GET /-/healthz "
 _HEALTHY = b"HTTP/1.1 200 OK\r\ncontent-length: 7\r\nconnection: close\r\n\r\nsuccess"
+_LEAVING = b"HTTP/1.1 503 Service Unavailable\r\ncontent-length: 8\r\nconnection: close\r\n\r\ndraining"
 
 
 class Forwarder:
@@ -28,24 +34,32 @@ class Forwarder:
         self._ingresses = ingresses
         self._open: set[asyncio.Task[None]] = set()
         self._changed = asyncio.Event()
+        self._health = _HEALTHY
         ingresses.listeners.append(self._changed.set)
         self._listening = asyncio.create_task(self._listen_while_needed())
 
     async def drain(self) -> None:
         """Returns once the open connections have ended."""
+        self._health = _LEAVING
+        await asyncio.sleep(0 if self._has_ingress() else NOTICE_S)
         self._listening.cancel()
         await asyncio.gather(self._listening, *self._open, return_exceptions=True)
 
-    async def _listen_while_needed(self) -> None:
-        def has_ingress() -> bool:
-            return any(member.node == self._node for member in self._ingresses.running.values())
+    def _has_ingress(self) -> bool:
+        return any(member.node == self._node for member in self._ingresses.running.values())
 
+    async def _listen_while_needed(self) -> None:
         await self._changed.wait()
         while True:
-            await self._until(lambda: not has_ingress())
-            server = await asyncio.start_server(self._forward, sock=public_socket(self._http), backlog=BACKLOG)
+            await self._until(lambda: not self._has_ingress())
             try:
-                await self._until(has_ingress)
+                server = await asyncio.start_server(self._forward, sock=public_socket(self._http), backlog=BACKLOG)
+            except OSError as error:
+                logger.warning("This node cannot answer at port %d: %s.", self._http.port, error)
+                await asyncio.sleep(REBIND_S)
+                continue
+            try:
+                await self._until(self._has_ingress)
             finally:
                 server.close()
 
@@ -59,14 +73,15 @@ class Forwarder:
         assert task
         try:
             with suppress(OSError):
-                async with asyncio.timeout(WAIT_FOR_INGRESS_S):
+                async with asyncio.timeout(MAX_WAIT_S):
                     start = await client_reader.read(_READ_BYTES)
                     if start.startswith(_PROBE):
-                        client.write(_HEALTHY)
+                        client.write(self._health)
                     if not start or start.startswith(_PROBE) or len(self._open) >= MAX_CONNECTIONS:
                         return
                     self._open.add(task)
                     ingress_reader, ingress = await self._connect()
+                close_if_peer_vanishes(ingress.transport)
                 ingress.write(start)
                 await asyncio.gather(_copy(client_reader, ingress), _copy(ingress_reader, client))
         finally:

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import json
 from collections.abc import Awaitable
+from contextlib import suppress
 from typing import Any
 
 import sqlalchemy as sql
@@ -44,6 +45,9 @@ from memplane.engine.protocols.prompter import Prompter
 from memplane.storage.database import OUTAGES, open_database
 from memplane.wire.errors import ApiError
 
+FIRST_HEARTBEAT_S = 1.0
+POLL_S = 0.05
+
 
 class Ingress:
     listener: Listener
@@ -58,6 +62,7 @@ class Ingress:
         self._log = RequestLog()
         self._shards = ShardWatch(peers.shards)
         self._models: list[ReplicaSet] = []
+        self._own_calls: set[asyncio.Task[None]] = set()
 
     async def start(self, node_ip: str | None = None) -> None:
         """With `node_ip`, it also takes the connections that other nodes forward."""
@@ -84,6 +89,10 @@ class Ingress:
         self._model_routes = ModelRoutes(protocols, self._log, self._shards, sessions)
         app = self._other_routes(database, protocols, sessions, switch)
         gateway = Gateway(app, dict.fromkeys(REQUEST_TYPES, self._model_routes), Keyring(self._config.tenants))
+        with suppress(TimeoutError):  # In a cluster that runs, its first request should find the replicas.
+            async with asyncio.timeout(FIRST_HEARTBEAT_S):
+                while not all(model.any_info() for model in self._models):
+                    await asyncio.sleep(POLL_S)
         with explained("ingress"):
             self.listener = Listener(gateway, self._config.http, node_ip)
         self.service = IngressService(self._name, self._log, self.chat, memory.recall, switch.read, self.listener.stop)
@@ -103,8 +112,11 @@ class Ingress:
         async def keep(message: Message) -> None:
             sent.append(message)
 
-        try:  # As a task, so that it has a context of its own.
-            await asyncio.create_task(self._model_routes(scope, never_disconnect, keep))
+        task = asyncio.create_task(self._model_routes(scope, never_disconnect, keep))  # For a context of its own.
+        self._own_calls.add(task)
+        task.add_done_callback(self._own_calls.discard)
+        try:
+            await task
         except OUTAGES:
             raise ApiError(503, "The database does not answer.") from None
         reply = json.loads(sent[-1]["body"])
@@ -114,6 +126,12 @@ class Ingress:
             keys = [key.hex() for key in served.chunk_keys()]
             reply["kv"] = {"node": served.node, "keys": keys, "parts": served.info.cache.num_parts}
         return reply
+
+    async def until_own_calls_end(self) -> None:
+        """Those of `chat`, with a moment for their replies to leave."""
+        while self._own_calls:
+            await asyncio.wait(self._own_calls)
+            await asyncio.sleep(POLL_S)
 
     def _other_routes(
         self, database: sql.Engine, protocols: dict[str, Protocols], sessions: Sessions, switch: PoolSwitch

@@ -15,8 +15,12 @@ BACKLOG = 4096
 
 def public_socket(http: HttpConfig) -> socket.socket:
     """Every process of the node that listens there takes a share of the connections."""
-    family = socket.AF_INET6 if ":" in http.host else socket.AF_INET
-    return socket.create_server((http.host, http.port), family=family, backlog=BACKLOG, reuse_port=True)
+    return _listening_socket(http.host, http.port, is_shared=True)
+
+
+def _listening_socket(host: str, port: int, *, is_shared: bool) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    return socket.create_server((host, port), family=family, backlog=BACKLOG, reuse_port=is_shared)
 
 
 class _Outlet:
@@ -41,8 +45,7 @@ class Listener:
         self._app = app
         self._sockets = [public_socket(http)]
         if node_ip:
-            family = socket.AF_INET6 if ":" in node_ip else socket.AF_INET
-            self._sockets.append(socket.create_server((node_ip, 0), family=family, backlog=BACKLOG))
+            self._sockets.append(_listening_socket(node_ip, 0, is_shared=False))
             self.forwarding_port = self._sockets[-1].getsockname()[1]
         config = uvicorn.Config(
             self._serve,

@@ -18,7 +18,7 @@ from memplane.actors.shard import RayShardDirectory
 from memplane.actors.start_errors import explained
 from memplane.actors.worker import WorkflowWorker
 from memplane.cluster.config.schema import Config
-from memplane.cluster.launch.forwarding import ensure_head_forwarder, start_forwarder
+from memplane.cluster.launch.forwarding import ensure_head_forwarder, keep_head_forwarder, start_forwarder
 from memplane.cluster.peers import Peers
 from memplane.engine.config import ModelConfig
 from memplane.kvpool.client import Shards
@@ -42,6 +42,7 @@ class IngressDeployment(Reachable):
         log_as_json()
         if is_forwarded:
             ensure_head_forwarder(config.http)
+            self._keeper = asyncio.create_task(keep_head_forwarder(config.http))
         from memplane.cluster.http.ingress import Ingress
 
         ingress = Ingress(_own_name(), config, _find_peers(config), worker)
@@ -53,8 +54,11 @@ class IngressDeployment(Reachable):
     async def __del__(self) -> None:
         """Serve awaits this as it retires the replica."""
         if hasattr(self, "_ingress"):
-            await asyncio.sleep(NOTICE_S if self.http_port else 0)
+            if self.http_port:
+                self._keeper.cancel()
+                await asyncio.sleep(NOTICE_S)
             await self._ingress.listener.stop()
+            await self._ingress.until_own_calls_end()
 
 
 class ReplicaDeployment(Replica):

@@ -19,10 +19,11 @@ from ray.exceptions import RayError
 from ray.serve.context import _get_global_client
 from ray.serve.exceptions import RayServeException
 
-from memplane.actors.membership import APP_NAME, running_now
+from memplane.actors.membership import APP_NAME, MODEL_PREFIX, running_now
 from memplane.actors.names import NAMESPACE
 from memplane.actors.shard import RayShardDirectory
 from memplane.cluster.launch.application import DRAIN_S
+from memplane.cluster.launch.forwarding import HEAD
 from memplane.engine.channel.server import ReplicaService
 from memplane.kvpool.client import Shards
 
@@ -32,7 +33,7 @@ POLL_S = 1.0
 
 async def drain(time_s: float) -> None:
     node, deadline_s = ray.get_runtime_context().get_node_id(), time.time() + (1 - FLUSH_SHARE) * time_s
-    if any(each["NodeID"] == node and "node:__internal_head__" in each["Resources"] for each in ray.nodes()):
+    if any(each["NodeID"] == node and HEAD in each["Resources"] for each in ray.nodes()):
         with suppress(TimeoutError, RayError, RayServeException):
             await asyncio.wait_for(_await_idle_engines(), min(time_s, DRAIN_S))
         return
@@ -56,7 +57,7 @@ async def _await_departures(node: str) -> None:
 
 async def _await_idle_engines() -> None:
     application = serve.status().applications.get(APP_NAME)
-    for name in (name for name in (application.deployments if application else ()) if name.startswith("model-")):
+    for name in (name for name in (application.deployments if application else ()) if name.startswith(MODEL_PREFIX)):
         members = await running_now(name)
         while True:
             replicas = await members.ask_all(lambda each: each.call(ReplicaService.describe), 5 * POLL_S)

@@ -1,5 +1,6 @@
 """Where forwarders run: in each replica, and in an actor on the head that outlives an upgrade of the ingresses."""
 
+import asyncio
 from contextlib import suppress
 
 import ray
@@ -9,7 +10,9 @@ from memplane.actors.names import NAMESPACE
 from memplane.cluster.config.schema import HttpConfig
 from memplane.cluster.http.forwarder import Forwarder
 
-ON_HEAD = {"node:__internal_head__": 0.001}
+HEAD = "node:__internal_head__"
+ON_HEAD = {HEAD: 0.001}
+CHECK_S = 15.0
 _NAME = "forwarder"
 
 
@@ -31,6 +34,13 @@ def ensure_head_forwarder(http: HttpConfig) -> None:
     placement = {"lifetime": "detached", "num_cpus": 0, "resources": ON_HEAD}
     actor = ray.remote(ForwarderActor).options(name=_NAME, namespace=NAMESPACE, get_if_exists=True, **placement)
     actor.remote().serve.remote(http)
+
+
+async def keep_head_forwarder(http: HttpConfig) -> None:
+    while True:
+        await asyncio.sleep(CHECK_S)
+        with suppress(ray.exceptions.RayError):
+            await asyncio.to_thread(ensure_head_forwarder, http)
 
 
 def stop_head_forwarder() -> None:

@@ -17,7 +17,7 @@ from ray import serve
 from ray.actor import ActorHandle
 from ray.serve.exceptions import RayServeException
 
-from memplane.actors.membership import APP_NAME, INGRESS, WORKERS, model_deployment, running_now
+from memplane.actors.membership import APP_NAME, INGRESS, MODEL_PREFIX, WORKERS, model_deployment, running_now
 from memplane.actors.names import NAMESPACE
 from memplane.actors.object_store import SlabError
 from memplane.actors.shard import RayShardDirectory, all_shards, ensure_shard, open_shard
@@ -191,7 +191,8 @@ def _deploy(config: Config, hardware: Hardware, progress: Progress) -> None:
             raise ConfigError(f"The replicas did not start in {waited_s:.0f} s. See {logs}.")
         if time.monotonic() - reported_s > PROGRESS_PERIOD_S:
             reported_s = time.monotonic()
-            ready = sum(part.replica_states.get("RUNNING", 0) for name, part in parts.items() if "model" in name)
+            models = (part for name, part in parts.items() if name.startswith(MODEL_PREFIX))
+            ready = sum(part.replica_states.get("RUNNING", 0) for part in models)
             wanted = sum(model.replicas.min for model in config.models)
             progress(f"Starting engines on {device}: {ready} of {wanted} ready, {waited_s:.0f} s")
         time.sleep(0.25)

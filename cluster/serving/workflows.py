@@ -30,6 +30,8 @@ def workflow_service(
         try:
             return await ingress.recall(tenant, subject, query, limit)
         except ApiError as error:
+            if error.status == 429 or error.status >= 500:  # An outage, which the workflow waits out.
+                raise ConnectionError(error.message) from None
             raise WorkflowFailure(error.message) from None
 
     model = config.models[0].alias[0]

@@ -92,7 +92,8 @@ class Purger:
             self._purged = {node: purged for node, purged in self._purged.items() if node in nodes}
             self._note_progress()
             if nodes != self._nodes:
-                if gone := await asyncio.to_thread(self._log.nodes_with_disks) - nodes:
+                with_disks = await asyncio.to_thread(self._log.nodes_with_disks)
+                if gone := with_disks - set(await self._shards.nodes()):  # Second, or a newcomer would seem gone.
                     await asyncio.to_thread(self._log.note_departures, gone)
                 self._nodes = nodes
 

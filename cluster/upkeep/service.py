@@ -1,4 +1,4 @@
-"""The upkeep: all the work on memory that no request waits for. Ingresses wake it when they have changed something."""
+"""The upkeep: the work on memory that no model request waits for. Ingresses wake it after a change."""
 
 import asyncio
 import contextvars

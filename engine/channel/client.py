@@ -127,7 +127,7 @@ class ReplicaChannel:
                 self._fail(stream, ConnectionError("the replica is lost"))
 
     @exposed
-    def step(self, packed_outputs: bytes, reports: list[Report], timestamp: float) -> None:
+    def step(self, packed_outputs: bytes, reports: list[Report], timestamp: float, weight_version: str | None) -> None:
         try:
             outputs = decode_outputs(packed_outputs)
             self._tally.read(outputs)
@@ -138,13 +138,13 @@ class ReplicaChannel:
                 if not (each.request_id in streams and streams[each.request_id].took_shortcut(each))
             ]
             stats = IterationStats() if self._processor.collect_stats else None
-            stopped = self._processor.process_outputs(outputs, timestamp, stats).reqs_to_abort
+            processed = self._processor.process_outputs(outputs, timestamp, stats, weight_version=weight_version)
         except Exception:
             logger.exception("A replica's outputs could not be read.")
             self.connection.close()  # Or their requests would wait for ever.
             return
-        if stopped:
-            self.connection.notify(ReplicaService.stop, stopped)
+        if processed.reqs_to_abort:
+            self.connection.notify(ReplicaService.stop, processed.reqs_to_abort)
         for report in reports:
             if stream := self._streams.get(report.ticket):
                 stream.on_report(report)

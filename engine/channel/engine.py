@@ -41,7 +41,7 @@ _NO_HEAD = (
 
 
 class Listener(Protocol):
-    def on_step(self, outputs: list[EngineCoreOutput], reports: list[Report], timestamp: float) -> None:
+    def on_step(self, outputs: list[EngineCoreOutput], reports: list[Report], step: EngineCoreOutputs) -> None:
         """With the reports of the requests whose first token is among these outputs."""
 
     def on_end(self, ticket: str) -> None: ...
@@ -204,7 +204,7 @@ class Engine:
             if running.listener:
                 outputs[running.listener].append(output)
         for listener, own in outputs.items():
-            listener.on_step(own, reports[listener], step.timestamp)
+            listener.on_step(own, reports[listener], step)
 
     def _timed_report(self, header: str, num_prompt_tokens: int) -> Report:
         report = Report.model_validate_json(header)

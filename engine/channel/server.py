@@ -140,18 +140,20 @@ class ReplicaService:
     def metrics(self) -> list[metrics.Family]:
         return metrics.collect("vllm:", {"replica": self._server.name})
 
-    def on_step(self, outputs: list[Any], reports: list[Report], timestamp: float) -> None:
+    def on_step(self, outputs: list[Any], reports: list[Report], step: Any) -> None:
         for report in reports:
             self._backlog.remove(report.ticket, time.monotonic())
         packed = self._server.codec.encode_outputs(outputs)
         try:
-            self._connection.notify(self._server.channel_type.step, packed, reports, timestamp)
+            self._connection.notify(
+                self._server.channel_type.step, packed, reports, step.timestamp, step.weight_version
+            )
         except ApiError as too_large:
             if len(outputs) == 1:
                 self._refuse(outputs[0].request_id[-TICKET_CHARS:], too_large)
                 return
             for index, output in enumerate(outputs):
-                self.on_step([output], [] if index else reports, timestamp)
+                self.on_step([output], [] if index else reports, step)
 
     def on_end(self, ticket: str) -> None:
         self._tickets.discard(ticket)

@@ -13,7 +13,9 @@ from memplane.wire.frames import Address
 from memplane.wire.members import Member, Members
 
 
-def test_requests_wait_for_an_ingress_a_drain_lets_them_end_and_a_local_ingress_takes_the_port():
+def test_requests_wait_for_an_ingress_a_drain_lets_them_end_and_a_local_ingress_takes_the_port(monkeypatch):
+    monkeypatch.setattr("memplane.cluster.http.forwarder.NOTICE_S", 1)
+
     async def run():
         began, may_end = asyncio.Event(), asyncio.Event()
 
@@ -46,8 +48,13 @@ def test_requests_wait_for_an_ingress_a_drain_lets_them_end_and_a_local_ingress_
             ingresses.update({"b": member})
             await began.wait()
             drain = asyncio.create_task(forwarder.drain())
+            await asyncio.sleep(0)
+            assert (await client.get("/-/healthz")).status_code == 503
+            latecomer = asyncio.create_task(client.get("/late"))
+            await asyncio.sleep(1.1)
             assert not await is_listening() and not drain.done()
             may_end.set()
+            assert (await latecomer).text == "/late"
             assert ((await reply).text, (await reply).headers["connection"]) == ("/v1/models", "close")
             await drain
         await listener.stop()

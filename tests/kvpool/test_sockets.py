@@ -141,8 +141,8 @@ async def test_a_refused_pin_is_an_error_and_a_release_never_overtakes_its_hold(
         await connection.call(ShardServer.pin, Pin("name", KEYS, 1, 1e9))
     assert refusal.value.status == 409
     for _ in range(20):
-        shards.notify("node", ShardServer.pin, Pin("name", KEYS, 1, 60, waits=False))
-        shards.notify("node", ShardServer.unpin, "name")
+        connection.notify(ShardServer.pin, Pin("name", KEYS, 1, 60, waits=False))
+        connection.notify(ShardServer.unpin, "name")
     assert await connection.call(ShardServer.pin, Pin("other", KEYS[:1], 1, 60)) == 1
     assert (await connection.call(ShardServer.describe))["tiers"][0]["pinned_bytes"] == MIB
 

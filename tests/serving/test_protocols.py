@@ -63,6 +63,11 @@ def test_completions_take_a_batch_a_stop_string_and_logprobs(gpt):
     assert reply.memplane["miss"]["cause"] == "end_of_prompt"
 
 
+def test_a_reply_can_name_the_version_of_the_weights(gpt):
+    reply = gpt.completions.create(model="tiny", prompt="Hi", max_tokens=3, extra_body={"return_weight_versions": True})
+    assert [span["version"] for span in reply.choices[0].weight_versions] == ["default"]
+
+
 def test_a_seed_fixes_several_samples(gpt):
     def sample():
         reply = gpt.chat.completions.create(model="small", messages=QUESTION, n=3, seed=1, temperature=2, max_tokens=4)

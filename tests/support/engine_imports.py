@@ -1,6 +1,7 @@
 """What every engine's process would import for itself."""
 
-import vllm.model_executor.models.llama
+import vllm.model_executor.models.mistral
+import vllm.model_executor.models.transformers
 import vllm.v1.engine.core
 import vllm.v1.worker.cpu.standalone_model_runner  # noqa: F401
 

@@ -94,7 +94,7 @@ class LocalCluster(Cluster):
 
     async def _stop(self):
         self.http.close()
-        if hasattr(self.ingress if hasattr(self, "ingress") else None, "listener"):
+        if hasattr(getattr(self, "ingress", None), "listener"):
             await self.ingress.listener.stop()
         for server in self.servers.values():
             server.close()

@@ -179,3 +179,12 @@ async def test_calls_under_way_are_bounded_for_each_connection(sockets, address,
     assert await (await sockets.connection(address)).call(Service.zeros_later, 1) == b"\0"
     service.may_return.set()
     assert await calls == ["done", "done"]
+
+
+async def test_a_notification_past_that_bound_drops_its_connection(sockets, address, service, monkeypatch):
+    monkeypatch.setattr("memplane.wire.connection.MAX_RUNNING_CALLS", 1)
+    connection = await sockets.connection(address)
+    connection.notify(Service.wait)
+    connection.notify(Service.wait)
+    await asyncio.wait_for(connection.closed, 5)
+    await eventually(lambda: not service.connections[0].is_open)

@@ -44,6 +44,8 @@ P = ParamSpec("P")
 T = TypeVar("T")
 WRITING_THREADS = 4
 MAX_WAITING_PREFETCHES = 16
+MAX_WARMED_FIELDS_CHARS = 1 << 14
+COMPACT_S = 120.0
 FIRST_TOKEN_LEAVES_S = 0.03  # Until then, guessing would compete with it for the interpreter.
 
 
@@ -98,9 +100,9 @@ class Memory:
         """`entry` is a row of `erasures`."""
         _, pending_nodes = await self._purges.see_through(entry.purge, RECEIPT_S if waits else 0)
         if waits:
-            with suppress(ConnectionError):
+            with suppress(ConnectionError, TimeoutError, ApiError):  # The erasure is then reported as pending.
                 upkeep = await self._upkeep.any_connection(1.0)
-                await upkeep.call(Upkeep.compact)
+                await asyncio.wait_for(upkeep.call(Upkeep.compact), COMPACT_S)
             entry = await asyncio.to_thread(erasure.find_erasure, self.store.engine, entry.tenant, entry.id)
         return Erasure(
             id=entry.id,
@@ -142,6 +144,8 @@ class Memory:
 
     def _note_prompt(self, tenant: str, subject: str, entries: Sequence[Entry], body: Mapping[str, Any]) -> None:
         fields = json.dumps({name: body[name] for name in SHAPING_FIELDS if name in body})
+        if len(fields) > MAX_WARMED_FIELDS_CHARS:
+            return
         start = PromptStart(tenant, subject, tuple(entry.ref.id for entry in entries), fields)
         self._upkeep.notify(Upkeep.note_prompt, start, frozenset(entry.tag for entry in entries))
 
