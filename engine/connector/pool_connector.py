@@ -17,6 +17,7 @@ from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
+from memplane.engine.connector.backfill import Backfill
 from memplane.engine.connector.identity import chunk_format, count_parts, why_not_pooled
 from memplane.engine.connector.jobs import NO_JOBS, FinishedStores, Jobs, WorkerCache
 from memplane.engine.connector.options import options_of
@@ -56,6 +57,7 @@ class PoolConnector(KVConnectorBase_V1, SupportsHMA):
         self._cache = WorkerCache(why_not_pooled=why_not_pooled(vllm_config, kv_cache_config))
         self._reporter, self._scratch = Reporter(), Scratch()
         self._scheduler: SchedulerHalf | None = None
+        self._backfill: Backfill | None = None
         self._worker: WorkerHalf | None = None
 
     @classmethod
@@ -98,6 +100,8 @@ class PoolConnector(KVConnectorBase_V1, SupportsHMA):
         elif not self._scheduler:
             chunks = chunk_format(self._vllm_config, self._kv_cache_config, cache.block_bytes, cache.layout)
             self._scheduler = SchedulerHalf(Link(self._local_shard()), chunks, self._blocks, self._scratch)
+            if self._vllm_config.scheduler_config.policy == "fcfs":
+                self._backfill = Backfill(self._blocks)
             self._shape = CacheShape(
                 root=chunks.root.hex(),
                 chunk_tokens=chunks.chunk_tokens,
@@ -118,6 +122,8 @@ class PoolConnector(KVConnectorBase_V1, SupportsHMA):
     def get_num_new_matched_tokens(self, request: Request, num_computed_tokens: int) -> tuple[int | None, bool]:
         self._reporter.note_engine_hit(request, num_computed_tokens)
         num_tokens = self._scheduler.match(request, num_computed_tokens) if self._scheduler else 0
+        if num_tokens is not None and self._backfill and self._backfill.steps_aside(request, num_computed_tokens):
+            return None, False
         return num_tokens, bool(num_tokens)
 
     def update_state_after_alloc(self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int) -> None:
@@ -125,6 +131,8 @@ class PoolConnector(KVConnectorBase_V1, SupportsHMA):
             self._scheduler.load(request, blocks.get_block_ids()[0])
 
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> Jobs:
+        if self._backfill:
+            self._backfill.end_step()
         if self._reporter.has_work:
             self._reporter.withdraw_sent()
             running = scheduler_output.num_scheduled_tokens
@@ -144,6 +152,8 @@ class PoolConnector(KVConnectorBase_V1, SupportsHMA):
     def request_finished_all_groups(self, request: Request, block_ids: tuple[list[int], ...]) -> tuple[bool, None]:
         self._reporter.forget(request)
         self.quotes.finish(request)
+        if self._backfill:
+            self._backfill.forget(request)
         first = self._scratch.first_token(request) if options_of(request).use_cache else 0
         if first is not None:
             groups = zip(block_ids, self._kv_cache_config.kv_cache_groups, strict=False)

@@ -387,3 +387,16 @@ def test_a_request_preempted_during_its_own_store_publishes_only_sound_chunks(en
     engine.forget()
     for prompt, tokens in zip(prompts, expected, strict=True):
         assert engine.run(prompt + tokens[:150], max_tokens=20) == (tokens[150:], 256)
+
+
+def test_a_few_short_prompts_pass_a_long_one_that_has_no_room_and_then_the_rest_wait(engine, monkeypatch):
+    monkeypatch.setattr("memplane.engine.connector.backfill.MAX_PASSED_BY", 2)
+    size = engine.blocks.hash_block_size
+    first = engine.add(new_tokens(12 * size), max_tokens=size - 1, cache="off")
+    engine.step_until(lambda: engine.scheduler.requests and engine.scheduler.running)
+    long = engine.add(new_tokens(14 * size), max_tokens=1, cache="off")
+    *passing, late = (engine.add(new_tokens(4), max_tokens=1, cache="off") for _ in range(3))
+    engine.settle()
+    order = [each for each in engine.finished if each in (first, long, late, *passing)]
+    assert order[:3] == [*passing, first]
+    assert set(order[3:]) == {long, late}
