@@ -21,6 +21,8 @@ class Backfill:
 
     def steps_aside(self, request: Request, num_engine_tokens: int) -> bool:
         """For this step. A request that was preempted keeps its place."""
+        if self._passed_in_step and self._passed_by[self._passed_in_step[0]] >= MAX_PASSED_BY:
+            return True  # The first in line has been passed by the most.
         if (
             request.num_preemptions
             or len(self._passed_in_step) >= MAX_PASSED_IN_A_STEP

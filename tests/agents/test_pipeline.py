@@ -195,4 +195,4 @@ async def test_the_kv_is_held_through_each_wait_and_let_go_at_the_next_step(shop
     await asyncio.sleep(0)
     assert holds[-1] == (5, 30)
     await shop.ended(owner)
-    assert holds[-2:] == [(5, 0), (6, 0)]
+    await shop.until(lambda: holds[-2:] == [(5, 0), (6, 0)])

@@ -105,6 +105,7 @@ def test_the_command_writes_its_figures_and_a_plot(tmp_path):
     assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_on_mooncakes_trace_the_baselines_match_an_independent_count():
     path = Path(os.environ.get("MEMPLANE_BENCH_DATA", "."), "mooncake/conversation_trace.jsonl")
     if not path.exists():

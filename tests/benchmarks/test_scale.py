@@ -1,6 +1,9 @@
+import pytest
+
 from memplane.benchmarks.scale import fleet, growth
 
 
+@pytest.mark.slow
 def test_the_memory_of_our_bookkeeping_grows_no_faster_than_sessions_or_their_contexts():
     base = growth.cost(4, 2048).peak_bytes
     assert base < growth.cost(40, 2048).peak_bytes < 11 * base

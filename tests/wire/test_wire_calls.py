@@ -89,6 +89,7 @@ GARBAGE = {
 
 @pytest.mark.parametrize("garbage", GARBAGE)
 async def test_garbage_costs_its_own_connection_and_nothing_behind_it_runs(sockets, address, service, garbage, caplog):
+    caplog.set_level("WARNING", "memplane")
     bystander = await sockets.connection(address)
     peer = await sockets.raw_client(address)
     await peer.greet_server(address.name)

@@ -15,6 +15,7 @@ from memplane.engine.on_demand.head import load_head
 from memplane.engine.on_demand.steps import Costs, Demand, Steps
 from memplane.engine.on_demand.training.gains import load_model
 
+pytestmark = pytest.mark.slow
 ARGS = {"dtype": "float32", "max_model_len": 256, "max_num_seqs": 8, "max_num_batched_tokens": 96}
 ARGS["kv_cache_memory_bytes"] = 24 * BLOCK_BYTES
 GREEDY = {"max_tokens": 40, "ignore_eos": True, "logprobs": 0}
