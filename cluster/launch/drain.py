@@ -50,7 +50,7 @@ async def _await_departures(node: str) -> None:
     while client := _get_global_client(raise_if_no_controller_running=False):
         details = await client._controller.get_serve_instance_details.remote()
         deployments = (each for app in details["applications"].values() for each in app["deployments"].values())
-        if all(replica["node_id"] != node for each in deployments for replica in each["replicas"]):
+        if all(replica.get("node_id") != node for each in deployments for replica in each["replicas"]):
             return
         await asyncio.sleep(POLL_S)
 

@@ -32,6 +32,12 @@ def new_tokens(count):
     return random.SystemRandom().choices(range(100, 40000), k=count)
 
 
+def client_of_every_ingress(url, key):
+    """A connection stays with one ingress, so each request has a new one."""
+    headers, limits = {"x-api-key": key} if key else {}, httpx.Limits(max_keepalive_connections=0)
+    return httpx.Client(base_url=url, headers=headers, limits=limits, timeout=240, trust_env=False)
+
+
 class Cluster:
     def __init__(self, folder, config, key=None, environment=None):
         port = free_port()
@@ -39,8 +45,7 @@ class Cluster:
         (folder / "memplane.yaml").write_text(
             yaml.safe_dump(config | {"http": config.get("http", {}) | {"port": port}})
         )
-        headers = {"x-api-key": key} if key else {}
-        self.http = httpx.Client(base_url=self.url, headers=headers, timeout=240, trust_env=False)
+        self.http = client_of_every_ingress(self.url, key)
         self._environment = os.environ | ENVIRONMENT | (environment or {})
 
     def replicas(self, model):

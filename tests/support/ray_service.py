@@ -9,7 +9,7 @@ from pathlib import Path
 import httpx
 import yaml
 from chart import container, groups, one, render, variables
-from live_cluster import ENVIRONMENT, LiveCluster
+from live_cluster import ENVIRONMENT, LiveCluster, client_of_every_ingress
 from waiting import until
 
 from memplane.benchmarks.namespaces import HEAD_IP, NamespaceCluster
@@ -21,7 +21,7 @@ class RayService(LiveCluster):
     def __init__(self, folder, values, secret):
         self.folder, self.values, self.objects = folder, values, render(**values)
         self.url, self.key = f"http://{HEAD_IP}:8000", secret["ADMIN_KEY"]
-        self.http = httpx.Client(base_url=self.url, headers={"x-api-key": self.key}, timeout=240, trust_env=False)
+        self.http = client_of_every_ingress(self.url, self.key)
         token = {"authorization": f"Bearer {os.environ['RAY_AUTH_TOKEN']}"}
         self.dashboard = httpx.Client(base_url=f"http://{HEAD_IP}:8265", headers=token, timeout=120, trust_env=False)
         head, workers = groups(self.objects)
