@@ -26,7 +26,8 @@ def pytest_collection_modifyitems(items):
     longest = {item for item in items if item.path.parent.name in shared or item.get_closest_marker("xdist_group")}
     for item in items:
         item.add_marker(pytest.mark.xdist_group("longest" if item in longest else item.path.stem))
-    items.sort(key=lambda item: item not in longest)
+    # A shared cluster runs until its process ends, so tests that start their own come before it.
+    items.sort(key=lambda item: (item not in longest, item.path.parent.name in shared))
 
 
 @contextmanager
