@@ -132,7 +132,8 @@ class Connection(asyncio.Protocol):
         self._handshake_timer.cancel()
         self.is_open = True
         self._service: Any = self._accept(self)
-        self._methods = methods_of(type(self._service))
+        service_type: type = type(self._service)
+        self._methods = methods_of(service_type)
         self.opened.set_result(True)
         return self._greeting[NONCE_BYTES + PROOF_BYTES :]
 
