@@ -190,7 +190,7 @@ async def test_the_kv_is_held_through_each_wait_and_let_go_at_the_next_step(shop
     )
     workflow = await shop.rested(owner := await shop.submit(task="Refund."))
     assert [hold for hold in holds if hold[0] == 2] == [(2, 35), (2, 30), (2, 0)]
-    assert holds[-1] == (5, 150)
+    await shop.until(lambda: holds[-1] == (5, 150))
     shop.approve(owner, workflow.actions[1])
     await asyncio.sleep(0)
     assert holds[-1] == (5, 30)
