@@ -6,6 +6,8 @@ import os
 import re
 import sys
 import threading
+from contextlib import suppress
+from multiprocessing import resource_tracker
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +24,7 @@ from memplane.kvpool.client import Shards
 from memplane.kvpool.config import PoolConfig
 
 WEIGHT_BYTES_PER_THREAD = 16 << 20
+TRACKER_S = 5.0
 _DEMAND = "requests"
 
 
@@ -55,6 +58,7 @@ class Replica(Reachable):
             await self._replica.drain()
             self._watcher.cancel()
             self._replica.engine.close()
+            await _remove_engines_semaphores()
 
     async def _exit_with_engine(self) -> None:
         # Serve's health checks would leave a dead engine in rotation for 20 s. It replaces a dead actor at once.
@@ -69,6 +73,13 @@ def scale_with_demand(context: Any) -> tuple[float, dict[str, Any]]:
     if not demands:
         return context.target_num_replicas, {}
     return sum(demands.values()) / context.config.get_target_ongoing_requests(), {}
+
+
+async def _remove_engines_semaphores() -> None:
+    """Python's resource tracker does that as it ends, and Ray may kill it first."""
+    stop = resource_tracker._resource_tracker._stop  # type: ignore[attr-defined]
+    with suppress(TimeoutError):
+        await asyncio.wait_for(asyncio.to_thread(stop), TRACKER_S)
 
 
 def _useful_threads(model: ModelConfig, num_cores: int) -> int:
