@@ -38,7 +38,9 @@ def model_folder(name: str, revision: str | None = None) -> Path:
         return folder
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     try:
-        folder = _snapshot(name, revision, local_files_only=False)
+        # As in Transformers, the config names the commit. A mirror's index may name a later one than it holds.
+        commit = Path(huggingface_hub.hf_hub_download(name, "config.json", revision=revision)).parent.name
+        folder = _snapshot(name, commit, local_files_only=False)
     except (HfHubHTTPError, HFValidationError, OSError) as error:
         raise ModelError(
             f"The model '{name}' is not a folder, and the Hugging Face hub did not supply it ({type(error).__name__}). "
