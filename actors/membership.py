@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 import ray
+from ray.serve._private.application_state import StatusOverview
 from ray.serve._private.common import DeploymentID
 from ray.serve._private.long_poll import LongPollClient, LongPollNamespace
 from ray.serve.context import _get_global_client
@@ -50,6 +51,11 @@ async def running_now(deployment: str) -> Members:
     everyone = await _get_global_client()._controller._all_running_replicas.remote()
     _update(members, everyone.get(DeploymentID(deployment, APP_NAME), []))
     return members
+
+
+def application_status() -> StatusOverview:
+    """`serve.status()` would take a twentieth of a second of CPU for each call."""
+    return _get_global_client().get_serve_status(APP_NAME)
 
 
 def _update(members: Members, replicas: list[Any]) -> None:

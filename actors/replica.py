@@ -1,7 +1,6 @@
 """The Ray Serve replica that hosts one vLLM engine. Requests reach it over its own socket, and never through Ray."""
 
 import asyncio
-import gc
 import os
 import re
 import sys
@@ -15,6 +14,7 @@ import ray
 from ray import serve
 
 from memplane.actors.membership import Reachable
+from memplane.actors.quick_start import long_lived_objects
 from memplane.actors.shard import RayShardDirectory, ensure_shard, keep_shard, local_shard
 from memplane.actors.start_errors import explained
 from memplane.engine.channel.server import ReplicaServer
@@ -33,7 +33,7 @@ class Replica(Reachable):
         if not is_alone:
             ensure_shard(pool, is_alone=False)
             threading.Thread(target=keep_shard, args=(pool,), daemon=True).start()
-        with explained(model.alias[0]):
+        with explained(model.alias[0]), long_lived_objects():
             if num_cores:
                 os.environ["OMP_NUM_THREADS"] = str(_useful_threads(model, num_cores))
             from memplane.engine.channel.engine import Engine  # Not at the top: the launcher imports this file too.
@@ -47,7 +47,6 @@ class Replica(Reachable):
         self._replica = ReplicaServer(name, model, engine, info, Shards(RayShardDirectory()))
         await self.listen(self._replica.accept)
         self._watcher = asyncio.create_task(self._exit_with_engine())
-        gc.freeze()  # Or each full collection would search all of vLLM while streams wait.
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         return {_DEMAND: self._replica.demand}

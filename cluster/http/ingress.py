@@ -1,7 +1,6 @@
 """An ingress: it answers HTTP, and holds a channel to every replica. It can run with no Ray."""
 
 import asyncio
-import gc
 import json
 from collections.abc import Awaitable
 from contextlib import suppress
@@ -96,7 +95,6 @@ class Ingress:
         with explained("ingress"):
             self.listener = Listener(gateway, self._config.http, node_ip)
         self.service = IngressService(self._name, self._log, self.chat, memory.recall, switch.read, self.listener.stop)
-        gc.freeze()  # Or each full collection would search all of vLLM while streams wait.
         await self.listener.start()
 
     async def chat(self, tenant: str, body: dict[str, Any]) -> dict[str, Any]:

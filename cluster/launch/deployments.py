@@ -13,6 +13,7 @@ from memplane.actors import membership
 from memplane.actors.listening import listen_on_node_address
 from memplane.actors.membership import Reachable
 from memplane.actors.observing import log_as_json
+from memplane.actors.quick_start import long_lived_objects
 from memplane.actors.replica import Replica
 from memplane.actors.shard import RayShardDirectory
 from memplane.actors.start_errors import explained
@@ -43,10 +44,11 @@ class IngressDeployment(Reachable):
         if is_forwarded:
             ensure_head_forwarder(config.http)
             self._keeper = asyncio.create_task(keep_head_forwarder(config.http))
-        from memplane.cluster.http.ingress import Ingress
+        with long_lived_objects():
+            from memplane.cluster.http.ingress import Ingress
 
-        ingress = Ingress(_own_name(), config, _find_peers(config), worker)
-        await ingress.start(ray.util.get_node_ip_address() if is_forwarded else None)
+            ingress = Ingress(_own_name(), config, _find_peers(config), worker)
+            await ingress.start(ray.util.get_node_ip_address() if is_forwarded else None)
         await self.listen(lambda _: ingress.service)
         self.http_port = ingress.listener.forwarding_port
         self._ingress = ingress
@@ -74,8 +76,9 @@ class ReplicaDeployment(Replica):
 class UpkeepDeployment(Reachable):
     async def __init__(self, config: Config) -> None:  # type: ignore[misc]
         log_as_json()
-        from memplane.cluster.upkeep.service import Upkeep
-        from memplane.storage.database import open_database
+        with long_lived_objects():
+            from memplane.cluster.upkeep.service import Upkeep
+            from memplane.storage.database import open_database
 
         with explained("memory"):
             database = await asyncio.to_thread(open_database, config.database_target)
@@ -93,7 +96,8 @@ class WorkerDeployment(WorkflowWorker):
         log_as_json()
         oracle: Any = RemoteOracle(config) if config.templates else None
 
-        from memplane.cluster.serving.workflows import workflow_service  # While the oracle starts.
+        with long_lived_objects():
+            from memplane.cluster.serving.workflows import workflow_service  # While the oracle starts.
 
         with explained("workflows"):
             if oracle:

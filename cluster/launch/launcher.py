@@ -17,7 +17,15 @@ from ray import serve
 from ray.actor import ActorHandle
 from ray.serve.exceptions import RayServeException
 
-from memplane.actors.membership import APP_NAME, INGRESS, MODEL_PREFIX, WORKERS, model_deployment, running_now
+from memplane.actors.membership import (
+    APP_NAME,
+    INGRESS,
+    MODEL_PREFIX,
+    WORKERS,
+    application_status,
+    model_deployment,
+    running_now,
+)
 from memplane.actors.names import NAMESPACE
 from memplane.actors.object_store import SlabError
 from memplane.actors.shard import RayShardDirectory, all_shards, ensure_shard, open_shard
@@ -38,6 +46,7 @@ from memplane.kvpool.tiers.manifest import DiskError
 START_DEADLINE_S = 1800.0
 PROGRESS_PERIOD_S = 10.0
 Progress = Callable[[str], None]
+_FAILED = ("DEPLOY_FAILED", "UNHEALTHY")
 _RAY_SETTINGS = {
     "automatic_object_spilling_enabled": False,  # The store is meant to be nearly full of slabs.
     "enable_worker_prestart": False,  # Those workers would lack our environment, and never be used.
@@ -80,8 +89,10 @@ def running_cluster(config: Config, progress: Progress, *, address: str | None =
         progress("Joining Ray" if address else "Starting Ray")
         stack.enter_context(joined_ray(address) if address else own_ray(config))
         stack.callback(_stop_serve, own_cluster=address is None)
-        if address is None:
-            _open(ensure_shard(config.pool, is_alone=True))
+        own_shard = ensure_shard(config.pool, is_alone=True) if address is None else None
+        serve.start(proxy_location="Disabled")  # Each ingress has a socket of its own.
+        if own_shard:
+            _open(own_shard)
         _deploy(config, _hardware(is_alone=address is None), progress)
         for shard in all_shards():
             _open(shard)
@@ -177,20 +188,19 @@ def _open(shard: ActorHandle) -> None:
 
 def _deploy(config: Config, hardware: Hardware, progress: Progress) -> None:
     application, device = build_application(config, hardware), "GPU" if hardware.num_gpus else "CPU"
-    serve.start(proxy_location="Disabled")  # Each ingress has a socket of its own.
     target = serve.RunTarget(application, name=APP_NAME, route_prefix=None)
     serve.run_many([target], wait_for_ingress_deployment_creation=False, wait_for_applications_running=False)
     started_s, reported_s = time.monotonic(), 0.0
     logs = (config.state_dir / "logs").resolve()
-    while (status := serve.status().applications[APP_NAME]).status != "RUNNING":
-        parts = status.deployments
-        if status.status in ("DEPLOY_FAILED", "UNHEALTHY"):
-            failures = [part.message for part in parts.values() if part.status in ("DEPLOY_FAILED", "UNHEALTHY")]
-            raise ConfigError(f"{find_reason(next(iter(failures), status.message))} Logs: {logs}")
+    while (status := application_status()).app_status.status != "RUNNING":
+        if status.app_status.status in _FAILED:
+            failures = (part.message for part in status.deployment_statuses if part.status in _FAILED)
+            raise ConfigError(f"{find_reason(next(failures, status.app_status.message))} Logs: {logs}")
         if (waited_s := time.monotonic() - started_s) > START_DEADLINE_S:
             raise ConfigError(f"The replicas did not start in {waited_s:.0f} s. See {logs}.")
         if time.monotonic() - reported_s > PROGRESS_PERIOD_S:
             reported_s = time.monotonic()
+            parts = serve.status().applications[APP_NAME].deployments
             models = (part for name, part in parts.items() if name.startswith(MODEL_PREFIX))
             ready = sum(part.replica_states.get("RUNNING", 0) for part in models)
             wanted = sum(model.replicas.min for model in config.models)
