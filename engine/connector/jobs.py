@@ -75,6 +75,7 @@ class WorkerCache(KVConnectorHandshakeMetadata):
     block_bytes: int = 0
     layout: object = None
     is_lossy: bool = False
+    on_cpu: bool = False
     block: BlockFormat | None = None
     why_not_pooled: str | None = None
     why_not_spliced: str | None = None

@@ -20,6 +20,7 @@ from vllm.v1.request import Request
 from memplane.engine.connector.backfill import Backfill
 from memplane.engine.connector.identity import chunk_format, count_parts, why_not_pooled
 from memplane.engine.connector.jobs import NO_JOBS, FinishedStores, Jobs, WorkerCache
+from memplane.engine.connector.load_step import LoadStep
 from memplane.engine.connector.options import options_of
 from memplane.engine.connector.quotes import Quotes
 from memplane.engine.connector.reporter import NOTHING_LOADED, Loaded, Reporter
@@ -58,6 +59,7 @@ class PoolConnector(KVConnectorBase_V1, SupportsHMA):
         self._reporter, self._scratch = Reporter(), Scratch()
         self._scheduler: SchedulerHalf | None = None
         self._backfill: Backfill | None = None
+        self._load_step: LoadStep | None = None
         self._worker: WorkerHalf | None = None
 
     @classmethod
@@ -102,6 +104,8 @@ class PoolConnector(KVConnectorBase_V1, SupportsHMA):
             self._scheduler = SchedulerHalf(Link(self._local_shard()), chunks, self._blocks, self._scratch)
             if self._vllm_config.scheduler_config.policy == "fcfs":
                 self._backfill = Backfill(self._blocks)
+            if cache.on_cpu and self._vllm_config.parallel_config.pipeline_parallel_size == 1:
+                self._load_step = LoadStep()
             self._shape = CacheShape(
                 root=chunks.root.hex(),
                 chunk_tokens=chunks.chunk_tokens,
@@ -118,11 +122,15 @@ class PoolConnector(KVConnectorBase_V1, SupportsHMA):
         options = options_of(request)
         if self._scheduler and options.use_cache and options.use_pool:
             self._scheduler.admit(request)
+        if self._scheduler and self._load_step:
+            self._load_step.admit(request, self._scheduler.may_load(request))
 
     def get_num_new_matched_tokens(self, request: Request, num_computed_tokens: int) -> tuple[int | None, bool]:
         self._reporter.note_engine_hit(request, num_computed_tokens)
         num_tokens = self._scheduler.match(request, num_computed_tokens) if self._scheduler else 0
         if num_tokens is not None and self._backfill and self._backfill.steps_aside(request, num_computed_tokens):
+            return None, False
+        if num_tokens is not None and self._load_step and self._load_step.defers(num_tokens):
             return None, False
         return num_tokens, bool(num_tokens)
 
@@ -133,6 +141,8 @@ class PoolConnector(KVConnectorBase_V1, SupportsHMA):
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> Jobs:
         if self._backfill:
             self._backfill.end_step()
+        if self._load_step:
+            self._load_step.end_step()
         if self._reporter.has_work:
             self._reporter.withdraw_sent()
             running = scheduler_output.num_scheduled_tokens
@@ -154,6 +164,8 @@ class PoolConnector(KVConnectorBase_V1, SupportsHMA):
         self.quotes.finish(request)
         if self._backfill:
             self._backfill.forget(request)
+        if self._load_step:
+            self._load_step.forget(request)
         first = self._scratch.first_token(request) if options_of(request).use_cache else 0
         if first is not None:
             groups = zip(block_ids, self._kv_cache_config.kv_cache_groups, strict=False)
@@ -203,14 +215,14 @@ class PoolConnector(KVConnectorBase_V1, SupportsHMA):
         layout = {"backends": backends, "layers": shapes, "codec": codec}
         dtype, shape = str(layers[0].dtype).removeprefix("torch."), [len(layers), *layers[0].shape[1:]]
         block = BlockFormat(dtype=dtype, codec=codec, shape=shape, num_bytes=copier.block_bytes)
-        self._cache = WorkerCache(copier.block_bytes, layout, is_lossy=codec != "exact", block=block)
+        on_cpu = layers[0].device.type == "cpu"
+        self._cache = WorkerCache(copier.block_bytes, layout, is_lossy=codec != "exact", on_cpu=on_cpu, block=block)
         try:
             tokens = TokenCopier(layers, find_rotary(self._vllm_config, layers[0]), make_copier)
         except ValueError as error:
             tokens, self._cache.why_not_spliced = None, str(error)
         ranks_per_part = self._vllm_config.parallel_config.tensor_parallel_size // count_parts(self._vllm_config)
         part, place = divmod(get_tensor_model_parallel_rank(), ranks_per_part)
-        on_cpu = layers[0].device.type == "cpu"
         self._worker = WorkerHalf(self._local_shard(), copier, tokens, part, is_writer=place == 0, on_cpu=on_cpu)
 
     def get_handshake_metadata(self) -> WorkerCache:

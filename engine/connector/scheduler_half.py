@@ -55,6 +55,10 @@ class SchedulerHalf:
             return  # The keys would not cover what shapes this KV.
         self._requests[request.request_id] = PooledRequest(request, self._format)
 
+    def may_load(self, request: Request) -> bool:
+        pooled = self._requests.get(request.request_id)
+        return bool(pooled and pooled.reusable_tokens)
+
     def match(self, request: Request, num_engine_tokens: int) -> int | None:
         """How many tokens the pool adds to the engine's own hit. None while the answer is on its way."""
         pooled = self._requests.get(request.request_id)

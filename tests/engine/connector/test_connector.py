@@ -319,6 +319,24 @@ def test_a_hit_in_dram_gives_its_token_in_the_second_step(engine, patient):
     engine.settle()
 
 
+@pytest.mark.parametrize("is_pooled", [True, False])
+def test_a_prompt_that_joins_a_running_request_has_its_token_after_one_pass(engine, patient, is_pooled):
+    prompt, other = new_tokens(130), new_tokens(10)
+    expected = [
+        engine.run(prompt, max_tokens=1, cache="on" if is_pooled else "off")[0],
+        engine.run(other, max_tokens=9)[0],
+    ]
+    engine.forget()
+    running = engine.add(other, max_tokens=9)
+    engine.step()
+    joining = engine.add(prompt, max_tokens=1)
+    engine.step()
+    engine.step()
+    assert joining in engine.finished and engine.scheduler.running[0].num_output_tokens == 2
+    engine.settle()
+    assert [engine.result(joining), engine.result(running)] == [(expected[0], 128 * is_pooled), (expected[1], 0)]
+
+
 def test_the_keys_that_come_with_a_request_are_not_hashed_again_and_its_reply_follows_them(engine):
     prompt = new_tokens(100)
     other = new_tokens(100)
