@@ -17,6 +17,7 @@ MAX_FILE_BYTES = 4 << 20
 MAX_VALUES = 500_000  # Counted after anchors are expanded.
 MAX_DEPTH = 48
 Location = Sequence[int | str]
+_EXPANSION = re.compile(r"\$\$\{|\$\{(?:(?P<name>\w+)(?::-(?P<fallback>(?:[^}$]|\$(?!\{))*+))?\})?")
 
 
 def load_config(path: Path | None) -> Config:
@@ -27,7 +28,9 @@ def load_config(path: Path | None) -> Config:
             content = file.read(MAX_FILE_BYTES + 1)
         if len(content) > MAX_FILE_BYTES:
             raise ConfigError(f"it is larger than {MAX_FILE_BYTES >> 20} MiB. Give the YAML configuration file.")
-        return validate(yaml.load(content, _Loader) or {}, path.absolute().parent)
+        if (document := yaml.load(content, _Loader)) is None:
+            raise ConfigError("it is empty. Write it again or, for the defaults and no keys, give no file.")
+        return validate(document, path.absolute().parent)
     except OSError as error:
         raise ConfigError(f"{path} cannot be read: {error.strerror}. Check the path.") from None
     except yaml.MarkedYAMLError as error:
@@ -45,6 +48,8 @@ def load_config(path: Path | None) -> Config:
 def validate(document: Any, folder: Path) -> Config:
     if not isinstance(document, dict):
         raise ConfigError("it must hold keys such as `models:` and `pool:`, each at the start of a line.")
+    if any(str(key).lower() == "tenants" and value is None for key, value in document.items()):
+        raise ConfigError("`tenants` is empty, so nobody would need a key. Add a tenant, or remove that line.")
     document = _expand(document, iter(range(MAX_VALUES)), 0)
     while True:
         try:
@@ -77,13 +82,19 @@ def _expand(value: Any, budget: Iterator[int], depth: int) -> Any:
         return {key: _expand(item, budget, depth + 1) for key, item in value.items()}
     if isinstance(value, list):
         return [_expand(item, budget, depth + 1) for item in value]
-    return re.sub(r"\$\{(\w+)\}", _variable, value) if isinstance(value, str) else value
+    return _EXPANSION.sub(_variable, value) if isinstance(value, str) else value
 
 
 def _variable(match: re.Match[str]) -> str:
-    if match[1] not in os.environ:
-        raise ConfigError(f"it uses {match[0]}, which is not set. Run `export {match[1]}=...` first.")
-    return os.environ[match[1]]
+    if match[0] == "$${":
+        return "${"
+    if (name := match["name"]) is None:  # The text is not shown, since it may be a secret.
+        raise ConfigError("a `${` begins neither ${NAME} nor ${NAME:-fallback}. Correct it, or write $${ for the text.")
+    if match["fallback"] is not None:
+        return os.environ.get(name) or match["fallback"]
+    if name not in os.environ:
+        raise ConfigError(f"it uses {match[0]}, which is not set. Run `export {name}=...` first.")
+    return os.environ[name]
 
 
 def _mend(document: Any, problem: ErrorDetails) -> bool:

@@ -1,13 +1,12 @@
 """The whole configuration. Each folder owns the model of its own section."""
 
-import ipaddress
 from collections import Counter
 from typing import Literal, Self
 
 from pydantic import BaseModel, Field, model_validator
 
 from memplane.agents.config import WorkflowsConfig
-from memplane.cluster.http.auth import OPEN_TENANT, TenantConfig
+from memplane.cluster.http.auth import OPEN_TENANT, TenantConfig, is_loopback
 from memplane.engine.config import ModelConfig, default_model
 from memplane.kvpool.config import PoolConfig
 from memplane.memory.config import MemoryConfig
@@ -29,10 +28,7 @@ class HttpConfig(BaseModel, extra="forbid", frozen=True):
 
     @property
     def is_loopback(self) -> bool:
-        try:
-            return ipaddress.ip_address(self.host).is_loopback
-        except ValueError:
-            return self.host.lower() == "localhost"
+        return is_loopback(self.host)
 
     @property
     def is_everywhere(self) -> bool:

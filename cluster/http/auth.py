@@ -1,6 +1,8 @@
 """Who is calling: tenants, their keys and their roles."""
 
 import hashlib
+import ipaddress
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Literal, get_args
@@ -12,15 +14,27 @@ from memplane.wire.errors import ApiError
 
 Role = Literal["use", "curate", "approve", "admin"]
 OPEN_TENANT = "default"
+_PLACEHOLDER = re.compile(r"\$[A-Z_][A-Z0-9_]*|\$\(\w+\)|\{\{.*\}\}")
 
 
-def _trimmed(secret: object) -> object:
-    return secret.strip() if isinstance(secret, str) else secret  # No header could carry the spaces.
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+def _as_sent(secret: object) -> object:
+    if not isinstance(secret, str):
+        return secret
+    if _PLACEHOLDER.fullmatch(secret := secret.strip()):  # No header could carry the spaces.
+        raise ValueError('It is a variable that was not filled in. Write it as "${NAME}"')
+    return secret
 
 
 class KeyConfig(BaseModel, extra="forbid", frozen=True):
     name: str = Field(min_length=1)
-    secret: Annotated[SecretStr, Field(min_length=1), BeforeValidator(_trimmed)]
+    secret: Annotated[SecretStr, Field(min_length=1), BeforeValidator(_as_sent)]
     roles: frozenset[Role] = frozenset({"use"})
 
 
@@ -41,7 +55,7 @@ class Caller:
 
 
 class Keyring:
-    """Finds the caller by API key. With no tenants, everyone is one open tenant with every role."""
+    """Finds the caller by API key. With no tenants, this machine's programs are one open tenant with every role."""
 
     def __init__(self, tenants: Mapping[str, TenantConfig]) -> None:
         self._open = not tenants
@@ -53,6 +67,7 @@ class Keyring:
 
     def identify(self, headers: Headers) -> Caller:
         if self._open:
+            _refuse_web_pages(headers)
             return Caller(OPEN_TENANT, None, frozenset(get_args(Role)))
         scheme, _, bearer = headers.get("authorization", "").partition(" ")
         secret = bearer.strip() if scheme.lower() == "bearer" else headers.get("x-api-key")
@@ -61,6 +76,18 @@ class Keyring:
         if caller := self._callers.get(_digest(secret)):
             return caller
         raise ApiError(401, "The API key is not known. Use one that the configuration lists under tenants.")
+
+
+def _refuse_web_pages(headers: Headers) -> None:
+    """A page of any site can call a loopback port, and can read the reply once its own name resolves to one."""
+    host = headers.get("host", "localhost")
+    is_own_page = headers.get("origin", f"//{host}").partition("//")[2].lower() == host.lower()
+    if not is_own_page or not is_loopback(re.sub(r":\d+$", "", host).strip("[]")):
+        raise ApiError(
+            403,
+            "A cluster with no keys answers only at localhost, and no other site's pages. "
+            "Use 127.0.0.1, or add keys under `tenants`.",
+        )
 
 
 def _digest(secret: str) -> bytes:

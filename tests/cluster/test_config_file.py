@@ -40,6 +40,16 @@ def test_paths_start_at_the_file_and_a_variable_stays_text(load, tmp_path):
     assert config.tenants["Acme"].keys[0].secret.get_secret_value() == "s: {3}"
 
 
+@pytest.mark.parametrize(
+    ("text", "name"),
+    [("${UNSET:-a:b$}", "a:b$"), ("${BLANK:-b}", "b"), ("${SET:-b}c${UNSET:-}", "ac"), ("$${SET}", "${SET}")],
+)
+def test_a_fallback_works_as_in_a_shell(load, monkeypatch, text, name):
+    monkeypatch.setenv("SET", "a")
+    monkeypatch.setenv("BLANK", "")
+    assert load(f'state_dir: "{text}"').state_dir.name == name
+
+
 def test_adapters_are_named_as_for_vllm_and_found_from_the_file(load, tmp_path):
     (model,) = load("models: [{name: a/b, engine_args: {lora-modules: [x=one, {name: y, path: /two}]}}]").models
     assert model.served_names == ["a/b", "x", "y"]
@@ -76,6 +86,9 @@ def test_a_file_as_people_save_it_means_the_same(load, content):
         ("pool: {quotas: {acme: {dram: 1GiB}}}", "unknown tenant 'acme'"),
         ("state_dir: ~no-such-user/state", "home directory"),
         ("state_dir: ${NOT_SET_ANYWHERE}", "export NOT_SET_ANYWHERE"),
+        *((f'state_dir: "{text}"', "begins neither") for text in ("${A-b}", "${A:?b}", "${A", "${}", "${A:-${B}}")),
+        *((text, "is empty") for text in ("", "\ufeff\r\n# Only a comment.\n", "Tenants:\n")),
+        *((CLEAN.replace("${TEST_SECRET}", text), "not filled in") for text in ("$KEY", "$(KEY)", "{{ key }}")),
         ("http: {host: 0.0.0.0}", "no keys are set"),
         ("models: [{name: a}, {name: b, alias: a}]", "Two models are called 'a'"),
         ("models: [{name: a, engine_args: {kv-transfer-config: {}}}]", "cannot be set"),
