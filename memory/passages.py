@@ -8,7 +8,7 @@ from collections.abc import Iterator
 MAX_PASSAGES = 10_000
 MAX_CHARS = 1000
 USUAL_CHARS = 600
-_HEADINGS = re.compile(r"(?:#{1,6} .*\n?)+")
+_HEADING = re.compile(r"#{1,6} ")
 _SENTENCE_END = re.compile(r"(?<=[.!?])(?=\s)|(?<=[\u3002\n])")
 
 
@@ -18,7 +18,7 @@ def split(text: str) -> list[str]:
     passages, headings = list[str](), []
     for paragraph in re.split(r"\n{2,}", "\n".join(line.rstrip() for line in lines).strip("\n")):
         headings.append(paragraph)
-        if not _HEADINGS.fullmatch(paragraph):
+        if not all(map(_HEADING.match, paragraph.split("\n"))):
             passages += _cut("\n".join(headings))
             headings = []
     return passages + list(_cut("\n".join(headings)))
