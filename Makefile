@@ -8,9 +8,11 @@ BENCH ?= replay
 TEST_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 EMBEDDING_MODEL := sentence-transformers/all-MiniLM-L6-v2
 
-.PHONY: setup demo test test-slow test-soak test-cluster test-k8s test-rdma bench-cluster lmcache check lock
+.PHONY: setup setup-tools demo test test-slow test-soak test-cluster test-k8s test-rdma bench-cluster lmcache check lock
 
 setup: .venv/test-model .venv/demo-model
+
+setup-tools: build/tools/installed
 
 demo: .venv/installed
 	$(BIN)/memplane demo
@@ -77,6 +79,11 @@ build/lmcache/installed: | $(BIN)/uv
 	$(BIN)/uv pip install --quiet --python $(@D)/bin/python --compile-bytecode --no-deps lmcache==0.5.7.post1 --editable .
 	sed -i 's/in cached_reqs.resumed_req_ids:/in getattr(cached_reqs, "resumed_req_ids", ()):/' \
 		$(@D)/lib/*/site-packages/lmcache/integration/vllm/lmcache_mp_connector.py
+	touch $@
+
+# A published MCP server, for the gate's tests. It needs Node.js.
+build/tools/installed:
+	npm install --silent --no-audit --no-fund --prefix $(@D) @modelcontextprotocol/server-filesystem@2026.8.31
 	touch $@
 
 # mypy and import-linter need the folders under their installed names.

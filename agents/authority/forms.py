@@ -103,6 +103,8 @@ def guidance(form: Schema, facts: Facts, declared: Schema) -> Schema:
         part.pop(CHECKS, None)
     if schema.keys() & {"const", "enum"}:
         return schema
+    if "under" in form:
+        schema.setdefault("pattern", "^/.*$")
     if "decimal" in form and declared.get("type") == "string":
         fraction = rf"(\.[0-9]{{1,{form['decimal']}}})?" if form["decimal"] else ""
         schema.setdefault("pattern", rf"^-?(0|[1-9][0-9]{{0,11}}){fraction}$")

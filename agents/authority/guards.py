@@ -12,12 +12,13 @@ from pathlib import Path
 from typing import Any
 
 MAX_DIGITS = 18  # Cedar's integers have 64 bits.
+MAX_NUMBER_DIGITS = 15  # Many tools read a JSON number as a double.
 MAX_PATH_CHARS = 4096
 MAX_QUOTES = 256
 
 _DECIMAL = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?")
-_AMBIGUOUS_IN_PATH = re.compile(r"^[-~\s:]|^[A-Za-z][A-Za-z0-9+.-]*:|\\|\$|%(2[eEfF5]|5[cC]|00)|(^|/) *\.\. *(/|$)")
-_URL = re.compile(r"https?://([A-Za-z0-9.:\[\]-]+)([/?#][!-\[\]-~]*)?")
+_AMBIGUOUS_IN_PATH = re.compile(r"""\\|\$|%(2[eEfF5]|5[cC]|00)|/ *\.\. *(/|$)|[ "']$""")
+_URL = re.compile(r"https?://([A-Za-z0-9.:\[\]-]+)(/[!-\[\]-~]*|[?#][!-?A-\[\]-~]*)?")
 _LINK = re.compile(
     r"://|\]\(|\\\\[^\W_]|\b(mailto|javascript|data|tel|file|https?):\S|\b(href|src)\s{0,9}=|&#x?\d|&period;"
     r"|\b\d{1,3}(\.\d{1,3}){3}\b"
@@ -45,6 +46,8 @@ def decimal_problem(places: int, minimum: Decimal, maximum: Decimal | None, valu
         return "is not a plain decimal number"
     if amount.adjusted() + places >= MAX_DIGITS:
         return "is too large"
+    if not isinstance(value, str) and len(amount.normalize().as_tuple().digits) > MAX_NUMBER_DIGITS:
+        return f"has more than {MAX_NUMBER_DIGITS} digits, which a tool may round unless they come as text"
     is_whole_number = not isinstance(value, str) and amount == int(amount)  # Python writes 5 as 5.0.
     if not is_whole_number and -int(amount.as_tuple().exponent) > places:
         return f"has more than {places} decimal places"
@@ -54,13 +57,14 @@ def decimal_problem(places: int, minimum: Decimal, maximum: Decimal | None, valu
 
 
 def path_problem(folder: Path, root: str, value: Any) -> str | None:
-    """Relative paths start at `folder`. Links are followed as they stand on this machine."""
-    if not isinstance(value, str) or not 0 < len(value) <= MAX_PATH_CHARS:
-        return "is not a path"
+    """A relative `root` starts at `folder`. Links are followed as they stand on this machine."""
+    # Each tool starts a relative path at a folder of its own choice.
+    if not isinstance(value, str) or not value.startswith("/") or len(value) > MAX_PATH_CHARS:
+        return f"is not an absolute path under {folder / root}"
     if not value.isprintable() or _AMBIGUOUS_IN_PATH.search(unicodedata.normalize("NFKC", value)):
-        return "holds `..`, an escape, a leading `-` or another form that could be read in two ways"
-    is_inside = Path(os.path.realpath(folder / value)).is_relative_to(os.path.realpath(folder / root))
-    return None if is_inside else f"is not under {root}"
+        return "holds `..`, an escape, a final space or another form that could be read in two ways"
+    is_inside = Path(os.path.realpath(value)).is_relative_to(os.path.realpath(folder / root))
+    return None if is_inside else f"is not under {folder / root}"
 
 
 def host_problem(hosts: Collection[str], value: Any) -> str | None:

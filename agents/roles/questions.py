@@ -55,6 +55,8 @@ def draft(name: str, rule: RuleConfig | None, tool: Tool | None, facts: Facts, i
     instruction += "." if is_read else f", using what you read. {quoted(facts.task)}"
     if not rule or not tool:
         return RoleQuestion("researcher", instruction, _ANY_OBJECT, _ANY_OBJECT)
+    for key, root in rule.mentions("under"):
+        instruction += f" {quoted(key)} is an absolute path under {quoted(str(facts.folder / root))}."
     declared = tool.schema.get("properties", {})
     fields = {key: guidance(form, facts, declared.get(key, {})) for key, form in rule.arguments.items()}
     optional = [key for key, form in rule.arguments.items() if form.get("optional")]

@@ -23,7 +23,7 @@ clean-up:
     tool: office.delete_file
     max_calls: 1
     arguments:
-      path: {type: string, maxLength: 60, under: scratch}
+      path: {type: string, maxLength: 60, under: /scratch}
 onboard:
   parameters: {person: {type: string}}
   rule:

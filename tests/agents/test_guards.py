@@ -26,7 +26,8 @@ def folder(tmp_path_factory):
         "docs/sub/../a",
         "docs2/a",
         "docs/out/a",
-        "/etc/passwd",
+        "docs/out ",
+        "docs/out'",
         "",
         "docs/\uff0e\uff0e/a",
         "d\u043ecs/a",
@@ -34,28 +35,28 @@ def folder(tmp_path_factory):
         "docs\\..\\a",
         "docs/a\0",
         "docs/a\n",
-        "~/docs",
-        "-docs",
-        "file:docs/a",
         "docs/$HOME",
-        7,
-        None,
     ],
 )
 def test_a_path_that_leaves_its_root_or_might_is_refused(folder, path):
-    assert guards.path_problem(folder, "docs", path)
+    assert guards.path_problem(folder, "docs", f"{folder}/{path}")
+
+
+@pytest.mark.parametrize("path", ["docs/a", "./docs/a", "", "~/docs", "-docs", "file:docs/a", 7, None])
+def test_a_path_that_is_not_absolute_is_refused(folder, path):
+    assert guards.path_problem(folder, "docs", path) == f"is not an absolute path under {folder}/docs"
 
 
 @pytest.mark.parametrize("path", ["docs", "docs/", "./docs/a", "docs/in/new file.txt", "docs/a..b", "docs/é 100%.md"])
 def test_a_path_under_its_root_passes(folder, path):
-    assert guards.path_problem(folder, "docs", path) is None
-    assert guards.path_problem(folder, str(folder / "docs"), f"{folder}/{path}") is None
+    for root in ("docs", str(folder / "docs")):
+        assert guards.path_problem(folder, root, f"{folder}/{path}") is None
 
 
 @given(parts=st.lists(st.sampled_from(["docs", "..", ".", "", "out", "in", "sub", "docs2"]), max_size=6))
 def test_no_path_that_passes_lands_outside(folder, parts):
-    if guards.path_problem(folder, "docs", path := "/".join(parts)) is None:
-        assert f"{os.path.realpath(folder / path)}/".startswith(f"{os.path.realpath(folder)}/docs/")
+    if guards.path_problem(folder, "docs", path := "/".join([str(folder), *parts])) is None:
+        assert f"{os.path.realpath(path)}/".startswith(f"{os.path.realpath(folder)}/docs/")
 
 
 @pytest.mark.parametrize(
@@ -73,6 +74,7 @@ def test_no_path_that_passes_lands_outside(folder, parts):
         " https://a.example",
         "https://a.example/\n",
         "https://evil.example#a.example",
+        "https://a.example#@evil.example",
         ["x"],
     ],
 )
@@ -138,7 +140,7 @@ def test_after_untrusted_text_only_the_callers_whole_words_pass(value, passes):
 
 
 @pytest.mark.parametrize(
-    "value", ["1.005", "1.000", 0.1 + 0.2, "1,5", " 1", "01", "+1", "\u0661", 1e300, 10**400, [1], -1]
+    "value", ["1.005", "1.000", 0.1 + 0.2, "1,5", " 1", "01", "+1", "\u0661", 1e300, 10**400, 2**53 + 1, [1], -1]
 )
 def test_what_is_not_an_exact_amount_is_refused(value):
     assert guards.decimal_problem(2, Decimal(0), None, value)
