@@ -11,6 +11,7 @@ from memplane.agents.schemas import Schema, check_schema, violation
 from memplane.memory.capsule import MAX_SOURCES, Id, Recall
 
 MAX_LIFE_S = 30 * 24 * 3600
+APPROVAL_TIMEOUT_S = 3600
 
 Form = Annotated[Schema, AfterValidator(check_form)]
 Amount = Annotated[Decimal, Field(ge=0, max_digits=27)]
@@ -28,7 +29,7 @@ class ApprovalConfig(BaseModel, extra="forbid", frozen=True):
     above_total: dict[str, Amount] = {}
     unless: dict[str, Form] = {}
     """Narrower forms. A call that breaks one needs approval."""
-    timeout_s: int = Field(default=3600, ge=1, le=MAX_LIFE_S)
+    timeout_s: int = Field(default=APPROVAL_TIMEOUT_S, ge=1, le=MAX_LIFE_S)
 
 
 class RuleConfig(BaseModel, extra="forbid", frozen=True):

@@ -9,7 +9,7 @@ from typing import Any
 from memplane.agents.authority.forms import Facts, enforced, pin_parameters
 from memplane.agents.authority.guards import as_decimal
 from memplane.agents.schemas import Schema, imply_types, violation
-from memplane.agents.template import RuleConfig, TemplateConfig
+from memplane.agents.template import APPROVAL_TIMEOUT_S, RuleConfig, TemplateConfig
 from memplane.agents.workflow import Call, Owner
 from memplane.storage.records import canonical, digest_of
 from memplane.wire.errors import ApiError
@@ -37,7 +37,7 @@ class Grant:
     max_calls: int | None = None
     charges: tuple[Charge, ...] = ()
     why_approval: str | None = None
-    approval_timeout_s: int = 0
+    approval_timeout_s: int = APPROVAL_TIMEOUT_S
 
 
 def fill_parameters(template: TemplateConfig, given: Mapping[str, Any]) -> dict[str, Any]:

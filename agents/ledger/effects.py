@@ -22,6 +22,7 @@ from memplane.wire.errors import ApiError
 
 MAX_SENDS = 3
 _COUNTS_AS_A_CALL = actions.c.claimed_at.is_not(None) | actions.c.counted_digest.is_not(None) & (PENDING | AWAITING)
+_MAY_HAVE_ACTED = actions.c.status.in_(["failed", "in_doubt"]) & (actions.c.num_sends > 0) & actions.c.resolved_by.is_(None)
 
 
 class Effects:
@@ -52,6 +53,8 @@ class Effects:
                 if row.counted_digest not in (None, action.digest) or action.call.digest != action.digest:
                     raise Denial("The call differs from the one that was approved or first sent.")
                 counted, why_approval = ({}, None) if row.counted_digest else _count(change, action, grant)
+                if not row.counted_digest and not self._config.is_read_only(row.tool):
+                    why_approval = _why_it_may_repeat(change, row) or why_approval
             except Denial as denial:
                 change.refuse(row, Outcome("denied", str(denial)), "ledger")
                 return None
@@ -120,6 +123,14 @@ def _why_outdated(change: LedgerChange, row: Row) -> str | None:
     except ApiError as refusal:
         return f"It was planned on memory that does not hold. {refusal.message}"
     return None
+
+
+def _why_it_may_repeat(change: LedgerChange, row: Row) -> str | None:
+    """A submission's own list was written before any error, so none of its calls is a second try."""
+    if not change.row.uses_agents and row.place is not None:
+        return None
+    unsure = action_rows(change.db, change.owner, actions.c.tool == row.tool, _MAY_HAVE_ACTED, limit=1)
+    return f"The earlier call {unsure[0].id} of {row.tool} may have taken effect. Check that first." if unsure else None
 
 
 def _count(change: LedgerChange, action: Action, grant: Grant) -> tuple[dict[str, Any], str | None]:

@@ -113,3 +113,22 @@ async def test_a_tool_that_errs_after_acting_is_not_repeated_by_agents_and_count
     service.decide(owner, workflow.actions[0].id, "boss", Resolution(outcome="failed"))
     await shop.run(pay("60", "broken"))
     assert amounts(shop) == ["150", "60"]
+
+
+async def test_after_an_error_another_call_of_that_tool_waits_for_a_person(shop):
+    plan, agrees = {"act": ["shop.pay"]}, {"agrees": True}
+    script = [plan, pay("5", "broken")[1], agrees, plan, pay("6", "broken")[1], {"claims_approval": False}, agrees]
+    service = await shop.start(ScriptedModel(*script), allow=[PAY])
+    workflow = await shop.run(task="Pay.")
+    assert (statuses(workflow), amounts(shop)) == (["failed", "awaiting_approval"], ["5"])
+    assert workflow.actions[0].id in workflow.actions[1].reason
+
+    owner = await shop.submit(open=True)
+
+    async def send(*call):
+        return await service.add_action(owner, "app", Call(tool="shop.pay", arguments=pay(*call)[1]), None)
+
+    failed, held = await send("7", "broken"), await send("8")
+    assert (failed.status, held.status) == ("failed", "awaiting_approval")
+    service.decide(owner, failed.id, "boss", Resolution(outcome="failed"))
+    assert (await send("9")).status == "executed" and amounts(shop) == ["5", "7", "9"]
