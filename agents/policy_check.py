@@ -27,18 +27,31 @@ def misspellings(config: WorkflowsConfig, tools: Collection[str], tenants: Colle
                 yield f'The policy names {kind}::"{name}", which does not exist. Did you mean {near[0]}?'
 
 
+def mixed_units(config: WorkflowsConfig) -> Iterator[str]:
+    """Cedar gets a `decimal` in minor units, so the arguments that one of its rules reads must have the same places."""
+    for name, policy in _policies(config).items():
+        read = {part["attr"] for part in _objects(json.dumps(policy)) if "attr" in part and "left" in part}
+        first: dict[str, tuple[int, str]] = {}
+        for template, settings in config.templates.items():
+            for rule in (rule for rule in settings.allow if _applies(policy, rule.tool, template)):
+                where = f"{rule.tool} under '{template}'"
+                for argument in sorted(read & rule.arguments.keys()):
+                    places = rule.arguments[argument].get("decimal", 0)
+                    if (other := first.setdefault(argument, (places, where)))[0] != places:
+                        yield (
+                            f"The policy's rule '{name}' reads '{argument}' with {other[0]} decimal places in "
+                            f"{other[1]}, and with {places} in {where}. Give both the same `decimal`, or a rule each."
+                        )
+
+
 def doubts(config: WorkflowsConfig, tools: Mapping[str, Tool]) -> Iterator[str]:
     """Where the policy would deny a call that a template allows, for want of a `permit` or by an error."""
-    policies: dict[str, Policy] = json.loads(cedarpy.policies_to_json_str(config.policy_text))["staticPolicies"]
+    policies = _policies(config)
     named = {name for kind, name in _entities(config.policy_text) if kind == "Action"}
     for template, settings in config.templates.items():
         for rule in (rule for rule in settings.allow if rule.tool in tools):
             where = f"{rule.tool} under the template '{template}'"
-            applying = {
-                policy.get("annotations", {}).get("id") or name: policy
-                for name, policy in policies.items()
-                if _covers(policy["action"], rule.tool) and _covers(policy["resource"], template)
-            }
+            applying = {name: policy for name, policy in policies.items() if _applies(policy, rule.tool, template)}
             if not any(policy["effect"] == "permit" for policy in applying.values()):
                 yield f"No `permit` covers {where}, so every such call is denied. Add one to the policy."
             schema = _cedar_schema(rule, tools[rule.tool], named)
@@ -47,10 +60,28 @@ def doubts(config: WorkflowsConfig, tools: Mapping[str, Tool]) -> Iterator[str]:
                     yield f"The policy's rule '{name}' can fail on {where}, which denies the call: {error}. Correct it."
 
 
-def _entities(policy_text: str) -> list[tuple[str | None, str]]:
+def _policies(config: WorkflowsConfig) -> dict[str, Policy]:
+    """By their `@id`, where no other has it."""
+    policies: dict[str, Policy] = {}
+    for name, policy in json.loads(cedarpy.policies_to_json_str(config.policy_text))["staticPolicies"].items():
+        given = policy.get("annotations", {}).get("id")
+        policies[given if given and given not in policies else name] = policy
+    return policies
+
+
+def _objects(text: str) -> list[dict[str, Any]]:
     objects: list[dict[str, Any]] = []
-    json.loads(cedarpy.policies_to_json_str(policy_text), object_hook=objects.append)
+    json.loads(text, object_hook=objects.append)
+    return objects
+
+
+def _entities(policy_text: str) -> list[tuple[str | None, str]]:
+    objects = _objects(cedarpy.policies_to_json_str(policy_text))
     return [(found.get("type"), found["id"]) for found in objects if isinstance(found.get("id"), str)]
+
+
+def _applies(policy: Policy, tool: str, template: str) -> bool:
+    return _covers(policy["action"], tool) and _covers(policy["resource"], template)
 
 
 def _covers(scope: dict[str, Any], name: str) -> bool:

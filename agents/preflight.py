@@ -37,6 +37,7 @@ async def examine(config: WorkflowsConfig, tenants: Collection[str], *, repin: b
         if errors:
             return [Finding("error", error) for error in errors]
         errors = [*_mismatches(config, tools), *policy_check.misspellings(config, tools, tenants)]
+        errors += policy_check.mixed_units(config)
         return [
             *(Finding("error", error) for error in errors),
             *_check_pins(config, tools, pins, repin),

@@ -65,3 +65,15 @@ async def test_a_database_that_is_away_is_named_without_its_password(shop):
     shop.database = f"postgresql://me:hunter2@/ledger?host={shop.folder}"
     (error,) = await messages(shop, "error")
     assert "The database ledger cannot be opened" in error and "hunter2" not in error
+
+
+async def test_a_rule_that_would_read_one_amount_in_two_units_is_an_error(shop):
+    def template(amount):
+        return {"allow": [{"tool": "shop.refund", "arguments": {"order_id": {}, "amount": amount}}]}
+
+    top = {"templates": {"cents": template({"decimal": 2}), "whole": template({"type": "integer"})}}
+    limit = " when { context.arguments.amount > 15000 };"
+    (error,) = await messages(shop, "error", top=top, policy=PERMIT_ALL + FORBID_REFUND + limit)
+    assert "'cents'" in error and "'whole'" in error
+    for_one = FORBID_REFUND.replace("resource", 'resource == Template::"cents"')
+    assert await messages(shop, "error", top=top, policy=PERMIT_ALL + for_one + limit) == []
