@@ -45,7 +45,7 @@ def session_routes(sessions: Sessions) -> APIRouter:
         )
         check_size(conversation)
         context = await sessions.context(conversation, None)
-        if any(policy and policy.mode == "splice" for _, policy in new.policies):
+        if any(policy and policy.mode == "splice" for policy in (new.policies.cut_tool_output, new.policies.summarize)):
             need_splices(context.info)
         await context.check_messages()
         made = await asyncio.to_thread(store.create, conversation, idempotency_key, digest_of(new.model_dump()))

@@ -91,6 +91,12 @@ class Summarize(BaseModel, extra="forbid", frozen=True):
 class Policies(BaseModel, extra="forbid", frozen=True):
     cut_tool_output: CutToolOutput | None = None
     summarize: Summarize | None = None
+    scopes: bool = Field(
+        default=False,
+        strict=True,
+        exclude_if=lambda value: not value,
+        description="Hide <think> and <scratch> spans anywhere in a reply, and unwrap <final>.",
+    )
 
 
 class NewSession(BaseModel, extra="forbid", frozen=True):

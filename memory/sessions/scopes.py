@@ -12,8 +12,9 @@ _HALF_TAGS = {tag[:length] for tag in _TAGS for length in range(1, len(tag))}
 
 
 class Scopes:
-    def __init__(self, prompt_end: str = "") -> None:
-        """Some chat templates end by opening a scope for the model."""
+    def __init__(self, prompt_end: str = "", *, everywhere: bool = False) -> None:
+        """Without `everywhere`, only a <think> span that opens the reply is one. Some chat templates open it."""
+        self._everywhere = everywhere
         self._open = [name for name in HIDDEN if prompt_end.rstrip().endswith(f"<{name}>")]
         self.has_hidden = bool(self._open)
         self._held, self._has_shown = "", False
@@ -26,11 +27,11 @@ class Scopes:
         return "".join(map(self._take, _TAG.split(text)))
 
     def end(self) -> str:
-        """What is clearly half a tag is dropped, as is a scope that was never closed."""
-        return self._take(self._held) if len(self._held) <= 2 else ""
+        """A scope that was never closed stays hidden. With `everywhere`, so does what is clearly half a tag."""
+        return "" if self._everywhere and len(self._held) > 2 else self._take(self._held)
 
     def _take(self, piece: str) -> str:
-        if piece not in _TAGS:
+        if not self._is_tag(piece):
             piece = "" if self._open else piece if self._has_shown or not self.has_hidden else piece.lstrip()
             self._has_shown |= bool(piece.strip())
             return piece
@@ -38,6 +39,13 @@ class Scopes:
             self.has_hidden = True
             self._open = self._open[:-1] if "/" in piece else [*self._open, name]
         return ""
+
+    def _is_tag(self, piece: str) -> bool:
+        if self._everywhere:
+            return piece in _TAGS
+        if self._open:
+            return piece == f"</{self._open[0]}>"
+        return piece == "<think>" and not self.has_hidden and not self._has_shown
 
 
 def find_openers(vocabulary: Sequence[str]) -> Openers:

@@ -19,8 +19,8 @@ from memplane.wire.errors import ApiError
 NO_MEMORY = Recollected({})
 
 
-def shown(text, cuts=(), prompt_end=""):
-    scopes, edges = Scopes(prompt_end), [0, *sorted(cuts), len(text)]
+def shown(text, cuts=(), prompt_end="", everywhere=True):
+    scopes, edges = Scopes(prompt_end, everywhere=everywhere), [0, *sorted(cuts), len(text)]
     return "".join(scopes.feed(text[start:end]) for start, end in pairwise(edges)) + scopes.end()
 
 
@@ -42,11 +42,20 @@ def test_scopes_are_hidden_wherever_the_stream_is_cut(text, expected):
 
 @given(
     st.lists(st.sampled_from(["<think>", "</think>", "<scratch>", "</scratch>", "<final>", "<", "th", ">", " ", "x"])),
+    st.booleans(),
     st.data(),
 )
-def test_how_a_reply_is_cut_never_changes_what_is_shown(pieces, data):
+def test_how_a_reply_is_cut_never_changes_what_is_shown(pieces, everywhere, data):
     text = "".join(pieces)
-    assert shown(text, data.draw(st.lists(st.integers(0, len(text))))) == shown(text)
+    whole = shown(text, everywhere=everywhere)
+    assert shown(text, data.draw(st.lists(st.integers(0, len(text)))), everywhere=everywhere) == whole
+    assert everywhere or text.lstrip().startswith("<think>") or whole == text
+
+
+def test_by_default_only_the_thoughts_that_open_a_reply_are_hidden():
+    answer = "Write <think>, <scratch>a</scratch> or <final> and </think> <scra"
+    assert shown(f"<think>They ask about <think>.</think>\n{answer}", everywhere=False) == answer
+    assert shown(f"hm</think>{answer}", prompt_end="<think>", everywhere=False) == answer
 
 
 def test_a_template_may_open_the_scope():

@@ -242,7 +242,7 @@ def test_scratch_is_used_now_and_left_nowhere(cluster):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_scopes_reach_neither_the_reply_nor_the_context_nor_any_cache(cluster, stream):
-    session, (replica,), thought = Session(cluster), cluster.replicas("tiny"), uuid.uuid4().hex * 4
+    session, (replica,), thought = Session(cluster, policies={"scopes": True}), cluster.replicas("tiny"), uuid.uuid4().hex * 4
     forced = {"structured_outputs": {"choice": [f"So <think>{thought}</think><final>yes</final><scratch>{thought}"]}}
     asked = {"role": "user", "content": f"<think>only text</think> {message(100)['content']} <think>"}
     body = body_of([asked], fields=forced | {"max_tokens": 400, "stream": stream}, session=session.id)
@@ -261,6 +261,12 @@ def test_scopes_reach_neither_the_reply_nor_the_context_nor_any_cache(cluster, s
         <= len(chunks[0]["prompt_token_ids"]) + 6
         < len(whole) - 128
     )
+
+
+def test_a_reply_that_mentions_a_tag_is_whole(cluster):
+    session, words = Session(cluster), "Write <think> or <scratch> to hide the rest."
+    reply = session.say(message(5), fields={"structured_outputs": {"choice": [words]}, "max_tokens": 60})
+    assert reply["choices"][0]["message"]["content"] == session.messages()[1]["content"] == words
 
 
 def test_a_streamed_tool_call_is_kept_and_its_old_output_is_cut_by_splicing_unless_pinned(cluster):

@@ -115,7 +115,7 @@ class _Turn:
         is_json |= any((fields.get("structured_outputs") or {}).get(name) for name in ("json", "json_object"))
         is_open = fields.get("add_generation_prompt", True) and not prompter.parses_reasoning
         end = prompter.tokenizer.decode(sending.basis.tokens[-8:], skip_special_tokens=False) if is_open else ""
-        scopes = None if is_json else Scopes(end)
+        scopes = None if is_json else Scopes(end, everywhere=self._conversation.policies.scopes)
         if prompter.parses_reasoning or (scopes and scopes.has_hidden):  # The reply may open with its thoughts.
             sending.scratch_from = sending.length if sending.scratch_from is None else sending.scratch_from
         elif scopes:
