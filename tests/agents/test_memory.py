@@ -7,6 +7,7 @@ from shop import AGREES, LIST_RULE, NO_CLAIM, REFUND, REFUND_RULE, REPORT, SCRIP
 
 from memplane.agents.audit import verify
 from memplane.agents.workflow import Call
+from memplane.memory import summaries
 from memplane.memory.capsule import Ref
 
 pytestmark = pytest.mark.anyio
@@ -96,6 +97,14 @@ async def test_what_a_tool_said_is_remembered_as_untrusted_and_widens_nothing_la
         outcomes[capsule_id] = action.untrusted, action.status
     assert outcomes == {"policy": (False, "executed"), summary.id: (True, "denied")}
     assert {finding.id, summary.id} <= set(notes.correct("policy", "Refund 7.").stale)
+
+
+async def test_a_report_that_goes_stale_stays_so(shop, notes):
+    await shop.start(ScriptedModel({"read": []}, REPORT), template={"capsules": ["policy"]})
+    (report,) = (await shop.run(task="Refund ann.", subject="ann")).remembered
+    notes.correct("policy", "Refund 7.")
+    assert summaries.take_rebuild(notes.store) is None
+    assert notes.statuses(report) == ["stale"] and "Refunded." in notes.get(report).text
 
 
 async def test_a_missing_capsule_fails_the_workflow_and_says_so(shop, notes):

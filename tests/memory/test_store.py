@@ -151,6 +151,28 @@ def test_a_summary_with_no_valid_source_is_rebuilt_once_one_returns(notes):
     assert summaries.take_rebuild(notes.store).summary.id == summary
 
 
+def rebuilt(notes):
+    """The sources that the next rebuild reads."""
+    if rebuild := summaries.take_rebuild(notes.store):
+        ids = [row.id for row in rebuild.sources]
+        summaries.finish_rebuild(notes.store, rebuild, Summary("new gist", "m", entries(notes, *ids)))
+        return set(ids)
+    return None
+
+
+def test_a_summary_waits_for_a_stale_source_and_takes_back_one_that_had_expired(notes):
+    fact, other = notes.add("one"), notes.add("other")
+    summary = summarise(notes, note := notes.add("derived", fact), other)
+    notes.correct(fact, "two")
+    assert (rebuilt(notes), notes.statuses(summary)) == (None, ["stale"])
+    notes.correct(note, "derived again")
+    assert rebuilt(notes) == {note, other}
+    notes.store.expire(CURATOR, other, Withdrawal())
+    assert (rebuilt(notes), notes.statuses(summary)) == ({note}, ["valid"])
+    notes.correct(other, "back again")
+    assert rebuilt(notes) == {note, other}
+
+
 def test_a_corrected_passage_stays_so_through_a_new_label_and_distrust_reaches_every_passage(notes):
     document = notes.document(text := "Nine days.\n\nFree returns.").id
     notes.correct(notes.passages(document)[0].id, "Two days.")

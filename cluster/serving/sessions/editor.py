@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import logging
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +20,8 @@ from memplane.wire.errors import ApiError
 
 if TYPE_CHECKING:
     from memplane.engine.protocols.prompter import Prompter
+
+logger = logging.getLogger(__name__)
 
 
 def need_splices(info: ReplicaInfo) -> None:
@@ -47,7 +50,12 @@ class Editor:
             await self._edit(context, "cut", span, cutting.mode, source="policy", cut_to=cut_to)
         if summarising and len(await context.render()) > summarising.at * context.prompter.max_tokens:
             for span in policies.ranges_to_summarize(summarising, context.slots(), conversation.pins(), first_new):
-                await self._edit(context, "summarize", span, summarising.mode, source="policy")
+                try:
+                    await self._edit(context, "summarize", span, summarising.mode, source="policy")
+                except ApiError as refusal:
+                    if refusal.status != 502:
+                        raise
+                    logger.warning("The session %s keeps its messages. %s", conversation.id, refusal.message)
 
     async def _edit(self, context: Context, op: str, span: tuple[int, int], mode: Mode, **fields: Any) -> None:
         conversation, before = context.conversation, await context.render()
