@@ -5,7 +5,6 @@ from functools import wraps
 from typing import TYPE_CHECKING, Any
 
 from memplane.agents import sql_threads
-from memplane.agents.audit import EntryPage
 from memplane.agents.workflow import (
     Action,
     Approval,
@@ -16,7 +15,6 @@ from memplane.agents.workflow import (
     Resolution,
     Submission,
     Workflow,
-    WorkflowPage,
 )
 from memplane.wire.errors import ApiError
 
@@ -56,14 +54,6 @@ class WorkflowWorker:
         return await self._service.submit(tenant, key_name, submission, key)
 
     @_returning_refusals
-    async def get(self, owner: Owner) -> Workflow:
-        return await sql_threads.read(self._service.reader.workflow, owner)
-
-    @_returning_refusals
-    async def page(self, tenant: str, limit: int, after: str | None, status: str | None) -> WorkflowPage:
-        return await sql_threads.read(self._service.reader.page, tenant, limit, after, status)
-
-    @_returning_refusals
     async def events(self, owner: Owner, after: int, wait_s: float) -> EventPage:
         return await self._service.events(owner, after, wait_s)
 
@@ -84,10 +74,6 @@ class WorkflowWorker:
     @_returning_refusals
     async def cancel(self, owner: Owner) -> Workflow:
         return await sql_threads.write(self._service.cancel, owner)
-
-    @_returning_refusals
-    async def audit(self, tenant: str, limit: int, after: int) -> EntryPage:
-        return await sql_threads.read(self._service.reader.audit, tenant, limit, after)
 
     @_returning_refusals
     async def rotate_key(self, revoke: bool) -> None:

@@ -45,6 +45,8 @@ class EntryPage(BaseModel):
     has_more: bool
     head: Head
     """The chain's end, as it was before the page was read."""
+    num_withheld: int = 0
+    """Entries that come without salt and payload, since they are of a subject that the caller may not see."""
 
 
 class BrokenChain(Exception):

@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from memplane.agents.audit import BrokenChain, Entry, EntryPage, verify
 from memplane.cli.api import Api
-from memplane.cli.output import CommandError
+from memplane.cli.output import CommandError, progress
 
 MAX_LINE_CHARS = 8 << 20
 
@@ -38,11 +38,14 @@ def verify_log(path: Path | None, known_hash: str | None) -> None:
 
 
 def _fetched(api: Api) -> Iterator[Entry]:
-    after, has_more = 0, True
+    after, has_more, num_withheld = 0, True, 0
     while has_more:
         page = EntryPage.model_validate(api.call(f"/v1/audit?after={after}"))
         yield from page.data
         after, has_more = page.data[-1].number if page.data else after, page.has_more
+        num_withheld += page.num_withheld
+    if num_withheld:
+        progress(f"{num_withheld} payloads are subjects', and count as erased. To get them, use a key with 'curate'.")
 
 
 def _saved(path: Path) -> Iterator[Entry]:

@@ -78,47 +78,47 @@ class _Workflows(_Routes):
         body = {"template": template, "task": task, "parameters": parameters, "subject": subject, "actions": actions}
         return Workflow(**self._post(self._root, idempotency_key, open=open, **body))
 
-    def get(self, id: str) -> Workflow:
-        return Workflow(**self._get(id))
+    def get(self, id: str, *, subject: str | None = None) -> Workflow:
+        return Workflow(**self._get(id, subject=subject))
 
-    def list(self, *, status: Status | None = None) -> Iterator[Workflow]:
+    def list(self, *, status: Status | None = None, subject: str | None = None) -> Iterator[Workflow]:
         """Newest first."""
-        return (Workflow(**each) for each in self._pages(status=status))
+        return (Workflow(**each) for each in self._pages(status=status, subject=subject))
 
-    def wait(self, id: str, *, timeout_s: float = 600) -> Workflow:
+    def wait(self, id: str, *, timeout_s: float = 600, subject: str | None = None) -> Workflow:
         """Until it has ended, or waits for a person or for your next action. Raises TimeoutError."""
         deadline_s = time.monotonic() + timeout_s
-        while (workflow := self.get(id)).status not in (*ENDED, "waiting"):
+        while (workflow := self.get(id, subject=subject)).status not in (*ENDED, "waiting"):
             if time.monotonic() > deadline_s:
                 raise TimeoutError(f"The workflow {id} is still {workflow.status}, and goes on.")
             time.sleep(_POLL_S)
         return workflow
 
-    def events(self, id: str, *, after: int = 0) -> Iterator[Event]:
+    def events(self, id: str, *, after: int = 0, subject: str | None = None) -> Iterator[Event]:
         """Until it has ended. A stream that breaks is resumed."""
         num_failures, has_ended = 0, False
         while True:
             try:
-                for event in self._stream(id, after):
+                for event in self._stream(id, after, subject):
                     after, num_failures = event.number, 0
                     yield event
                 if has_ended:
                     return
-                has_ended = self.get(id).status in ENDED  # If so, one more stream has whatever came meanwhile.
+                has_ended = self.get(id, subject=subject).status in ENDED  # If so, one more stream has whatever came meanwhile.
             except MemplaneError as error:
                 if (error.status or 503) < 500 or (num_failures := num_failures + 1) > _MAX_RECONNECTS:
                     raise
             time.sleep(0 if has_ended and not num_failures else _POLL_S * 2**num_failures)
 
-    def cancel(self, id: str) -> Workflow:
-        return Workflow(**self._post(self._path(id, "cancel")))
+    def cancel(self, id: str, *, subject: str | None = None) -> Workflow:
+        return Workflow(**self._post(self._path(id, "cancel", subject=subject)))
 
-    def act(self, id: str, call: Call, *, idempotency_key: str | None = None) -> Action:
+    def act(self, id: str, call: Call, *, subject: str | None = None, idempotency_key: str | None = None) -> Action:
         """One more call of an open workflow."""
-        return Action(**self._post(self._path(id, "actions"), idempotency_key, **dict(call)))
+        return Action(**self._post(self._path(id, "actions", subject=subject), idempotency_key, **dict(call)))
 
-    def close(self, id: str) -> Workflow:
-        return Workflow(**self._post(self._path(id, "close")))
+    def close(self, id: str, *, subject: str | None = None) -> Workflow:
+        return Workflow(**self._post(self._path(id, "close", subject=subject)))
 
     def approve(self, id: str, action: Action) -> Action:
         """Exactly the call that `action` shows."""
@@ -130,9 +130,10 @@ class _Workflows(_Routes):
     def resolve(self, id: str, action: Action, outcome: Literal["executed", "failed"]) -> Action:
         return Action(**self._post(self._path(id, "actions", action.id, "resolve"), outcome=outcome))
 
-    def _stream(self, id: str, after: int) -> Iterator[Event]:
+    def _stream(self, id: str, after: int, subject: str | None) -> Iterator[Event]:
         fields: dict[str, Any] = {}
-        with self._connection.stream("GET", self._path(id, "events"), None, {"last-event-id": str(after)}) as reply:
+        path = self._path(id, "events", subject=subject)
+        with self._connection.stream("GET", path, None, {"last-event-id": str(after)}) as reply:
             for line in reply.iter_lines():
                 name, _, value = line.partition(": ")
                 fields[name] = value
@@ -209,8 +210,8 @@ class _Sessions(_Routes):
         body = {"messages": messages, "model": model, "subject": subject, "tools": tools, "policies": policies}
         return Session(**self._post(self._root, idempotency_key, **body))
 
-    def get(self, id: str) -> Session:
-        return Session(**self._get(id))
+    def get(self, id: str, *, subject: str | None = None) -> Session:
+        return Session(**self._get(id, subject=subject))
 
     def list(self, *, subject: str | None = None) -> Iterator[SessionHead]:
         """Newest first."""
@@ -227,19 +228,19 @@ class _Sessions(_Routes):
         calls = message.get("tool_calls") or []
         return Reply(text=message.get("content"), tool_calls=calls, message_index=index, completion=reply)
 
-    def direct(self, id: str, *directives: Directive, warm: bool = True) -> Sequence[Applied]:
+    def direct(self, id: str, *directives: Directive, warm: bool = True, subject: str | None = None) -> Sequence[Applied]:
         """All or none."""
-        applied = self._post(self._path(id, "directives"), directives=directives, warm=warm)
+        applied = self._post(self._path(id, "directives", subject=subject), directives=directives, warm=warm)
         return [Applied(**each) for each in applied["data"]]
 
-    def fork(self, id: str, *, messages: int | None = None, idempotency_key: str | None = None) -> Session:
-        return Session(**self._post(self._path(id, "fork"), idempotency_key, messages=messages))
+    def fork(self, id: str, *, messages: int | None = None, subject: str | None = None, idempotency_key: str | None = None) -> Session:
+        return Session(**self._post(self._path(id, "fork", subject=subject), idempotency_key, messages=messages))
 
-    def rollback(self, id: str, *, messages: int) -> Session:
-        return Session(**self._post(self._path(id, "rollback"), messages=messages))
+    def rollback(self, id: str, *, messages: int, subject: str | None = None) -> Session:
+        return Session(**self._post(self._path(id, "rollback", subject=subject), messages=messages))
 
-    def erase(self, id: str) -> Erasure:
-        return Erasure(**self._connection.call("DELETE", self._path(id)))
+    def erase(self, id: str, *, subject: str | None = None) -> Erasure:
+        return Erasure(**self._connection.call("DELETE", self._path(id, subject=subject)))
 
 
 class Client:

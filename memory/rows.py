@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 import sqlalchemy as sql
 from prometheus_client import Counter
 
+from memplane.memory.access import Viewer
 from memplane.memory.capsule import Author, Capsule, CapsulePage, Ref, Status
 from memplane.storage.capsule_tables import capsules, history, links
 from memplane.storage.database import Row, batches
@@ -103,9 +104,9 @@ def usable(
 
 
 def managed(db: sql.Connection, author: Author, capsule_id: str, subject: str | None) -> Row:
-    """For a request that names one capsule. Only a curator reaches a subject's without naming the subject."""
+    """For a request that names one capsule."""
     row = find(db, author.tenant, [capsule_id]).get(capsule_id)
-    if row and row.kind != SEAL and (row.subject in ("", subject) or (subject is None and author.may_curate)):
+    if row and row.kind != SEAL and Viewer(author.tenant, subject, author.may_curate).may_see(row.subject):
         return row
     raise no_such_capsule(capsule_id)
 

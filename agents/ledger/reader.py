@@ -10,6 +10,7 @@ from pydantic import ValidationError
 
 from memplane.agents.audit import Entry, EntryPage, Head
 from memplane.agents.workflow import ENDED, Action, Call, Event, EventPage, Owner, Workflow, WorkflowPage
+from memplane.memory.access import Viewer
 from memplane.storage.database import Row
 from memplane.storage.workflow_tables import actions, audit_entries, audit_heads, events, workflows
 from memplane.wire.errors import ApiError
@@ -71,15 +72,21 @@ class Reader:
         with self._engine.connect() as db:
             return workflow_row(db, owner)
 
+    def find(self, viewer: Viewer, workflow_id: str) -> Owner:
+        with self._engine.connect() as db:
+            _visible_row(db, viewer, workflow_id)
+        return Owner(viewer.tenant, workflow_id)
+
     def workflow(self, owner: Owner) -> Workflow:
         with self._engine.connect() as db:
             return _workflow(db, workflow_row(db, owner))
 
-    def page(self, tenant: str, limit: int, after: str | None, status: str | None = None) -> WorkflowPage:
-        query = workflows.select().filter_by(tenant=tenant).order_by(workflows.c.number.desc()).limit(limit + 1)
+    def page(self, viewer: Viewer, limit: int, after: str | None, status: str | None = None) -> WorkflowPage:
+        query = workflows.select().filter_by(tenant=viewer.tenant).where(viewer.listing(workflows.c.subject))
+        query = query.order_by(workflows.c.number.desc()).limit(limit + 1)
         with self._engine.connect() as db:
             if after is not None:
-                query = query.where(workflows.c.number < workflow_row(db, Owner(tenant, after)).number)
+                query = query.where(workflows.c.number < _visible_row(db, viewer, after).number)
             rows = db.execute(query.filter_by(status=status) if status else query).all()
             found, size = [], 0
             for row in rows[:limit]:
@@ -131,26 +138,43 @@ class Reader:
             expired = [Owner(row.tenant, row.id) for row in db.execute(late)]
         return expired, [(Owner(row.tenant, row.id), row.num_runs) for row in unstarted]
 
-    def audit(self, tenant: str, limit: int, after: int) -> EntryPage:
-        query = audit_entries.select().filter_by(tenant=tenant).where(audit_entries.c.number > after)
+    def audit(self, viewer: Viewer, limit: int, after: int) -> EntryPage:
+        query = audit_entries.select().filter_by(tenant=viewer.tenant).where(audit_entries.c.number > after)
         with self._engine.connect() as db:
-            head = db.execute(audit_heads.select().filter_by(tenant=tenant)).first()
+            head = db.execute(audit_heads.select().filter_by(tenant=viewer.tenant)).first()
             rows = db.execute(query.order_by(audit_entries.c.number).limit(limit + 1)).all()
+            theirs = workflows.c.id.in_({row.workflow_id for row in rows})
+            subjects = db.execute(sql.select(*workflows.c["id", "subject", "is_erased"]).where(theirs)).all()
+        # One that was erased just now has lost its subject, and its payloads were read before that.
+        hidden = {row.id for row in subjects if not viewer.may_see(row.subject)}
+        blank = hidden | {row.id for row in subjects if row.is_erased}
         try:
             entries = [Entry(**row._asdict()) for row in rows[:limit]]
         except ValidationError:
             raise ApiError(500, f"An audit entry after {after} is damaged. Restore the database.") from None
+        for entry in (entry for entry in entries if entry.workflow_id in blank and viewer.subjects is not None):
+            entry.salt = entry.payload = None
         return EntryPage(
-            data=entries, has_more=len(rows) > limit, head=Head(**head._asdict()) if head else Head(number=0, hash="")
+            data=entries,
+            has_more=len(rows) > limit,
+            head=Head(**head._asdict()) if head else Head(number=0, hash=""),
+            num_withheld=sum(entry.workflow_id in hidden for entry in entries),
         )
 
 
 def no_such_workflow() -> ApiError:
-    return ApiError(404, "There is no workflow with that id. GET /v1/workflows lists yours.")
+    return ApiError(404, "There is no workflow with that id. If it has a subject, give that too, as ?subject=.")
 
 
 def workflow_row(db: sql.Connection, owner: Owner) -> Row:
     if row := db.execute(_WORKFLOW, {"id": owner.workflow_id, "tenant": owner.tenant}).first():
+        return row
+    raise no_such_workflow()
+
+
+def _visible_row(db: sql.Connection, viewer: Viewer, workflow_id: str) -> Row:
+    query = sql.select(*workflows.c["number", "subject"]).filter_by(id=workflow_id, tenant=viewer.tenant)
+    if (row := db.execute(query).first()) and viewer.may_see(row.subject):
         return row
     raise no_such_workflow()
 

@@ -10,6 +10,7 @@ from typing import Annotated, Literal, get_args
 from pydantic import BaseModel, BeforeValidator, Field, SecretStr
 from starlette.datastructures import Headers
 
+from memplane.memory.access import Viewer
 from memplane.wire.errors import ApiError
 
 Role = Literal["use", "curate", "approve", "admin"]
@@ -52,6 +53,9 @@ class Caller:
     def require(self, role: Role, *alternatives: Role) -> None:
         if self.roles.isdisjoint({role, *alternatives}):
             raise ApiError(403, f"This needs the role '{role}'. Use a key that has it, or add it to this key's roles.")
+
+    def viewer(self, subject: str | None, *also_overseeing: Role) -> Viewer:
+        return Viewer(self.tenant, subject, not self.roles.isdisjoint({"curate", *also_overseeing}))
 
 
 class Keyring:

@@ -14,6 +14,7 @@ from starlette.responses import Response
 from starlette.types import Message
 
 from memplane.actors.start_errors import explained
+from memplane.agents.ledger.reader import Reader
 from memplane.cluster.config.schema import Config
 from memplane.cluster.console.routes import console_routes
 from memplane.cluster.http.auth import Caller, Keyring
@@ -41,6 +42,7 @@ from memplane.cluster.serving.sessions.service import Sessions
 from memplane.cluster.serving.sessions.turn import CHAT_PATH
 from memplane.engine.protocols.app import REQUEST_TYPES, Protocols
 from memplane.engine.protocols.prompter import Prompter
+from memplane.memory.access import Viewer
 from memplane.storage.database import OUTAGES, open_database
 from memplane.wire.errors import ApiError
 
@@ -144,7 +146,7 @@ class Ingress:
         shards = self._peers.shards
         for routes in (
             model_list_routes(protocols),
-            workflow_routes(self._worker),
+            workflow_routes(self._worker, Reader(database)),
             memory_routes(sessions.memory),
             session_routes(sessions),
             request_routes(self._all_requests),
@@ -157,11 +159,11 @@ class Ingress:
         document_model_routes(app, next(iter(protocols.values())).app, REQUEST_TYPES)
         return app
 
-    async def _all_requests(self, tenant: str) -> list[RequestRecord]:
+    async def _all_requests(self, viewer: Viewer) -> list[RequestRecord]:
         if self._config.http.replicas == 1:
-            return self._log.of(tenant)
+            return self._log.of(viewer)
         ingresses = self._peers.ingresses
-        logs = await ingresses.ask_all(lambda each: each.call(IngressService.requests, tenant), DESCRIBE_DEADLINE_S)
+        logs = await ingresses.ask_all(lambda each: each.call(IngressService.requests, viewer), DESCRIBE_DEADLINE_S)
         if ingresses.running.keys() - logs.keys():
             raise ApiError(503, "An ingress is not answering. Retry.")
         return [record for log in logs.values() for record in log]

@@ -8,7 +8,7 @@ from fastapi import APIRouter, Depends, Query, Request
 from pydantic import BaseModel
 
 from memplane.cluster.http.auth import Caller
-from memplane.cluster.http.workflow_routes import IdempotencyKey
+from memplane.cluster.http.parameters import IdempotencyKey, Limit, Subject
 from memplane.cluster.serving.memory.service import Memory
 from memplane.memory import archive, documents, erasure, rows
 from memplane.memory.archive_format import Import, Imported
@@ -48,7 +48,6 @@ class LostNode(BaseModel, extra="forbid"):
 
 Writer = Annotated[Author, Depends(_author)]
 Curator = Annotated[Author, Depends(_curator)]
-Subject = Annotated[str | None, Query(min_length=1, max_length=256)]
 
 
 def memory_routes(memory: Memory) -> APIRouter:
@@ -64,7 +63,7 @@ def memory_routes(memory: Memory) -> APIRouter:
         author: Writer,
         subject: Subject = None,
         depends_on: str | None = None,
-        limit: Annotated[int, Query(ge=1, le=100)] = 20,
+        limit: Limit = 20,
         after: str | None = None,
     ) -> CapsulePage:
         """The shared ones and the subject's, newest first. For the next page, pass the last id as `after`."""

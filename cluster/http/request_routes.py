@@ -1,13 +1,13 @@
 """The routes under /v1/requests."""
 
 from collections.abc import Awaitable, Callable
-from typing import Annotated
 
-from fastapi import APIRouter, Query
+from fastapi import APIRouter
 from pydantic import BaseModel
 
-from memplane.cluster.http.workflow_routes import User
+from memplane.cluster.http.parameters import Limit, Viewing
 from memplane.cluster.serving.request_log import RequestRecord
+from memplane.memory.access import Viewer
 from memplane.wire.errors import ApiError
 
 
@@ -16,7 +16,7 @@ class RequestPage(BaseModel):
     has_more: bool
 
 
-def request_routes(of_every_ingress: Callable[[str], Awaitable[list[RequestRecord]]]) -> APIRouter:
+def request_routes(of_every_ingress: Callable[[Viewer], Awaitable[list[RequestRecord]]]) -> APIRouter:
     router = APIRouter(prefix="/v1/requests", tags=["requests"])
 
     def find(records: list[RequestRecord], request_id: str) -> int:
@@ -25,21 +25,19 @@ def request_routes(of_every_ingress: Callable[[str], Awaitable[list[RequestRecor
                 return index
         raise ApiError(404, "No such model request has ended lately. List those that have at /v1/requests.")
 
-    async def newest_first(tenant: str) -> list[RequestRecord]:
-        return sorted(await of_every_ingress(tenant), key=lambda record: -record.created)
+    async def newest_first(viewer: Viewer) -> list[RequestRecord]:
+        return sorted(await of_every_ingress(viewer), key=lambda record: -record.created)
 
     @router.get("")
-    async def list_requests(
-        user: User, limit: Annotated[int, Query(ge=1, le=100)] = 20, after: str | None = None
-    ) -> RequestPage:
+    async def list_requests(viewer: Viewing, limit: Limit = 20, after: str | None = None) -> RequestPage:
         """Newest first. For the next page, pass the last id as `after`."""
-        records = await newest_first(user.tenant)
+        records = [record for record in await newest_first(viewer) if viewer.lists(record.subject)]
         records = records[find(records, after) + 1 :] if after else records
         return RequestPage(data=records[:limit], has_more=len(records) > limit)
 
     @router.get("/{request_id:path}")
-    async def get_request(request_id: str, user: User) -> RequestRecord:
-        records = await newest_first(user.tenant)
+    async def get_request(request_id: str, viewer: Viewing) -> RequestRecord:
+        records = await newest_first(viewer)
         return records[find(records, request_id)]
 
     return router

@@ -5,8 +5,7 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query
 
-from memplane.cluster.http.memory_routes import Subject
-from memplane.cluster.http.workflow_routes import IdempotencyKey, User
+from memplane.cluster.http.parameters import IdempotencyKey, Limit, User, Viewing
 from memplane.cluster.serving.sessions.editor import need_splices
 from memplane.cluster.serving.sessions.pinner import pin_names
 from memplane.cluster.serving.sessions.service import Sessions
@@ -24,8 +23,6 @@ from memplane.memory.sessions.schema import (
 )
 from memplane.memory.sessions.store import check_size, head_of
 from memplane.storage.records import digest_of
-
-Limit = Annotated[int, Query(ge=1, le=100)]
 
 
 def session_routes(sessions: Sessions) -> APIRouter:
@@ -49,73 +46,71 @@ def session_routes(sessions: Sessions) -> APIRouter:
             need_splices(context.info)
         await context.check_messages()
         made = await asyncio.to_thread(store.create, conversation, idempotency_key, digest_of(new.model_dump()))
-        return await asyncio.to_thread(get_session, made, user)
+        return await asyncio.to_thread(get_session, made, user.viewer(new.subject))
 
     @router.get("")
-    def list_sessions(user: User, subject: Subject = None, limit: Limit = 20, after: str | None = None) -> SessionPage:
+    def list_sessions(viewer: Viewing, limit: Limit = 20, after: str | None = None) -> SessionPage:
         """Newest first. For the next page, pass the last id as `after`."""
-        return store.page(user.tenant, subject, after, limit)
+        return store.page(viewer, after, limit)
 
     @router.get("/{session_id}")
-    def get_session(session_id: str, user: User, subject: Subject = None) -> Session:
-        stored = store.read(user.tenant, session_id, subject)
+    def get_session(session_id: str, viewer: Viewing) -> Session:
+        stored = store.read(viewer, session_id)
         return Session(
             **dict(head_of(stored.row)), messages=stored.conversation.shown(store.recollect(stored.conversation))
         )
 
     @router.delete("/{session_id}")
-    async def erase_session(session_id: str, user: User, subject: Subject = None) -> Erasure:
+    async def erase_session(session_id: str, viewer: Viewing) -> Erasure:
         """With its summaries and its KV. Its forks stay."""
-        stored = await asyncio.to_thread(store.read, user.tenant, session_id, subject)
-        entry = await memory.write(erasure.erase_session, memory.store, user.tenant, session_id)
+        stored = await asyncio.to_thread(store.read, viewer, session_id)
+        entry = await memory.write(erasure.erase_session, memory.store, viewer.tenant, session_id)
         await sessions.release(pin_names(stored.conversation))
         return await memory.report(entry, waits=True)
 
     @router.post("/{session_id}/directives")
     async def direct_session(
-        session_id: str, request: SessionDirectives, user: User, subject: Subject = None
+        session_id: str, request: SessionDirectives, viewer: Viewing
     ) -> AppliedPage:
         """All or none."""
-        entries = await sessions.direct(user.tenant, session_id, subject, request)
+        entries = await sessions.direct(viewer, session_id, request)
         return AppliedPage(data=[entry.shown() for entry in entries], has_more=False)
 
     @router.get("/{session_id}/directives")
     def list_directives(
         session_id: str,
-        user: User,
-        subject: Subject = None,
+        viewer: Viewing,
         limit: Limit = 100,
         after: Annotated[int, Query(ge=-1)] = -1,
     ) -> AppliedPage:
         """Oldest first. For the next page, pass the last number as `after`."""
-        entries = store.read(user.tenant, session_id, subject).conversation.log[after + 1 :]
+        entries = store.read(viewer, session_id).conversation.log[after + 1 :]
         return AppliedPage(data=[entry.shown() for entry in entries[:limit]], has_more=len(entries) > limit)
 
     @router.post("/{session_id}/fork", status_code=201)
     async def fork_session(
         session_id: str,
-        user: User,
+        viewer: Viewing,
         fork: Fork | None = None,
-        subject: Subject = None,
         idempotency_key: IdempotencyKey = None,
     ) -> Session:
         """A new session that is as this one was when it had that many messages. They share their KV."""
-        parent, count = await asyncio.to_thread(store.read, user.tenant, session_id, subject), (fork or Fork()).messages
+        parent, count = await asyncio.to_thread(store.read, viewer, session_id), (fork or Fork()).messages
         child = parent.conversation.fork(parent.row.num_messages if count is None else count)
         if len(child.messages) < parent.row.num_messages:
             child.basis = await (await sessions.context(child, None)).own_basis()
         made = await asyncio.to_thread(store.create, child, idempotency_key, digest_of([session_id, count]), parent.row)
-        return await asyncio.to_thread(get_session, made, user)
+        return await asyncio.to_thread(get_session, made, viewer)
 
     @router.post("/{session_id}/rollback")
-    async def roll_back_session(session_id: str, rollback: Rollback, user: User, subject: Subject = None) -> Session:
+    async def roll_back_session(session_id: str, rollback: Rollback, viewer: Viewing) -> Session:
         """To how it was when it had that many messages. Later directives are undone."""
-        async with sessions.holding(user.tenant, session_id, subject) as stored:
+        async with sessions.holding(viewer, session_id) as stored:
             conversation = stored.conversation
             removed = rollback.messages, len(conversation.messages)
             conversation.roll_back(rollback.messages)
             conversation.note("rollback", removed)
             await sessions.save(stored, warms=bool(conversation.pins()))
-        return await asyncio.to_thread(get_session, session_id, user)
+        return await asyncio.to_thread(get_session, session_id, viewer)
 
     return router

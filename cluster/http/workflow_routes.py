@@ -4,12 +4,13 @@ import json
 from collections.abc import AsyncIterator, Awaitable
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Depends, Header, Query, Request
+from fastapi import APIRouter, Depends, Header, Query
 from fastapi.responses import StreamingResponse
 from ray.exceptions import RayActorError
 from ray.serve.exceptions import RayServeException
 
 from memplane.agents.audit import EntryPage
+from memplane.agents.ledger.reader import Reader
 from memplane.agents.workflow import (
     Action,
     Approval,
@@ -23,27 +24,17 @@ from memplane.agents.workflow import (
     Workflow,
     WorkflowPage,
 )
-from memplane.cluster.http.auth import Caller, Role
+from memplane.cluster.http.auth import Caller
+from memplane.cluster.http.parameters import IdempotencyKey, Limit, Subject, User, caller_with
 from memplane.wire.errors import ApiError
 
 KEEP_ALIVE_S = 15.0
 MAX_READ_ATTEMPTS = 3
 
 
-def _caller_with(*roles: Role) -> Any:
-    async def find(request: Request) -> Caller:
-        caller: Caller = request.state.caller
-        caller.require(*roles)
-        return caller
-
-    return Depends(find)
-
-
-User = Annotated[Caller, _caller_with("use")]
-Approver = Annotated[Caller, _caller_with("approve")]
-Viewer = Annotated[Caller, _caller_with("use", "approve")]
-Auditor = Annotated[Caller, _caller_with("use", "approve", "admin")]
-IdempotencyKey = Annotated[str | None, Header(min_length=1, max_length=256)]
+Approver = Annotated[Caller, caller_with("approve")]
+Follower = Annotated[Caller, caller_with("use", "approve")]
+Auditor = Annotated[Caller, caller_with("use", "approve", "admin")]
 
 
 async def answer_of(reply: Awaitable[Any]) -> Any:
@@ -67,9 +58,14 @@ async def _read(method: Any, *arguments: Any) -> Any:
     return await answer_of(method.remote(*arguments))
 
 
-def workflow_routes(worker: Any) -> APIRouter:
-    """`worker` is the handle of the WorkflowWorkers."""
+def workflow_routes(worker: Any, reader: Reader) -> APIRouter:
+    """`worker` is the handle of the WorkflowWorkers. A route that is not `async` blocks, and gets a thread."""
     router = APIRouter(prefix="/v1", tags=["workflows"])
+
+    def find(workflow_id: str, user: Follower, subject: Subject = None) -> Owner:
+        return reader.find(user.viewer(subject, "approve"), workflow_id)
+
+    found = Depends(find)
 
     @router.post("/workflows", status_code=202)
     async def submit_workflow(submission: Submission, user: User, idempotency_key: IdempotencyKey = None) -> Workflow:
@@ -77,18 +73,19 @@ def workflow_routes(worker: Any) -> APIRouter:
         return await answer_of(worker.submit.remote(user.tenant, user.key_name, submission, idempotency_key))
 
     @router.get("/workflows")
-    async def list_workflows(
-        user: Viewer,
-        limit: Annotated[int, Query(ge=1, le=100)] = 20,
+    def list_workflows(
+        user: Follower,
+        subject: Subject = None,
+        limit: Limit = 20,
         after: str | None = None,
         status: Status | None = None,
     ) -> WorkflowPage:
         """Newest first. For the next page, pass the last id as `after`."""
-        return await _read(worker.page, user.tenant, limit, after, status)
+        return reader.page(user.viewer(subject, "approve"), limit, after, status)
 
     @router.get("/workflows/{workflow_id}")
-    async def get_workflow(workflow_id: str, user: Viewer) -> Workflow:
-        return await _read(worker.get, Owner(user.tenant, workflow_id))
+    def get_workflow(owner: Annotated[Owner, found]) -> Workflow:
+        return reader.workflow(owner)
 
     @router.get(
         "/workflows/{workflow_id}/events",
@@ -96,10 +93,9 @@ def workflow_routes(worker: Any) -> APIRouter:
         responses={200: {"content": {"text/event-stream": {}}}},
     )
     async def follow_workflow(
-        workflow_id: str, user: Viewer, last_event_id: Annotated[int, Header(ge=0, lt=2**31)] = 0
+        owner: Annotated[Owner, found], last_event_id: Annotated[int, Header(ge=0, lt=2**31)] = 0
     ) -> StreamingResponse:
         """`status`, `step` and `action` events, from the first until the workflow has ended."""
-        owner = Owner(user.tenant, workflow_id)
 
         async def stream(page: EventPage, after: int) -> AsyncIterator[str]:
             while True:
@@ -118,20 +114,19 @@ def workflow_routes(worker: Any) -> APIRouter:
         return StreamingResponse(stream(first, last_event_id), media_type="text/event-stream", headers=headers)
 
     @router.post("/workflows/{workflow_id}/cancel")
-    async def cancel_workflow(workflow_id: str, user: User) -> Workflow:
+    async def cancel_workflow(user: User, owner: Annotated[Owner, found]) -> Workflow:
         """No further call is sent. A workflow that has ended stays as it is."""
-        return await answer_of(worker.cancel.remote(Owner(user.tenant, workflow_id)))
+        return await answer_of(worker.cancel.remote(owner))
 
     @router.post("/workflows/{workflow_id}/actions")
-    async def add_action(workflow_id: str, call: Call, user: User, idempotency_key: IdempotencyKey = None) -> Action:
+    async def add_action(call: Call, user: User, owner: Annotated[Owner, found], idempotency_key: IdempotencyKey = None) -> Action:
         """Take one more call of an open workflow through the gate. Answers once it is settled or awaits approval."""
-        owner = Owner(user.tenant, workflow_id)
         return await answer_of(worker.add_action.remote(owner, user.key_name, call, idempotency_key))
 
     @router.post("/workflows/{workflow_id}/close")
-    async def close_workflow(workflow_id: str, user: User) -> Workflow:
+    async def close_workflow(user: User, owner: Annotated[Owner, found]) -> Workflow:
         """Let an open workflow end once its actions are decided."""
-        return await answer_of(worker.close_workflow.remote(Owner(user.tenant, workflow_id)))
+        return await answer_of(worker.close_workflow.remote(owner))
 
     async def decide(workflow_id: str, action_id: str, user: Caller, decision: object) -> Action:
         return await answer_of(
@@ -155,12 +150,13 @@ def workflow_routes(worker: Any) -> APIRouter:
         return await decide(workflow_id, action_id, user, resolution)
 
     @router.get("/audit")
-    async def read_audit_log(
+    def read_audit_log(
         user: Auditor,
-        limit: Annotated[int, Query(ge=1, le=100)] = 100,
+        subject: Subject = None,
+        limit: Limit = 100,
         after: Annotated[int, Query(ge=0, lt=2**62)] = 0,
     ) -> EntryPage:
         """The tenant's proposals, verdicts and effects, oldest first. For the next page, pass the last `number`."""
-        return await _read(worker.audit, user.tenant, limit, after)
+        return reader.audit(user.viewer(subject, "approve"), limit, after)
 
     return router

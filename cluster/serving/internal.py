@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from memplane.cluster.serving.request_log import RequestLog, RequestRecord
+from memplane.memory.access import Viewer
 from memplane.wire import metrics
 from memplane.wire.errors import ApiError
 from memplane.wire.members import Members
@@ -35,8 +36,8 @@ class IngressService:
         return await self.own_recall(tenant, subject, query, limit)
 
     @exposed
-    def requests(self, tenant: str) -> list[RequestRecord]:
-        return self.log.of(tenant)
+    def requests(self, viewer: Viewer) -> list[RequestRecord]:
+        return self.log.of(viewer)
 
     @exposed
     def metrics(self) -> list[metrics.Family]:

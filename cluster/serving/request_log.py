@@ -10,6 +10,7 @@ from memplane.cluster.serving.metrics import note_end
 from memplane.cluster.serving.model_call import ModelCall
 from memplane.engine.on_demand.steps import Steps
 from memplane.engine.reuse import Miss, Reused
+from memplane.memory.access import Viewer
 from memplane.memory.capsule import Ref
 from memplane.memory.sessions.schema import Applied
 
@@ -31,6 +32,7 @@ class RequestRecord(BaseModel):
     id: str
     created: float
     model: str
+    subject: str | None = None
     status: Literal["succeeded", "failed", "cancelled"]
     http_status: int | None
     attempts: int
@@ -64,6 +66,7 @@ class RequestLog:
             id=call.id,
             created=time.time() - total_s,
             model=model,
+            subject=call.subject or None,
             status="cancelled" if status is None else "succeeded" if status < 400 else "failed",
             http_status=status,
             attempts=call.attempts,
@@ -76,5 +79,5 @@ class RequestLog:
         if len(records) > REQUESTS_PER_TENANT:
             records.popitem(last=False)
 
-    def of(self, tenant: str) -> list[RequestRecord]:
-        return list(self._records[tenant].values())
+    def of(self, viewer: Viewer) -> list[RequestRecord]:
+        return [record for record in self._records[viewer.tenant].values() if viewer.may_see(record.subject)]

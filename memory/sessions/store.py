@@ -10,6 +10,7 @@ import sqlalchemy as sql
 
 from memplane.kvpool.index.keys import Key
 from memplane.memory import prompt, purge_log, rows
+from memplane.memory.access import Viewer
 from memplane.memory.capsule import Ref
 from memplane.memory.sessions.basis import Basis
 from memplane.memory.sessions.conversation import Conversation, Logged, Message, Read, Recollected
@@ -46,7 +47,7 @@ class Stored:
 
 
 def no_such_session() -> ApiError:
-    return ApiError(404, "There is no session with that id and subject. Make one with POST /v1/sessions.")
+    return ApiError(404, "There is no session with that id and subject. If it has a subject, give that too.")
 
 
 class SessionStore:
@@ -68,18 +69,18 @@ class SessionStore:
             _write(db, Stored(new, db.execute(sessions.insert().values(head).returning(sessions)).one()))
         return session_id
 
-    def read(self, tenant: str, session_id: str, subject: str | None) -> Stored:
+    def read(self, viewer: Viewer, session_id: str) -> Stored:
         while True:
             with self._engine.connect() as db:
-                stored = _read(db, _find(db, tenant, session_id, subject))
+                stored = _read(db, _find(db, viewer, session_id))
                 if db.scalar(sql.select(sessions.c.revision).filter_by(id=session_id)) == stored.row.revision:
                     return stored
 
-    def take(self, tenant: str, session_id: str, subject: str | None) -> Stored:
+    def take(self, viewer: Viewer, session_id: str) -> Stored:
         """Follow with `save` or `let_go`, and meanwhile `keep_holding`."""
         holder, now_s = new_id("turn"), time.time()
         with self._engine.begin() as db:
-            _find(db, tenant, session_id, subject, _HEADS)
+            _find(db, viewer, session_id, _HEADS)
             free = sessions.update().filter_by(id=session_id).where(sessions.c.held_until <= now_s)
             row = db.execute(free.values(holder=holder, held_until=now_s + HOLD_S).returning(sessions)).first()
         if not row:
@@ -138,12 +139,12 @@ class SessionStore:
                 branches = purge_log.Branches(stored.new_branches, [stored.row.tag])
                 purge_log.append(db, stored.row.tenant, {}, stored.row.updated_at, branches)
 
-    def page(self, tenant: str, subject: str | None, after: str | None, limit: int) -> SessionPage:
+    def page(self, viewer: Viewer, after: str | None, limit: int) -> SessionPage:
         """Newest first."""
-        query = _HEADS.filter_by(tenant=tenant, **({"subject": subject} if subject else {}))
+        query = _HEADS.filter_by(tenant=viewer.tenant).where(viewer.listing(sessions.c.subject))
         with self._engine.connect() as db:
             if after is not None:
-                query = query.where(sessions.c.number < _find(db, tenant, after, subject, _HEADS).number)
+                query = query.where(sessions.c.number < _find(db, viewer, after, _HEADS).number)
             found = db.execute(query.order_by(sessions.c.number.desc()).limit(limit + 1)).all()
         return SessionPage(data=list(map(head_of, found[:limit])), has_more=len(found) > limit)
 
@@ -191,9 +192,10 @@ def _held(stored: Stored) -> sql.Update:
     return sessions.update().filter_by(id=stored.row.id, holder=stored.holder or "")
 
 
-def _find(db: sql.Connection, tenant: str, session_id: str, subject: str | None, query: Any = None) -> Row:
-    row = db.execute((sessions.select() if query is None else query).filter_by(id=session_id, tenant=tenant)).first()
-    if row is None or subject not in (None, row.subject):
+def _find(db: sql.Connection, viewer: Viewer, session_id: str, query: Any = None) -> Row:
+    """A subject does not reach a shared session either, where others would read its turns."""
+    row = db.execute((sessions.select() if query is None else query).filter_by(id=session_id, tenant=viewer.tenant)).first()
+    if row is None or not viewer.lists(row.subject):
         raise no_such_session()
     return row
 

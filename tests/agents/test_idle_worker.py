@@ -62,7 +62,7 @@ async def test_no_statement_runs_on_the_event_loop(shop):
 
     async def reach(owner, status):
         await service.watch(owner, lambda: service.reader.row(owner).status, status.__eq__, 60)
-        return await worker.get(owner)
+        return await sql_threads.read(service.reader.workflow, owner)
 
     with recorded_statements() as statements:
         agents = await submit(task="Refund.", subject="ann")
@@ -74,8 +74,6 @@ async def test_no_statement_runs_on_the_event_loop(shop):
         await worker.close_workflow(own)
         await worker.cancel(own)
         await worker.events(own, 0, 0)
-        await worker.page("acme", 10, None, None)
-        await worker.audit("acme", 10, 0)
         await worker.workers()
         await worker.close(0)
     assert [text for thread, text in statements if thread is threading.current_thread()] == []
@@ -87,7 +85,7 @@ async def test_reads_are_answered_while_a_write_waits_for_a_lock(shop):
     with closing(sqlite3.connect(shop.state / "memplane.db")) as other:
         other.execute("BEGIN IMMEDIATE")
         cancelling = asyncio.create_task(worker.cancel(owner))
-        assert (await worker.get(owner)).status == "waiting"
+        assert not (await worker.events(owner, 0, 0)).ended
     assert (await cancelling).status == "cancelled"
 
 

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from memplane.memory.access import Viewer
 from memplane.agents.audit import BrokenChain, verify
 from memplane.agents.authority.scope import Charge, Grant
 from memplane.agents.config import WorkflowsConfig
@@ -44,7 +45,7 @@ def new_workflow(ledger):
 
 
 def log_of(ledger, owner):
-    return Reader(ledger.engine).audit(owner.tenant, 1000, 0)
+    return Reader(ledger.engine).audit(Viewer(owner.tenant), 1000, 0)
 
 
 @settings(max_examples=30)

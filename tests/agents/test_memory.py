@@ -5,6 +5,7 @@ from notes import Notes, files_with
 from scripted_model import ScriptedModel
 from shop import AGREES, LIST_RULE, NO_CLAIM, REFUND, REFUND_RULE, REPORT, SCRIPT, statuses
 
+from memplane.memory.access import Viewer
 from memplane.agents.audit import verify
 from memplane.agents.workflow import Call
 from memplane.memory import summaries
@@ -49,7 +50,7 @@ async def test_a_call_that_waits_on_a_corrected_capsule_is_denied_and_the_agents
     workflow = await shop.ended(owner)
     assert workflow.status == "succeeded" and workflow.capsules == [Ref(id="policy", version=2)]
     assert [effect["amount"] for effect in shop.effects] == [7]
-    verify(shop.service.reader.audit("acme", 100, 0).data)
+    verify(shop.service.reader.audit(Viewer("acme"), 100, 0).data)
 
 
 async def test_a_correction_in_mid_thought_starts_the_agents_afresh(shop, notes):
@@ -123,11 +124,11 @@ async def test_erasure_empties_workflows_that_ended_or_wait_and_keeps_the_audit_
     erased = notes.erase(**how)
 
     assert set(erased) - {"policy"} == {ended.id, waiting.id, *ended.remembered}
-    after = {each.id: each for each in shop.service.reader.page("acme", 10, None).data}
+    after = {each.id: each for each in shop.service.reader.page(Viewer("acme"), 10, None).data}
     assert [(after[each.id].status, after[each.id].erased) for each in (ended, waiting)] == [
         ("succeeded", True),
         ("cancelled", True),
     ]
     assert after[bystander.id] == bystander and shop.effects == []
-    assert verify(shop.service.reader.audit("acme", 100, 0).data).num_erased > 10
+    assert verify(shop.service.reader.audit(Viewer("acme"), 100, 0).data).num_erased > 10
     assert files_with(shop.state, MARKER) == []

@@ -10,6 +10,7 @@ import pytest
 from scripted_model import ScriptedModel
 from shop import AGREES, LIST_RULE, NO_CLAIM, PLAN, REFUND, REFUND_RULE, REPORT, SCRIPT, statuses
 
+from memplane.memory.access import Viewer
 from memplane.agents.roles.models import ModelError
 from memplane.agents.workflow import Rejection
 
@@ -100,7 +101,7 @@ async def test_the_observer_flags_only_a_claim_that_the_ledger_does_not_bear_out
     shop.approve(owner, workflow.actions[1])
     steps = (await shop.rested(owner)).steps
     assert [bool(step.flag) for step in steps if step.role == "observer"] == [True, False]
-    assert [entry.kind for entry in service.reader.audit("acme", 100, 0).data].count("flag") == 1
+    assert [entry.kind for entry in service.reader.audit(Viewer("acme"), 100, 0).data].count("flag") == 1
 
 
 async def test_every_way_a_model_goes_wrong_ends_in_a_clear_failure_and_no_effect(shop):

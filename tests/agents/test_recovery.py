@@ -11,6 +11,7 @@ from live_cluster import is_running
 from scripted_model import ScriptedModel
 from shop import AGREES, LIST, REFUND, REPORT, SCRIPT, SHIP_RULE, statuses
 
+from memplane.memory.access import Viewer
 from memplane.agents.authority.issuer import Issuer, StateError
 from memplane.agents.workflow import Call, Owner
 from memplane.wire.errors import ApiError
@@ -34,7 +35,7 @@ def kill_worker(shop, boundary, model=None, template=None, **fields):
 
 
 def the_workflow(shop):
-    (workflow,) = shop.service.reader.page("acme", 10, None).data
+    (workflow,) = shop.service.reader.page(Viewer("acme"), 10, None).data
     return Owner("acme", workflow.id)
 
 

@@ -10,6 +10,7 @@ import pytest
 from live_cluster import is_running
 from shop import LIST, REFUND, SERVER, SHIP_RULE, statuses
 
+from memplane.memory.access import Viewer
 from memplane.agents.preflight import examine
 from memplane.agents.workflow import Owner, Resolution
 from memplane.cluster.launch.preflight import free_port
@@ -81,7 +82,7 @@ async def test_a_lost_answer_is_asked_for_again_under_the_same_idempotency_key(s
     (shop.folder / "drop").write_text(drop)
     workflow = await shop.run(("ship", {"order_id": "7"}))
     assert (statuses(workflow), shop.effects) == ([status], [{"shipped": "7"}])
-    assert [entry.event for entry in service.reader.audit("acme", 100, 0).data].count("allowed") == sends
+    assert [entry.event for entry in service.reader.audit(Viewer("acme"), 100, 0).data].count("allowed") == sends
     assert statuses(await shop.run(("ship", {"order_id": "8", "request_id": "mine"}))) == ["denied"]
 
 

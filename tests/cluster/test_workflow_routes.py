@@ -17,10 +17,12 @@ from scripted_model import ScriptedModel, note_script
 
 from memplane.actors.worker import WorkflowWorker
 from memplane.agents.config import WorkflowsConfig
+from memplane.agents.ledger.reader import Reader
 from memplane.agents.standalone import standalone
 from memplane.cluster.http.auth import Caller
 from memplane.cluster.http.errors import error_response
 from memplane.cluster.http.workflow_routes import workflow_routes
+from memplane.storage.database import connect
 from memplane.wire.errors import ApiError
 
 URL = "/v1/workflows"
@@ -62,7 +64,7 @@ def client(folder):
             yield
 
     app = FastAPI(lifespan=lifespan)
-    app.include_router(workflow_routes(handle))
+    app.include_router(workflow_routes(handle, Reader(connect(config.database_target))))
     app.add_exception_handler(ApiError, lambda request, error: error_response(error, URL))
     app.add_exception_handler(
         RequestValidationError, lambda _, error: error_response(ApiError(400, str(error.errors())), URL)
@@ -205,3 +207,21 @@ def test_a_bad_submission_is_refused_with_its_cause(client, change, message):
 
 def test_openapi_describes_the_replies(client):
     assert {"Workflow", "Action", "Submission"} <= client.get("/openapi.json").json()["components"]["schemas"].keys()
+
+
+def test_a_subjects_workflow_is_reached_only_with_that_subject_or_an_overseeing_role(client):
+    made = client.post(URL, json=NOTE | {"subject": "ann", "task": "Ann's secret.", "open": True}).json()
+    path = f"{URL}/{made['id']}"
+    for query in ("", "?subject=bob"):
+        replies = [client.get(f"{path}{query}"), client.get(f"{path}/events{query}")]
+        replies += [client.post(f"{path}/{verb}{query}") for verb in ("cancel", "close")]
+        replies += [client.post(f"{path}/actions{query}", json={"tool": "notes.read_ticket"})]
+        assert [reply.status_code for reply in replies] == [404] * 5
+        assert made["id"] not in client.get(f"{URL}{query}").text
+    last = client.get("/v1/audit").json()["head"]["number"]
+    audit = f"/v1/audit?after={max(last - 5, 0)}"
+    assert client.get(audit).json()["num_withheld"] and "secret" not in client.get(audit).text
+    for query, role in (("subject=ann", "use"), ("", "approve")):
+        for url in (f"{path}?{query}", f"{URL}?{query}", f"{audit}&{query}"):
+            assert "Ann's secret." in client.get(url, headers={"role": role}).text
+    assert client.post(f"{path}/cancel?subject=ann").json()["status"] == "cancelled"

@@ -9,6 +9,7 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from notes import Notes
 
+from memplane.memory.access import Viewer
 from memplane.agents.audit import verify
 from memplane.agents.ledger.reader import Reader
 from memplane.agents.workflow import Owner
@@ -49,7 +50,7 @@ def test_a_released_database_opens_unchanged_and_can_be_read_and_written(release
     reader = Reader(notes.store.engine)
     workflow = reader.workflow(Owner("acme", "wf_1"))
     assert (workflow.status, workflow.actions[0].arguments) == ("queued", {"amount": 5})
-    assert verify(reader.audit("acme", 10, 0).data).head.number == 2
+    assert verify(reader.audit(Viewer("acme"), 10, 0).data).head.number == 2
     assert notes.get("policy").text == "Refunds take nine days."
     assert notes.get(notes.add("So tell Ann.", "policy")).depends_on == ["policy"]
     notes.store.engine.dispose()

@@ -6,6 +6,7 @@ import pytest
 from notes import CURATOR
 
 from memplane.memory import erasure
+from memplane.memory.access import Viewer
 from memplane.memory.capsule import ErasureRequest
 from memplane.memory.purge_log import PurgeLog
 from memplane.memory.sessions import store as session_store
@@ -15,6 +16,7 @@ from memplane.memory.sessions.store import SessionStore
 from memplane.wire.errors import ApiError
 
 TENANT = CURATOR.tenant
+ALL = Viewer(TENANT)
 
 
 @pytest.fixture
@@ -29,25 +31,25 @@ def start(sessions, key=None, **fields):
 
 
 def fork(sessions, session_id):
-    parent = sessions.read(TENANT, session_id, None)
+    parent = sessions.read(ALL, session_id)
     return sessions.create(replace(parent.conversation, tag="other"), None, "", parent.row)
 
 
 def reply(sessions, session_id):
-    conversation = (stored := sessions.take(TENANT, session_id, None)).conversation
+    conversation = (stored := sessions.take(ALL, session_id)).conversation
     conversation.note_reads(opening(conversation, sessions.recollect(conversation)), len(conversation.messages))
     conversation.messages.append(Message({"role": "assistant", "content": "Hello"}, (), "model"))
     sessions.save(stored)
 
 
 def alive(sessions):
-    return {head.id for head in sessions.page(TENANT, None, None, 100).data}
+    return {head.id for head in sessions.page(ALL, None, 100).data}
 
 
 def test_one_turn_at_a_time_and_a_turn_whose_hold_has_lapsed_changes_nothing(sessions, monkeypatch):
     session_id = start(sessions, "key")
     assert start(sessions, "key") == session_id
-    held = sessions.take(TENANT, session_id, None)
+    held = sessions.take(ALL, session_id)
     with pytest.raises(ApiError, match="another turn"):
         reply(sessions, session_id)
     monkeypatch.setattr(session_store, "HOLD_S", -1)
@@ -56,13 +58,13 @@ def test_one_turn_at_a_time_and_a_turn_whose_hold_has_lapsed_changes_nothing(ses
     held.conversation.messages.append(Message({"role": "user", "content": "late"}))
     with pytest.raises(ApiError, match="not kept"):
         sessions.save(held)
-    assert [each.body["content"] for each in sessions.read(TENANT, session_id, None).conversation.messages] == [
+    assert [each.body["content"] for each in sessions.read(ALL, session_id).conversation.messages] == [
         "Hi\0",
         "Hello",
     ]
     for tenant, subject in (("globex", None), (TENANT, "bob")):
         with pytest.raises(ApiError, match="no session"):
-            sessions.take(tenant, session_id, subject)
+            sessions.take(Viewer(tenant, subject), session_id)
 
 
 def test_a_correction_reaches_the_replies_of_a_session_and_its_fork_and_an_erasure_takes_both(notes, sessions):
@@ -71,7 +73,7 @@ def test_a_correction_reaches_the_replies_of_a_session_and_its_fork_and_an_erasu
     child = fork(sessions, session_id)
     assert set(notes.correct(fact, "The code is 2.").stale) == {session_id, child}
     reply(sessions, child)
-    conversation = sessions.read(TENANT, child, None).conversation
+    conversation = sessions.read(ALL, child).conversation
     assert [each.status for each in conversation.shown(sessions.recollect(conversation))] == [
         "active",
         "stale",
@@ -82,7 +84,7 @@ def test_a_correction_reaches_the_replies_of_a_session_and_its_fork_and_an_erasu
 
 
 def test_a_transcript_goes_with_the_last_session_that_has_it_and_their_kv_is_logged(notes, sessions):
-    stored = sessions.read(TENANT, session_id := start(sessions), None)
+    stored = sessions.read(ALL, session_id := start(sessions))
     transcript, _, _ = transcripts.write(notes.store, stored.conversation, "user: Hi", [])
     assert sessions.note_branches(stored, [branch := [b"a" * 16, b"b" * 16]])
     grandchild = fork(sessions, child := fork(sessions, session_id))

@@ -104,6 +104,17 @@ def test_a_turn_prefills_only_what_is_new_on_any_replica_and_branches_share_kv(c
     assert cluster.http.get(session.path, headers={"x-api-key": "globex-admin"}).status_code == 404
 
 
+def test_a_subjects_session_and_its_requests_are_not_reached_without_that_subject(cluster):
+    subject, app = uuid.uuid4().hex, {"x-api-key": "acme-app"}
+    session = Session(cluster, subject=subject)
+    turn = partial(cluster.http.post, "/v1/chat/completions", headers=app | {"x-request-id": subject})
+    assert turn(json=body_of([message(3)], session=session.id)).status_code == 404
+    assert turn(json=body_of([message(3)], session=session.id, subject=subject)).status_code == 200
+    for path in (session.path, "/v1/sessions", f"/v1/requests/{subject}", "/v1/requests"):
+        for named in ({}, {"subject": "bob"}, {"subject": subject}):
+            assert (subject in cluster.http.get(path, params=named, headers=app).text) == (subject in named.values())
+
+
 def test_a_second_turn_gets_a_409_and_one_that_is_abandoned_is_not_kept(cluster):
     session, long = Session(cluster), {"max_tokens": 1500, "ignore_eos": True, "stream": True}
     other = partial(cluster.http.post, "/v1/chat/completions", json=body_of([message(3)], session=session.id))

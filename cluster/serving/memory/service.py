@@ -134,6 +134,7 @@ class Memory:
                 bodies.put_memory(path, body, memory)
         else:
             return
+        call.subject = subject
         call.capsules, call.place = prompt.public_refs(entries), partial(self.marks.place, entries, tokenizer)
         if call.capsules and options.cache == "on" and not own.get("is_upkeep") and not path.endswith("/count_tokens"):
             ids = [ref.id for ref in prompt.public_refs(prompt.quoted_entries(entries))]

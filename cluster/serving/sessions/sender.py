@@ -62,6 +62,7 @@ class Sender:
         self._memory, self._sessions, self._log = memory, sessions, log
 
     def ready(self, context: Context, call: ModelCall, sending: Sending) -> None:
+        call.subject = context.conversation.subject
         if lineage := sending.basis.lineage:
             call.spliced = Spliced(lineage, sum(run.length for run in sending.runs), sending.basis.replica)
         call.place = partial(self._place, context, sending)

@@ -17,6 +17,7 @@ from memplane.cluster.serving.sessions.editor import Editor
 from memplane.cluster.serving.sessions.pinner import Pinner, pin_names
 from memplane.cluster.serving.sessions.sender import Sender, Sending
 from memplane.cluster.serving.sessions.splicer import Splicer, tail_of
+from memplane.memory.access import Viewer
 from memplane.memory.sessions.conversation import Body, Conversation, Logged
 from memplane.memory.sessions.schema import DEFAULT_TTL_S, EDITS, Directive, SessionDirectives
 from memplane.memory.sessions.store import HOLD_S, SessionStore, Stored, check_size
@@ -64,12 +65,12 @@ class Sessions:
         return Context(conversation, stored, fields, self._prompters[model], self.models[model], memory=memory, **more)
 
     @asynccontextmanager
-    async def holding(self, tenant: str, session_id: str, subject: str | None) -> AsyncIterator[Stored]:
+    async def holding(self, viewer: Viewer, session_id: str) -> AsyncIterator[Stored]:
         """Nothing changes unless `save` is called within."""
-        task, is_awaited = self._warming.get(f"{tenant}/{session_id}", (None, False))
+        task, is_awaited = self._warming.get(f"{viewer.tenant}/{session_id}", (None, False))
         if task and is_awaited:  # It computes what this would have to.
             await asyncio.wait([task])
-        stored = await asyncio.to_thread(self.store.take, tenant, session_id, subject)
+        stored = await asyncio.to_thread(self.store.take, viewer, session_id)
         keeper, before = self.spawn(self._keep_holding(stored)), pin_names(stored.conversation)
         try:
             yield stored
@@ -103,10 +104,8 @@ class Sessions:
         check_size(conversation, context.stored.row if context.stored else None)
         return entries
 
-    async def direct(
-        self, tenant: str, session_id: str, subject: str | None, request: SessionDirectives
-    ) -> list[Logged]:
-        async with self.holding(tenant, session_id, subject) as stored:
+    async def direct(self, viewer: Viewer, session_id: str, request: SessionDirectives) -> list[Logged]:
+        async with self.holding(viewer, session_id) as stored:
             context = await self.context(conversation := stored.conversation, stored)
             others = await self.edit(context, request.directives, len(conversation.messages))
             conversation.note_reads(context.entries())
@@ -128,7 +127,7 @@ class Sessions:
         try:
             if earlier:
                 await asyncio.wait([earlier])
-            stored = await asyncio.to_thread(self.store.read, tenant, session_id, None)
+            stored = await asyncio.to_thread(self.store.read, Viewer(tenant), session_id)
             context = await self.context(stored.conversation, stored, may_be_refused=False)
             is_edited = stored.conversation.basis.is_behind
             (basis, _), pins = (
@@ -144,7 +143,7 @@ class Sessions:
                 await asyncio.to_thread(self.store.save_warmed, stored)
             await self.pinner.pin(context, basis, pins, len(basis.tokens))
             if pins:  # One may have been released meanwhile.
-                now = await asyncio.to_thread(self.store.read, tenant, session_id, None)
+                now = await asyncio.to_thread(self.store.read, Viewer(tenant), session_id)
                 await self.release(pin_names(stored.conversation) - pin_names(now.conversation))
         except (ApiError, *OUTAGES) as error:
             logger.warning(

@@ -20,6 +20,7 @@ from memplane.cluster.serving.sessions.service import Sessions
 from memplane.cluster.serving.sessions.splicer import holds_for, tail_of
 from memplane.engine.connector.options import Openers
 from memplane.memory import prompt
+from memplane.memory.access import Viewer
 from memplane.memory.sessions.basis import Basis
 from memplane.memory.sessions.conversation import Body, Conversation, Message
 from memplane.memory.sessions.schema import Messages
@@ -38,12 +39,12 @@ _MESSAGES: TypeAdapter[list[Body]] = TypeAdapter(Messages)
 
 
 @asynccontextmanager
-async def take_turn(sessions: Sessions, call: ModelCall, path: str, body: Body, send: Send) -> AsyncIterator[Send]:
+async def take_turn(sessions: Sessions, viewer: Viewer, call: ModelCall, path: str, body: Body, send: Send) -> AsyncIterator[Send]:
     """Makes `body` the whole request, with its tokens. Yields where to send vLLM's answer to that."""
     options, new = call.options, _check(call, path, body)
     async with AsyncExitStack() as stack:
         if options.session:
-            stored = await stack.enter_async_context(sessions.holding(call.tenant, options.session, options.subject))
+            stored = await stack.enter_async_context(sessions.holding(viewer, options.session))
             conversation = stored.conversation
             body["model"] = body.get("model") or conversation.model
             if conversation.tools and "tools" not in body:
