@@ -150,7 +150,7 @@ class Runner:
         return list(pending)
 
     async def _finish(self, owner: Owner, row: Row, case: Case, finish: Finish) -> list[str] | None:
-        findings = finish.findings if case.template.writes_memory else None
+        findings = finish.findings if case.template.writes_memory(row.subject) else None
         if not await sql_threads.write(self.workflow_memory.finish, owner, row, finish.report, findings):
             return []
         self.kv_pins.release(owner.workflow_id, row.kv)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from decimal import Decimal
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, Field, field_validator, model_validator
 
@@ -106,8 +106,11 @@ class TemplateConfig(BaseModel, extra="forbid", frozen=True):
     """Always in the agents' context."""
     recall: Recall | None = None
     """So are the best matches for the task."""
-    remember: bool | None = None
-    """Whether findings and a summary are written back. By default, if it reads memory."""
+    remember: bool | Literal["shared"] | None = None
+    """Whether findings and a summary are written back. By default, if it reads memory.
+
+    They are the subject's. Without one, only "shared" writes them.
+    """
 
     @field_validator("capsules", mode="before")
     @classmethod
@@ -145,6 +148,7 @@ class TemplateConfig(BaseModel, extra="forbid", frozen=True):
     def reads_memory(self) -> bool:
         return bool(self.capsules or self.recall)
 
-    @property
-    def writes_memory(self) -> bool:
-        return self.reads_memory if self.remember is None else self.remember
+    def writes_memory(self, subject: str | None) -> bool:
+        if not subject:
+            return self.remember == "shared"
+        return self.reads_memory if self.remember is None else bool(self.remember)

@@ -34,6 +34,11 @@ class Outcome:
     result: Any = None
 
 
+def attempt_prefix(attempt: int) -> str:
+    """Of the places of the agents' steps and actions. After a correction they begin a new attempt."""
+    return f"again{attempt}." if attempt else ""
+
+
 def without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     """An `object_pairs_hook`. Two readers might each believe another of the copies."""
     value: dict[str, Any] = {}

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from memplane.agents import sql_threads
 from memplane.agents.ledger.change import Ledger, LedgerChange
-from memplane.agents.ledger.reader import AWAITING, action_rows
+from memplane.agents.ledger.reader import AWAITING, action_rows, is_memory_erased
 from memplane.agents.roles.moves import WorkflowFailure
 from memplane.agents.roles.transcript import excerpt
 from memplane.agents.template import TemplateConfig
@@ -17,7 +17,7 @@ from memplane.memory.capsule import MAX_TEXT_CHARS, Ref
 from memplane.memory.prompt import Entry
 from memplane.memory.revision import Draft, Revision
 from memplane.storage.database import Row
-from memplane.storage.records import digest_of, new_id
+from memplane.storage.records import new_id
 from memplane.wire.errors import ApiError
 
 Recaller = Callable[[str, str, str, int], Awaitable[Sequence[str]]]
@@ -40,6 +40,8 @@ class WorkflowMemory:
         """None if the workflow has yet to read its capsules, or one of them no longer holds."""
         if row.memory is None:
             return None if template.reads_memory or row.subject else RecalledCapsules()
+        if is_memory_erased(row):
+            return None
         try:
             with self._ledger.engine.connect() as db:
                 found = rows.usable(db, owner.tenant, None, _refs(row), time.time())
@@ -67,6 +69,8 @@ class WorkflowMemory:
         with self._ledger.change(owner) as change:
             if (row := change.row).status in ENDED:
                 return True
+            if is_memory_erased(row):
+                return False
             try:
                 sources = rows.usable(change.db, owner.tenant, None, _refs(seen), change.now_s)
             except ApiError:
@@ -105,17 +109,17 @@ def _write_back(change: LedgerChange, sources: Sequence[Row], findings: Sequence
     """All of it is untrusted: tools and models wrote it."""
     db, tenant, row = change.db, change.owner.tenant, change.row
     revision, subject, ids = Revision(db, tenant), row.subject or "", dict[str, None]()
+    origin = {"workflow": row.id} | ({} if subject else {"shared_by": f"the template {row.template}"})
     for action in findings:
         text = f"{action.tool} {excerpt(action.arguments)} returned: {excerpt(action.result)}"
         # The same finding is stored once, for as long as it stays valid.
-        known = rows.find(db, tenant, [capsule_id := f"cap_{digest_of([subject, text])[:24]}"]).get(capsule_id)
-        if not known or (known.text, known.subject, rows.status_of(known, change.now_s)) != (text, subject, "valid"):
-            provenance = {"workflow": row.id, "action": action.id, "tool": action.tool}
-            capsule_id = new_id("cap") if known else capsule_id
+        same = rows.of_kind(db, tenant, subject, "finding", text)
+        if not (capsule_id := next((each.id for each in same if rows.status_of(each, change.now_s) == "valid"), "")):
+            capsule_id, provenance = new_id("cap"), origin | {"action": action.id, "tool": action.tool}
             revision.write([Draft(capsule_id, "finding", subject, text, "untrusted", provenance, sources)])
         ids[capsule_id] = None
     sources = list(({each.id: each for each in sources} | rows.find(db, tenant, ids)).values())
     text = f"Task: {excerpt(row.task)}\nOutcome: {report}"[:MAX_TEXT_CHARS]
-    summary = Draft(new_id("cap"), "summary", subject, text, "untrusted", {"workflow": row.id}, sources)
+    summary = Draft(new_id("cap"), "summary", subject, text, "untrusted", origin, sources)
     revision.write([summary])
     return [*ids, summary.id]

@@ -165,11 +165,14 @@ def correct_memory(
 
 
 @memory.command("forget")
-def forget_memory(ids: Annotated[list[str] | None, typer.Argument()] = None, subject: SubjectOption = None) -> None:
+def forget_memory(ids: Annotated[list[str] | None, typer.Argument()] = None, subject: SubjectOption = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show what it would take.")] = False,
+    yes: Annotated[bool, typer.Option("--yes", help="Do not ask when it reaches beyond what you named.")] = False,
+) -> None:
     """Erase capsules, or all of a subject's, with all that was derived from them. It cannot be undone."""
     from memplane.cli.memory import forget
 
-    forget(ids or [], subject)
+    forget(ids or [], subject, dry_run=dry_run, is_confirmed=yes)
 
 
 @memory.command("export")

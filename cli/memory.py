@@ -2,9 +2,12 @@
 
 import os
 import re
+import sys
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
+
+import typer
 
 from memplane.cli.api import Api
 from memplane.cli.memory_files import SUFFIXES, files_under, read_document
@@ -51,15 +54,35 @@ def correct(capsule_id: str, text: str, subject: str | None, if_version: int | N
     print(f"{receipt['id']} is at version {receipt['version']}. {_consequences(receipt)}".rstrip())
 
 
-def forget(ids: list[str], subject: str | None) -> None:
+def forget(ids: list[str], subject: str | None, *, dry_run: bool, is_confirmed: bool) -> None:
     if bool(ids) == (subject is not None):
         raise CommandError("Give either the ids of capsules, or --subject.")
-    erasure = Api.from_environment().call("/v1/erasures", {"ids": ids} if ids else {"subject": subject})
+    api, request = Api.from_environment(), {"ids": ids or None, "subject": subject}
+    if dry_run or not is_confirmed:
+        plan = api.call("/v1/erasures", request | {"dry_run": True})
+        if dry_run:
+            return _show_plan(plan)
+        if plan["derived"] or plan["redacted"]:
+            _show_plan(plan)
+            if not sys.stdin.isatty() or not typer.confirm("That is more than you named. Erase it all?"):
+                raise CommandError("Nothing was erased, since it reaches beyond what you named. To go on, add --yes.")
+    erasure = api.call("/v1/erasures", request)
     print(f"Erasure {erasure['id']} is {erasure['status']}. Erased: {', '.join(erasure['erased']) or 'nothing'}.")
+    if erasure["redacted"]:
+        print(f"Lost the replies that were built on those: {', '.join(erasure['redacted'])}.")
     print(f"Retained: {', '.join(erasure['retained'])}.")
     if erasure["status"] != "completed":
         waiting = f"the nodes {', '.join(nodes)}" if (nodes := erasure["pending_nodes"]) else "the database's file"
         raise CommandError(f"It still waits for {waiting}, and goes on by itself. See /v1/erasures/{erasure['id']}.")
+
+
+def _show_plan(plan: dict[str, Any]) -> None:
+    derived = set(plan["derived"])
+    print(f"It would erase: {', '.join(each for each in plan['erased'] if each not in derived) or 'nothing'}.")
+    if derived:
+        print(f"It would also erase what came from those: {', '.join(plan['derived'])}.")
+    if plan["redacted"]:
+        print(f"These would lose the replies that were built on them: {', '.join(plan['redacted'])}.")
 
 
 def _sort_out(items: list[str]) -> tuple[list[str], list[Path]]:

@@ -189,9 +189,13 @@ class _Capsules(_Routes):
         body = {"text": text, "if_version": if_version, "valid_from": valid_from, "subject": subject}
         return Receipt(**self._post(self._path(id, "correct"), **body))
 
-    def erase(self, ids: Sequence[str] | None = None, *, subject: str | None = None) -> Erasure:
+    def share(self, id: str) -> Capsule:
+        """A finding or a report that is `unshared`."""
+        return Capsule(**self._post(self._path(id, "share")))
+
+    def erase(self, ids: Sequence[str] | None = None, *, subject: str | None = None, dry_run: bool = False) -> Erasure:
         """These, or all of a subject's, with all that was derived from them."""
-        return Erasure(**self._post("/v1/erasures", ids=ids, subject=subject))
+        return Erasure(**self._post("/v1/erasures", ids=ids, subject=subject, dry_run=dry_run))
 
 
 class _Sessions(_Routes):
@@ -239,8 +243,8 @@ class _Sessions(_Routes):
     def rollback(self, id: str, *, messages: int, subject: str | None = None) -> Session:
         return Session(**self._post(self._path(id, "rollback", subject=subject), messages=messages))
 
-    def erase(self, id: str, *, subject: str | None = None) -> Erasure:
-        return Erasure(**self._connection.call("DELETE", self._path(id, subject=subject)))
+    def erase(self, id: str, *, subject: str | None = None, dry_run: bool = False) -> Erasure:
+        return Erasure(**self._connection.call("DELETE", self._path(id, subject=subject, dry_run=dry_run)))
 
 
 class Client:

@@ -14,7 +14,7 @@ MAX_SOURCES = 2000
 MAX_ENTITIES = 64
 
 Trust = Literal["trusted", "untrusted"]
-Status = Literal["valid", "stale", "expired", "upcoming"]
+Status = Literal["valid", "stale", "expired", "upcoming", "unshared"]
 Kind = Literal["note", "document", "passage", "summary", "finding", "transcript"]
 _ENTITY = re.compile(r"\b[A-Za-z]{1,20}[-_]?\d[\w-]{0,40}|\b[A-Z][a-z]{1,30}(?: ?[A-Z][a-z]{1,30}){1,4}")
 
@@ -163,6 +163,7 @@ class Receipt(BaseModel):
 class ErasureRequest(BaseModel, extra="forbid", frozen=True):
     subject: Name | None = None
     ids: list[Id] | None = Field(default=None, min_length=1, max_length=10_000)
+    dry_run: bool = Field(default=False, strict=True, description="Only say what it would take.")
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -172,9 +173,11 @@ class ErasureRequest(BaseModel, extra="forbid", frozen=True):
 
 
 class Erasure(BaseModel):
-    id: str
-    status: Literal["pending", "completed"]
+    id: str | None = Field(description="A dry run has none.")
+    status: Literal["pending", "completed", "dry_run"]
     erased: list[str] = Field(description="Capsules, sessions, and workflows that lost their payloads.")
+    derived: list[str] = Field(description="Those of `erased` that go only because they came from what was named.")
+    redacted: list[str] = Field(description="Sessions and workflows that lost only what a model built on those.")
     pending_nodes: list[str]
     retained: list[str] = Field(description="The kinds of trace that remain.")
 

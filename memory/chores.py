@@ -11,8 +11,10 @@ _NOW, _EMBEDDER = sql.bindparam("now_s", type_=sql.Double), sql.bindparam("embed
 HAS_EXPIRED = (capsules.c.expires_at <= _NOW) & (capsules.c.valid_until <= _NOW)
 LACKS_EMBEDDING = (capsules.c.embedder < _EMBEDDER) | (capsules.c.embedder > _EMBEDDER)  # So that it uses the index.
 AWAITS_REBUILD = capsules.c.rebuild_at <= _NOW
+AWAITS_ERASURE = capsules.c.erase_at <= _NOW
+_CONDITIONS = HAS_EXPIRED, LACKS_EMBEDDING, AWAITS_REBUILD, AWAITS_ERASURE, ~erasures.c.is_compacted
 _DUE = sql.select(
-    *(sql.exists().where(each) for each in (HAS_EXPIRED, LACKS_EMBEDDING, AWAITS_REBUILD, ~erasures.c.is_compacted)),
+    *(sql.exists().where(each) for each in _CONDITIONS),
     sql.func.coalesce(sql.select(counters.c.value).filter_by(name=PURGE_COUNTER).scalar_subquery(), 0),
 )
 
@@ -21,6 +23,7 @@ class Due(NamedTuple):
     expiry: bool
     embedding: bool
     rebuild: bool
+    erasure: bool
     compaction: bool
     latest_purge: int
 

@@ -28,7 +28,8 @@ class _Plan(NamedTuple):
 
 def add_document(store: Store, author: Author, new: NewDocument) -> Revised:
     need_curator(author, new.subject)
-    document_id = f"doc_{digest_of([new.subject, new.name])[:24]}"
+    with store.engine.connect() as db:
+        document_id = _known_id(db, author.tenant, new) or new_id("doc")
     return _put(store, author, document_id, new, label(author, new.trust), None)
 
 
@@ -42,6 +43,10 @@ def correct_document(store: Store, author: Author, seen: Row, correction: Correc
     return _put(store, author, seen.id, new, trust, correction.if_version or seen.version)
 
 
+def _known_id(db: sql.Connection, tenant: str, new: NewDocument) -> str | None:
+    return next((row.id for row in rows.of_kind(db, tenant, new.subject or "", "document", new.name)), None)
+
+
 def _put(
     store: Store, author: Author, document_id: str, new: NewDocument, trust: Trust, version: int | None
 ) -> Revised:
@@ -49,15 +54,14 @@ def _put(
         raise ApiError(400, f"It has {len(texts)} passages, and the most is {MAX_PASSAGES}. Split the document.")
     with store.engine.connect() as db:
         plan = _plan(db, author.tenant, document_id, texts, trust)
-    if plan.document and (plan.document.kind, plan.document.subject) != ("document", new.subject or ""):
-        raise ApiError(409, f"The id '{document_id}' is taken by another capsule. Give the document another name.")
     embedded = dict(
         zip(plan.written, store.embedded([_words(texts[at], old) for at, old in plan.written.items()]), strict=True)
     )
     with store.revise(author.tenant) as revision:
         earlier, plan = plan, _plan(revision.db, author.tenant, document_id, texts, trust)
         versions = {each.version if each else None for each in (earlier.document, plan.document)}
-        if len(versions | ({version} if version else set())) > 1:
+        has_twin = not plan.document and _known_id(revision.db, author.tenant, new)
+        if has_twin or len(versions | ({version} if version else set())) > 1:
             raise ApiError(409, "The document has been changed by another request. Read it again, and then decide.")
         moved = [{"id": row.id, "position": at} for at, row in plan.kept.items() if row.position != at]
         if plan.written or plan.removed or moved or (plan.document and plan.document.status != "valid"):

@@ -1,14 +1,16 @@
 """Erases capsules and sessions with all that was derived from them, down to the database's free pages."""
 
-from collections.abc import Collection
-from typing import Any
+import re
+import time
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import sqlalchemy as sql
 
-from memplane.memory import purge_log, rows
+from memplane.memory import chores, purge_log, rows
 from memplane.memory.capsule import Author, ErasureRequest, Ref
 from memplane.memory.revision import Revision
-from memplane.memory.sessions import quoting
+from memplane.memory.sessions import quoting, redaction
 from memplane.memory.sessions.store import no_such_session
 from memplane.memory.store import Store, need_curator
 from memplane.storage.capsule_tables import capsules, erasures, history, links
@@ -16,74 +18,122 @@ from memplane.storage.database import Row, batches, count_up
 from memplane.storage.records import digest_of, key_reused, new_id
 from memplane.wire.errors import ApiError
 
+MAX_DUE = 10_000
+_DRAWN_ID = re.compile(r"cap_[0-9a-f]{24}")
 _RETAINED = ["audit_digests", "ids_and_counts", "backups", "tool_servers_and_endpoints", "process_memory"]
 
 
-def erase(store: Store, author: Author, request: ErasureRequest, key: str | None = None) -> Row:
-    """Returns its row of `erasures`."""
-    tenant, digest = author.tenant, key and digest_of([key, request.model_dump()])
+class Record(NamedTuple):
+    """Of an erasure. A dry run has no id."""
+
+    id: str | None
+    tenant: str
+    purge: int | None
+    is_compacted: bool
+    erased: list[str]
+    redacted: list[str]
+    derived: Sequence[str] = ()
+
+
+class _Named(NamedTuple):
+    capsules: Collection[Row] = ()
+    sessions: Mapping[str, Row] = {}
+    forks: Mapping[str, Row] = {}
+    subject: str | None = None
+
+
+def erase(store: Store, author: Author, request: ErasureRequest, key: str | None = None) -> Record:
+    tenant, digest = author.tenant, key and digest_of([key, request.model_dump(exclude={"dry_run"})])
+    origin = {"idempotency_key": key and digest_of(key), "request_digest": digest}
     with store.revise(tenant) as revision:
-        db = revision.db
-        if key is not None and (
-            earlier := db.execute(erasures.select().filter_by(idempotency_key=key, tenant=tenant)).first()
-        ):
-            if earlier.request_digest != digest:
+        earlier = erasures.select().filter_by(idempotency_key=origin["idempotency_key"], tenant=tenant)
+        if key is not None and not request.dry_run and (row := revision.db.execute(earlier).first()):
+            if row.request_digest != digest:
                 raise key_reused()
-            return earlier
-        origin = {"idempotency_key": key, "request_digest": digest}
-        return _erase(store, revision, *_named(db, author, request), request.subject, origin)
+            return _record_of(row)
+        return _erase(store, revision, _named(revision.db, author, request), origin, request.dry_run)
 
 
-def erase_session(store: Store, tenant: str, session_id: str) -> Row:
+def erase_session(store: Store, tenant: str, session_id: str, dry_run: bool = False) -> Record:
     """Its forks stay."""
     with store.revise(tenant) as revision:
         if not (sessions := quoting.find(revision.db, tenant, [session_id])):
             raise no_such_session()
-        return _erase(store, revision, [], sessions, None, {})
+        return _erase(store, revision, _Named(sessions=sessions), {}, dry_run)
 
 
-def _erase(
-    store: Store,
-    revision: Revision,
-    named: Collection[Row],
-    sessions: dict[str, Row],
-    subject: str | None,
-    origin: dict[str, Any],
-) -> Row:
-    db, tenant = revision.db, revision.tenant
-    while True:  # A session goes with any capsule that it has read, and takes its own transcripts along.
-        transcripts = rows.find(db, tenant, quoting.own_capsules(db, tenant, sessions)).values()
-        whole, parts = _closure(revision, [*named, *transcripts])
-        refs = parts | _versions(revision, whole)
-        if not (more := quoting.readers_of(db, tenant, refs) - sessions.keys()):
-            break
-        sessions = sessions | quoting.find(db, tenant, more)
+def erase_due(store: Store) -> bool:
+    """The capsules whose time is up, of one tenant. Returns whether there were any."""
+    due, now = rows.LIGHT.where(chores.AWAITS_ERASURE), {"now_s": time.time()}
+    with store.engine.connect() as db:
+        if not (first := db.execute(due.limit(1), now).first()):
+            return False
+    with store.revise(first.tenant) as revision:
+        found = revision.db.execute(due.where(capsules.c.tenant + "" == first.tenant).limit(MAX_DUE), now).all()
+        _erase(store, revision, _Named(found), {}, dry_run=False)
+    return True
+
+
+def _erase(store: Store, revision: Revision, named: _Named, origin: dict[str, Any], dry_run: bool) -> Record:
+    """A dry run does it all and then rolls back, so it cannot differ from the real one."""
+    db, tenant, sessions = revision.db, revision.tenant, {**named.sessions, **named.forks}
+    transcripts = rows.find(db, tenant, quoting.own_capsules(db, tenant, sessions)).values()
+    whole, parts = _closure(revision, [*named.capsules, *transcripts])
+    refs = parts | _versions(revision, whole)
+    readers = quoting.find(db, tenant, quoting.readers_of(db, tenant, refs) - sessions.keys())
     for row in _one_of_each_document(whole):
         revision.outdate_document(row)
-    store.readers.outdate(db, tenant, revision.retired)
-    workflows = store.readers.erase(db, tenant, subject, refs)
+    store.readers.outdate(db, tenant, refs | revision.retired.keys())
+    own_workflows, other_workflows = store.readers.erase(db, tenant, named.subject, refs)
     _delete(revision, whole, parts)
+    branches = quoting.take_branches(db, sessions | readers)
+    quoting.delete(db, sessions)
+    for session_id in readers:
+        redaction.redact(db, session_id, refs, whole.keys())
     tags = {**revision.retired, **{rows.ref_of(row): row.tag for row in whole.values()}}
     since_s = min((row.created_at for row in (*whole.values(), *sessions.values())), default=revision.now_s)
     if whole:
         count_up(db, f"erasures/{tenant}")
-    erased = [*(row.id for row in whole.values() if row.kind != rows.SEAL), *sessions, *workflows]
-    purge = purge_log.append(db, tenant, tags, since_s, quoting.delete(db, sessions))
-    entry = {
-        "id": new_id("era"),
-        "tenant": tenant,
-        "erased": erased,
-        "purge": purge,
-        "is_compacted": not whole and not erased,
-    }
-    return db.execute(erasures.insert().values(entry | origin).returning(erasures)).one()
+    shown = [row for row in whole.values() if row.kind != rows.SEAL]
+    record = Record(
+        id=new_id("era"),
+        tenant=tenant,
+        purge=purge_log.append(db, tenant, tags, since_s, branches),
+        is_compacted=not (whole or sessions or own_workflows),
+        erased=[*(row.id for row in shown), *sessions, *own_workflows],
+        redacted=[*sorted(readers), *other_workflows],
+        derived=[*_beyond(shown, named), *named.forks],
+    )
+    if dry_run:
+        db.rollback()
+        return record._replace(id=None, purge=None)
+    kept = [*(row.id for row in shown if _is_drawn(row)), *sessions, *own_workflows]
+    stored = {name: value for name, value in record._asdict().items() if name in erasures.c}
+    db.execute(erasures.insert(), stored | origin | {"erased": kept})
+    return record
 
 
-def find_erasure(engine: sql.Engine, tenant: str, erasure_id: str) -> Row:
+def _beyond(gone: Collection[Row], named: _Named) -> list[str]:
+    """What was not named. A document stands for its passages."""
+    ids = {row.id for row in named.capsules}
+    ids |= {row.id for row in gone if row.kind == "passage" and row.based_on[0]["id"] in ids}
+    return [row.id for row in gone if row.id not in ids]
+
+
+def _is_drawn(row: Row) -> bool:
+    """Any other id may have been made from what is erased, by its caller or by version 0.1."""
+    return row.kind in ("note", "passage", "summary") and bool(_DRAWN_ID.fullmatch(row.id))
+
+
+def find_erasure(engine: sql.Engine, tenant: str, erasure_id: str | None) -> Record:
     with engine.connect() as db:
         if row := db.execute(erasures.select().filter_by(id=erasure_id, tenant=tenant)).first():
-            return row
+            return _record_of(row)
     raise ApiError(404, "There is no erasure with that id. Use the one that POST /v1/erasures gave.")
+
+
+def _record_of(row: Row) -> Record:
+    return Record(row.id, row.tenant, row.purge, row.is_compacted, row.erased, row.redacted)
 
 
 def retained(engine: sql.Engine) -> list[str]:
@@ -102,16 +152,16 @@ def compact(engine: sql.Engine) -> None:
         db.execute(erasures.update().where(erasures.c.id.in_(waiting)).values(is_compacted=True))
 
 
-def _named(db: sql.Connection, author: Author, request: ErasureRequest) -> tuple[Collection[Row], dict[str, Row]]:
-    """Capsules, and sessions."""
+def _named(db: sql.Connection, author: Author, request: ErasureRequest) -> _Named:
     if request.subject:
         own = db.execute(rows.LIGHT.filter_by(subject=request.subject, tenant=author.tenant)).all()
-        return own, quoting.of_subject(db, author.tenant, request.subject)
+        return _Named(own, quoting.of_subject(db, author.tenant, request.subject), subject=request.subject)
     need_curator(author, None)
     found, sessions = rows.find(db, author.tenant, ids := request.ids or []), quoting.find(db, author.tenant, ids)
     if unknown := [each for each in ids if each not in found and each not in sessions]:
         raise rows.no_such_capsule(unknown[0])
-    return found.values(), sessions | quoting.forks_of(db, sessions)
+    forks = {name: row for name, row in quoting.forks_of(db, sessions).items() if name not in sessions}
+    return _Named(found.values(), sessions, forks)
 
 
 def _closure(revision: Revision, named: Collection[Row]) -> tuple[dict[str, Row], set[Ref]]:
@@ -160,3 +210,5 @@ def _delete(revision: Revision, whole: Collection[str], parts: Collection[Ref]) 
             revision.db.execute(theirs.where(table.c.id.in_(ids)))
         for ref in parts if table is not capsules else ():
             revision.db.execute(theirs.filter_by(**dict(ref)))
+    # That is a digest of the first version.
+    revision.update([{"id": ref.id, "request_digest": None} for ref in parts if ref.version == 1])

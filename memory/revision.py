@@ -24,8 +24,8 @@ class Readers(Protocol):
     def outdate(self, db: sql.Connection, tenant: str, refs: Collection[Ref]) -> list[str]:
         """Returns the actions that had been claimed on these versions."""
 
-    def erase(self, db: sql.Connection, tenant: str, subject: str | None, refs: Collection[Ref]) -> list[str]:
-        """Returns what has lost its payloads."""
+    def erase(self, db: sql.Connection, tenant: str, subject: str | None, refs: Collection[Ref]) -> tuple[list[str], list[str]]:
+        """Returns the subject's, which lose every payload, and the others that lose what was built on these."""
 
 
 class Revised(NamedTuple):
@@ -73,13 +73,16 @@ class Revision:
             ended = [rows.as_capsule(row, self.now_s).model_dump() | {"status": "stale"} for row in old]
             self.db.execute(history.insert(), [self.history_row(capsule) for capsule in ended])
             self.update([each for each in values if each["version"] > 1])
-            # A summary whose sources were all out of use has been waiting for this.
-            waiting = rows.dependents(self.db, self.tenant, [row.id for row in old if row.status != "valid"]).values()
-            stale = (row for row in waiting if (row.kind, row.status) == ("summary", "stale"))
-            self.update([{"id": row.id, "rebuild_at": self.now_s} for row in stale])
+            self.wake_summaries([row.id for row in old if row.status != "valid" or row.is_unshared])
         self.link(values)
         for draft in drafts:
             self._stale.pop(draft.id, None)
+
+    def wake_summaries(self, returned: Iterable[str]) -> None:
+        """Those that have been waiting for these sources."""
+        waiting = rows.dependents(self.db, self.tenant, returned).values()
+        stale = (row for row in waiting if (row.kind, row.status) == ("summary", "stale"))
+        self.update([{"id": row.id, "rebuild_at": self.now_s} for row in stale])
 
     def columns_of(self, draft: Draft) -> dict[str, Any]:
         if draft.valid_from is not None and draft.valid_until is not None and draft.valid_until <= draft.valid_from:
@@ -91,8 +94,10 @@ class Revision:
         ]
         is_trusted = draft.trust == "trusted" and all(each.trust == "trusted" for each in (*draft.sources, *parts))
         is_private = draft.kind == "summary" and any(each.kind == "transcript" for each in draft.sources)
+        # What a tool told one workflow may be one customer's, though it names no subject.
+        is_unshared = not draft.subject and "workflow" in draft.provenance and "shared_by" not in draft.provenance
         embedder, embedding = (
-            (None, None) if is_private or draft.kind in rows.NOT_RECALLED else draft.embedded or ("", None)
+            (None, None) if is_private or is_unshared or draft.kind in rows.NOT_RECALLED else draft.embedded or ("", None)
         )
         return {
             **{name: getattr(draft, name) for name in ("id", "kind", "subject", "text", "position")},
@@ -113,6 +118,7 @@ class Revision:
             "provenance": {name: value for name, value in draft.provenance.items() if value is not None},
             "embedder": embedder,
             "embedding": embedding,
+            "is_unshared": is_unshared,
         } | draft.columns
 
     def history_row(self, capsule: Mapping[str, Any]) -> dict[str, Any]:

@@ -23,6 +23,7 @@ IS_CURRENT &= links.c.version == capsules.c.version
 _BY_ID = LIGHT.where(
     capsules.c.tenant == sql.bindparam("tenant"), capsules.c.id.in_(sql.bindparam("ids", expanding=True))
 )
+_OF_KIND = LIGHT.filter_by(**{name: sql.bindparam(name) for name in ("kind", "subject", "tenant", "text")})
 _LINKS = sql.select(*links.c["id", "version"]).where(
     links.c.tenant == sql.bindparam("tenant"), links.c.source_id.in_(sql.bindparam("ids", expanding=True))
 )
@@ -43,6 +44,12 @@ def dependents(db: sql.Connection, tenant: str, ids: Iterable[str]) -> dict[str,
     return {row.id: row for row in sorted(found, key=lambda row: row.number) if (row.id, row.version) in edges}
 
 
+def of_kind(db: sql.Connection, tenant: str, subject: str, kind: str, text: str) -> list[Row]:
+    """Those with this very text, oldest first. No id is made from a text, since an id outlasts an erasure."""
+    found = db.execute(_OF_KIND, {"tenant": tenant, "subject": subject, "kind": kind, "text": text})
+    return sorted(found, key=lambda row: row.number)
+
+
 def passages(db: sql.Connection, tenant: str, document: str) -> list[Row]:
     """In order, and then those that the document no longer has."""
     found = (row for row in dependents(db, tenant, [document]).values() if row.kind == "passage")
@@ -59,6 +66,8 @@ def status_of(row: Row, now_s: float) -> Status:
         return "expired"
     if row.status != "valid":
         return row.status
+    if row.is_unshared:
+        return "unshared"
     if row.expires_at is not None and row.expires_at <= now_s:
         return "stale"
     return "upcoming" if row.valid_from is not None and row.valid_from > now_s else "valid"
@@ -99,14 +108,16 @@ def usable(
             _BLOCKED.inc()
             if row.rebuild_at:
                 raise BeingRebuilt(409, f"The summary '{row.id}' is stale. Retry once it has been rebuilt.")
-            raise ApiError(409, f"The capsule '{row.id}' is {status}. Correct it, or leave it out.")
+            remedy = "Have a curator share it" if status == "unshared" else "Correct it"
+            raise ApiError(409, f"The capsule '{row.id}' is {status}. {remedy}, or leave it out.")
     return [found[capsule_id] for capsule_id in ids]
 
 
 def managed(db: sql.Connection, author: Author, capsule_id: str, subject: str | None) -> Row:
     """For a request that names one capsule."""
     row = find(db, author.tenant, [capsule_id]).get(capsule_id)
-    if row and row.kind != SEAL and Viewer(author.tenant, subject, author.may_curate).may_see(row.subject):
+    is_listed = row and row.kind != SEAL and (author.may_curate or not row.is_unshared)
+    if row and is_listed and Viewer(author.tenant, subject, author.may_curate).may_see(row.subject):
         return row
     raise no_such_capsule(capsule_id)
 
@@ -119,7 +130,7 @@ def versions(db: sql.Connection, row: Row, now_s: float) -> list[Capsule]:
 
 def page(
     db: sql.Connection,
-    tenant: str,
+    author: Author,
     subject: str | None,
     source: str | None,
     after: str | None,
@@ -127,7 +138,9 @@ def page(
     now_s: float,
 ) -> CapsulePage:
     """Newest first."""
-    query = LIGHT.where(capsules.c.tenant == tenant, capsules.c.kind != SEAL)
+    query = LIGHT.where(capsules.c.tenant == (tenant := author.tenant), capsules.c.kind != SEAL)
+    if not author.may_curate:
+        query = query.where(~capsules.c.is_unshared)
     if source is not None:
         query = query.join(links, IS_CURRENT).where(links.c.source_id == source, links.c.tenant == tenant)
     if after is not None:

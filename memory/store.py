@@ -148,6 +148,18 @@ class Store:
                 revision.update([{"id": row.id, "trust": "untrusted"}])
             return revision.finish(row.id, self.readers)
 
+    def share(self, author: Author, capsule_id: str) -> Capsule:
+        with self.revise(author.tenant) as revision:
+            row = changeable(revision, author, capsule_id, None, None)
+            if row.subject:
+                raise ApiError(400, "The capsule is one subject's. Add what everyone may know as a new capsule.")
+            if row.is_unshared:
+                shared = {"provenance": row.provenance | {"shared_by": author.key_name or "curator"}}
+                indexed = {"embedder": "" if row.status == "valid" else None, "serial": revision.serial}
+                revision.update([{"id": row.id, "is_unshared": False, **shared, **indexed}])
+                revision.wake_summaries([row.id])
+            return rows.as_capsule(rows.managed(revision.db, author, capsule_id, None), revision.now_s)
+
     def expire_due(self, limit: int = 500) -> bool:
         """Record the windows that have closed. Returns whether there were any."""
         now_s, by_tenant = time.time(), dict[str, list[str]]()

@@ -37,7 +37,7 @@ def take_rebuild(store: Store) -> Rebuild | None:
         expired = [source for source in sources if statuses[source.id] == "expired"]
         # A passage that its document has lost is the one source that cannot return.
         is_waiting = any(
-            statuses[each.id] == "stale" and not (each.kind == "passage" and each.position is None) for each in sources
+            statuses[each.id] in ("stale", "unshared") and not (each.kind == "passage" and each.position is None) for each in sources
         )
         if rows.status_of(row, now_s) == "expired" or "workflow" in row.provenance:  # No summary can replace a report.
             put_off(store, row, None)

@@ -61,6 +61,10 @@ capsules = sql.Table(
     sql.Column("provenance", sql.JSON, nullable=False),
     sql.Column("text", Text, nullable=False),
     sql.Column("embedding", Vector),
+    sql.Column("is_unshared", sql.Boolean, nullable=False, server_default=sql.false()),
+    sql.Column("erase_at", sql.Double),  # Of a transcript that no session owns.
+    sql.Index("capsules_by_kind", "kind", "subject", "tenant"),
+    sql.Index("capsules_by_erasure", "erase_at"),
     sql.Index("capsules_by_id", "tenant", "id", unique=True),
     sql.Index("capsules_by_key", "idempotency_key", "tenant", unique=True),
     sql.Index("capsules_by_subject", "subject", "tenant", "number"),
@@ -120,6 +124,7 @@ purges = sql.Table(
     sql.Column("scrubs", sql.Boolean, nullable=False),
     sql.Column("since", sql.Double, nullable=False),  # None of its KV is older.
     sql.Column("branches", sql.JSON, nullable=False),  # The keys of each, in hexadecimal.
+    sql.Column("logged_at", sql.Double, nullable=False, server_default="0"),
 )
 
 pool_disks = sql.Table(
@@ -136,11 +141,12 @@ erasures = sql.Table(
     metadata,
     sql.Column("id", Text, primary_key=True),
     sql.Column("tenant", Text, nullable=False),
-    sql.Column("idempotency_key", Text),
+    sql.Column("idempotency_key", Text),  # Its digest. The key itself salts `request_digest`.
     sql.Column("request_digest", Text),
     sql.Column("purge", sql.BigInteger, nullable=False),
     sql.Column("erased", sql.JSON, nullable=False),
     sql.Column("is_compacted", sql.Boolean, nullable=False),
+    sql.Column("redacted", sql.JSON, nullable=False, server_default="[]"),
     sql.Index("erasures_by_key", "idempotency_key", "tenant", unique=True),
     sql.Index("erasures_by_compaction", "is_compacted"),
 )

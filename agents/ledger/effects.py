@@ -13,7 +13,8 @@ import sqlalchemy as sql
 from memplane.agents.authority.scope import Denial, Grant
 from memplane.agents.config import WorkflowsConfig
 from memplane.agents.ledger.change import CHECK_THE_TOOL, Ledger, LedgerChange
-from memplane.agents.ledger.reader import AWAITING, PENDING, action_row, action_rows, as_action, count_actions
+from memplane.agents.ledger.reader import AWAITING, PENDING, action_row, action_rows, as_action, count_actions, is_memory_erased
+from memplane.agents.roles.moves import WorkflowFailure
 from memplane.agents.workflow import ENDED, Action, Call, Outcome, Owner
 from memplane.memory import rows
 from memplane.storage.database import Row
@@ -34,6 +35,8 @@ class Effects:
         with self._ledger.change(owner) as change:
             if earlier := action_rows(change.db, owner, actions.c.place == place):
                 return as_action(earlier[0])
+            if is_memory_erased(change.row):
+                raise WorkflowFailure("The call was drafted on memory that has been erased.")
             row = change.add_action(call, None, place=place, untrusted=untrusted)
             if change.row.status in ENDED:
                 veto = "ledger", "The workflow has ended."

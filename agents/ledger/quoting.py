@@ -1,19 +1,18 @@
 """What a change of memory does to the workflows that have read it, within that change's own transaction."""
 
+from collections import defaultdict
 from collections.abc import Collection
 
 import sqlalchemy as sql
 
-from memplane.agents.ledger.change import ERASED_ACTION, LedgerChange
+from memplane.agents.ledger import scrubbing
+from memplane.agents.ledger.change import LedgerChange
 from memplane.agents.ledger.reader import AWAITING, PENDING, action_rows
-from memplane.agents.workflow import ENDED, Outcome, Owner
+from memplane.agents.workflow import Outcome, Owner
 from memplane.memory.capsule import Ref
 from memplane.storage.capsule_tables import reads
 from memplane.storage.database import Row, batches, lock_tenant
-from memplane.storage.workflow_tables import actions, audit_entries, events, workflows
-
-_ERASED_WORKFLOW: dict[str, object] = dict.fromkeys(("subject", "result", "error", "kv", "memory"))
-_ERASED_WORKFLOW |= {"task": "", "parameters": {}, "steps": [], "submission_digest": "", "is_erased": True}
+from memplane.storage.workflow_tables import actions, workflows
 
 
 class QuotingWorkflows:
@@ -33,29 +32,26 @@ class QuotingWorkflows:
                 change.update(woken_at=0)  # No worker has heard of this change, so the next sweep must start the run.
         return [row.id for row in found if row.claimed_at]
 
-    def erase(self, db: sql.Connection, tenant: str, subject: str | None, refs: Collection[Ref]) -> list[str]:
-        """Cancel the subject's workflows and those that read these versions, and keep only their ids and statuses."""
-        found = _reads(db, tenant, refs)
-        ids = {read.workflow_id for read in found}
-        if subject is not None:
-            ids.update(db.scalars(sql.select(workflows.c.id).filter_by(subject=subject, tenant=tenant)))
-        for workflow_id in ids:
-            if (change := _change(db, tenant, workflow_id)).row.status not in ENDED:
-                change.set_status("cancelled")
-            change.audit("workflow", "erased", {})
-        for some in batches(ids):
-            db.execute(workflows.update().where(workflows.c.id.in_(some)).values(_ERASED_WORKFLOW))
-            db.execute(actions.update().where(actions.c.workflow_id.in_(some)).values(ERASED_ACTION))
-            db.execute(
-                audit_entries.update().where(audit_entries.c.workflow_id.in_(some)).values(salt=None, payload=None)
-            )
-            db.execute(events.update().where(events.c.workflow_id.in_(some)).values(data={"erased": True}))
+    def erase(
+        self, db: sql.Connection, tenant: str, subject: str | None, refs: Collection[Ref]
+    ) -> tuple[list[str], list[str]]:
+        """Call after `outdate`. Returns the subject's workflows, and the others whose agents had read these."""
+        theirs = sql.select(workflows.c.id).filter_by(subject=subject, tenant=tenant)
+        own = sorted(db.scalars(theirs)) if subject is not None else []
+        found, drafts = _reads(db, tenant, refs), defaultdict[str, set[str]](set)
+        for read in found:
+            drafts[read.workflow_id].add(read.action_id)
+        others = sorted({read.workflow_id for read in found if not read.action_id}.difference(own))
+        for workflow_id in own:
+            scrubbing.erase(_change(db, tenant, workflow_id))
+        for workflow_id in others:
+            scrubbing.redact(_change(db, tenant, workflow_id), refs, drafts[workflow_id])
         if found:
             one = reads.delete().filter_by(tenant=tenant, id=sql.bindparam("which"), version=sql.bindparam("when"))
             db.execute(
                 one, [{"which": name, "when": version} for name, version in {(each.id, each.version) for each in found}]
             )
-        return sorted(ids)
+        return own, others
 
 
 def _reads(db: sql.Connection, tenant: str, refs: Collection[Ref]) -> list[Row]:

@@ -202,6 +202,11 @@ def count_actions(db: sql.Connection, owner: Owner, *conditions: Condition) -> i
     return db.execute(query).scalar_one()
 
 
+def is_memory_erased(workflow: Row) -> bool:
+    """Something that its agents have before them has been erased, and they have yet to begin again."""
+    return bool(workflow.memory and workflow.memory.get("is_erased"))
+
+
 def as_action(row: Row) -> Action:
     return Action(**row._asdict(), digest=Call.model_construct(tool=row.tool, arguments=row.arguments).digest)
 

@@ -16,6 +16,7 @@ from memplane.agents.ledger.reader import (
     action_rows,
     as_action,
     count_actions,
+    is_memory_erased,
     next_action_row,
 )
 from memplane.agents.workflow import ENDED, MAX_ACTIONS, Action, Call, Outcome, Owner, Status, Step, Submission
@@ -104,7 +105,8 @@ class Workflows:
         """The first answer to be stored at a place stands for good."""
         with self._ledger.change(owner) as change:
             row = change.row
-            if row.status not in ENDED and all(stored["place"] != place for stored in row.steps):
+            is_wanted = row.status not in ENDED and not is_memory_erased(row)
+            if is_wanted and all(stored["place"] != place for stored in row.steps):
                 stored = step.model_dump() | {"place": place, "answer": answer}
                 change.update(steps=[*row.steps, stored], kv=(row.kv or {}) | kv)
                 change.emit("step", step.model_dump())

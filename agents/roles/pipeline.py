@@ -21,7 +21,7 @@ from memplane.agents.roles.transcript import Transcript, escaped, excerpt, quote
 from memplane.agents.schemas import parts_of
 from memplane.agents.template import TemplateConfig
 from memplane.agents.tools.pins import Tool
-from memplane.agents.workflow import Action, Call
+from memplane.agents.workflow import Action, Call, attempt_prefix
 from memplane.memory.prompt import Entry, least_trust, public_refs, render
 
 T = TypeVar("T")
@@ -69,7 +69,7 @@ class _Setback(NamedTuple):
 class _Pipeline:
     def __init__(self, case: Case) -> None:
         self._case, self._transcript = case, Transcript.after(render(case.memory))
-        self._prefix = f"again{case.attempt}." if case.attempt else ""
+        self._prefix = attempt_prefix(case.attempt)
         self._done: list[Action] = []
         self._num_observed = 0
         self._setback: _Setback | None = None

@@ -68,7 +68,7 @@ def memory_routes(memory: Memory) -> APIRouter:
     ) -> CapsulePage:
         """The shared ones and the subject's, newest first. For the next page, pass the last id as `after`."""
         with store.engine.connect() as db:
-            return rows.page(db, author.tenant, subject, depends_on, after, limit, time.time())
+            return rows.page(db, author, subject, depends_on, after, limit, time.time())
 
     @router.post("/capsules/search")
     async def search_capsules(search: Search, author: Writer) -> MatchPage:
@@ -109,6 +109,11 @@ def memory_routes(memory: Memory) -> APIRouter:
         """Label it untrusted. All that was derived from it goes stale."""
         return await memory.acknowledge(await memory.write(store.distrust, author, capsule_id, request or Withdrawal()))
 
+    @router.post("/capsules/{capsule_id}/share")
+    async def share_capsule(capsule_id: str, author: Curator) -> Capsule:
+        """Let every subject recall a finding or a report that is `unshared`."""
+        return await memory.write(store.share, author, capsule_id)
+
     @router.post("/documents")
     async def add_document(new: NewDocument, author: Writer) -> Receipt:
         """Split a text into passages. Sending the same again changes nothing."""
@@ -126,7 +131,7 @@ def memory_routes(memory: Memory) -> APIRouter:
 
     @router.post("/erasures")
     async def erase(request: ErasureRequest, author: Writer, idempotency_key: IdempotencyKey = None) -> Erasure:
-        """Remove every version, all that was derived from it, the payloads of workflows that read it, and its KV."""
+        """Remove every version, all that was derived from it, and its KV. With `dry_run`, only say what that is."""
         return await memory.report(
             await memory.write(erasure.erase, store, author, request, idempotency_key), waits=True
         )

@@ -61,11 +61,12 @@ def session_routes(sessions: Sessions) -> APIRouter:
         )
 
     @router.delete("/{session_id}")
-    async def erase_session(session_id: str, viewer: Viewing) -> Erasure:
+    async def erase_session(session_id: str, viewer: Viewing, dry_run: bool = False) -> Erasure:
         """With its summaries and its KV. Its forks stay."""
         stored = await asyncio.to_thread(store.read, viewer, session_id)
-        entry = await memory.write(erasure.erase_session, memory.store, viewer.tenant, session_id)
-        await sessions.release(pin_names(stored.conversation))
+        entry = await memory.write(erasure.erase_session, memory.store, viewer.tenant, session_id, dry_run)
+        if not dry_run:
+            await sessions.release(pin_names(stored.conversation))
         return await memory.report(entry, waits=True)
 
     @router.post("/{session_id}/directives")

@@ -24,7 +24,7 @@ class Message(NamedTuple):
     capsules: Sequence[str] = ()
     """Those that came with its turn, and stand before its text."""
     origin: str = "caller"
-    """Or "model", or "scratch" for the place of a message that was not kept."""
+    """Or "model"; "erased" for a reply that lost its words; or "scratch" for the place of a message that was not kept."""
 
 
 class Logged(Applied):
@@ -221,6 +221,8 @@ class Conversation:
 def _first_slot(index: int, message: Message, is_stale: bool) -> Slot:
     if message.origin == "scratch":
         return Slot(index, index + 1, "scratch", None)
+    if message.origin == "erased":
+        return Slot(index, index + 1, "erased", message.body)
     if is_stale and message.origin == "model":
         return Slot(index, index + 1, "stale", message.body | {"content": WITHDRAWN})
     return Slot(index, index + 1, "active", message.body)

@@ -42,13 +42,16 @@ def own_capsules(db: sql.Connection, tenant: str, ids: Collection[str]) -> set[s
     return own - {row.id for row in owners if row.session_id not in ids}
 
 
-def delete(db: sql.Connection, doomed: dict[str, Row]) -> Branches:
-    keys: list[bytes] = []
-    for some in batches(doomed):
-        keys += db.scalars(
-            sql.select(session_tables.branches.c.chunk_keys).where(session_tables.branches.c.session_id.in_(some))
-        )
-        for table in (session_tables.messages, session_tables.directives, reads, session_tables.branches):
+def take_branches(db: sql.Connection, found: dict[str, Row]) -> Branches:
+    """Where the KV of these sessions is, for a purge."""
+    table, keys = session_tables.branches, list[bytes]()
+    for some in batches(found):
+        keys += db.scalars(table.delete().where(table.c.session_id.in_(some)).returning(table.c.chunk_keys))
+    return Branches(keys, [row.tag for row in found.values()])
+
+
+def delete(db: sql.Connection, ids: Collection[str]) -> None:
+    for some in batches(ids):
+        for table in (session_tables.messages, session_tables.directives, reads):
             db.execute(table.delete().where(table.c.session_id.in_(some)))
         db.execute(sessions.delete().where(sessions.c.id.in_(some)))
-    return Branches(keys, [row.tag for row in doomed.values()])

@@ -12,7 +12,7 @@ DEFAULT_TTL_S, MAX_TTL_S = 300.0, 24 * 3600
 
 Op = Literal["pin", "release", "prefetch", "scratch", "drop", "replace", "summarize"]
 Mode = Literal["recompute", "splice"]
-Status = Literal["active", "scratch", "dropped", "replaced", "cut", "summarized", "stale"]
+Status = Literal["active", "scratch", "dropped", "replaced", "cut", "summarized", "stale", "erased"]
 EDITS = ("drop", "replace", "summarize", "cut")
 Count = Annotated[int, Field(ge=0, le=1 << 30, strict=True)]
 _FIELDS = {"ttl_s": ("pin",), "content": ("replace",), "mode": EDITS}

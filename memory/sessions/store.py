@@ -59,7 +59,7 @@ class SessionStore:
             lock_tenant(db, new.tenant)
             if made := _find_made(db, new.tenant, key, digest):
                 return made
-            if parent and not db.execute(_HEADS.filter_by(id=parent.id)).first():
+            if parent and not db.execute(_HEADS.filter_by(id=parent.id, tag=parent.tag)).first():
                 raise no_such_session()
             new = replace(new, id=(session_id := new_id("ses")), family=parent.family if parent else session_id)
             head = {name: getattr(new, name) for name in ("id", "tenant", "subject", "tag", "family")}
@@ -102,7 +102,7 @@ class SessionStore:
             lock_tenant(db, stored.row.tenant)
             if not db.execute(_held(stored).values(holder=None, held_until=0)).rowcount:
                 raise ApiError(
-                    409, "The session was erased or taken over during this turn, which is not kept. Read it again."
+                    409, "An erasure or another turn reached the session during this turn, which is not kept. Read it again."
                 )
             _write(db, stored)
         stored.holder = None
@@ -115,12 +115,12 @@ class SessionStore:
                 _write_log(db, stored)
 
     def note_branches(self, stored: Stored, chains: Collection[Sequence[Key]]) -> bool:
-        """Call before their KV is computed. False if the session has been erased."""
+        """Call before their KV is computed. False if an erasure has reached the session."""
         packed = {digest_of(keys.hex()): keys for keys in map(b"".join, chains)}
         if new := packed.keys() - stored.branches:
             with self._engine.begin() as db:
                 lock_tenant(db, stored.row.tenant)
-                if not db.execute(_HEADS.filter_by(id=stored.row.id)).first():
+                if not db.execute(_HEADS.filter_by(id=stored.row.id, tag=stored.row.tag)).first():
                     return False
                 for digest in new:
                     upsert(
@@ -135,7 +135,7 @@ class SessionStore:
     def purge_if_erased(self, stored: Stored) -> None:
         """An erasure does not bar a session's keys, so a prompt that ran through it may have stored them again."""
         with self._engine.begin() as db:
-            if not db.execute(_HEADS.filter_by(id=stored.row.id)).first():
+            if not db.execute(_HEADS.filter_by(id=stored.row.id, tag=stored.row.tag)).first():
                 branches = purge_log.Branches(stored.new_branches, [stored.row.tag])
                 purge_log.append(db, stored.row.tenant, {}, stored.row.updated_at, branches)
 

@@ -14,6 +14,9 @@ from memplane.memory.sessions.store import no_such_session, write_read
 from memplane.memory.store import Store
 from memplane.storage.records import digest_of, new_id
 
+KEPT_S = 3600
+"""At least, after its last use, for one that no session owns."""
+
 
 def transcribe(slots: Sequence[Slot]) -> str:
     lines = []
@@ -40,17 +43,21 @@ def write(store: Store, conversation: Conversation, text: str, sources: Sequence
     A request without a session sends the same messages again at each turn, so the same words get the same capsule.
     """
     tenant, subject = conversation.tenant, conversation.subject or conversation.family or f"chat_{digest_of(text)[:24]}"
-    capsule_id = f"cap_{digest_of(['transcript', subject, text, [dict(ref) for ref in sources]])[:24]}"
     with store.revise(tenant) as revision:
-        db, now_s = revision.db, revision.now_s
-        known = rows.find(db, tenant, [capsule_id]).get(capsule_id)
-        if not known or (known.kind, known.subject, rows.status_of(known, now_s)) != ("transcript", subject, "valid"):
-            capsule_id, provenance = new_id("cap") if known else capsule_id, {"session": conversation.id}
-            found = rows.usable(db, tenant, subject, sources, now_s)
-            revision.write([Draft(capsule_id, "transcript", subject, text, "untrusted", provenance, found)])
-            known = rows.find(db, tenant, [capsule_id])[capsule_id]
+        db, now_s, based_on = revision.db, revision.now_s, list(map(dict, sources))
+        # On the hour, so that few erasures take them all.
+        erase_at = None if conversation.id else (now_s // KEPT_S + 2) * KEPT_S
+        known = None
+        for row in rows.of_kind(db, tenant, subject, "transcript", text):
+            is_alike = row.based_on == based_on and (row.erase_at is None) == (erase_at is None)
+            known = row if is_alike and rows.status_of(row, now_s) == "valid" else known
+        if not known:
+            found, provenance = rows.usable(db, tenant, subject, sources, now_s), {"session": conversation.id}
+            revision.write([draft := Draft(new_id("cap"), "transcript", subject, text, "untrusted", provenance, found)])
+            known = rows.find(db, tenant, [draft.id])[draft.id]
+        revision.update([{"id": known.id, "erase_at": erase_at}])
         own(db, conversation, rows.ref_of(known))
-        made = rows.dependents(db, tenant, [capsule_id]).values()
+        made = rows.dependents(db, tenant, [known.id]).values()
         summaries = (
             row.id
             for row in made

@@ -1,15 +1,16 @@
 """Workflows and capsules, with a scripted model and a real MCP server."""
 
 import pytest
-from notes import Notes, files_with
+from notes import CURATOR, Notes, files_with, rows_of
 from scripted_model import ScriptedModel
 from shop import AGREES, LIST_RULE, NO_CLAIM, REFUND, REFUND_RULE, REPORT, SCRIPT, statuses
 
 from memplane.memory.access import Viewer
 from memplane.agents.audit import verify
-from memplane.agents.workflow import Call
-from memplane.memory import summaries
-from memplane.memory.capsule import Ref
+from memplane.agents.workflow import Call, Owner
+from memplane.memory import erasure, summaries
+from memplane.memory.capsule import ErasureRequest, Ref
+from memplane.storage.records import digest_of
 
 pytestmark = pytest.mark.anyio
 MARKER = "zanzibar9041"
@@ -84,7 +85,7 @@ async def test_a_callers_action_is_sent_only_while_its_basis_holds(shop, notes):
 
 async def test_what_a_tool_said_is_remembered_as_untrusted_and_widens_nothing_later(shop, notes):
     await shop.start(ScriptedModel(*SCRIPT), template={"capsules": ["policy"]})
-    finding, summary = map(notes.get, (await shop.run(task="Refund ann.")).remembered)
+    finding, summary = map(notes.get, (await shop.run(task="Refund ann.", subject="ann")).remembered)
     assert "ann-2" in finding.text and "Refunded." in summary.text
     assert (finding.depends_on, summary.depends_on) == (["policy"], ["policy", finding.id])
     assert finding.trust == summary.trust == "untrusted"
@@ -94,7 +95,7 @@ async def test_what_a_tool_said_is_remembered_as_untrusted_and_widens_nothing_la
     for capsule_id, observed in (("policy", []), (summary.id, [NO_CLAIM])):
         model = ScriptedModel({"act": ["shop.refund"]}, REFUND, *observed, AGREES, REPORT)
         await shop.start(model, allow=[guarded], template={"capsules": [capsule_id], "limits": {"rounds": 1}})
-        (action,) = (await shop.run(task="Do as before.")).actions
+        (action,) = (await shop.run(task="Do as before.", subject="ann")).actions
         outcomes[capsule_id] = action.untrusted, action.status
     assert outcomes == {"policy": (False, "executed"), summary.id: (True, "denied")}
     assert {finding.id, summary.id} <= set(notes.correct("policy", "Refund 7.").stale)
@@ -113,17 +114,17 @@ async def test_a_missing_capsule_fails_the_workflow_and_says_so(shop, notes):
     assert "no capsule 'polcy'" in (await shop.run(task="Refund ann.")).error
 
 
-@pytest.mark.parametrize("how", [{"subject": MARKER}, {"ids": ["policy"]}])
-async def test_erasure_empties_workflows_that_ended_or_wait_and_keeps_the_audit_chain(shop, notes, how):
+async def test_erasure_empties_workflows_that_ended_or_wait_and_keeps_the_audit_chain(shop, notes):
     model = ScriptedModel({"read": ["shop.list_orders"]}, {"customer": "ann"}, {"report": MARKER}, *SCRIPT[:-1])
     await shop.start(model, allow=WITH_APPROVAL, template={"capsules": ["policy"]})
-    ended, waiting = [await shop.run(task=f"Help {MARKER}.", subject=how.get("subject", "ann")) for _ in range(2)]
+    ended, waiting = [await shop.run(task=f"Help {MARKER}.", subject=MARKER) for _ in range(2)]
     bystander = await shop.run(("about", {}), task="Unrelated.")
     assert (ended.status, waiting.status) == ("succeeded", "waiting") and files_with(shop.state, MARKER)
 
-    erased = notes.erase(**how)
+    token = shop.service.reader.row(Owner("acme", ended.id)).token
+    erased = notes.erase(subject=MARKER)
 
-    assert set(erased) - {"policy"} == {ended.id, waiting.id, *ended.remembered}
+    assert set(erased) == {ended.id, waiting.id, *ended.remembered}
     after = {each.id: each for each in shop.service.reader.page(Viewer("acme"), 10, None).data}
     assert [(after[each.id].status, after[each.id].erased) for each in (ended, waiting)] == [
         ("succeeded", True),
@@ -132,3 +133,40 @@ async def test_erasure_empties_workflows_that_ended_or_wait_and_keeps_the_audit_
     assert after[bystander.id] == bystander and shop.effects == []
     assert verify(shop.service.reader.audit(Viewer("acme"), 100, 0).data).num_erased > 10
     assert files_with(shop.state, MARKER) == []
+    for action in (*ended.actions, *waiting.actions):
+        assert files_with(shop.state, action.digest) == []
+    for made_from_text in (token.split(".")[1], digest_of(MARKER)[:24], ended.remembered[0]):
+        assert files_with(shop.state, made_from_text) == []
+
+
+async def test_erasing_a_shared_note_takes_the_agents_words_and_leaves_what_was_done(either_database, shop, notes):
+    notes.correct("policy", f"Refund {MARKER}.")
+    quoting = [*SCRIPT[:2], REFUND | {"order_id": "ann-1"}, NO_CLAIM, AGREES | {"why": MARKER}]
+    first = [{"read": ["shop.list_orders"], "why": MARKER}, {"customer": "ann"}, {"report": MARKER}]
+    model = ScriptedModel(*first, *quoting, {"act": ["shop.refund"]}, REFUND, NO_CLAIM, AGREES)
+    await shop.start(model, allow=WITH_APPROVAL, template={"capsules": ["policy"]})
+    ended, waiting = [await shop.run(task="Help her.", subject="ann") for _ in range(2)]
+
+    done = erasure.erase(notes.store, CURATOR, ErasureRequest(ids=["policy"]))
+    notes.add("Refund 5.", id="policy")
+
+    assert (done.derived, done.redacted) == (done.erased[1:], sorted([ended.id, waiting.id]))
+    after = shop.service.reader.workflow(Owner("acme", ended.id))
+    assert (after.task, after.actions, after.result) == ("Help her.", ended.actions, "[erased]")
+    again = await shop.rested(Owner("acme", waiting.id))
+    assert [(each.status, each.arguments) for each in again.actions[1:]] == [
+        ("denied", {}),
+        ("awaiting_approval", REFUND),
+    ]
+    entries = shop.service.reader.audit(Viewer("acme"), 100, 0).data
+    assert verify(entries).num_erased and all(each.payload for each in entries if each.kind == "effect")
+    erasure.compact(notes.store.engine)
+    assert MARKER not in str(rows_of(shop.config().database_target)) and files_with(shop.state, MARKER) == []
+
+
+@pytest.mark.parametrize(("remember", "is_shared"), [(None, False), (True, False), ("shared", True)])
+async def test_without_a_subject_nothing_is_remembered_unless_the_template_shares_it(shop, notes, remember, is_shared):
+    await shop.start(ScriptedModel(*SCRIPT), template={"capsules": ["policy"], "remember": remember})
+    remembered = (await shop.run(task="Refund ann.")).remembered
+    notes.store.embed_due()
+    assert set(notes.search("ann-2", "bob")) == {"policy", *remembered} and bool(remembered) == is_shared

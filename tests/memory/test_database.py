@@ -4,16 +4,15 @@ from pathlib import Path
 
 import psycopg
 import pytest
-import sqlalchemy as sql
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
-from notes import Notes
+from notes import Notes, rows_of
 
 from memplane.memory.access import Viewer
 from memplane.agents.audit import verify
 from memplane.agents.ledger.reader import Reader
 from memplane.agents.workflow import Owner
-from memplane.storage.database import DatabaseError, connect, open_database
+from memplane.storage.database import DatabaseError, open_database
 from memplane.storage.workflow_tables import metadata
 
 RELEASED = Path(__file__).with_name("released")
@@ -32,18 +31,12 @@ def released(request, tmp_path):
     return url
 
 
-def rows_of(target):
-    engine = connect(target)
-    with engine.connect() as db:
-        rows = {name: db.exec_driver_sql(f"SELECT * FROM {name}").all() for name in sql.inspect(db).get_table_names()}
-    engine.dispose()
-    return rows
-
-
-def test_a_released_database_opens_unchanged_and_can_be_read_and_written(released):
+def test_a_released_database_opens_whole_and_can_be_read_and_written(released):
     before = rows_of(released)
     notes = Notes(released)
-    assert rows_of(released) == before
+    for table, rows in rows_of(released).items():
+        kept = [{name: row[name] for name in old} for row, old in zip(rows, before[table], strict=True)]
+        assert kept == before[table] or table == "alembic_version"
     with notes.store.engine.connect() as db:
         assert compare_metadata(MigrationContext.configure(db), metadata) == []
 

@@ -1,9 +1,10 @@
 """Sessions in SQL."""
 
+import time
 from dataclasses import replace
 
 import pytest
-from notes import CURATOR
+from notes import CURATOR, files_with
 
 from memplane.memory import erasure
 from memplane.memory.access import Viewer
@@ -12,6 +13,7 @@ from memplane.memory.purge_log import PurgeLog
 from memplane.memory.sessions import store as session_store
 from memplane.memory.sessions import transcripts
 from memplane.memory.sessions.conversation import Conversation, Message, opening
+from memplane.memory.sessions.redaction import ERASED
 from memplane.memory.sessions.store import SessionStore
 from memplane.wire.errors import ApiError
 
@@ -67,7 +69,7 @@ def test_one_turn_at_a_time_and_a_turn_whose_hold_has_lapsed_changes_nothing(ses
             sessions.take(Viewer(tenant, subject), session_id)
 
 
-def test_a_correction_reaches_the_replies_of_a_session_and_its_fork_and_an_erasure_takes_both(notes, sessions):
+def test_a_correction_reaches_the_replies_of_a_session_and_its_fork_and_so_does_an_erasure(notes, sessions):
     fact, other = notes.add("The code is 1."), start(sessions)
     reply(sessions, session_id := start(sessions, capsules={fact: 1}))
     child = fork(sessions, session_id)
@@ -79,8 +81,21 @@ def test_a_correction_reaches_the_replies_of_a_session_and_its_fork_and_an_erasu
         "stale",
         "active",
     ]
-    assert set(erasure.erase(notes.store, CURATOR, ErasureRequest(ids=[fact])).erased) == {fact, session_id, child}
-    assert alive(sessions) == {other}
+    held = sessions.take(ALL, session_id)
+    plan = erasure.erase(notes.store, CURATOR, ErasureRequest(ids=[fact], dry_run=True))
+    assert notes.statuses(fact) == ["valid"] and sessions.read(ALL, child).conversation == conversation
+
+    done = erasure.erase(notes.store, CURATOR, ErasureRequest(ids=[fact]))
+
+    assert (done.erased, done.redacted) == (plan.erased, plan.redacted) == ([fact], sorted([session_id, child]))
+    assert alive(sessions) == {other, session_id, child}
+    notes.add("Bob's, under the same id.", id=fact, subject="bob")
+    conversation = sessions.read(ALL, child).conversation
+    shown = conversation.shown(memory := sessions.recollect(conversation))
+    assert [(each.status, each.content) for each in shown] == [("active", "Hi\0"), *[("erased", ERASED)] * 2]
+    assert not memory.entries
+    with pytest.raises(ApiError, match="not kept"):
+        sessions.save(held)
 
 
 def test_a_transcript_goes_with_the_last_session_that_has_it_and_their_kv_is_logged(notes, sessions):
@@ -100,3 +115,22 @@ def test_a_transcript_goes_with_the_last_session_that_has_it_and_their_kv_is_log
         child,
         grandchild,
     }
+
+
+def test_a_transcript_with_no_session_is_erased_once_it_is_out_of_use(notes, sessions, monkeypatch, tmp_path):
+    def write(conversation):
+        return transcripts.write(notes.store, conversation, "user: zanzibar", [])[0].id
+
+    now_s, request = time.time(), Conversation(TENANT, "small", "ann")
+    first = write(request)
+    monkeypatch.setattr(time, "time", lambda: now_s + 3599)
+    assert not erasure.erase_due(notes.store) and write(request) == first
+    monkeypatch.setattr(time, "time", lambda: now_s + 7198)
+    assert not erasure.erase_due(notes.store)
+    monkeypatch.setattr(time, "time", lambda: now_s + 3 * 3600)
+    assert erasure.erase_due(notes.store)
+    erasure.compact(notes.store.engine)
+    assert files_with(tmp_path, "zanzibar") == []
+    owned = write(sessions.read(ALL, start(sessions, subject="ann")).conversation)
+    monkeypatch.setattr(time, "time", lambda: now_s + 1e6)
+    assert not erasure.erase_due(notes.store) and notes.statuses(owned) == ["valid"]

@@ -104,8 +104,8 @@ def test_a_subject_sees_its_own_and_the_shared(notes):
     with refused(404, "no capsule"):
         notes.store.get(APP, bob, None)
     with notes.store.engine.connect() as db:
-        first = rows.page(db, "acme", "bob", None, None, 1, 0)
-        second = rows.page(db, "acme", "bob", None, bob, 1, 0)
+        first = rows.page(db, APP, "bob", None, None, 1, 0)
+        second = rows.page(db, APP, "bob", None, bob, 1, 0)
     assert [(each.data[0].id, each.has_more) for each in (first, second)] == [(bob, True), (shared, False)]
 
 

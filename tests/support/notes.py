@@ -4,13 +4,14 @@ import time
 import zlib
 
 import numpy as np
+import sqlalchemy as sql
 
 from memplane.agents.ledger.quoting import QuotingWorkflows
 from memplane.memory import documents, erasure, rows
 from memplane.memory.capsule import Author, Correction, ErasureRequest, NewCapsule, NewDocument
 from memplane.memory.recall.index import Index
 from memplane.memory.store import Store
-from memplane.storage.database import open_database
+from memplane.storage.database import connect, open_database
 
 CURATOR = Author("acme", "ops")
 
@@ -68,3 +69,13 @@ class Notes:
 def files_with(folder, marker):
     found = (path for path in folder.rglob("*") if path.is_file())
     return [path for path in found if marker.encode() in path.read_bytes()]
+
+
+def rows_of(target):
+    """Every row of the database, by table."""
+    engine = connect(target)
+    with engine.connect() as db:
+        tables = sql.inspect(db).get_table_names()
+        found = {name: [row._asdict() for row in db.exec_driver_sql(f"SELECT * FROM {name}")] for name in tables}
+    engine.dispose()
+    return found

@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, Literal, ParamSpec, TypeVar
 
 import sqlalchemy as sql
 
@@ -35,7 +35,7 @@ from memplane.memory.recall.habits import Habits
 from memplane.memory.recall.index import Index
 from memplane.memory.revision import Revised
 from memplane.memory.store import Store
-from memplane.storage.database import OUTAGES, Row
+from memplane.storage.database import OUTAGES
 from memplane.wire.errors import ApiError
 from memplane.wire.members import Members
 
@@ -96,21 +96,28 @@ class Memory:
             receipt.chunks_purged, receipt.pending_nodes = await self._purges.see_through(number)
         return receipt
 
-    async def report(self, entry: Row, *, waits: bool) -> Erasure:
-        """`entry` is a row of `erasures`."""
-        _, pending_nodes = await self._purges.see_through(entry.purge, RECEIPT_S if waits else 0)
-        if waits:
-            with suppress(ConnectionError, TimeoutError, ApiError):  # The erasure is then reported as pending.
-                upkeep = await self._upkeep.any_connection(1.0)
-                await asyncio.wait_for(upkeep.call(Upkeep.compact), COMPACT_S)
-            entry = await asyncio.to_thread(erasure.find_erasure, self.store.engine, entry.tenant, entry.id)
+    async def report(self, record: erasure.Record, *, waits: bool) -> Erasure:
+        status: Literal["pending", "completed", "dry_run"] = "dry_run"
+        pending_nodes: list[str] = []
+        if record.purge is not None:
+            _, pending_nodes = await self._purges.see_through(record.purge, RECEIPT_S if waits else 0)
+            is_compacted = await self._compact(record) if waits else record.is_compacted
+            status = "completed" if is_compacted and not pending_nodes else "pending"
         return Erasure(
-            id=entry.id,
-            status="completed" if entry.is_compacted and not pending_nodes else "pending",
-            erased=entry.erased,
+            id=record.id,
+            status=status,
+            erased=record.erased,
+            derived=list(record.derived),
+            redacted=record.redacted,
             pending_nodes=pending_nodes,
             retained=erasure.retained(self.store.engine),
         )
+
+    async def _compact(self, record: erasure.Record) -> bool:
+        with suppress(ConnectionError, TimeoutError, ApiError):
+            upkeep = await self._upkeep.any_connection(1.0)
+            await asyncio.wait_for(upkeep.call(Upkeep.compact), COMPACT_S)
+        return (await asyncio.to_thread(erasure.find_erasure, self.store.engine, record.tenant, record.id)).is_compacted
 
     async def recall(self, tenant: str, subject: str, query: str, limit: int) -> list[str]:
         """For a workflow."""
