@@ -33,7 +33,7 @@ class OracleActor:
         from memplane.agents.ledger.reader import Reader
         from memplane.storage.database import connect
 
-        self._oracle = Oracle(config, Reader(connect(config.database_target)))
+        self._oracle = Oracle(config, Reader(connect(config.database_target, config.connections_each)))
         signal.signal(signal.SIGVTALRM, _give_up)
 
     def serve(self, address: str, secret: bytes) -> None:

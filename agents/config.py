@@ -18,6 +18,8 @@ from pydantic import (
 
 from memplane.agents.template import TemplateConfig
 
+LEAST_CONNECTIONS_EACH, MOST_CONNECTIONS_EACH = 2, 15
+
 
 def _folder(context: dict[str, Any] | None) -> Path:
     return Path((context or {}).get("folder", ".")).absolute()
@@ -75,6 +77,8 @@ class WorkflowsConfig(BaseModel, extra="forbid", frozen=True):
 
     state_dir: Path = Field(default=Path("state"), validate_default=True)
     database: SecretStr | None = None
+    database_connections: int = Field(default=90, ge=1)
+    """In all. PostgreSQL allows 100 by default."""
     workers: int = Field(default=1, ge=1, le=64)
     tools: dict[str, ToolServerConfig] = {}
     endpoints: dict[str, EndpointConfig] = {}
@@ -120,6 +124,11 @@ class WorkflowsConfig(BaseModel, extra="forbid", frozen=True):
                     )
                 if (key := self.idempotency_argument(rule.tool)) in rule.arguments:
                     raise ValueError(f"memplane fills '{key}' of {rule.tool} itself. Remove it from '{name}'.")
+        if self.database and self.connections_each < LEAST_CONNECTIONS_EACH:
+            raise ValueError(
+                f"So many processes need {LEAST_CONNECTIONS_EACH * self.num_database_pools} connections to PostgreSQL. "
+                "Raise its max_connections, and then `database_connections`."
+            )
         if self.policy and self._policy_text is None:
             self._policy_text = _read_policy(self.policy)  # type: ignore[misc]
         return self
@@ -132,6 +141,15 @@ class WorkflowsConfig(BaseModel, extra="forbid", frozen=True):
     @property
     def database_target(self) -> Path | str:
         return self.database.get_secret_value() if self.database else self.state_dir / "memplane.db"
+
+    @property
+    def num_database_pools(self) -> int:
+        """A worker has one for the ledger, one for DBOS and one in its oracle."""
+        return 3 * self.workers
+
+    @property
+    def connections_each(self) -> int:
+        return min(self.database_connections // self.num_database_pools, MOST_CONNECTIONS_EACH)
 
     @property
     def policy_text(self) -> str:

@@ -5,8 +5,10 @@ and the ledger is the one place that holds what was said. A process can have one
 """
 
 import asyncio
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from datetime import UTC, datetime
 from typing import Any
 
 from dbos import DBOS, DBOSPortableJSONSerializer, SetWorkflowID
@@ -19,6 +21,8 @@ from memplane.storage.database import connect
 
 FORMAT_VERSION = "1"  # By default DBOS hashes our code, and would strand every run at an upgrade.
 MAX_THREADS = 8
+KEPT_S = 24 * 3600
+RUNS_PER_DELETE = 500
 NOTIFICATION_POLL_S = 1.0  # We send none, so that thread only sleeps. Closing waits for it to wake.
 
 
@@ -42,7 +46,7 @@ class Durable:
                 self._tasks.discard(task)
 
         self._run = run
-        self._engine = connect(config.database_target if config.database else config.state_dir / "dbos.db")
+        self._engine = connect(config.database_target if config.database else config.state_dir / "dbos.db", config.connections_each)
         dbos = DBOS(
             config={
                 "name": "memplane",
@@ -68,6 +72,18 @@ class Durable:
     async def take_over(self, dead_worker: str) -> None:
         await DBOS.recover_workflows_async([dead_worker])
         self._recovery.wake()
+
+    async def forget_old_runs(self) -> None:
+        """The ledger has all that they did, and one that was started again would end at once."""
+        before = datetime.fromtimestamp(time.time() - KEPT_S, UTC).isoformat()
+        while runs := await DBOS.list_workflows_async(
+            status=["SUCCESS", "ERROR"],
+            completed_before=before,
+            limit=RUNS_PER_DELETE,
+            load_input=False,
+            load_output=False,
+        ):
+            await DBOS.delete_workflows_async([run.workflow_id for run in runs])
 
     async def stop_runs(self) -> None:
         """They stay pending, for another worker."""

@@ -68,7 +68,7 @@ class WorkflowService:
         self._closing = self._closed = False
 
         worker = new_id("worker")
-        engine = open_database(config.database_target)
+        engine = open_database(config.database_target, config.connections_each)
         self._ledger = Ledger(engine, self._on_commit)
         self.reader = Reader(engine)
         self._workflows = Workflows(self._ledger)
@@ -100,6 +100,7 @@ class WorkflowService:
             start_run=self._start,
         )
         self._spawn(self._sweeper.run())
+        self._spawn(self._sweeper.keep_forgetting())
 
     async def submit(self, tenant: str, key_name: str | None, submission: Submission, key: str | None) -> Workflow:
         earlier = await sql_threads.read(self._workflows.replayed, tenant, key, submission)

@@ -21,6 +21,7 @@ logger = logging.getLogger(__name__)
 SWEEP_S = 1.0
 IDLE_SWEEP_S = 10.0  # A worker that was not expected, such as a frozen one that wakes, is noticed within this.
 UNSTARTED_S = 5.0
+FORGET_PERIOD_S = 3600.0
 
 
 @dataclass(repr=False)
@@ -52,6 +53,14 @@ class Sweeper:
             with suppress(TimeoutError):
                 async with asyncio.timeout(min(next_at - time.time(), IDLE_SWEEP_S)):
                     await self._woken.wait()
+
+    async def keep_forgetting(self) -> None:
+        while True:
+            await asyncio.sleep(FORGET_PERIOD_S)
+            try:
+                await self.durable.forget_old_runs()
+            except Exception:
+                logger.exception("Old runs could not be deleted")
 
     async def _sweep(self) -> float:
         """Returns the time of the next one."""

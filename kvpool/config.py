@@ -57,6 +57,8 @@ class PoolConfig(BaseModel, extra="forbid", frozen=True):
     """Shared memory for KV on each node, bookkeeping included."""
     disks: list[DiskConfig] = Field(default=[], max_length=64)
     """Fastest first."""
+    ephemeral_disks: bool = False
+    """They are destroyed when their node leaves, as an emptyDir is, so no erasure waits for them."""
     codec: Codec = "exact"
     policy: Literal["lifetime", "lru"] = "lifetime"
     quotas: dict[str, QuotaConfig] = {}

@@ -23,6 +23,8 @@ class Purge(NamedTuple):
     branches: Sequence[Sequence[Key]] = ()
     """Prefixes that anyone may send again, so their keys are not barred. The last key of each goes with all that
     follows it, and those before it as far as nothing else follows them."""
+    clean_disks: Sequence[str] | None = None
+    """If given, this entry stands for all up to its number, which the log has dropped. These disks have taken them."""
 
 
 class Purged(NamedTuple):
@@ -48,7 +50,9 @@ class Purges:
     def apply(self, page: Sequence[Purge], latest: int) -> Purged:
         """Call until `settled` reaches `latest`, each time with the entries that follow `applied`."""
         for purge in page:
-            if purge.number == self._applied + 1:
+            if purge.clean_disks is not None and purge.number > self._applied:
+                self._skip_to(purge.number, purge.clean_disks)
+            elif purge.number == self._applied + 1:
                 self._applied, self._counts[purge.number] = purge.number, self._remove(purge)
                 self._last_scrub = purge.number if purge.scrubs else self._last_scrub
         while len(self._counts) > REMEMBERED_COUNTS:
@@ -60,6 +64,16 @@ class Purges:
     def progress(self) -> Purged:
         self._settle()
         return Purged(self._applied, self._settled, dict(self._counts), self._shard.epoch, self._disk_ids)
+
+    def _skip_to(self, number: int, clean_disks: Sequence[str]) -> None:
+        """Any other disk may hold what was purged, and nothing says what, so it is emptied."""
+        self._applied = number
+        for disk, disk_id in zip(self._placement.disks, self._disk_ids, strict=True):
+            if disk_id not in clean_disks:
+                self._last_scrub = number
+                for key in list(disk.chunks):
+                    if chunk := disk.chunks.get(key):
+                        disk.remove(chunk)
 
     def _remove(self, purge: Purge) -> int:
         placement, removed = self._placement, set[Key]()

@@ -11,10 +11,12 @@ from memplane.kvpool.purge import Purge
 from memplane.memory import rows
 from memplane.memory.capsule import Ref
 from memplane.memory.chores import PURGE_COUNTER
-from memplane.storage.capsule_tables import marks, places, pool_disks, purges
+from memplane.storage.capsule_tables import counters, marks, places, pool_disks, purges
 from memplane.storage.database import Row, batches, count_up, lock_tenant, read_counter, upsert
 
 ENTRIES_PER_PAGE = 500
+KEPT_S = 3600.0
+_DROPPED_COUNTER = "purges_dropped"
 
 
 class Place(NamedTuple):
@@ -83,6 +85,7 @@ def append(
         "branches": [keys.hex() for keys in branches.keys],
         "scrubs": scrub_since_s is not None,
         "since": min([scrub_since_s or time.time(), *(row.recorded_at for row in found)]),
+        "logged_at": time.time(),
     }
     db.execute(purges.insert(), entry)
     return number
@@ -97,10 +100,27 @@ class PurgeLog:
             return read_counter(db, PURGE_COUNTER)
 
     def page(self, after: int) -> list[tuple[Purge, list[str]]]:
-        """Each with its tags."""
+        """Each with its tags. One entry stands for those that have been dropped."""
         query = purges.select().where(purges.c.number > after).order_by(purges.c.number).limit(ENTRIES_PER_PAGE)
         with self._engine.connect() as db:
-            return [(_purge_of(row), row.tags) for row in db.execute(query)]
+            found, dropped = db.execute(query).all(), read_counter(db, _DROPPED_COUNTER)
+            page = [(_purge_of(row), row.tags) for row in found if row.number > dropped]
+            if after >= dropped:
+                return page
+            clean = list(db.scalars(sql.select(pool_disks.c.id).where(pool_disks.c.settled >= dropped)))
+        return [(Purge(dropped, [], scrubs=False, clean_disks=clean), []), *page]
+
+    def trim(self, through: int) -> int:
+        """Drop the old entries up to that number, as far as no disk is awaited for one. Returns the last dropped."""
+        is_awaited = sql.exists().where(_is_behind(purges.c.number, purges.c.since))
+        is_needed = (purges.c.number > through) | (purges.c.logged_at > time.time() - KEPT_S) | is_awaited
+        with self._engine.begin() as db:
+            first = db.scalar(sql.select(purges.c.number).where(is_needed).order_by(purges.c.number).limit(1))
+            last, dropped = through if first is None else first - 1, read_counter(db, _DROPPED_COUNTER)
+            if last > dropped:
+                db.execute(purges.delete().where(purges.c.number <= last))
+                upsert(db, counters, {"name": _DROPPED_COUNTER, "value": last})
+        return max(last, dropped)
 
     def note_disks(self, node: str, ids: Collection[str], settled: int) -> None:
         with self._engine.begin() as db:
@@ -113,9 +133,11 @@ class PurgeLog:
         with self._engine.connect() as db:
             return set(db.scalars(sql.select(pool_disks.c.node).filter_by(left_at=None)))
 
-    def note_departures(self, nodes: Collection[str]) -> None:
+    def note_departures(self, nodes: Collection[str], *, are_disks_lost: bool = False) -> None:
         with self._engine.begin() as db:
             db.execute(pool_disks.update().where(pool_disks.c.node.in_(nodes)).values(left_at=time.time()))
+            if are_disks_lost:
+                db.execute(pool_disks.delete().where(pool_disks.c.left_at > 0))
 
     def write_off(self, node: str) -> bool:
         """Forget the disks of a node that has left. Returns whether there were any."""
@@ -125,9 +147,12 @@ class PurgeLog:
     def nodes_behind(self, number: int) -> set[str]:
         """Those whose disks have not taken this purge, and were in use after its KV was first made."""
         since = sql.select(purges.c.since).filter_by(number=number).scalar_subquery()
-        was_there = pool_disks.c.left_at.is_(None) | (pool_disks.c.left_at >= since)
         with self._engine.connect() as db:
-            return set(db.scalars(sql.select(pool_disks.c.node).where(pool_disks.c.settled < number, was_there)))
+            return set(db.scalars(sql.select(pool_disks.c.node).where(_is_behind(number, since))))
+
+
+def _is_behind(number: int | sql.ColumnElement[int], since: sql.ColumnElement[float]) -> sql.ColumnElement[bool]:
+    return (pool_disks.c.settled < number) & (pool_disks.c.left_at.is_(None) | (pool_disks.c.left_at >= since))
 
 
 def _purge_of(row: Row) -> Purge:

@@ -19,7 +19,7 @@ Row = sql.Row[*tuple[Any, ...]]
 VALUES_PER_QUERY = 2000
 LOCK_WAIT_S = 60
 FROZEN_CLIENT_S = 10
-OUTAGES = (sql.exc.OperationalError, sql.exc.InterfaceError, sql.exc.InternalError)
+OUTAGES = (sql.exc.OperationalError, sql.exc.InterfaceError, sql.exc.InternalError, sql.exc.TimeoutError)
 OUTAGE_PAUSE_S = 1.0
 _MIGRATION_LOCK = 0x6D656D70
 _COUNTER = sql.select(counters.c.value).filter_by(name=sql.bindparam("name"))
@@ -29,14 +29,15 @@ class DatabaseError(Exception):
     """The database cannot be used. The message gives the cause and the fix."""
 
 
-def connect(target: Path | str) -> sql.Engine:
-    """An engine for a SQLite file or a PostgreSQL URL."""
+def connect(target: Path | str, connections: int = 2) -> sql.Engine:
+    """An engine for a SQLite file or a PostgreSQL URL. To that, it opens at most `connections`."""
     if isinstance(target, str):
         url = sql.make_url(target).set(drivername="postgresql+psycopg")
         # Without this limit, a frozen worker would hold its locks for ever.
         options = f"{url.query.get('options', '')} -c idle_in_transaction_session_timeout={FROZEN_CLIENT_S}s"
         settings = {"connect_timeout": 10, "options": options}
-        return sql.create_engine(url, connect_args=settings, pool_pre_ping=True, hide_parameters=True)
+        pool = {"pool_size": connections, "max_overflow": 0, "pool_pre_ping": True}
+        return sql.create_engine(url, connect_args=settings, hide_parameters=True, **pool)
     target.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     target.touch(mode=0o600)
     url = sql.URL.create("sqlite", database=str(target))
@@ -51,9 +52,9 @@ def connect(target: Path | str) -> sql.Engine:
     return engine
 
 
-def open_database(target: Path | str) -> sql.Engine:
+def open_database(target: Path | str, connections: int = 2) -> sql.Engine:
     """Connect, creating and migrating the tables as needed."""
-    engine, is_file = connect(target), isinstance(target, Path)
+    engine, is_file = connect(target, connections), isinstance(target, Path)
     name = target if is_file else f"The database {engine.url.database}"
     config = Config()
     config.set_main_option("script_location", str(Path(__file__).with_name("migrations")).replace("%", "%%"))

@@ -84,6 +84,11 @@ class Config(WorkflowsConfig, extra="forbid", frozen=True):
         return self
 
     @property
+    def num_database_pools(self) -> int:
+        """With the ingresses' and the upkeep's."""
+        return super().num_database_pools + self.http.replicas + 1
+
+    @property
     def summary_model(self) -> str:
         return self.memory.summary_model or self.models[0].alias[0]
 

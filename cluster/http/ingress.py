@@ -68,7 +68,7 @@ class Ingress:
     async def start(self, node_ip: str | None = None) -> None:
         """With `node_ip`, it also takes the connections that other nodes forward."""
         with explained("memory"):
-            database = await asyncio.to_thread(open_database, self._config.database_target)
+            database = await asyncio.to_thread(open_database, self._config.database_target, self._config.connections_each)
         purges = PurgeStatus(database, self._peers)
         protocols: dict[str, Protocols] = {}
         replica_sets: dict[str, ReplicaSet] = {}

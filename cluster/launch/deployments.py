@@ -81,7 +81,7 @@ class UpkeepDeployment(Reachable):
             from memplane.storage.database import open_database
 
         with explained("memory"):
-            database = await asyncio.to_thread(open_database, config.database_target)
+            database = await asyncio.to_thread(open_database, config.database_target, config.connections_each)
         upkeep = Upkeep(_own_name(), config, database, _find_peers(config))
         await self.listen(lambda _: upkeep)
 

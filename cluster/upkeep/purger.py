@@ -26,9 +26,11 @@ Follow = Callable[[], Awaitable[None]]
 class Purger:
     """It has a task for each. A call to a frozen node waits, and is the first that it hears when it wakes."""
 
-    def __init__(self, log: PurgeLog, replicas: Sequence[Members], shards: Shards) -> None:
+    def __init__(self, log: PurgeLog, replicas: Sequence[Members], shards: Shards, *, are_disks_ephemeral: bool) -> None:
         self.latest = log.latest()
         self._log = log
+        self._dropped = 0
+        self._are_disks_ephemeral = are_disks_ephemeral
         self._replicas = replicas
         self._shards = shards
         self._nodes: set[str] | None = None
@@ -47,6 +49,8 @@ class Purger:
             self._members_changed.clear()
             try:
                 await self._list()
+                if self._dropped < self.latest and not self._behind(self.latest):
+                    self._dropped = await asyncio.to_thread(self._log.trim, self.latest)
             except (*OUTAGES, ConnectionError) as error:
                 logger.warning("The log of purges cannot be followed: %s", type(error).__name__)
             with suppress(TimeoutError):
@@ -93,8 +97,8 @@ class Purger:
             self._note_progress()
             if nodes != self._nodes:
                 with_disks = await asyncio.to_thread(self._log.nodes_with_disks)
-                if gone := with_disks - set(await self._shards.nodes()):  # Second, or a newcomer would seem gone.
-                    await asyncio.to_thread(self._log.note_departures, gone)
+                gone = with_disks - set(await self._shards.nodes())  # Second, or a newcomer would seem gone.
+                await asyncio.to_thread(self._log.note_departures, gone, are_disks_lost=self._are_disks_ephemeral)
                 self._nodes = nodes
 
     async def _until_behind(self, number: int, connection: Connection) -> None:

@@ -41,7 +41,7 @@ class Upkeep:
         self._store = Store(engine, SentenceEncoder(config.memory.embedding_model), QuotingWorkflows())
         self._log = PurgeLog(engine)
         self._summariser = Summariser(self._store, IngressClient(peers.ingresses).chat, config.summary_model)
-        self._purger = Purger(self._log, peers.replicas, peers.shards)
+        self._purger = Purger(self._log, peers.replicas, peers.shards, are_disks_ephemeral=config.pool.ephemeral_disks)
         self._warmer = Warmer(engine, self._summariser)
         self._warmed_through = self._purger.latest
         self._woken = asyncio.Event()

@@ -6,6 +6,7 @@ from contextlib import closing
 
 import psutil
 import pytest
+from dbos import DBOS
 from doomed_worker import doomed_worker
 from live_cluster import is_running
 from scripted_model import ScriptedModel
@@ -176,3 +177,15 @@ async def test_the_state_is_private_and_for_one_cluster_and_a_damaged_key_is_nev
     with pytest.raises(StateError, match=r"signing-key\.pem"):
         Issuer(shop.state)
     assert key.read_text() == "damaged"
+
+
+async def test_runs_that_ended_long_ago_are_deleted_and_their_workflows_stay(either_database, shop, monkeypatch):
+    service = await shop.start()
+    workflow = await shop.ended(owner := await shop.submit(("about", {})))
+    while not await DBOS.list_workflows_async(status="SUCCESS"):
+        await asyncio.sleep(0.02)
+    await service._durable.forget_old_runs()
+    assert len(await DBOS.list_workflows_async()) == 1
+    monkeypatch.setattr("memplane.agents.durable.KEPT_S", -1)
+    await service._durable.forget_old_runs()
+    assert await DBOS.list_workflows_async() == [] and service.reader.workflow(owner) == workflow

@@ -92,6 +92,7 @@ def test_a_file_as_people_save_it_means_the_same(load, content):
         ("http: {host: 0.0.0.0}", "no keys are set"),
         ("models: [{name: a}, {name: b, alias: a}]", "Two models are called 'a'"),
         ("models: [{name: a, engine_args: {kv-transfer-config: {}}}]", "cannot be set"),
+        ("{database: 'postgresql://h/d', workers: 16}", "need 100 connections"),
         ("- a", "must hold keys"),
         (b"state_dir: caf\xe9", "UTF-8"),
         ("a: " + "[" * 5000, "nests deeper"),

@@ -85,6 +85,14 @@ def test_a_shard_that_was_away_serves_nothing_from_disk_until_it_has_the_whole_l
     assert (pool.load(SECRET), pool.load(OTHER)) == (2, 4)
 
 
+@pytest.mark.parametrize("is_clean", [True, False])
+def test_a_disk_that_missed_what_the_log_has_dropped_is_emptied(pool, tmp_path, is_clean):
+    pool.store(SECRET), pool.flush(), pool.restart()
+    gap = Purge(1, [], scrubs=False, clean_disks=["this" if is_clean else "another"])
+    assert settle(pool, Purges(pool.shard, ["this"]), gap, Purge(2, [], scrubs=False)).settled == 2
+    assert (pool.load(SECRET), is_on_disk(tmp_path, SECRET[-1])) == ((5, True) if is_clean else (0, False))
+
+
 def test_prefetches_stay_within_their_budget_and_are_counted(pool):
     a, b, c, large = chain("a", 2), chain("b", 2), chain("c", 2), chain("large", 5)
     for keys in (a, b, c, large):

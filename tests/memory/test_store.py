@@ -235,6 +235,21 @@ def test_a_purge_has_the_keys_of_what_went_stale_and_a_late_prompt_is_told(notes
     assert log.nodes_behind(1) == set()
 
 
+def test_the_log_drops_old_purges_but_none_that_a_disk_is_awaited_for(notes, monkeypatch):
+    log, now_s = PurgeLog(notes.store.engine), time.time()
+    for note in [notes.add("a") for _ in range(3)]:
+        notes.erase(ids=[note])
+    log.note_disks("here", ["disk-a"], 3)
+    log.note_disks("away", ["disk-b"], 1)
+    log.note_departures(["away"])
+    assert log.trim(3) == 0
+    monkeypatch.setattr(time, "time", lambda: now_s + purge_log.KEPT_S + 60)
+    assert log.trim(3) == 1 and log.nodes_behind(3) == {"away"}
+    log.note_departures([], are_disks_lost=True)
+    assert log.nodes_behind(3) == set() and log.trim(2) == 2
+    assert [(purge.number, purge.clean_disks) for purge, _ in log.page(0)] == [(2, ["disk-a"]), (3, None)]
+
+
 def test_adding_a_document_again_corrects_only_what_changed(notes):
     document = notes.document("# Fees\n\nA is 1.\n\nB is 2.\n\nC is 3.\n\nD is 4.").id
     a, b, c, d = (row.id for row in notes.passages(document))

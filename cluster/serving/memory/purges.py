@@ -35,7 +35,7 @@ class PurgeStatus:
 
     async def is_caught_up(self, heartbeat: Heartbeat) -> bool:
         """For a replica that comes back. A shard that is down holds nobody up: it purges before it opens its disks."""
-        with suppress(TimeoutError, sql.exc.TimeoutError, *OUTAGES):
+        with suppress(TimeoutError, *OUTAGES):
             latest = await asyncio.wait_for(asyncio.to_thread(self.log.latest), ASK_S)
             self._latest = max(self._latest, latest)
         if heartbeat.purged_through < self._latest:

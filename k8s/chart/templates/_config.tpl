@@ -41,6 +41,7 @@ memplane/release: {{ .Release.Name | quote }}
 {{/* The whole configuration, as JSON. */}}
 {{- define "memplane.config" -}}
 {{- $pool := dict "dram" (printf "%sB" .Values.worker.dram) -}}
+{{- if and .Values.worker.disk.capacity (not .Values.worker.disk.hostPath) }}{{ $_ := set $pool "ephemeral_disks" true }}{{ end -}}
 {{- with .Values.worker.disk.capacity }}{{ $_ := set $pool "disks" (list (dict "path" "/var/lib/memplane/kv/pool" "capacity" (printf "%sB" .))) }}{{ end -}}
 {{- $own := dict "http" (dict "host" "0.0.0.0" "port" 8000) "state_dir" "/var/lib/memplane/state/own" "pool" $pool -}}
 {{- $config := mustMergeOverwrite (deepCopy .Values.config) $own -}}
