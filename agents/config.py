@@ -61,6 +61,7 @@ class EndpointConfig(BaseModel, extra="forbid", frozen=True):
     url: str = Field(pattern="^https?://")
     model: str
     api_key: SecretStr | None = None
+    context_tokens: int = Field(default=32768, ge=1024)
     options: dict[str, JsonValue] = {}
     """Added to each request. A null removes that field."""
 

@@ -34,6 +34,11 @@ class Outcome:
     result: Any = None
 
 
+def shortened(text: str, most_chars: int) -> str:
+    left = len(text) - most_chars
+    return f"{text[:most_chars]} [cut: {left} more characters]" if left > 0 else text
+
+
 def attempt_prefix(attempt: int) -> str:
     """Of the places of the agents' steps and actions. After a correction they begin a new attempt."""
     return f"again{attempt}." if attempt else ""
@@ -134,6 +139,7 @@ class Step(Usage):
 
     role: Role
     replica: str | None
+    context_tokens: int | None = Field(default=None, description="Of its model.")
     output: str
     flag: str | None = Field(default=None, description="A claim of approval that the ledger does not bear out.")
     problem: str | None = Field(default=None, description="Why the output could not be used.")

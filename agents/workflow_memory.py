@@ -11,7 +11,7 @@ from memplane.agents.ledger.reader import AWAITING, action_rows, is_memory_erase
 from memplane.agents.roles.moves import WorkflowFailure
 from memplane.agents.roles.transcript import excerpt
 from memplane.agents.template import TemplateConfig
-from memplane.agents.workflow import ENDED, Action, Outcome, Owner
+from memplane.agents.workflow import ENDED, Action, Outcome, Owner, shortened
 from memplane.memory import prompt, rows
 from memplane.memory.capsule import MAX_TEXT_CHARS, Ref
 from memplane.memory.prompt import Entry
@@ -119,7 +119,7 @@ def _write_back(change: LedgerChange, sources: Sequence[Row], findings: Sequence
             revision.write([Draft(capsule_id, "finding", subject, text, "untrusted", provenance, sources)])
         ids[capsule_id] = None
     sources = list(({each.id: each for each in sources} | rows.find(db, tenant, ids)).values())
-    text = f"Task: {excerpt(row.task)}\nOutcome: {report}"[:MAX_TEXT_CHARS]
+    text = f"Task: {excerpt(row.task)}\nOutcome: {shortened(report, MAX_TEXT_CHARS // 2)}"
     summary = Draft(new_id("cap"), "summary", subject, text, "untrusted", origin, sources)
     revision.write([summary])
     return [*ids, summary.id]

@@ -14,18 +14,19 @@ from typing import Any, NamedTuple, TypeVar
 from memplane.agents.authority.forms import Facts
 from memplane.agents.authority.guards import as_decimal
 from memplane.agents.authority.scope import Scope
-from memplane.agents.roles import questions
+from memplane.agents.roles import questions, reading
 from memplane.agents.roles.moves import Act, Ask, Finish, Move, WorkflowFailure
 from memplane.agents.roles.questions import MAX_PLANNED_CALLS, RoleQuestion
-from memplane.agents.roles.transcript import Transcript, escaped, excerpt, quoted
+from memplane.agents.roles.transcript import Transcript, escaped, quoted
 from memplane.agents.schemas import parts_of
 from memplane.agents.template import TemplateConfig
 from memplane.agents.tools.pins import Tool
-from memplane.agents.workflow import Action, Call, attempt_prefix
+from memplane.agents.workflow import Action, Call, attempt_prefix, shortened
 from memplane.memory.prompt import Entry, least_trust, public_refs, render
 
 T = TypeVar("T")
 TRIES_PER_QUESTION = 2
+DESCRIPTION_CHARS = 300
 _NOT_FINAL = ("supervisor", "validator", "executor", "memory")
 _REPEAT = "executor", "The same call was made before, and is not made again."
 
@@ -76,7 +77,7 @@ class _Pipeline:
 
     def run(self) -> Finish:
         case, transcript = self._case, self._transcript
-        listing = "\n".join(f"- {name}: {escaped(tool.description.strip()[:300])}" for name, tool in case.tools.items())
+        listing = "\n".join(f"- {name}: {escaped(shortened(tool.description.strip(), DESCRIPTION_CHARS))}" for name, tool in case.tools.items())
         transcript.tell(f"Tools:\n{listing}\n\nParameters: {quoted(case.parameters)}\nTask: {quoted(case.task)}")
         self._recount_earlier_attempts()
         num_earlier = len(self._done)
@@ -111,7 +112,10 @@ class _Pipeline:
         is_going_well = all(self._research(f"{place}.read", wave) for wave in self._waves(reads)) and all(
             self._act(f"{place}.act.{index}", tool) for index, tool in enumerate(acts)
         )
-        return not is_going_well or not plan.get("complete", True)
+        is_cut = len(reads) + len(acts) < len(plan.get("read", [])) + len(plan.get("act", []))
+        if is_cut:
+            self._transcript.tell(f"A round takes only the first {MAX_PLANNED_CALLS} calls of each list.")
+        return is_cut or not is_going_well or not plan.get("complete", True)
 
     def _waves(self, tools: list[str]) -> Iterator[dict[int, str]]:
         """Reads run together, but for one that repeats another's tool or takes a value from its result."""
@@ -191,7 +195,7 @@ class _Pipeline:
         if isinstance(outcome, Action):
             self._done.append(outcome)
             if outcome.status == "executed":
-                self._transcript.tell(f"{outcome.tool} returned: {excerpt(outcome.result)}")
+                self._tell_result(outcome)
                 return self._make_up(is_read)
             message = f"The call of {outcome.tool} ended as {outcome.status}. {outcome.reason}"
             if (outcome.decided_by, outcome.reason) == _REPEAT:
@@ -204,6 +208,27 @@ class _Pipeline:
         self._transcript.tell(escaped(message))
         self._setback = _Setback(message, is_read and (self._setback is None or self._setback.is_read))
         return False
+
+    def _tell_result(self, action: Action) -> None:
+        """Of one that does not fit, all see the first part. A Researcher may read on, and brings back notes."""
+        case, transcript, before = self._case, self._transcript, self._transcript.branch()
+        contexts = filter(None, (step.get("context_tokens") for step in case.steps.values()))
+        used = reading.count_tokens(transcript.texts()) + case.template.limits.answer_tokens
+        free = min(contexts, default=reading.UNKNOWN_CONTEXT_TOKENS) - used
+        parts = reading.parts_that_fit(quoted(action.result), free)
+        remark = f" {escaped(action.reason)}" if action.reason else ""
+        if len(parts) == 1:
+            return transcript.tell(f"{action.tool} returned: {parts[0]}{remark}")
+        transcript.tell(f"{action.tool} returned {len(parts)} parts.{remark} Part 1: {parts[0]}")
+        answer = self._ask(transcript.branch(), f"{action.id}.part1", questions.read_on())
+        for number, part in enumerate(parts[1:], 2):
+            if not answer["read_on"]:
+                left = sum(map(len, parts[number - 1 :]))
+                return transcript.tell(f"From part {number} on, {left} characters were left unread.")
+            branch = before.branch()
+            branch.tell(f"{action.tool} returned {len(parts)} parts. Part {number}: {part}")
+            answer = self._ask(branch, f"{action.id}.part{number}", questions.take_notes())
+            transcript.tell(f"Notes on part {number}: {quoted(answer['notes'])}")
 
     def _make_up(self, is_read: bool) -> bool:
         """A read makes up for a read that went wrong. Only a side effect makes up for a side effect."""

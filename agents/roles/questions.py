@@ -64,6 +64,17 @@ def draft(name: str, rule: RuleConfig | None, tool: Tool | None, facts: Facts, i
     return RoleQuestion("researcher", instruction, schema, _ANY_OBJECT)
 
 
+def read_on() -> RoleQuestion:
+    instruction = "Does the task need the parts of that result which you have not read?"
+    return RoleQuestion("researcher", instruction, _object({"read_on": _YES_OR_NO}), _having("read_on", _YES_OR_NO))
+
+
+def take_notes() -> RoleQuestion:
+    fields = {"notes": {"type": "string"}, "read_on": _YES_OR_NO}
+    instruction = 'Note briefly what this part says that the task needs. "read_on" is true if it needs more.'
+    return RoleQuestion("researcher", instruction, _object(fields), _object(fields) | {"additionalProperties": True})
+
+
 def observe(approved: Sequence[Action]) -> RoleQuestion:
     """The model only spots the claim. Whether it is true is the ledger's to say."""
     ids = [action.id for action in approved]

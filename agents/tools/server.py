@@ -16,9 +16,10 @@ from mcp_types import INVALID_PARAMS, METHOD_NOT_FOUND, CallToolResult, TextCont
 
 from memplane.agents.config import ToolServerConfig
 from memplane.agents.tools.pins import Tool
-from memplane.agents.workflow import Outcome
+from memplane.agents.workflow import Outcome, shortened
 
 CONNECT_TIMEOUT_S = 60
+MAX_ERROR_CHARS = 1000
 MAX_RESULT_BYTES = 256 * 1024
 MAX_TOOL_PAGES = 100
 RESTART_SILENT_SERVER_S = 600
@@ -152,7 +153,7 @@ class ToolServer:
 def _outcome(reply: CallToolResult) -> Outcome:
     text = "\n".join(part.text if isinstance(part, TextContent) else f"[{part.type}]" for part in reply.content)
     if reply.is_error:
-        return Outcome("failed", f"The tool reported an error: {text[:500]}")
+        return Outcome("failed", f"The tool reported an error: {shortened(text, MAX_ERROR_CHARS)}")
     result: Any = text
     if reply.structured_content is not None:
         result = json.loads(json.dumps(reply.structured_content), parse_constant=str)  # JSON has no NaN.

@@ -82,6 +82,7 @@ class Ingress:
             protocols |= dict.fromkeys(model.served_names, own)
             replica_sets |= dict.fromkeys(model.served_names, replicas)
 
+        self._contexts = {alias: own.max_tokens for alias, own in protocols.items()}
         memory = Memory(self._config, database, replica_sets, self._shards, self.chat, purges, self._peers.upkeep)
         prompters = {own: Prompter(own) for own in protocols.values()}
         by_alias = {alias: prompters[own] for alias, own in protocols.items()}
@@ -100,7 +101,7 @@ class Ingress:
         await self.listener.start()
 
     async def chat(self, tenant: str, body: dict[str, Any]) -> dict[str, Any]:
-        """For a workflow or for memory, with where its KV is under `kv`. Raises ApiError."""
+        """For a workflow or for memory, with where its KV is under `kv`, and the model's `context`. Raises ApiError."""
         own = {name: body.pop(name, None) for name in ("quoted", "is_upkeep")}
         state: dict[str, Any] = {"caller": Caller(tenant, None, frozenset({"use"})), "json": body, "own": own}
         scope = {"type": "http", "path": CHAT_PATH, "headers": [], "state": state}
@@ -125,7 +126,7 @@ class Ingress:
         for served in state["call"].served:
             keys = [key.hex() for key in served.chunk_keys()]
             reply["kv"] = {"node": served.node, "keys": keys, "parts": served.info.cache.num_parts}
-        return reply
+        return reply | {"context": self._contexts[body["model"]]}
 
     async def until_own_calls_end(self) -> None:
         """Those of `chat`, with a moment for their replies to leave."""

@@ -197,3 +197,20 @@ async def test_the_kv_is_held_through_each_wait_and_let_go_at_the_next_step(shop
     assert holds[-1] == (5, 30)
     await shop.ended(owner)
     await shop.until(lambda: holds[-2:] == [(5, 0), (6, 0)])
+
+
+@pytest.mark.parametrize(
+    ("context", "answers", "told"),
+    [
+        (32768, [], "The end."),
+        (8192, [{"read_on": False}], "characters were left unread"),
+        (8192, [{"read_on": True}, {"notes": "It ends well.", "read_on": False}], 'Notes on part 2: "It ends well."'),
+    ],
+)
+async def test_agents_see_what_fits_of_a_result_know_what_does_not_and_can_read_on(shop, context, answers, told):
+    (shop.folder / "long").write_text("word " * 4000 + "The end.")
+    model = ScriptedModel({"read": ["shop.read_file"]}, {"path": "long"}, *answers, REPORT, context=context)
+    await shop.start(model, allow=[{"tool": "shop.read_file", "arguments": {"path": {}}}])
+    assert (await shop.run(task="Read it.")).status == "succeeded"
+    assert told in last_told(model, -1)
+    assert any("The end." in str(body) for _, body in model.requests) == (len(answers) != 1)

@@ -10,7 +10,8 @@ class ScriptedModel:
     Once they run out it hangs, like a model that is stuck.
     """
 
-    def __init__(self, *answers):
+    def __init__(self, *answers, context=4096):
+        self.context = context
         self.answers = list(answers)
         self.requests = []
 
@@ -27,6 +28,7 @@ class ScriptedModel:
             "choices": [{"message": message, "finish_reason": "length" if cut else "stop"}],
             "usage": {"prompt_tokens": 100, "completion_tokens": 10, "prompt_tokens_details": {"cached_tokens": 64}},
             "memplane": {"replica": "scripted", "reused": {"dram": 64}},
+            "context": self.context,
             "kv": {"node": "scripted", "keys": [f"{len(self.requests):032x}"]},
         }
 
