@@ -4,7 +4,7 @@ All that we use of Serve's private parts for that is here.
 """
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -36,13 +36,18 @@ def follow(*deployments: str) -> list[Members]:
     """Call on the event loop, where they are then kept up to date for as long as the process lives."""
     secret = cluster_secret()
     groups = [Members(secret) for _ in deployments]
+    watch({name: partial(_update, members) for name, members in zip(deployments, groups, strict=True)})
+    return groups
+
+
+def watch(on_change: Mapping[str, Callable[[list[Any]], None]]) -> None:
+    """By deployment. Each is called on this event loop, with the replicas that run."""
     listeners = {
-        (LongPollNamespace.DEPLOYMENT_TARGETS, DeploymentID(name, APP_NAME)): partial(_on_targets, members)
-        for name, members in zip(deployments, groups, strict=True)
+        (LongPollNamespace.DEPLOYMENT_TARGETS, DeploymentID(name, APP_NAME)): partial(_on_targets, listener)
+        for name, listener in on_change.items()
     }
     controller = _get_global_client()._controller
     LongPollClient(controller, listeners, asyncio.get_running_loop(), ray.get_runtime_context().get_worker_id())
-    return groups
 
 
 async def running_now(deployment: str) -> Members:
@@ -66,8 +71,8 @@ def _update(members: Members, replicas: list[Any]) -> None:
     members.update(running)
 
 
-def _on_targets(members: Members, targets: Any) -> None:
-    _update(members, targets.running_replicas)
+def _on_targets(listener: Callable[[list[Any]], None], targets: Any) -> None:
+    listener(targets.running_replicas)
 
 
 class Reachable:

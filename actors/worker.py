@@ -28,16 +28,16 @@ def _returning_refusals(method: Callable[..., Awaitable[Any]]) -> Callable[..., 
     # Ray would treat a raised ApiError as a crash, and wrap it in a traceback.
     @wraps(method)
     async def wrapper(*args: Any, **kwargs: Any) -> Any:
-        from memplane.storage.database import OUTAGES
+        from memplane.storage.database import OUTAGES, outage_error
 
         try:
             return await method(*args, **kwargs)
         except ApiError as refusal:
             return refusal
-        except (*OUTAGES, ConnectionError):
-            return ApiError(
-                503, "The database or the issuer does not answer. Try again, with the same Idempotency-Key."
-            )
+        except OUTAGES as error:
+            return outage_error(error)
+        except ConnectionError:
+            return ApiError(503, "The issuer does not answer. Try again, with the same Idempotency-Key.")
 
     return wrapper
 

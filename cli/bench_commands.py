@@ -78,6 +78,14 @@ def overhead(
 
 
 @bench.command()
+def isolation(json_file: JsonOption = None) -> None:
+    """How long one tenant's costliest requests make another tenant wait, on a tiny random model."""
+    from memplane.cli.bench_servers import bench_isolation
+
+    bench_isolation(json_file)
+
+
+@bench.command()
 def longdoc(json_file: JsonOption = None, model: ModelOption = None, prompts: PromptsOption = None) -> None:
     """Questions across long documents under eviction: a dense and a mixture-of-experts model, exact and 8-bit."""
     from memplane.cli.bench import bench_longdoc

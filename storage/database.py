@@ -13,6 +13,7 @@ from sqlalchemy.dialects import postgresql, sqlite
 
 from memplane.storage.capsule_tables import counters
 from memplane.storage.workflow_tables import audit_heads
+from memplane.wire.errors import ApiError
 
 T = TypeVar("T")
 Row = sql.Row[*tuple[Any, ...]]
@@ -21,12 +22,23 @@ LOCK_WAIT_S = 60
 FROZEN_CLIENT_S = 10
 OUTAGES = (sql.exc.OperationalError, sql.exc.InterfaceError, sql.exc.InternalError, sql.exc.TimeoutError)
 OUTAGE_PAUSE_S = 1.0
+_DISK_FULL = "53100"
 _MIGRATION_LOCK = 0x6D656D70
 _COUNTER = sql.select(counters.c.value).filter_by(name=sql.bindparam("name"))
 
 
 class DatabaseError(Exception):
     """The database cannot be used. The message gives the cause and the fix."""
+
+
+def outage_error(error: Exception) -> ApiError:
+    """For one of OUTAGES."""
+    cause = getattr(error, "orig", None)
+    if getattr(cause, "sqlite_errorname", None) == "SQLITE_FULL" or getattr(cause, "sqlstate", None) == _DISK_FULL:
+        return ApiError(503, "The database's disk is full. Make room there, and send the request again.")
+    if getattr(cause, "sqlite_errorname", "").startswith("SQLITE_IOERR"):
+        return ApiError(503, "The disk of `state_dir` cannot be written, and may be full. See to it, and try again.")
+    return ApiError(503, "The database does not answer. Try again, with the same Idempotency-Key.")
 
 
 def connect(target: Path | str, connections: int = 2) -> sql.Engine:

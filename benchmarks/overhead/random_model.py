@@ -10,11 +10,13 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from memplane.benchmarks.model_files import tokenizer_of
+from memplane.engine.config import ModelConfig
 from memplane.engine.download import model_folder
 
 TOKENIZER_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CONTEXT_TOKENS = 16384
 HIDDEN_SIZE = 16
+ON_CPU = {"CUDA_VISIBLE_DEVICES": ""}
 _INTERMEDIATE_SIZE = 32
 _HEAD_SIZE = 64
 _WEIGHT_DEVIATION = 0.2
@@ -56,6 +58,11 @@ def save_random_model(folder: Path) -> None:
     save_file({f"{name}.weight": weight for name, weight in weights.items()}, folder / "model.safetensors")
     for path in model_folder(TOKENIZER_MODEL).glob("tokenizer*.json"):
         shutil.copyfile(path, folder / path.name)
+
+
+def served(folder: Path, num_replicas: int) -> ModelConfig:
+    args = {"dtype": "float32", "max_model_len": CONTEXT_TOKENS, "kv_cache_memory_bytes": 256 << 20, "max_num_seqs": 64}
+    return ModelConfig.model_validate({"name": str(folder), "alias": "random", "replicas": num_replicas, "engine_args": args})
 
 
 def have_vllm_inspect(folder: Path) -> None:

@@ -5,8 +5,6 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from pydantic import JsonValue
-
 from memplane.benchmarks.memplane_up import memplane_up
 from memplane.benchmarks.model_files import tokenizer_of
 from memplane.benchmarks.overhead import phases, prompts, random_model
@@ -15,17 +13,8 @@ from memplane.benchmarks.overhead.resources import anonymous_bytes
 from memplane.benchmarks.plain_vllm import vllm_servers
 from memplane.benchmarks.result import Result, bars
 from memplane.benchmarks.server_process import ServerProcess
-from memplane.engine.config import ModelConfig
 
 Figures = dict[str, float]
-_ALIAS = "random"
-_ENGINE_ARGS: dict[str, JsonValue] = {
-    "dtype": "float32",
-    "max_model_len": random_model.CONTEXT_TOKENS,
-    "kv_cache_memory_bytes": 256 << 20,
-    "max_num_seqs": 64,
-}
-_ON_CPU = {"CUDA_VISIBLE_DEVICES": ""}
 # Each ratio, and the figure of each server that it divides.
 _RATIOS = {
     "short_ttft": "short_first_token_s",
@@ -43,9 +32,7 @@ _RATIOS = {
 def measure(folder: Path, num_replicas: int, progress: Callable[[str], None]) -> Result:
     """The model is written to `folder`. Each server runs alone, and gets the same requests."""
     random_model.save_random_model(folder)
-    model = ModelConfig.model_validate(
-        {"name": str(folder), "alias": _ALIAS, "replicas": num_replicas, "engine_args": _ENGINE_ARGS}
-    )
+    model = random_model.served(folder, num_replicas)
     chat = phases.chat_phases(prompts.agent_history(tokenizer_of(model.name)), num_replicas)
     protocols = phases.protocol_phases(num_replicas)
     key = secrets.token_hex(16)
@@ -53,7 +40,7 @@ def measure(folder: Path, num_replicas: int, progress: Callable[[str], None]) ->
 
     def figures_of(servers: Sequence[ServerProcess], started_s: float) -> Figures:
         found = {"start_s": time.monotonic() - started_s}
-        target = Target([server.port for server in servers], _ALIAS, key)
+        target = Target([server.port for server in servers], model.alias[0], key)
         found |= _run_phases(servers, target, chat, progress)
         progress(f"{servers[0].name}, at rest")
         found["idle_cores"] = phases.measure_idle_cores(servers)
@@ -62,13 +49,13 @@ def measure(folder: Path, num_replicas: int, progress: Callable[[str], None]) ->
 
     progress("vllm serve: starting")
     started_s = time.monotonic()
-    with vllm_servers(model, num_replicas, _ON_CPU | {"OMP_NUM_THREADS": "1"}) as servers:
+    with vllm_servers(model, num_replicas, random_model.ON_CPU | {"OMP_NUM_THREADS": "1"}) as servers:
         theirs = figures_of(servers, started_s)
 
     progress("memplane up: starting")
     tenants = {"bench": {"keys": [{"name": "client", "secret": key}]}}
     started_s = time.monotonic()
-    with memplane_up(model, {"tenants": tenants}, variables=_ON_CPU) as server:
+    with memplane_up(model, {"tenants": tenants}, variables=random_model.ON_CPU) as server:
         ours = figures_of([server], started_s)
 
     ratios = compare(ours, theirs, [phase.name for phase in protocols])

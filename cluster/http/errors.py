@@ -5,7 +5,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse
 
-from memplane.storage.database import OUTAGES
+from memplane.storage.database import OUTAGES, outage_error
 from memplane.wire.errors import ApiError
 
 _ANTHROPIC_TYPES = {
@@ -38,5 +38,5 @@ def as_api_error(error: Exception, request: Request) -> ApiError:
         cause = problem["msg"].removeprefix("Value error, ").rstrip(".")
         return ApiError(400, f"{where}: {cause}. See /openapi.json.", where)
     if isinstance(error, OUTAGES):
-        return ApiError(503, "The database does not answer. Try again, with the same Idempotency-Key.")
+        return outage_error(error)
     return ApiError(500, "The server failed. Retry; its log has the cause, under this reply's x-request-id.")

@@ -43,11 +43,13 @@ from memplane.cluster.serving.sessions.turn import CHAT_PATH
 from memplane.engine.protocols.app import REQUEST_TYPES, Protocols
 from memplane.engine.protocols.prompter import Prompter
 from memplane.memory.access import Viewer
-from memplane.storage.database import OUTAGES, open_database
+from memplane.storage.database import OUTAGES, open_database, outage_error
 from memplane.wire.errors import ApiError
+from memplane.wire.fair_threads import TENANT, FairThreads
 
 FIRST_HEARTBEAT_S = 1.0
 POLL_S = 0.05
+READING_THREADS_EACH = 4
 
 
 class Ingress:
@@ -67,6 +69,7 @@ class Ingress:
 
     async def start(self, node_ip: str | None = None) -> None:
         """With `node_ip`, it also takes the connections that other nodes forward."""
+        asyncio.get_running_loop().set_default_executor(FairThreads("reads", READING_THREADS_EACH))
         with explained("memory"):
             database = await asyncio.to_thread(open_database, self._config.database_target, self._config.connections_each)
         purges = PurgeStatus(database, self._peers)
@@ -102,6 +105,7 @@ class Ingress:
 
     async def chat(self, tenant: str, body: dict[str, Any]) -> dict[str, Any]:
         """For a workflow or for memory, with where its KV is under `kv`, and the model's `context`. Raises ApiError."""
+        TENANT.set(tenant)
         own = {name: body.pop(name, None) for name in ("quoted", "is_upkeep")}
         state: dict[str, Any] = {"caller": Caller(tenant, None, frozenset({"use"})), "json": body, "own": own}
         scope = {"type": "http", "path": CHAT_PATH, "headers": [], "state": state}
@@ -118,8 +122,8 @@ class Ingress:
         task.add_done_callback(self._own_calls.discard)
         try:
             await task
-        except OUTAGES:
-            raise ApiError(503, "The database does not answer.") from None
+        except OUTAGES as error:
+            raise outage_error(error) from None
         reply = json.loads(sent[-1]["body"])
         if "error" in reply:
             raise ApiError(reply["error"]["code"], reply["error"]["message"])

@@ -18,6 +18,7 @@ from memplane.actors.replica import Replica
 from memplane.actors.shard import RayShardDirectory
 from memplane.actors.start_errors import explained
 from memplane.actors.worker import WorkflowWorker
+from memplane.actors.worker_handle import WorkerHandle
 from memplane.cluster.config.schema import Config
 from memplane.cluster.launch.forwarding import ensure_head_forwarder, keep_head_forwarder, start_forwarder
 from memplane.cluster.peers import Peers
@@ -47,7 +48,7 @@ class IngressDeployment(Reachable):
         with long_lived_objects():
             from memplane.cluster.http.ingress import Ingress
 
-            ingress = Ingress(_own_name(), config, _find_peers(config), worker)
+            ingress = Ingress(_own_name(), config, _find_peers(config), WorkerHandle(worker))
             await ingress.start(ray.util.get_node_ip_address() if is_forwarded else None)
         await self.listen(lambda _: ingress.service)
         self.http_port = ingress.listener.forwarding_port

@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from memplane.engine.on_demand.steps import Demand
 from memplane.memory.capsule import Recall, Sources
-from memplane.memory.sessions.schema import Directive, Directives
+from memplane.memory.sessions.schema import MAX_MESSAGES, Directive, Directives
 from memplane.storage.records import Name
 from memplane.wire.errors import ApiError
 
@@ -81,6 +81,8 @@ def check_fields(body: dict[str, Any], known: Collection[str]) -> None:
     for field, value in list(body.items()):
         if field in _REFUSED and value:
             raise ApiError(400, f"`{field}` is refused, because {_REFUSED[field]}. Leave it out.", param=field)
+        if field in ("messages", "input") and isinstance(value, list) and len(value) > MAX_MESSAGES:
+            raise ApiError(413, f"A request takes at most {MAX_MESSAGES:,} messages. Join or drop some.", param=field)
         if field in known:
             continue
         if field not in _HINTS and field not in _REFUSED and value is not None:

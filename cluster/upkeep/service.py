@@ -22,7 +22,7 @@ from memplane.memory.chores import find_due
 from memplane.memory.purge_log import PurgeLog
 from memplane.memory.recall.embedder import SentenceEncoder
 from memplane.memory.store import Store
-from memplane.storage.database import OUTAGES
+from memplane.storage.database import OUTAGES, outage_error
 from memplane.wire import metrics
 from memplane.wire.errors import ApiError
 from memplane.wire.methods import exposed
@@ -64,8 +64,8 @@ class Upkeep:
         """How many chunks that purge has removed, and the nodes that have not confirmed it in that time."""
         try:
             return await self._purger.see_through(number, patience_s)
-        except OUTAGES:
-            raise ApiError(503, "The database does not answer. Try again, with the same Idempotency-Key.") from None
+        except OUTAGES as error:
+            raise outage_error(error) from None
 
     @exposed
     async def compact(self) -> bool:

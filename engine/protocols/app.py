@@ -45,12 +45,14 @@ from memplane.engine.config import ModelConfig
 from memplane.engine.protocols.shortcut import Outlet, TextShortcut
 from memplane.engine.protocols.token_cache import SCOPE, TokenCache
 from memplane.wire.errors import ApiError
+from memplane.wire.fair_threads import FairThreads
 
 logger = logging.getLogger(__name__)
 Generate = Callable[[Generation], AsyncGenerator[RequestOutput, None]]
 """Raises ApiError."""
 
 SHORT_PROMPT_CHARS = 1024  # It takes less to tokenise than to hand to a thread.
+MAX_PROBLEMS = 2000  # Describing each takes time.
 _SHORTCUT: ContextVar[TextShortcut | None] = ContextVar("shortcut")
 
 # vLLM has other routes, which control the engine. Only these may be reached.
@@ -111,6 +113,8 @@ class Protocols:
             try:
                 request = REQUEST_TYPES[path].model_validate(body)
             except ValidationError as error:
+                if error.error_count() > MAX_PROBLEMS:
+                    raise ApiError(400, "Very many of the body's values are of the wrong kind. See /openapi.json.") from None
                 problems = [{**each, "loc": ("body", *each["loc"])} for each in error.errors(include_url=False)]
                 return await validation_exception_handler(http, RequestValidationError(problems))
             return await self._handlers[path](request, http)
@@ -137,6 +141,16 @@ class Protocols:
         is_usual = parser.parse_delta is DelegatingParser.parse_delta and parser.reasoning_parser_cls is None
         is_passive = is_usual and not parser.tool_parser_cls.engine_based_streaming
         return is_passive and path != "/v1/messages" and not body.get("tools") and "tool_choice" not in body
+
+
+def _share_threads(renderer: Any) -> None:
+    """vLLM renders and tokenises in one queue, and makes its threads anew after a template that never ends."""
+
+    def renew() -> None:
+        renderer._executor._inner = FairThreads("prompts", renderer.model_config.renderer_num_workers)
+
+    renderer._executor.replace_inner = renew
+    renew()
 
 
 def _cache_tokens(renderer: HfRenderer) -> None:
@@ -168,6 +182,7 @@ class _RemoteEngine:
             model_config=self.model_config, structured_outputs_config=args.create_structured_outputs_config()
         )
         self.renderer = renderer_from_config(self.vllm_config)
+        _share_threads(self.renderer)
         if type(self.renderer) is HfRenderer and self.renderer.tokenizer:
             _cache_tokens(self.renderer)
         self.input_processor = InputProcessor(self.vllm_config, self.renderer)

@@ -36,16 +36,18 @@ class Index:
 
     def __init__(self, engine: sql.Engine, embedder: str) -> None:
         self._engine, self._embedder = engine, embedder
-        self._lock = threading.Lock()
+        self._preparing = threading.Lock()
+        self._locks: dict[str, threading.Lock] = {}  # By tenant, since loading a large shelf takes seconds.
         self._shelves: OrderedDict[tuple[str, str], Shelf] = OrderedDict()
         self.uses_pgvector: bool | None = None
 
     def search(self, tenant: str, subject: str, query: str, vector: Embedding, limit: int) -> list[Found]:
         """The most relevant first, among the shared capsules and the subject's."""
         subjects, now_s, ids = {"", subject}, time.time(), []
-        with self._lock:
+        with self._preparing:
             if self.uses_pgvector is None:
                 self.uses_pgvector = pgvector.prepare(self._engine, len(vector))
+        with self._locks.setdefault(tenant, threading.Lock()):
             with self._engine.connect() as db:
                 shelves = [self._shelf(db, tenant, each) for each in subjects]
             weights = _weigh(words_of(query[:MAX_QUERY_CHARS]), shelves)

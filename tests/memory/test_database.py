@@ -12,7 +12,7 @@ from memplane.memory.access import Viewer
 from memplane.agents.audit import verify
 from memplane.agents.ledger.reader import Reader
 from memplane.agents.workflow import Owner
-from memplane.storage.database import DatabaseError, open_database
+from memplane.storage.database import OUTAGES, DatabaseError, open_database, outage_error
 from memplane.storage.workflow_tables import metadata
 
 RELEASED = Path(__file__).with_name("released")
@@ -69,3 +69,10 @@ def test_a_damaged_database_is_refused_and_left_as_it_is(tmp_path):
     with pytest.raises(DatabaseError, match="cannot be opened"):
         open_database(tmp_path / "db")
     assert (tmp_path / "db").read_text() == "not a database " * 100
+
+
+def test_a_full_disk_is_named(tmp_path):
+    with open_database(tmp_path / "db").connect() as db, pytest.raises(OUTAGES) as caught:
+        db.exec_driver_sql("PRAGMA max_page_count = 1")
+        db.exec_driver_sql("CREATE TABLE large AS SELECT zeroblob(1000000)")
+    assert "disk is full" in outage_error(caught.value).message

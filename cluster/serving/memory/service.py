@@ -6,7 +6,6 @@ import json
 import logging
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from typing import Any, Literal, ParamSpec, TypeVar
@@ -37,12 +36,14 @@ from memplane.memory.revision import Revised
 from memplane.memory.store import Store
 from memplane.storage.database import OUTAGES
 from memplane.wire.errors import ApiError
+from memplane.wire.fair_threads import FairThreads
 from memplane.wire.members import Members
 
 logger = logging.getLogger(__name__)
 P = ParamSpec("P")
 T = TypeVar("T")
-WRITING_THREADS = 4
+WRITING_THREADS_EACH = 2
+MAX_WAITING_WRITES = 256
 MAX_WAITING_PREFETCHES = 16
 MAX_WARMED_FIELDS_CHARS = 1 << 14
 COMPACT_S = 120.0
@@ -75,7 +76,7 @@ class Memory:
         self._summariser = Summariser(self.store, chat, self.summary_model)
         self._prefetcher = Prefetcher(engine, index, self._habits, shards, int(settings.prefetch))
         # Writes wait for locks and embed at length. On threads of their own, they hold up no prompt.
-        self._writing = ThreadPoolExecutor(WRITING_THREADS, "memplane-memory")
+        self._writing = FairThreads("memory", WRITING_THREADS_EACH, MAX_WAITING_WRITES)
         self._prefetches: asyncio.Queue[Callable[[], Awaitable[None]]] = asyncio.Queue(MAX_WAITING_PREFETCHES)
         self._guesser = asyncio.create_task(self._prefetch(), context=contextvars.Context())
 

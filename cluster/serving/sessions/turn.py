@@ -25,7 +25,7 @@ from memplane.memory.sessions.basis import Basis
 from memplane.memory.sessions.conversation import Body, Conversation, Message
 from memplane.memory.sessions.schema import Messages
 from memplane.memory.sessions.scopes import Scopes, find_openers
-from memplane.storage.database import OUTAGES
+from memplane.storage.database import OUTAGES, outage_error
 from memplane.wire.errors import ApiError
 
 if TYPE_CHECKING:
@@ -128,8 +128,8 @@ class _Turn:
                 await self._save(sending, reply, has_hidden=bool(scopes and scopes.has_hidden))
             except ApiError as refusal:
                 self._call.refusal = refusal
-            except OUTAGES:
-                self._call.refusal = ApiError(503, "The database does not answer. Read the session, and try again.")
+            except OUTAGES as error:
+                self._call.refusal = ApiError(503, f"{outage_error(error).message} Read the session first.")
             return not self._call.refusal
 
         return Recorder(send, scopes, save)
