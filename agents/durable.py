@@ -46,7 +46,9 @@ class Durable:
                 self._tasks.discard(task)
 
         self._run = run
-        self._engine = connect(config.database_target if config.database else config.state_dir / "dbos.db", config.connections_each)
+        self._engine = connect(
+            config.database_target if config.database else config.state_dir / "dbos.db", config.connections_each
+        )
         dbos = DBOS(
             config={
                 "name": "memplane",

@@ -165,7 +165,9 @@ def correct_memory(
 
 
 @memory.command("forget")
-def forget_memory(ids: Annotated[list[str] | None, typer.Argument()] = None, subject: SubjectOption = None,
+def forget_memory(
+    ids: Annotated[list[str] | None, typer.Argument()] = None,
+    subject: SubjectOption = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show what it would take.")] = False,
     yes: Annotated[bool, typer.Option("--yes", help="Do not ask when it reaches beyond what you named.")] = False,
 ) -> None:

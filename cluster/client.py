@@ -104,7 +104,9 @@ class _Workflows(_Routes):
                     yield event
                 if has_ended:
                     return
-                has_ended = self.get(id, subject=subject).status in ENDED  # If so, one more stream has whatever came meanwhile.
+                has_ended = (
+                    self.get(id, subject=subject).status in ENDED
+                )  # If so, one more stream has whatever came meanwhile.
             except MemplaneError as error:
                 if (error.status or 503) < 500 or (num_failures := num_failures + 1) > _MAX_RECONNECTS:
                     raise
@@ -232,12 +234,16 @@ class _Sessions(_Routes):
         calls = message.get("tool_calls") or []
         return Reply(text=message.get("content"), tool_calls=calls, message_index=index, completion=reply)
 
-    def direct(self, id: str, *directives: Directive, warm: bool = True, subject: str | None = None) -> Sequence[Applied]:
+    def direct(
+        self, id: str, *directives: Directive, warm: bool = True, subject: str | None = None
+    ) -> Sequence[Applied]:
         """All or none."""
         applied = self._post(self._path(id, "directives", subject=subject), directives=directives, warm=warm)
         return [Applied(**each) for each in applied["data"]]
 
-    def fork(self, id: str, *, messages: int | None = None, subject: str | None = None, idempotency_key: str | None = None) -> Session:
+    def fork(
+        self, id: str, *, messages: int | None = None, subject: str | None = None, idempotency_key: str | None = None
+    ) -> Session:
         return Session(**self._post(self._path(id, "fork", subject=subject), idempotency_key, messages=messages))
 
     def rollback(self, id: str, *, messages: int, subject: str | None = None) -> Session:

@@ -24,7 +24,9 @@ class Readers(Protocol):
     def outdate(self, db: sql.Connection, tenant: str, refs: Collection[Ref]) -> list[str]:
         """Returns the actions that had been claimed on these versions."""
 
-    def erase(self, db: sql.Connection, tenant: str, subject: str | None, refs: Collection[Ref]) -> tuple[list[str], list[str]]:
+    def erase(
+        self, db: sql.Connection, tenant: str, subject: str | None, refs: Collection[Ref]
+    ) -> tuple[list[str], list[str]]:
         """Returns the subject's, which lose every payload, and the others that lose what was built on these."""
 
 
@@ -97,7 +99,9 @@ class Revision:
         # What a tool told one workflow may be one customer's, though it names no subject.
         is_unshared = not draft.subject and "workflow" in draft.provenance and "shared_by" not in draft.provenance
         embedder, embedding = (
-            (None, None) if is_private or is_unshared or draft.kind in rows.NOT_RECALLED else draft.embedded or ("", None)
+            (None, None)
+            if is_private or is_unshared or draft.kind in rows.NOT_RECALLED
+            else draft.embedded or ("", None)
         )
         return {
             **{name: getattr(draft, name) for name in ("id", "kind", "subject", "text", "position")},

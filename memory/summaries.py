@@ -8,6 +8,7 @@ from memplane.memory.revision import redraft
 from memplane.memory.store import Store, Summary
 from memplane.storage.capsule_tables import capsules
 from memplane.storage.database import Row
+from memplane.wire.errors import ApiError
 
 INSTRUCTION = "Summarise the memory above in a few sentences. Keep every name, number and identifier exactly as it is."
 MAX_TOKENS = 256
@@ -37,7 +38,8 @@ def take_rebuild(store: Store) -> Rebuild | None:
         expired = [source for source in sources if statuses[source.id] == "expired"]
         # A passage that its document has lost is the one source that cannot return.
         is_waiting = any(
-            statuses[each.id] in ("stale", "unshared") and not (each.kind == "passage" and each.position is None) for each in sources
+            statuses[each.id] in ("stale", "unshared") and not (each.kind == "passage" and each.position is None)
+            for each in sources
         )
         if rows.status_of(row, now_s) == "expired" or "workflow" in row.provenance:  # No summary can replace a report.
             put_off(store, row, None)

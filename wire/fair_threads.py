@@ -50,7 +50,7 @@ class FairThreads(ThreadPoolExecutor):
         if future and work and future.set_running_or_notify_cancel():
             try:
                 future.set_result(work())
-            except BaseException as error:
+            except BaseException as error:  # noqa: BLE001 - Whoever waits gets it.
                 future.set_exception(error)
         with self._lock:
             if line.waiting:

@@ -24,7 +24,13 @@ OnChange = Callable[[Owner, int | None], None]
 """Called after the commit and on its thread, with the number of the run that should now start, if one should."""
 
 CHECK_THE_TOOL = "Check at the tool whether it took effect, then resolve it."
-ERASED_ACTION: dict[str, Any] = {"arguments": {}, "reason": None, "result": None, "counted_digest": None, "based_on": []}
+ERASED_ACTION: dict[str, Any] = {
+    "arguments": {},
+    "reason": None,
+    "result": None,
+    "counted_digest": None,
+    "based_on": [],
+}
 _SUM_DIGITS = 80
 _DENIALS = Counter("memplane_denials", "Actions that were denied, by what denied them.", ["by"])
 for _decider in ("token", "oracle", "ledger", "memory", "validator", "approver", "timeout"):

@@ -13,7 +13,15 @@ import sqlalchemy as sql
 from memplane.agents.authority.scope import Denial, Grant
 from memplane.agents.config import WorkflowsConfig
 from memplane.agents.ledger.change import CHECK_THE_TOOL, Ledger, LedgerChange
-from memplane.agents.ledger.reader import AWAITING, PENDING, action_row, action_rows, as_action, count_actions, is_memory_erased
+from memplane.agents.ledger.reader import (
+    AWAITING,
+    PENDING,
+    action_row,
+    action_rows,
+    as_action,
+    count_actions,
+    is_memory_erased,
+)
 from memplane.agents.roles.moves import WorkflowFailure
 from memplane.agents.workflow import ENDED, Action, Call, Outcome, Owner
 from memplane.memory import rows
@@ -23,7 +31,9 @@ from memplane.wire.errors import ApiError
 
 MAX_SENDS = 3
 _COUNTS_AS_A_CALL = actions.c.claimed_at.is_not(None) | actions.c.counted_digest.is_not(None) & (PENDING | AWAITING)
-_MAY_HAVE_ACTED = actions.c.status.in_(["failed", "in_doubt"]) & (actions.c.num_sends > 0) & actions.c.resolved_by.is_(None)
+_MAY_HAVE_ACTED = (
+    actions.c.status.in_(["failed", "in_doubt"]) & (actions.c.num_sends > 0) & actions.c.resolved_by.is_(None)
+)
 
 
 class Effects:

@@ -62,7 +62,9 @@ class Models:
             raise WorkflowFailure(
                 f"The {ask.role}'s model did not answer as OpenAI's API does. Check its url."
             ) from None
-        step.context_tokens = endpoint.context_tokens if (endpoint := self._endpoints.get(model)) else reply.get("context")
+        step.context_tokens = (
+            endpoint.context_tokens if (endpoint := self._endpoints.get(model)) else reply.get("context")
+        )
         value, step.problem = _parse(step.output, ask)
         if step.problem and was_cut:
             step.problem = f"was cut at {max_tokens} tokens (limits.answer_tokens)"

@@ -77,7 +77,10 @@ class _Pipeline:
 
     def run(self) -> Finish:
         case, transcript = self._case, self._transcript
-        listing = "\n".join(f"- {name}: {escaped(shortened(tool.description.strip(), DESCRIPTION_CHARS))}" for name, tool in case.tools.items())
+        listing = "\n".join(
+            f"- {name}: {escaped(shortened(tool.description.strip(), DESCRIPTION_CHARS))}"
+            for name, tool in case.tools.items()
+        )
         transcript.tell(f"Tools:\n{listing}\n\nParameters: {quoted(case.parameters)}\nTask: {quoted(case.task)}")
         self._recount_earlier_attempts()
         num_earlier = len(self._done)

@@ -73,7 +73,10 @@ def _kill_worker(http: httpx.Client) -> list[int]:
     (worker,) = http.get("/v1/cluster").json()["workers"]
     os.kill(worker["pid"], signal.SIGKILL)
     time.sleep(0.1)
-    return [http.get("/v1/workflows").status_code, http.post("/v1/workflows", json={"template": "t", "task": "a"}).status_code]
+    return [
+        http.get("/v1/workflows").status_code,
+        http.post("/v1/workflows", json={"template": "t", "task": "a"}).status_code,
+    ]
 
 
 def loads() -> dict[str, Load]:

@@ -46,7 +46,9 @@ def measure(folder: Path, progress: Callable[[str], None]) -> Result:
             gaps_s[f"{name}_gap_s"] = max(longest_s["stream"], longest_s["readiness"])
             waits_s[f"{name}_wait_s"] = max(longest_s["note"], longest_s["structured"])
     worst = {"worst_gap_s": max(gaps_s.values()), "worst_wait_s": max(waits_s.values())}
-    return Result("isolation", _METHOD, worst | gaps_s | waits_s | own_s, bars(gaps_s, "The other tenant's longest gap, s"))
+    return Result(
+        "isolation", _METHOD, worst | gaps_s | waits_s | own_s, bars(gaps_s, "The other tenant's longest gap, s")
+    )
 
 
 def _client(port: int, key: str) -> httpx.Client:
@@ -56,9 +58,9 @@ def _client(port: int, key: str) -> httpx.Client:
 
 
 _METHOD = (
-    "One replica of a one-layer Llama with RANDOM WEIGHTS, on the CPU, and the default embedding model. One tenant sends "
-    f"each load in turn. Meanwhile, and for {AFTERMATH_S:.0f} s more, another streams one reply of "
-    f"{bystander.STREAM_TOKENS} tokens after another. Every {bystander.PAUSE_S} s it also asks /readyz, adds a note and "
-    "asks for output under a new schema. A gap is its longest wait for a token, the first included, or for /readyz. A "
-    "wait is its longest for a note or for structured output. Both tenants' clients share the cores with the cluster."
+    "One replica of a one-layer Llama with RANDOM WEIGHTS, on the CPU, and the default embedding model. One tenant "
+    f"sends each load in turn. Meanwhile, and for {AFTERMATH_S:.0f} s more, another streams one reply of "
+    f"{bystander.STREAM_TOKENS} tokens after another. Every {bystander.PAUSE_S} s it also asks /readyz, adds a note "
+    "and asks for output under a new schema. A gap is its longest wait for a token, the first included, or for "
+    "/readyz. A wait is its longest for a note or for structured output. Both clients share the cluster's cores."
 )

@@ -62,7 +62,9 @@ def save_random_model(folder: Path) -> None:
 
 def served(folder: Path, num_replicas: int) -> ModelConfig:
     args = {"dtype": "float32", "max_model_len": CONTEXT_TOKENS, "kv_cache_memory_bytes": 256 << 20, "max_num_seqs": 64}
-    return ModelConfig.model_validate({"name": str(folder), "alias": "random", "replicas": num_replicas, "engine_args": args})
+    return ModelConfig.model_validate(
+        {"name": str(folder), "alias": "random", "replicas": num_replicas, "engine_args": args}
+    )
 
 
 def have_vllm_inspect(folder: Path) -> None:

@@ -71,7 +71,9 @@ class Ingress:
         """With `node_ip`, it also takes the connections that other nodes forward."""
         asyncio.get_running_loop().set_default_executor(FairThreads("reads", READING_THREADS_EACH))
         with explained("memory"):
-            database = await asyncio.to_thread(open_database, self._config.database_target, self._config.connections_each)
+            database = await asyncio.to_thread(
+                open_database, self._config.database_target, self._config.connections_each
+            )
         purges = PurgeStatus(database, self._peers)
         protocols: dict[str, Protocols] = {}
         replica_sets: dict[str, ReplicaSet] = {}

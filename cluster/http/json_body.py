@@ -119,4 +119,6 @@ def _count_values(value: Any) -> int:
 def _count_token_ids(body: Any) -> int:
     prompt = body.get("prompt") if isinstance(body, dict) else None
     prompts = prompt if isinstance(prompt, list) and prompt and isinstance(prompt[0], list) else [prompt]
-    return sum(len(each) for each in prompts if isinstance(each, list) and set(map(type, each)) == {int} and min(each) >= 0)
+    return sum(
+        len(each) for each in prompts if isinstance(each, list) and set(map(type, each)) == {int} and min(each) >= 0
+    )

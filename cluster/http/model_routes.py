@@ -86,7 +86,9 @@ class ModelRoutes:
 
         annotator = Annotator(send, call, path, usage_chunk_wanted=_ask_for_usage(path, body))
         if call.options.session or call.options.directives:
-            async with take_turn(self._sessions, caller.viewer(call.options.subject), call, path, body, annotator) as recorder:
+            async with take_turn(
+                self._sessions, caller.viewer(call.options.subject), call, path, body, annotator
+            ) as recorder:
                 await self._answer(scope, receive, recorder, call, annotator)
         else:
             body["model"] = body.get("model") or next(iter(self._models))

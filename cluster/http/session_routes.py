@@ -70,9 +70,7 @@ def session_routes(sessions: Sessions) -> APIRouter:
         return await memory.report(entry, waits=True)
 
     @router.post("/{session_id}/directives")
-    async def direct_session(
-        session_id: str, request: SessionDirectives, viewer: Viewing
-    ) -> AppliedPage:
+    async def direct_session(session_id: str, request: SessionDirectives, viewer: Viewing) -> AppliedPage:
         """All or none."""
         entries = await sessions.direct(viewer, session_id, request)
         return AppliedPage(data=[entry.shown() for entry in entries], has_more=False)

@@ -119,7 +119,9 @@ def workflow_routes(worker: Any, reader: Reader) -> APIRouter:
         return await answer_of(worker.cancel.remote(owner))
 
     @router.post("/workflows/{workflow_id}/actions")
-    async def add_action(call: Call, user: User, owner: Annotated[Owner, found], idempotency_key: IdempotencyKey = None) -> Action:
+    async def add_action(
+        call: Call, user: User, owner: Annotated[Owner, found], idempotency_key: IdempotencyKey = None
+    ) -> Action:
         """Take one more call of an open workflow through the gate. Answers once it is settled or awaits approval."""
         return await answer_of(worker.add_action.remote(owner, user.key_name, call, idempotency_key))
 

@@ -26,7 +26,9 @@ Follow = Callable[[], Awaitable[None]]
 class Purger:
     """It has a task for each. A call to a frozen node waits, and is the first that it hears when it wakes."""
 
-    def __init__(self, log: PurgeLog, replicas: Sequence[Members], shards: Shards, *, are_disks_ephemeral: bool) -> None:
+    def __init__(
+        self, log: PurgeLog, replicas: Sequence[Members], shards: Shards, *, are_disks_ephemeral: bool
+    ) -> None:
         self.latest = log.latest()
         self._log = log
         self._dropped = 0

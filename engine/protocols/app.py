@@ -114,7 +114,9 @@ class Protocols:
                 request = REQUEST_TYPES[path].model_validate(body)
             except ValidationError as error:
                 if error.error_count() > MAX_PROBLEMS:
-                    raise ApiError(400, "Very many of the body's values are of the wrong kind. See /openapi.json.") from None
+                    raise ApiError(
+                        400, "Very many of the body's values are of the wrong kind. See /openapi.json."
+                    ) from None
                 problems = [{**each, "loc": ("body", *each["loc"])} for each in error.errors(include_url=False)]
                 return await validation_exception_handler(http, RequestValidationError(problems))
             return await self._handlers[path](request, http)

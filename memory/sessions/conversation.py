@@ -24,7 +24,7 @@ class Message(NamedTuple):
     capsules: Sequence[str] = ()
     """Those that came with its turn, and stand before its text."""
     origin: str = "caller"
-    """Or "model"; "erased" for a reply that lost its words; or "scratch" for the place of a message that was not kept."""
+    """Or "model"; "erased" for a reply that lost its words; or "scratch" for a message that was not kept."""
 
 
 class Logged(Applied):

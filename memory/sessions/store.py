@@ -102,7 +102,8 @@ class SessionStore:
             lock_tenant(db, stored.row.tenant)
             if not db.execute(_held(stored).values(holder=None, held_until=0)).rowcount:
                 raise ApiError(
-                    409, "An erasure or another turn reached the session during this turn, which is not kept. Read it again."
+                    409,
+                    "An erasure or a takeover reached the session during this turn, which is not kept. Read it again.",
                 )
             _write(db, stored)
         stored.holder = None
@@ -194,7 +195,9 @@ def _held(stored: Stored) -> sql.Update:
 
 def _find(db: sql.Connection, viewer: Viewer, session_id: str, query: Any = None) -> Row:
     """A subject does not reach a shared session either, where others would read its turns."""
-    row = db.execute((sessions.select() if query is None else query).filter_by(id=session_id, tenant=viewer.tenant)).first()
+    row = db.execute(
+        (sessions.select() if query is None else query).filter_by(id=session_id, tenant=viewer.tenant)
+    ).first()
     if row is None or not viewer.lists(row.subject):
         raise no_such_session()
     return row

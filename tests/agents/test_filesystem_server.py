@@ -19,7 +19,9 @@ async def test_no_spelling_of_a_path_writes_outside_the_scope(shop):
     await shop.start(allow=[WRITE], command=[program(str(SERVER)), str(data)], read_only=[], idempotency_keys={})
     outside = ["data/out/x.txt", "out/x.txt", *(f"{data}/out/{name}" for name in ("../x", "link", "link ", 'link"'))]
 
-    workflow = await shop.run(*(("write_file", {"path": path, "content": "new"}) for path in [*outside, f"{data}/out/y"]))
+    workflow = await shop.run(
+        *(("write_file", {"path": path, "content": "new"}) for path in [*outside, f"{data}/out/y"])
+    )
 
     assert [action.status for action in workflow.actions] == ["denied"] * len(outside) + ["executed"]
     assert [path for path in data.rglob("*") if path.is_file() and path.read_text() == "new"] == [data / "out/y"]

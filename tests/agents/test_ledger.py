@@ -6,7 +6,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from memplane.memory.access import Viewer
 from memplane.agents.audit import BrokenChain, verify
 from memplane.agents.authority.scope import Charge, Grant
 from memplane.agents.config import WorkflowsConfig
@@ -16,6 +15,7 @@ from memplane.agents.ledger.effects import Effects
 from memplane.agents.ledger.reader import Authority, Reader
 from memplane.agents.ledger.workflows import Workflows
 from memplane.agents.workflow import ENDED, Approval, Call, Outcome, Owner, Rejection, Resolution, Submission
+from memplane.memory.access import Viewer
 from memplane.storage.database import open_database
 from memplane.storage.records import new_id
 from memplane.storage.workflow_tables import audit_entries

@@ -5,10 +5,10 @@ from notes import CURATOR, Notes, files_with, rows_of
 from scripted_model import ScriptedModel
 from shop import AGREES, LIST_RULE, NO_CLAIM, REFUND, REFUND_RULE, REPORT, SCRIPT, statuses
 
-from memplane.memory.access import Viewer
 from memplane.agents.audit import verify
 from memplane.agents.workflow import Call, Owner
 from memplane.memory import erasure, summaries
+from memplane.memory.access import Viewer
 from memplane.memory.capsule import ErasureRequest, Ref
 from memplane.storage.records import digest_of
 

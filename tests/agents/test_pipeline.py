@@ -10,9 +10,9 @@ import pytest
 from scripted_model import ScriptedModel
 from shop import AGREES, LIST_RULE, NO_CLAIM, PLAN, REFUND, REFUND_RULE, REPORT, SCRIPT, statuses
 
-from memplane.memory.access import Viewer
 from memplane.agents.roles.models import ModelError
 from memplane.agents.workflow import Rejection
+from memplane.memory.access import Viewer
 
 pytestmark = pytest.mark.anyio
 NOTHING = {"read": [], "act": []}

@@ -12,9 +12,9 @@ from live_cluster import is_running
 from scripted_model import ScriptedModel
 from shop import AGREES, LIST, REFUND, REPORT, SCRIPT, SHIP_RULE, statuses
 
-from memplane.memory.access import Viewer
 from memplane.agents.authority.issuer import Issuer, StateError
 from memplane.agents.workflow import Call, Owner
+from memplane.memory.access import Viewer
 from memplane.wire.errors import ApiError
 
 pytestmark = pytest.mark.anyio

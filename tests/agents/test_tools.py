@@ -10,10 +10,10 @@ import pytest
 from live_cluster import is_running
 from shop import LIST, REFUND, SERVER, SHIP_RULE, statuses
 
-from memplane.memory.access import Viewer
 from memplane.agents.preflight import examine
 from memplane.agents.workflow import Owner, Resolution
 from memplane.cluster.launch.preflight import free_port
+from memplane.memory.access import Viewer
 from memplane.wire.errors import ApiError
 
 pytestmark = pytest.mark.anyio

@@ -8,10 +8,10 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from notes import Notes, rows_of
 
-from memplane.memory.access import Viewer
 from memplane.agents.audit import verify
 from memplane.agents.ledger.reader import Reader
 from memplane.agents.workflow import Owner
+from memplane.memory.access import Viewer
 from memplane.storage.database import OUTAGES, DatabaseError, open_database, outage_error
 from memplane.storage.workflow_tables import metadata
 

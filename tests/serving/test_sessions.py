@@ -253,7 +253,11 @@ def test_scratch_is_used_now_and_left_nowhere(cluster):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_scopes_reach_neither_the_reply_nor_the_context_nor_any_cache(cluster, stream):
-    session, (replica,), thought = Session(cluster, policies={"scopes": True}), cluster.replicas("tiny"), uuid.uuid4().hex * 4
+    session, (replica,), thought = (
+        Session(cluster, policies={"scopes": True}),
+        cluster.replicas("tiny"),
+        uuid.uuid4().hex * 4,
+    )
     forced = {"structured_outputs": {"choice": [f"So <think>{thought}</think><final>yes</final><scratch>{thought}"]}}
     asked = {"role": "user", "content": f"<think>only text</think> {message(100)['content']} <think>"}
     body = body_of([asked], fields=forced | {"max_tokens": 400, "stream": stream}, session=session.id)

@@ -39,7 +39,9 @@ _MESSAGES: TypeAdapter[list[Body]] = TypeAdapter(Messages)
 
 
 @asynccontextmanager
-async def take_turn(sessions: Sessions, viewer: Viewer, call: ModelCall, path: str, body: Body, send: Send) -> AsyncIterator[Send]:
+async def take_turn(
+    sessions: Sessions, viewer: Viewer, call: ModelCall, path: str, body: Body, send: Send
+) -> AsyncIterator[Send]:
     """Makes `body` the whole request, with its tokens. Yields where to send vLLM's answer to that."""
     options, new = call.options, _check(call, path, body)
     async with AsyncExitStack() as stack:

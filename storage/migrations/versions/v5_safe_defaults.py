@@ -24,7 +24,9 @@ def upgrade() -> None:
 
 def _hold_back_findings(db: sql.Connection) -> None:
     query = sql.text("SELECT number, provenance FROM capsules WHERE subject = '' AND kind IN ('finding', 'summary')")
-    change = sql.text("UPDATE capsules SET is_unshared = true, embedder = NULL, embedding = NULL WHERE number = :number")
+    change = sql.text(
+        "UPDATE capsules SET is_unshared = true, embedder = NULL, embedding = NULL WHERE number = :number"
+    )
     for number, provenance in db.execute(query.columns(provenance=sql.JSON)).all():
         if "workflow" in provenance:
             db.execute(change, {"number": number})
