@@ -95,6 +95,7 @@ def loads() -> dict[str, Load]:
         "long_text": _posting(CHAT, chat("word " * (BODY_BYTES // 5))),
         "uploads": _posting("/v1/documents", *map(upload, range(4))),
         "large_schema": _posting(CHAT, _properties(2000), patience_s=8),
+        "largest_schema": _posting(CHAT, _properties(500)),
         "directives": _drop_32,
         "endless_schema": _posting(CHAT, under_schema({"$ref": "#"})),
         "dead_worker": _kill_worker,

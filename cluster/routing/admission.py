@@ -3,6 +3,7 @@
 import asyncio
 import math
 import time
+from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
@@ -12,27 +13,33 @@ from memplane.wire.errors import ApiError
 
 NO_REPLICA_DEADLINE_S = 120.0  # Long enough for a dead engine to be replaced.
 RECHECK_S = 0.25  # Room also comes with time alone, as the prefill that is queued runs.
+SPARE_SHARE = 1 / 8
+"""Of the seats. Only a tenant that holds fewer than that may take them, so that one cannot fill them all."""
 
 
 @dataclass(eq=False)
 class _Waiting:
+    tenant: str
     prompt: Prompt
     outcome: asyncio.Future[Route | ApiError]
     since_s: float = field(default_factory=time.monotonic)
 
 
 class Admission:
-    def __init__(self, router: Router, max_queued: int) -> None:
+    def __init__(self, router: Router, max_queued: int, *, has_several_tenants: bool) -> None:
         self.num_waiting = 0
         self._router = router
+        self._has_several_tenants = has_several_tenants
+        self._tenants: dict[Route, str] = {}
+        self._num_seated = Counter[str]()
         self._queue: FairQueue[_Waiting] = FairQueue(max_queued)
         self._recheck: asyncio.TimerHandle | None = None
 
     async def route(self, tenant: str, prompt: Prompt, request: Hashable | None) -> Route:
-        """A prompt of no `request` is never refused for overload. Raises ApiError."""
-        if not self.num_waiting and self._router.has_room(time.monotonic()):
-            return self._router.assign(prompt, time.monotonic())
-        waiting = _Waiting(prompt, asyncio.get_running_loop().create_future())
+        """A prompt of no `request` is never refused for overload. Follow with `end`. Raises ApiError."""
+        if not self.num_waiting and self._router.has_room(time.monotonic()) and self._may_sit(tenant):
+            return self._seat(tenant, prompt)
+        waiting = _Waiting(tenant, prompt, asyncio.get_running_loop().create_future())
         self._queue.push(tenant, waiting, prompt.num_tokens + 1, request)
         self.num_waiting += 1
         try:
@@ -45,7 +52,7 @@ class Admission:
                     raise ApiError(503, "No replica of this model is running. Retry, and see `memplane status`.")
         except asyncio.CancelledError:
             if waiting.outcome.done() and isinstance(route := waiting.outcome.result(), Route):
-                self._router.end(route, time.monotonic())
+                self.end(route)
             raise
         finally:
             self.num_waiting -= 1
@@ -55,14 +62,34 @@ class Admission:
             raise outcome
         return outcome
 
+    def end(self, route: Route) -> None:
+        self._router.end(route, time.monotonic())
+        if (tenant := self._tenants.pop(route, None)) is not None:
+            self._num_seated[tenant] -= 1
+        self.dispatch()
+
     def dispatch(self) -> None:
         """Call whenever a replica may have gained room."""
         if not self.num_waiting:
             return
-        while self._router.has_room(time.monotonic()) and (waiting := self._queue.pop()):
-            waiting.outcome.set_result(self._router.assign(waiting.prompt, time.monotonic()))
+        while self._router.has_room(time.monotonic()) and (waiting := self._queue.pop(self._may_sit)):
+            waiting.outcome.set_result(self._seat(waiting.tenant, waiting.prompt))
         if self._recheck is None:
             self._recheck = asyncio.get_running_loop().call_later(RECHECK_S, self._dispatch_again)
+
+    def _may_sit(self, tenant: str) -> bool:
+        if not self._has_several_tenants:
+            return True
+        replicas = self._router.answering()
+        num_seats = sum(each.heartbeat.info.seats for each in replicas)
+        num_spare = int(num_seats * SPARE_SHARE)
+        return self._num_seated[tenant] < num_spare or sum(each.load for each in replicas) < num_seats - num_spare
+
+    def _seat(self, tenant: str, prompt: Prompt) -> Route:
+        route = self._router.assign(prompt, time.monotonic())
+        self._tenants[route] = tenant
+        self._num_seated[tenant] += 1
+        return route
 
     def _dispatch_again(self) -> None:
         self._recheck = None

@@ -1,7 +1,7 @@
 """A bounded queue in which tenants take turns, by the work that they ask for."""
 
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Generic, NamedTuple, TypeVar
 
 Item = TypeVar("Item", bound=Hashable)
@@ -34,10 +34,9 @@ class FairQueue(Generic[Item]):
         if request is not None:
             self._requests[tenant].setdefault(request, set()).add(item)
 
-    def pop(self) -> Item | None:
-        if not self._lines:
+    def pop(self, may_go: Callable[[str], bool] = lambda tenant: True) -> Item | None:
+        if (tenant := min(filter(may_go, self._lines), key=self._served.__getitem__, default=None)) is None:
             return None
-        tenant = min(self._lines, key=self._served.__getitem__)
         item, place = next(iter(self._lines[tenant].items()))
         self._clock = self._served[tenant]
         self._served[tenant] += place.cost

@@ -48,7 +48,7 @@ class ReplicaSet:
         self.uses_pool = True
         self.seen = SeenPrompts()
         self.router = Router(shards.view, shards.speeds)
-        self.admission = Admission(self.router, config.http.max_queued)
+        self.admission = Admission(self.router, config.http.max_queued, has_several_tenants=len(config.tenants) > 1)
         self.meter = Meter(name, lambda: self.admission.num_waiting)
         is_shared = config.http.replicas > 1
         self.fleet = Fleet(members, self.router, shards, new_channel, is_caught_up, is_shared=is_shared)
@@ -177,8 +177,7 @@ class _Attempt:
     def end(self) -> None:
         if self._channel:
             self._channel.close(self._stream)
-        self._model.router.end(self._route, time.monotonic())
-        self._model.admission.dispatch()
+        self._model.admission.end(self._route)
         self._count()
 
     def _on_first_token(self, report: Report) -> None:

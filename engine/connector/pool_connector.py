@@ -18,6 +18,7 @@ from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
 from memplane.engine.connector.backfill import Backfill
+from memplane.engine.connector.grammar_threads import share_grammar_threads
 from memplane.engine.connector.identity import chunk_format, count_parts, why_not_pooled
 from memplane.engine.connector.jobs import NO_JOBS, FinishedStores, Jobs, WorkerCache
 from memplane.engine.connector.load_step import LoadStep
@@ -87,6 +88,7 @@ class PoolConnector(KVConnectorBase_V1, SupportsHMA):
 
     def bind_gpu_block_pool(self, gpu_block_pool: BlockPool) -> None:
         self._blocks, self.quotes = gpu_block_pool, Quotes(gpu_block_pool)
+        share_grammar_threads()
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], WorkerCache]) -> None:
         self._cache = cache = next((each for each in metadata.values() if each.why_not_pooled), metadata[0, 0])

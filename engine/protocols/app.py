@@ -42,6 +42,7 @@ from memplane.engine.channel.client import ReplicaChannel
 from memplane.engine.channel.codec import api_error
 from memplane.engine.channel.messages import Generation
 from memplane.engine.config import ModelConfig
+from memplane.engine.protocols.grammars import check_grammar
 from memplane.engine.protocols.shortcut import Outlet, TextShortcut
 from memplane.engine.protocols.token_cache import SCOPE, TokenCache
 from memplane.wire.errors import ApiError
@@ -204,6 +205,8 @@ class _RemoteEngine:
         is_simple = params.n == 1 and not params.stop and params.logprobs is None and not params.stream_interval
         shortcut = _SHORTCUT.get() if is_simple else None
         try:
+            if params.structured_outputs:
+                await asyncio.to_thread(check_grammar, params.structured_outputs)
             async with aclosing(self.send(Generation(prompt, params, arguments, shortcut=shortcut))) as outputs:
                 async for output in outputs:
                     if not shortcut:

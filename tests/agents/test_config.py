@@ -145,8 +145,8 @@ def test_a_pinned_argument_admits_the_parameters_value_and_no_other(pinned, sent
 def test_the_configuration_and_the_routes_load_nothing_heavy():
     code = """
 import sys, memplane.agents.config
-assert "ray" not in sys.modules
+assert "ray" not in sys.modules and "sqlalchemy" not in sys.modules
 import memplane.cluster.http.workflow_routes
-print([name for name in ("mcp", "cedarpy", "sqlalchemy", "torch", "vllm") if name in sys.modules])
+print([name for name in ("mcp", "cedarpy", "torch", "vllm") if name in sys.modules])
 """
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"

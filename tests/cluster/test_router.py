@@ -1,5 +1,6 @@
 """The router and its queue, as plain classes."""
 
+import asyncio
 from collections import Counter
 
 import pytest
@@ -7,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from stepped_pool import chain
 
+from memplane.cluster.routing.admission import Admission
 from memplane.cluster.routing.fair_queue import FairQueue
 from memplane.cluster.routing.router import Prompt, Router
 from memplane.engine.channel.messages import Heartbeat, ReplicaInfo
@@ -153,3 +155,17 @@ def test_the_queue_loses_nothing_keeps_its_bound_and_shares_work_evenly(pushes):
         assert served[tenant] == min(served[other] for other, _, _ in left.values())
         served[tenant] += left.pop(item)[1]
     assert not left
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize(("has_several_tenants", "num_seated"), [(False, 16), (True, 14)])
+async def test_one_of_several_tenants_leaves_an_eighth_of_the_seats_to_the_others(has_several_tenants, num_seated):
+    admission = Admission(Fleet("ab").router, 100, has_several_tenants=has_several_tenants)
+    prompt = Prompt(1, lambda info: [])
+    flood = [asyncio.create_task(admission.route("noisy", prompt, number)) for number in range(30)]
+    await asyncio.sleep(0)
+    other = asyncio.create_task(admission.route("quiet", prompt, "request"))
+    await asyncio.sleep(0.01)
+    assert (sum(task.done() for task in flood), other.done()) == (num_seated, has_several_tenants)
+    for task in [*flood, other]:
+        task.cancel()

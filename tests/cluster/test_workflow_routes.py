@@ -93,15 +93,16 @@ def write(ticket, text):
 
 def test_the_example_files_a_note_and_its_events_tell_the_story(client, folder):
     reply = client.post(URL, json=NOTE | {"subject": "ann"})
+    approver = {"role": "approve"}
     assert (reply.status_code, reply.json()["status"]) == (202, "queued")
-    events = follow(client, reply.json()["id"])
+    events = follow(client, reply.json()["id"], **approver)
     assert [data["status"] for kind, data in events if kind == "status"] == ["queued", "running", "succeeded"]
-    workflow = client.get(f"{URL}/{reply.json()['id']}").json()
+    workflow = client.get(f"{URL}/{reply.json()['id']}?subject=ann").json()
     assert (workflow["result"], workflow["subject"]) == ("Filed.", "ann")
     assert [data for kind, data in events if kind == "step"] == workflow["steps"]
     assert [data for kind, data in events if kind == "action" and data["status"] != "pending"] == workflow["actions"]
     assert (folder / "notes/T-1001.txt").read_text() == "The printer jams.\n"
-    assert follow(client, workflow["id"], **{"Last-Event-ID": "3"}) == events[3:]
+    assert follow(client, workflow["id"], **{"Last-Event-ID": "3"}, **approver) == events[3:]
 
 
 def test_the_example_denies_another_ticket_a_deletion_and_a_link(client, folder):

@@ -47,6 +47,10 @@ def test_a_key_opens_what_its_roles_allow_and_every_reply_has_an_id(cluster, key
         ({"memplane": {"cache": "maybe"}}, "memplane.cache"),
         ({"logit_bias": {"999999": 1}}, "vocab"),
         ({"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": {"type": 5}}}}, "Grammar"),
+        ({"structured_outputs": {"json": {"$ref": "#"}}}, "leads back to itself"),
+        ({"structured_outputs": {"json": {"$defs": {"a": {"anyOf": [{"$ref": "#/$defs/a"}]}}}}}, "leads back"),
+        ({"structured_outputs": {"json": {"properties": dict.fromkeys(map(str, range(501)), True)}}}, "too many"),
+        ({"structured_outputs": {"regex": "a" * 600_000}}, "Shorten it"),
     ],
     ids=lambda value: str(value)[:30],
 )
@@ -130,3 +134,8 @@ def test_a_request_that_is_abandoned_or_refused_is_recorded_so(cluster):
     records = cluster.http.get("/v1/requests?limit=5").json()["data"]
     assert [(each["status"], each["http_status"]) for each in records] == [("failed", 400)] + [("cancelled", None)] * 4
     assert records[0]["id"] == refused.headers["x-request-id"]
+
+
+def test_a_schema_may_hold_itself(cluster):
+    tree = {"type": "object", "properties": {"next": {"anyOf": [{"type": "null"}, {"$ref": "#"}]}}}
+    assert cluster.http.post(CHAT, json=BODY | {"structured_outputs": {"json": tree}}).status_code == 200
