@@ -81,7 +81,7 @@ def _insert(revision: Revision, record: Record, earlier: Sequence[Record], embed
         raise ApiError(400, f"The passage '{record.id}' must depend on one document of its subject. Make it a note.")
     based_on = [dict(ref) for ref in record.based_on] or [dict(rows.ref_of(source)) for source in sources.values()]
     is_behind = record.kind != "passage" and any(each["version"] != sources[each["id"]].version for each in based_on)
-    is_orphan = any(rows.status_of(source, now_s) != "valid" for source in sources.values())
+    is_orphan = any(rows.status_of(source, now_s) not in ("valid", "unshared") for source in sources.values())
     status = "stale" if is_behind or is_orphan else "valid"
     status = record.status if record.status in ("stale", "expired") else status
     columns: dict[str, Any] = {"version": record.version, "status": status, "based_on": based_on}

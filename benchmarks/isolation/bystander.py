@@ -23,9 +23,14 @@ def _stream(http: httpx.Client, number: int) -> Iterator[None]:
     body = chat(words(20, number), stream=True, max_tokens=STREAM_TOKENS, ignore_eos=True)
     with http.stream("POST", CHAT, json=body) as reply:
         for line in reply.raise_for_status().iter_lines():
-            if '"error"' in line:
+            if line.startswith(('data: {"error"', "event: error")):
                 raise BenchmarkError(f"The bystander's stream failed: {line}")
             yield
+
+
+def _first_token(http: httpx.Client, number: int) -> Iterator[None]:
+    http.post(CHAT, json=chat(words(20, number), max_tokens=1)).raise_for_status()
+    yield
 
 
 def _readiness(http: httpx.Client, number: int) -> Iterator[None]:
@@ -44,7 +49,13 @@ def _structured(http: httpx.Client, number: int) -> Iterator[None]:
     yield
 
 
-PROBES: dict[str, Probe] = {"stream": _stream, "readiness": _readiness, "note": _note, "structured": _structured}
+PROBES: dict[str, Probe] = {
+    "stream": _stream,
+    "first_token": _first_token,
+    "readiness": _readiness,
+    "note": _note,
+    "structured": _structured,
+}
 
 
 @contextmanager

@@ -43,7 +43,7 @@ def measure(folder: Path, progress: Callable[[str], None]) -> Result:
             progress(f"{name}: {dict(statuses)} in {took_s:.2f} s. The other tenant waited: {waits}")
             if 500 in statuses:
                 raise BenchmarkError(f"The load '{name}' got a 500.")
-            gaps_s[f"{name}_gap_s"] = max(longest_s["stream"], longest_s["readiness"])
+            gaps_s[f"{name}_gap_s"] = max(longest_s["stream"], longest_s["first_token"], longest_s["readiness"])
             waits_s[f"{name}_wait_s"] = max(longest_s["note"], longest_s["structured"])
     worst = {"worst_gap_s": max(gaps_s.values()), "worst_wait_s": max(waits_s.values())}
     return Result(
@@ -60,7 +60,7 @@ def _client(port: int, key: str) -> httpx.Client:
 _METHOD = (
     "One replica of a one-layer Llama with RANDOM WEIGHTS, on the CPU, and the default embedding model. One tenant "
     f"sends each load in turn. Meanwhile, and for {AFTERMATH_S:.0f} s more, another streams one reply of "
-    f"{bystander.STREAM_TOKENS} tokens after another. Every {bystander.PAUSE_S} s it also asks /readyz, adds a note "
-    "and asks for output under a new schema. A gap is its longest wait for a token, the first included, or for "
+    f"{bystander.STREAM_TOKENS} tokens after another. Every {bystander.PAUSE_S} s it also asks for one token, for "
+    "/readyz and for output under a new schema, and adds a note. A gap is its longest wait for any token or for "
     "/readyz. A wait is its longest for a note or for structured output. Both clients share the cluster's cores."
 )

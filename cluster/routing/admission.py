@@ -8,11 +8,12 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from memplane.cluster.routing.fair_queue import FairQueue
-from memplane.cluster.routing.router import Prompt, Route, Router
+from memplane.cluster.routing.router import QUEUED_S, Prompt, Route, Router
 from memplane.wire.errors import ApiError
 
 NO_REPLICA_DEADLINE_S = 120.0  # Long enough for a dead engine to be replaced.
 RECHECK_S = 0.25  # Room also comes with time alone, as the prefill that is queued runs.
+SHARED_QUEUED_S = 0.25  # Of prefill in an engine, where tenants do not take turns.
 SPARE_SHARE = 1 / 8
 """Of the seats. Only a tenant that holds fewer than that may take them, so that one cannot fill them all."""
 
@@ -37,7 +38,7 @@ class Admission:
 
     async def route(self, tenant: str, prompt: Prompt, request: Hashable | None) -> Route:
         """A prompt of no `request` is never refused for overload. Follow with `end`. Raises ApiError."""
-        if not self.num_waiting and self._router.has_room(time.monotonic()) and self._may_sit(tenant):
+        if not self.num_waiting and self._has_room() and self._may_sit(tenant):
             return self._seat(tenant, prompt)
         waiting = _Waiting(tenant, prompt, asyncio.get_running_loop().create_future())
         self._queue.push(tenant, waiting, prompt.num_tokens + 1, request)
@@ -72,10 +73,13 @@ class Admission:
         """Call whenever a replica may have gained room."""
         if not self.num_waiting:
             return
-        while self._router.has_room(time.monotonic()) and (waiting := self._queue.pop(self._may_sit)):
+        while self._has_room() and (waiting := self._queue.pop(self._may_sit)):
             waiting.outcome.set_result(self._seat(waiting.tenant, waiting.prompt))
         if self._recheck is None:
             self._recheck = asyncio.get_running_loop().call_later(RECHECK_S, self._dispatch_again)
+
+    def _has_room(self) -> bool:
+        return self._router.has_room(time.monotonic(), SHARED_QUEUED_S if self._has_several_tenants else QUEUED_S)
 
     def _may_sit(self, tenant: str) -> bool:
         if not self._has_several_tenants:

@@ -105,12 +105,12 @@ class Router:
     def answering(self) -> list[Replica]:
         return [replica for replica in self.replicas.values() if replica.is_answering]
 
-    def has_room(self, now_s: float) -> bool:
+    def has_room(self, now_s: float, queued_s: float = QUEUED_S) -> bool:
         replicas = self.answering()
         if not any(each.num_running for each in replicas):
             return bool(replicas)
         seated = (each for each in replicas if each.load < each.heartbeat.info.seats)
-        return any(len(each.backlog) < QUEUED_REQUESTS or each.wait_s(now_s) < QUEUED_S for each in seated)
+        return any(len(each.backlog) < QUEUED_REQUESTS or each.wait_s(now_s) < queued_s for each in seated)
 
     def assign(self, prompt: Prompt, now_s: float, among: Collection[Replica] = ()) -> Route:
         """Follow with `start` at its first token, and with `end` whatever happens."""

@@ -1,3 +1,5 @@
+from contextlib import nullcontext
+
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -5,6 +7,7 @@ from pdfs import save_pdf
 
 from memplane.cli import memory, memory_archive
 from memplane.cli.api import Api
+from memplane.cli.memory import forget
 from memplane.cli.memory_files import read_document
 from memplane.cli.output import CommandError
 
@@ -14,6 +17,28 @@ def sent(monkeypatch):
     calls = []
     monkeypatch.setattr(Api, "call", lambda api, path, body=None: calls.append(body) or {"added": 0, "present": 0})
     return calls
+
+
+@pytest.mark.parametrize(
+    ("redacted", "options", "answer", "is_erased"),
+    [
+        ([], {}, None, True),
+        ([], {"dry_run": True}, None, False),
+        (["ses_1"], {}, None, False),
+        (["ses_1"], {}, False, False),
+        (["ses_1"], {}, True, True),
+        (["ses_1"], {"is_confirmed": True}, None, True),
+    ],
+)
+def test_forget_asks_when_it_reaches_beyond_what_was_named(monkeypatch, capsys, redacted, options, answer, is_erased):
+    bodies, reply = [], {"id": "e", "status": "completed", "erased": ["a"], "derived": [], "retained": []}
+    monkeypatch.setattr(Api, "call", lambda api, path, body: bodies.append(body) or reply | {"redacted": redacted})
+    monkeypatch.setattr("sys.stdin.isatty", lambda: answer is not None)
+    monkeypatch.setattr("typer.confirm", lambda question: answer)
+    with nullcontext() if is_erased or options else pytest.raises(CommandError, match="Nothing was erased"):
+        forget(["a"], None, **{"dry_run": False, "is_confirmed": False} | options)
+    assert any(not body.get("dry_run") for body in bodies) == is_erased
+    assert ("ses_1" in capsys.readouterr().out) == bool(redacted)
 
 
 def test_a_pdf_and_a_file_with_a_bom_are_read(tmp_path):
