@@ -45,7 +45,7 @@ def _fetched(api: Api) -> Iterator[Entry]:
         after, has_more = page.data[-1].number if page.data else after, page.has_more
         num_withheld += page.num_withheld
     if num_withheld:
-        progress(f"{num_withheld} payloads are subjects', and count as erased. To get them, use a key with 'curate'.")
+        progress(f"{num_withheld} payloads are subjects', and count as erased. A key needs 'curate' or 'approve'.")
 
 
 def _saved(path: Path) -> Iterator[Entry]:

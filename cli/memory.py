@@ -56,7 +56,7 @@ def correct(capsule_id: str, text: str, subject: str | None, if_version: int | N
 
 def forget(ids: list[str], subject: str | None, *, dry_run: bool, is_confirmed: bool) -> None:
     if bool(ids) == (subject is not None):
-        raise CommandError("Give either the ids of capsules, or --subject.")
+        raise CommandError("Give either the ids of capsules or sessions, or --subject to erase all of one subject.")
     api, request = Api.from_environment(), {"ids": ids or None, "subject": subject}
     if dry_run or not is_confirmed:
         plan = api.call("/v1/erasures", request | {"dry_run": True})
@@ -64,8 +64,10 @@ def forget(ids: list[str], subject: str | None, *, dry_run: bool, is_confirmed: 
             return _show_plan(plan)
         if plan["derived"] or plan["redacted"]:
             _show_plan(plan)
-            if not sys.stdin.isatty() or not typer.confirm("That is more than you named. Erase it all?"):
+            if not sys.stdin.isatty():
                 raise CommandError("Nothing was erased, since it reaches beyond what you named. To go on, add --yes.")
+            if not typer.confirm("That is more than you named. Erase it all?"):
+                raise CommandError("Nothing was erased.")
     erasure = api.call("/v1/erasures", request)
     print(f"Erasure {erasure['id']} is {erasure['status']}. Erased: {', '.join(erasure['erased']) or 'nothing'}.")
     if erasure["redacted"]:

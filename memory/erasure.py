@@ -12,7 +12,7 @@ from memplane.memory.capsule import Author, ErasureRequest, Ref
 from memplane.memory.revision import Revision
 from memplane.memory.sessions import quoting, redaction
 from memplane.memory.sessions.store import no_such_session
-from memplane.memory.store import Store, need_curator
+from memplane.memory.store import Store
 from memplane.storage.capsule_tables import capsules, erasures, history, links
 from memplane.storage.database import Row, batches, count_up
 from memplane.storage.records import digest_of, key_reused, new_id
@@ -85,6 +85,7 @@ def _erase(store: Store, revision: Revision, named: _Named, origin: dict[str, An
         revision.outdate_document(row)
     store.readers.outdate(db, tenant, refs | revision.retired.keys())
     own_workflows, other_workflows = store.readers.erase(db, tenant, named.subject, refs)
+    drawn = [row.id for row in whole.values() if _is_drawn(revision, row)]
     _delete(revision, whole, parts)
     branches = quoting.take_branches(db, sessions | readers)
     quoting.delete(db, sessions)
@@ -107,7 +108,7 @@ def _erase(store: Store, revision: Revision, named: _Named, origin: dict[str, An
     if dry_run:
         db.rollback()
         return record._replace(id=None, purge=None)
-    kept = [*(row.id for row in shown if _is_drawn(row)), *sessions, *own_workflows]
+    kept = [*drawn, *sessions, *own_workflows]
     stored = {name: value for name, value in record._asdict().items() if name in erasures.c}
     db.execute(erasures.insert(), stored | origin | {"erased": kept})
     return record
@@ -120,9 +121,10 @@ def _beyond(gone: Collection[Row], named: _Named) -> list[str]:
     return [row.id for row in gone if row.id not in ids]
 
 
-def _is_drawn(row: Row) -> bool:
+def _is_drawn(revision: Revision, row: Row) -> bool:
     """Any other id may have been made from what is erased, by its caller or by version 0.1."""
-    return row.kind in ("note", "passage", "summary") and bool(_DRAWN_ID.fullmatch(row.id))
+    kind = rows.versions(revision.db, row, revision.now_s)[0].kind if row.version > 1 else row.kind
+    return kind in ("note", "passage", "summary") and bool(_DRAWN_ID.fullmatch(row.id))
 
 
 def find_erasure(engine: sql.Engine, tenant: str, erasure_id: str | None) -> Record:
@@ -156,10 +158,11 @@ def _named(db: sql.Connection, author: Author, request: ErasureRequest) -> _Name
     if request.subject:
         own = db.execute(rows.LIGHT.filter_by(subject=request.subject, tenant=author.tenant)).all()
         return _Named(own, quoting.of_subject(db, author.tenant, request.subject), subject=request.subject)
-    need_curator(author, None)
+    if not author.may_curate:
+        raise ApiError(403, "Erasing by id needs the role 'curate'. Use a key that has it.")
     found, sessions = rows.find(db, author.tenant, ids := request.ids or []), quoting.find(db, author.tenant, ids)
     if unknown := [each for each in ids if each not in found and each not in sessions]:
-        raise rows.no_such_capsule(unknown[0])
+        raise ApiError(404, f"There is no capsule '{unknown[0]}', and no such session. Check the id.")
     forks = {name: row for name, row in quoting.forks_of(db, sessions).items() if name not in sessions}
     return _Named(found.values(), sessions, forks)
 

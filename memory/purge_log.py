@@ -124,6 +124,8 @@ class PurgeLog:
 
     def note_disks(self, node: str, ids: Collection[str], settled: int) -> None:
         with self._engine.begin() as db:
+            replaced = pool_disks.update().filter_by(node=node, left_at=None).where(pool_disks.c.id.not_in(ids))
+            db.execute(replaced.values(left_at=time.time()))
             for disk in ids:  # A shard that restarts counts from 0 again.
                 best = max(settled, db.scalar(sql.select(pool_disks.c.settled).filter_by(id=disk)) or 0)
                 upsert(db, pool_disks, {"id": disk, "node": node, "settled": best, "left_at": None})

@@ -96,8 +96,7 @@ class Revision:
         ]
         is_trusted = draft.trust == "trusted" and all(each.trust == "trusted" for each in (*draft.sources, *parts))
         is_private = draft.kind == "summary" and any(each.kind == "transcript" for each in draft.sources)
-        # What a tool told one workflow may be one customer's, though it names no subject.
-        is_unshared = not draft.subject and "workflow" in draft.provenance and "shared_by" not in draft.provenance
+        is_unshared = _is_unshared(draft)
         embedder, embedding = (
             (None, None)
             if is_private or is_unshared or draft.kind in rows.NOT_RECALLED
@@ -185,6 +184,13 @@ class Revision:
     @property
     def retired(self) -> Mapping[Ref, str]:
         return self._retired
+
+
+def _is_unshared(draft: Draft) -> bool:
+    """What a tool told a workflow may be one customer's, though it names no subject. So may what quotes that."""
+    is_unowned = not draft.subject and "workflow" in draft.provenance
+    may_quote = draft.kind != "finding" and any(source.is_unshared for source in draft.sources)
+    return (is_unowned or may_quote) and "shared_by" not in draft.provenance
 
 
 def redraft(row: Row, **changes: Any) -> Draft:

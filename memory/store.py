@@ -89,6 +89,8 @@ class Store:
         """`seen` is the capsule as the request found it. Of two corrections that overlap, the second is refused."""
         if len(correction.text) > MAX_TEXT_CHARS:
             raise ApiError(400, f"A capsule holds at most {MAX_TEXT_CHARS} characters. Add it as a document.")
+        if seen.is_unshared:
+            raise ApiError(409, "It is unshared, and so are its words. Add what may be known as a new capsule.")
         if seen.kind == "passage" and seen.position is None and seen.status == "stale":
             raise ApiError(409, "Its document no longer has this passage. Correct the document, or add a note.")
         if seen.kind == "passage" and correction.depends_on is not None:
@@ -137,7 +139,7 @@ class Store:
         """Its next version has the same words and is untrusted. One that is out of use only loses the label."""
         with self.revise(author.tenant) as revision:
             row = changeable(revision, author, capsule_id, request.subject, request.if_version)
-            if row.status == "valid":
+            if row.status == "valid" and not row.is_unshared:
                 sources = rows.find(revision.db, row.tenant, [source["id"] for source in row.based_on]).values()
                 parts = [each for each in rows.passages(revision.db, row.tenant, row.id) if each.status == "valid"]
                 _spread(revision, row)
@@ -151,7 +153,7 @@ class Store:
     def share(self, author: Author, capsule_id: str) -> Capsule:
         with self.revise(author.tenant) as revision:
             row = changeable(revision, author, capsule_id, None, None)
-            if row.subject:
+            if row.subject and not row.is_unshared:
                 raise ApiError(400, "The capsule is one subject's. Add what everyone may know as a new capsule.")
             if row.is_unshared:
                 shared = {"provenance": row.provenance | {"shared_by": author.key_name or "curator"}}

@@ -4,6 +4,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
@@ -37,14 +38,21 @@ class FairThreads(ThreadPoolExecutor):
             line = self._lines.setdefault(TENANT.get(), _Line())
             if self._max_waiting is not None and len(line.waiting) >= self._max_waiting:
                 raise ApiError(429, f"{self._max_waiting} of your requests wait already. Retry in 1 s.", None, 1)
-            line.waiting.append((future, partial(work, *args, **kwargs)))
             if line.num_threads < self._threads_each:
                 super().submit(self._take_turn, line)
                 line.num_threads += 1
+            line.waiting.append((future, partial(work, *args, **kwargs)))
         return future
 
     def _take_turn(self, line: _Line) -> None:
         """One call, after which the tenant goes to the back of the pool's own queue."""
+        while self._call_next(line):
+            with suppress(RuntimeError):  # The pool is shutting down, so this thread does the rest.
+                super().submit(self._take_turn, line)
+                return
+
+    def _call_next(self, line: _Line) -> bool:
+        """Returns whether the thread is still the line's."""
         with self._lock:
             future, work = line.waiting.popleft() if line.waiting else (None, None)
         if future and work and future.set_running_or_notify_cancel():
@@ -53,7 +61,5 @@ class FairThreads(ThreadPoolExecutor):
             except BaseException as error:  # noqa: BLE001 - Whoever waits gets it.
                 future.set_exception(error)
         with self._lock:
-            if line.waiting:
-                super().submit(self._take_turn, line)
-            else:
-                line.num_threads -= 1
+            line.num_threads -= not line.waiting
+            return bool(line.waiting)

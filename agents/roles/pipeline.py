@@ -72,6 +72,8 @@ class _Pipeline:
         self._case, self._transcript = case, Transcript.after(render(case.memory))
         self._prefix = attempt_prefix(case.attempt)
         self._done: list[Action] = []
+        # Those that it has come to. A later one must not change what an earlier one was shown.
+        self._steps = [step for place, step in case.steps.items() if not place.startswith(self._prefix)]
         self._num_observed = 0
         self._setback: _Setback | None = None
 
@@ -215,7 +217,7 @@ class _Pipeline:
     def _tell_result(self, action: Action) -> None:
         """Of one that does not fit, all see the first part. A Researcher may read on, and brings back notes."""
         case, transcript, before = self._case, self._transcript, self._transcript.branch()
-        contexts = filter(None, (step.get("context_tokens") for step in case.steps.values()))
+        contexts = filter(None, (step.get("context_tokens") for step in self._steps))
         used = reading.count_tokens(transcript.texts()) + case.template.limits.answer_tokens
         free = min(contexts, default=reading.UNKNOWN_CONTEXT_TOKENS) - used
         parts = reading.parts_that_fit(quoted(action.result), free)
@@ -245,6 +247,7 @@ class _Pipeline:
             messages = transcript.prompt(question.role, question.instruction)
             if (step := self._case.steps.get(spot := f"{self._prefix}{place}.{attempt}")) is None:
                 raise _Missing(Ask(spot, question.role, messages, question.schema, question.accepts, question.flag))
+            self._steps.append(step)
             if not (problem := step["problem"]):
                 transcript.go_on(messages, step["output"])
                 return step["answer"]

@@ -5,7 +5,7 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, Field, model_validator
 
-from memplane.agents.config import WorkflowsConfig
+from memplane.agents.config import MOST_CONNECTIONS_EACH, WorkflowsConfig
 from memplane.cluster.http.auth import OPEN_TENANT, TenantConfig, is_loopback
 from memplane.engine.config import ModelConfig, default_model
 from memplane.kvpool.config import PoolConfig
@@ -87,6 +87,11 @@ class Config(WorkflowsConfig, extra="forbid", frozen=True):
     def num_database_pools(self) -> int:
         """With the ingresses' and the upkeep's."""
         return super().num_database_pools + self.http.replicas + 1
+
+    @property
+    def connections_per_tenant(self) -> int:
+        """In an ingress, for reading and again for writing. So one that waits for its own lock leaves some free."""
+        return max(self.connections_each // 3, 1) if self.database else MOST_CONNECTIONS_EACH
 
     @property
     def summary_model(self) -> str:

@@ -30,12 +30,14 @@ def _as_sent(secret: object) -> object:
         return secret
     if _PLACEHOLDER.fullmatch(secret := secret.strip()):  # No header could carry the spaces.
         raise ValueError('It is a variable that was not filled in. Write it as "${NAME}"')
+    if not secret:
+        raise ValueError("It is empty, or its variable is. Give it a secret")
     return secret
 
 
 class KeyConfig(BaseModel, extra="forbid", frozen=True):
     name: str = Field(min_length=1)
-    secret: Annotated[SecretStr, Field(min_length=1), BeforeValidator(_as_sent)]
+    secret: Annotated[SecretStr, BeforeValidator(_as_sent)]
     roles: frozenset[Role] = frozenset({"use"})
 
 

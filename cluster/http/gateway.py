@@ -12,11 +12,13 @@ from memplane.actors.observing import REQUEST_ID
 from memplane.cluster.http.auth import Keyring
 from memplane.cluster.http.errors import as_api_error, error_response
 from memplane.cluster.http.json_body import Bodies
+from memplane.wire.errors import ApiError
 from memplane.wire.fair_threads import TENANT
 
 logger = logging.getLogger(__name__)
 MAX_LOGGED_CHARS = 200
 OPEN_PATHS = ("/healthz", "/-/healthz", "/readyz", "/openapi.json", "/console", "/console.js", "/console.css")
+_SUBJECT_IN_QUERY = ("/v1/sessions/", "/v1/workflows/")  # Any other POST would ignore it, and store as shared.
 
 
 class Gateway:
@@ -68,6 +70,9 @@ class Gateway:
             return await self._app(request.scope, request.receive, send)
         request.state.caller = caller = self._keyring.identify(request.headers)
         TENANT.set(caller.tenant)
+        is_named_in_query = request.scope.get("query_string") and "subject" in request.query_params
+        if is_named_in_query and request.method == "POST" and not path.startswith(_SUBJECT_IN_QUERY):
+            raise ApiError(400, "This route takes `subject` in its body. Move it there.", "subject")
         async with self._bodies.read(request, caller.tenant) as (body, request.state.json):
             if request.method == "POST" and path in self._posts:
                 return await self._posts[path](request.scope, request.receive, send)

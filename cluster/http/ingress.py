@@ -69,7 +69,8 @@ class Ingress:
 
     async def start(self, node_ip: str | None = None) -> None:
         """With `node_ip`, it also takes the connections that other nodes forward."""
-        asyncio.get_running_loop().set_default_executor(FairThreads("reads", READING_THREADS_EACH))
+        threads = FairThreads("reads", min(READING_THREADS_EACH, self._config.connections_per_tenant))
+        asyncio.get_running_loop().set_default_executor(threads)
         with explained("memory"):
             database = await asyncio.to_thread(
                 open_database, self._config.database_target, self._config.connections_each
@@ -154,7 +155,7 @@ class Ingress:
         for routes in (
             model_list_routes(protocols),
             workflow_routes(self._worker, Reader(database)),
-            memory_routes(sessions.memory),
+            memory_routes(sessions.memory, self._forget_requests),
             session_routes(sessions),
             request_routes(self._all_requests),
             status_routes(self._models, shards, self._config.pool, self._worker),
@@ -165,6 +166,11 @@ class Ingress:
             app.include_router(routes)
         document_model_routes(app, next(iter(protocols.values())).app, REQUEST_TYPES)
         return app
+
+    async def _forget_requests(self, tenant: str, subject: str) -> None:
+        await self._peers.ingresses.ask_all(
+            lambda each: each.call(IngressService.forget_requests, tenant, subject), DESCRIBE_DEADLINE_S
+        )
 
     async def _all_requests(self, viewer: Viewer) -> list[RequestRecord]:
         if self._config.http.replicas == 1:

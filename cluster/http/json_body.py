@@ -21,7 +21,9 @@ MAX_VALUES = 200_000
 MAX_TOKEN_IDS = 2_000_000
 MAX_BYTES_PER_TENANT = 1 << 30
 SMALL_BYTES = 128 << 10
-_SCANNED_BYTES = 1 << 20
+MAX_DIGITS = 400
+_UNSCANNED_CHARS = _SCANNED_BYTES = 1 << 20
+_AS_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
@@ -66,7 +68,7 @@ def parse(body: bytes) -> Any:
     """Raises ApiError."""
     try:
         text = body.decode(json.detect_encoding(body))
-        if len(text) > MAX_VALUES:
+        if len(text) > _UNSCANNED_CHARS:
             _measure(text)
         value = json.loads(text, object_pairs_hook=without_duplicates, parse_constant=_refuse_constant)
         if (count := _count_values(value)) > MAX_VALUES and count - _count_token_ids(value) > MAX_VALUES:
@@ -85,20 +87,20 @@ def _too_many() -> ApiError:
 
 
 def _measure(text: str) -> None:
-    """Counts the commas and brackets outside strings. The parser would hold the interpreter until it had them all."""
-    num_commas, num_brackets = text.count(","), text.count("[") + text.count("{")
-    if num_commas <= MAX_VALUES and num_brackets <= MAX_VALUES:
-        return
+    """Counts what lies outside strings. The parser would hold the interpreter until it had read it all."""
     chars = np.frombuffer(text.encode().replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
-    num_commas, num_brackets, is_in_string = 0, 0, False
+    counts, is_in_string = Counter[str](), False
     for start in range(0, len(chars), _SCANNED_BYTES):
         piece = chars[start : start + _SCANNED_BYTES]
         in_string = np.logical_xor.accumulate(piece == ord('"')) ^ is_in_string
-        outside, is_in_string = piece[~in_string], in_string[-1]
-        num_commas += int(np.count_nonzero(outside == ord(",")))
-        num_brackets += int(np.count_nonzero((outside == ord("[")) | (outside == ord("{"))))
-        if num_commas > MAX_VALUES + MAX_TOKEN_IDS or num_brackets > MAX_VALUES + 1:
+        outside, is_in_string = piece[~in_string].tobytes(), in_string[-1]
+        counts.update({char: outside.count(ord(char)) for char in ',[{".eE'})
+        # A string shows one quote here, and no token id has a point or an exponent.
+        others = counts["["] + counts["{"] - 1, counts['"'] // 2, counts["."], counts["e"] + counts["E"]
+        if counts[","] > MAX_VALUES + MAX_TOKEN_IDS or max(others) > MAX_VALUES:
             raise _too_many()
+        if b"0" * (MAX_DIGITS + 1) in outside.translate(_AS_ZEROS):
+            raise ApiError(400, f"A number in the body has more than {MAX_DIGITS} digits. Send it as text.")
 
 
 def _refuse_constant(name: str) -> NoReturn:

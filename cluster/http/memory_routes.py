@@ -2,12 +2,14 @@
 
 import asyncio
 import time
+from collections.abc import Awaitable, Callable
 from typing import Annotated
 
 from fastapi import APIRouter, Depends, Query, Request
 from pydantic import BaseModel
 
 from memplane.cluster.http.auth import Caller
+from memplane.cluster.http.fair_route import FairRoute
 from memplane.cluster.http.parameters import IdempotencyKey, Limit, Subject
 from memplane.cluster.serving.memory.service import Memory
 from memplane.memory import archive, documents, erasure, rows
@@ -50,9 +52,9 @@ Writer = Annotated[Author, Depends(_author)]
 Curator = Annotated[Author, Depends(_curator)]
 
 
-def memory_routes(memory: Memory) -> APIRouter:
-    """A route that is not `async` blocks, and FastAPI gives it a thread."""
-    router, store = APIRouter(prefix="/v1", tags=["memory"]), memory.store
+def memory_routes(memory: Memory, forget_requests: Callable[[str, str], Awaitable[None]]) -> APIRouter:
+    """A route that is not `async` blocks, and gets a thread."""
+    router, store = APIRouter(prefix="/v1", tags=["memory"], route_class=FairRoute), memory.store
 
     @router.post("/capsules", status_code=201)
     async def add_capsule(new: NewCapsule, author: Writer, idempotency_key: IdempotencyKey = None) -> Capsule:
@@ -132,9 +134,10 @@ def memory_routes(memory: Memory) -> APIRouter:
     @router.post("/erasures")
     async def erase(request: ErasureRequest, author: Writer, idempotency_key: IdempotencyKey = None) -> Erasure:
         """Remove every version, all that was derived from it, and its KV. With `dry_run`, only say what that is."""
-        return await memory.report(
-            await memory.write(erasure.erase, store, author, request, idempotency_key), waits=True
-        )
+        record = await memory.write(erasure.erase, store, author, request, idempotency_key)
+        if request.subject and not request.dry_run:
+            await forget_requests(author.tenant, request.subject)
+        return await memory.report(record, waits=True)
 
     @router.get("/erasures/{erasure_id}")
     async def get_erasure(erasure_id: str, author: Writer) -> Erasure:

@@ -23,7 +23,7 @@ def request_routes(of_every_ingress: Callable[[Viewer], Awaitable[list[RequestRe
         for index, record in enumerate(records):
             if record.id == request_id:
                 return index
-        raise ApiError(404, "No such model request has ended lately. List those that have at /v1/requests.")
+        raise ApiError(404, "No such model request has ended lately. If it has a subject, give that too, as ?subject=.")
 
     async def newest_first(viewer: Viewer) -> list[RequestRecord]:
         return sorted(await of_every_ingress(viewer), key=lambda record: -record.created)

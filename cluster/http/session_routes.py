@@ -5,6 +5,7 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query
 
+from memplane.cluster.http.fair_route import FairRoute
 from memplane.cluster.http.parameters import IdempotencyKey, Limit, User, Viewing
 from memplane.cluster.serving.sessions.editor import need_splices
 from memplane.cluster.serving.sessions.pinner import pin_names
@@ -26,8 +27,12 @@ from memplane.storage.records import digest_of
 
 
 def session_routes(sessions: Sessions) -> APIRouter:
-    """A route that is not `async` blocks, and FastAPI gives it a thread."""
-    router, store, memory = APIRouter(prefix="/v1/sessions", tags=["sessions"]), sessions.store, sessions.memory
+    """A route that is not `async` blocks, and gets a thread."""
+    router, store, memory = (
+        APIRouter(prefix="/v1/sessions", tags=["sessions"], route_class=FairRoute),
+        sessions.store,
+        sessions.memory,
+    )
 
     @router.post("", status_code=201)
     async def create_session(

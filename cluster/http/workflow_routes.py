@@ -1,5 +1,6 @@
 """The routes under /v1/workflows, and the audit log."""
 
+import asyncio
 import json
 from collections.abc import AsyncIterator, Awaitable
 from typing import Annotated, Any
@@ -25,6 +26,7 @@ from memplane.agents.workflow import (
     WorkflowPage,
 )
 from memplane.cluster.http.auth import Caller
+from memplane.cluster.http.fair_route import FairRoute
 from memplane.cluster.http.parameters import IdempotencyKey, Limit, Subject, User, caller_with
 from memplane.wire.errors import ApiError
 
@@ -60,10 +62,10 @@ async def _read(method: Any, *arguments: Any) -> Any:
 
 def workflow_routes(worker: Any, reader: Reader) -> APIRouter:
     """`worker` is the handle of the WorkflowWorkers. A route that is not `async` blocks, and gets a thread."""
-    router = APIRouter(prefix="/v1", tags=["workflows"])
+    router = APIRouter(prefix="/v1", tags=["workflows"], route_class=FairRoute)
 
-    def find(workflow_id: str, user: Follower, subject: Subject = None) -> Owner:
-        return reader.find(user.viewer(subject, "approve"), workflow_id)
+    async def find(workflow_id: str, user: Follower, subject: Subject = None) -> Owner:
+        return await asyncio.to_thread(reader.find, user.viewer(subject, "approve"), workflow_id)
 
     found = Depends(find)
 

@@ -40,6 +40,10 @@ class IngressService:
         return self.log.of(viewer)
 
     @exposed
+    def forget_requests(self, tenant: str, subject: str) -> None:
+        self.log.forget(tenant, subject)
+
+    @exposed
     def metrics(self) -> list[metrics.Family]:
         return metrics.collect("memplane_", {"process": self.name})
 

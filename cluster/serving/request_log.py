@@ -79,5 +79,10 @@ class RequestLog:
         if len(records) > REQUESTS_PER_TENANT:
             records.popitem(last=False)
 
+    def forget(self, tenant: str, subject: str) -> None:
+        self._records[tenant] = OrderedDict(
+            each for each in self._records[tenant].items() if each[1].subject != subject
+        )
+
     def of(self, viewer: Viewer) -> list[RequestRecord]:
         return [record for record in self._records[viewer.tenant].values() if viewer.may_see(record.subject)]

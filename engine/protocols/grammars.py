@@ -34,8 +34,8 @@ def check_grammar(params: StructuredOutputsParams) -> None:
     if sum(_count_optional(each) ** 2 for each in objects) > MAX_OPTIONAL_PROPERTIES**2:
         raise ApiError(
             400,
-            f"The schema has too many optional properties; one object may have {MAX_OPTIONAL_PROPERTIES}. "
-            "Make some required, or group them in smaller objects.",
+            f"The schema has too many optional properties: the most is {MAX_OPTIONAL_PROPERTIES} in one object, "
+            f"or {MAX_OPTIONAL_PROPERTIES // 2} in each of four. Make some required, or group them in smaller objects.",
         )
     for schema in [whole] if params.json else [each.get("json_schema") for each in objects]:
         if isinstance(schema, dict):

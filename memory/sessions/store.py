@@ -47,7 +47,9 @@ class Stored:
 
 
 def no_such_session() -> ApiError:
-    return ApiError(404, "There is no session with that id and subject. If it has a subject, give that too.")
+    return ApiError(
+        404, "There is no session with that id and subject. Give its subject if it has one, and otherwise none."
+    )
 
 
 class SessionStore:

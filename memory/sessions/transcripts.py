@@ -23,7 +23,7 @@ def transcribe(slots: Sequence[Slot]) -> str:
     for slot in slots:
         if slot.status == "summarized":
             lines += [f"Earlier: {entry.text}" for entry in slot.summaries]
-        elif slot.body:
+        elif slot.body and slot.status != "stale":  # Its calls may quote a version that is no source of this.
             calls = [json.dumps(call.get("function"), ensure_ascii=False) for call in slot.body.get("tool_calls") or ()]
             lines.append(" ".join([f"{slot.body['role']}:", text_of(slot.body), *calls]))
     return "\n".join(lines)

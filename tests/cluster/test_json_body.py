@@ -19,7 +19,7 @@ def count(value):
 @given(VALUES)
 def test_a_body_is_refused_exactly_when_it_has_too_many_values_whatever_its_strings_hold(value):
     with pytest.MonkeyPatch.context() as patch:
-        for name, limit in {"MAX_VALUES": 5, "MAX_TOKEN_IDS": 0, "_SCANNED_BYTES": 7}.items():
+        for name, limit in {"MAX_VALUES": 5, "MAX_TOKEN_IDS": 0, "_SCANNED_BYTES": 7, "_UNSCANNED_CHARS": 0}.items():
             patch.setattr(json_body, name, limit)
         if count(value) <= 5:
             assert json_body.parse(json.dumps(value).encode()) == value
@@ -38,3 +38,6 @@ def test_token_ids_have_a_limit_of_their_own_and_past_it_nothing_is_parsed(monke
     for item in (b"1,", b"{},"):
         with pytest.raises(ApiError, match="Send less"):
             json_body.parse(b'{"prompt": [%s 1]}' % (item * 3_000_000))
+    for item, count in ((b"1.5e-301,", 300_000), (b"7" * 4000 + b",", 300)):
+        with pytest.raises(ApiError, match="more than"):
+            json_body.parse(b"[%s 1]" % (item * count))

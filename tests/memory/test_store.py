@@ -13,6 +13,7 @@ from memplane.memory.capsule import Author, Correction, NewCapsule, Ref, Withdra
 from memplane.memory.prompt import Entry
 from memplane.memory.purge_log import Mark, Place, PurgeLog
 from memplane.memory.store import Summary
+from memplane.storage.migrations.versions import v5_safe_defaults
 from memplane.wire.errors import ApiError
 
 APP = Author("acme", "app", may_curate=False)
@@ -285,6 +286,25 @@ def test_erasure_takes_every_version_and_what_was_derived_from_any(notes, tmp_pa
     assert MARKER not in str(exported(notes)) and files_with(tmp_path, MARKER) == []
     assert notes.statuses(once, clean, public, document) == ["valid"] * 4
     assert not {secret, private} & set(notes.search(f"key {MARKER}", limit=100))
+
+
+def test_what_quotes_an_unshared_finding_is_unshared_too_after_an_import_and_after_the_migration(notes):
+    records = [
+        Record(id="found", text="Carol's account", kind="finding", provenance={"workflow": "wf_1"}),
+        Record(id="report", text="It is Carol's", kind="summary", subject="bob", depends_on=["found"]),
+        Record(id="gist", text="Carol's", subject="bob", depends_on=["report"]),
+        Record(id="own", text="Bob's account", kind="finding", subject="bob", depends_on=["found"]),
+    ]
+    archive.import_records(notes.store, CURATOR, records)
+    expected, ids = ["unshared"] * 3 + ["valid"], [record.id for record in records]
+    assert notes.statuses(*ids) == expected
+    with notes.store.engine.begin() as db:
+        db.exec_driver_sql("UPDATE capsules SET is_unshared = false")
+        v5_safe_defaults._hold_back_findings(db)
+    assert notes.statuses(*ids) == expected and notes.search("Carol's", "bob") == ["own"]
+    with refused(409, "unshared"):
+        notes.correct("found", "An account")
+    assert notes.store.share(CURATOR, "report").subject == "bob"
 
 
 def test_an_export_imports_whole_and_still_cascades(notes, tmp_path):

@@ -113,6 +113,10 @@ def test_a_subjects_session_and_its_requests_are_not_reached_without_that_subjec
     for path in (session.path, "/v1/sessions", f"/v1/requests/{subject}", "/v1/requests"):
         for named in ({}, {"subject": "bob"}, {"subject": subject}):
             assert (subject in cluster.http.get(path, params=named, headers=app).text) == (subject in named.values())
+    for path in ("/v1/sessions", "/v1/capsules", "/v1/chat/completions"):
+        assert "in its body" in cluster.http.post(path, params={"subject": subject}, json={}).text
+    post(cluster, "/v1/erasures", subject=subject)
+    assert subject not in cluster.http.get("/v1/requests").text
 
 
 def test_a_second_turn_gets_a_409_and_one_that_is_abandoned_is_not_kept(cluster):

@@ -24,6 +24,7 @@ def test_one_tenants_backlog_holds_up_no_other_and_is_bounded():
         submit(threads, "noisy", print)
     assert submit(threads, "quiet", abs, -1).result(60) == 1 and not any(each.done() for each in backlog)
     assert backlog[1].cancel()
+    threads.shutdown(wait=False)
     go.set()
     assert first.result(60) and backlog[-1].result(60) == (0, 1)
     assert isinstance(backlog[0].exception(), ZeroDivisionError)

@@ -76,7 +76,8 @@ class Memory:
         self._summariser = Summariser(self.store, chat, self.summary_model)
         self._prefetcher = Prefetcher(engine, index, self._habits, shards, int(settings.prefetch))
         # Writes wait for locks and embed at length. On threads of their own, they hold up no prompt.
-        self._writing = FairThreads("memory", WRITING_THREADS_EACH, MAX_WAITING_WRITES)
+        num_threads = min(WRITING_THREADS_EACH, config.connections_per_tenant)
+        self._writing = FairThreads("memory", num_threads, MAX_WAITING_WRITES)
         self._prefetches: asyncio.Queue[Callable[[], Awaitable[None]]] = asyncio.Queue(MAX_WAITING_PREFETCHES)
         self._guesser = asyncio.create_task(self._prefetch(), context=contextvars.Context())
 

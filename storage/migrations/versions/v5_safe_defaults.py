@@ -23,13 +23,23 @@ def upgrade() -> None:
 
 
 def _hold_back_findings(db: sql.Connection) -> None:
-    query = sql.text("SELECT number, provenance FROM capsules WHERE subject = '' AND kind IN ('finding', 'summary')")
-    change = sql.text(
-        "UPDATE capsules SET is_unshared = true, embedder = NULL, embedding = NULL WHERE number = :number"
+    """With all that may quote them. Another finding holds only what its own tool said."""
+    shared = sql.text(
+        "SELECT tenant, id, provenance FROM capsules WHERE subject = '' AND kind IN ('finding', 'summary')"
     )
-    for number, provenance in db.execute(query.columns(provenance=sql.JSON)).all():
-        if "workflow" in provenance:
-            db.execute(change, {"number": number})
+    hold = sql.text(
+        "UPDATE capsules SET is_unshared = true, embedder = NULL, embedding = NULL WHERE tenant = :tenant AND id = :id"
+    )
+    dependents = sql.text(
+        "SELECT c.tenant, c.id FROM capsule_links l "
+        "JOIN capsules c ON c.tenant = l.tenant AND c.id = l.id AND c.version = l.version "
+        "WHERE l.tenant = :tenant AND l.source_id = :id AND c.kind != 'finding' AND NOT c.is_unshared"
+    )
+    found = db.execute(shared.columns(provenance=sql.JSON))
+    waiting = [{"tenant": row.tenant, "id": row.id} for row in found if "workflow" in row.provenance]
+    while waiting:
+        db.execute(hold, capsule := waiting.pop())
+        waiting += (row._asdict() for row in db.execute(dependents, capsule))
 
 
 def _finish_erasures(db: sql.Connection) -> None:
