@@ -128,6 +128,13 @@ def test_the_configuration_is_valid_and_the_pods_have_room_for_it(profiles, monk
     assert spec["rayClusterConfig"]["rayVersion"] == metadata.version("ray")
 
 
+@pytest.mark.parametrize("host_path", ["", "/mnt/kv"])
+def test_an_erasure_waits_only_for_a_disk_that_outlives_its_pod(host_path):
+    spec = one(render(worker={"disk": {"hostPath": host_path}}), "RayService")["spec"]
+    (application,) = yaml.safe_load(spec["serveConfigV2"])["applications"]
+    assert application["args"]["config"]["pool"].get("ephemeral_disks", False) == (not host_path)
+
+
 @pytest.mark.parametrize(("profiles", "switches"), [([], EVERY_ACTOR), (["bench"], EVERY_CLUSTER)])
 def test_pods_have_the_switches_that_a_local_cluster_has(profiles, switches):
     for group in groups(render(*profiles)):
