@@ -74,7 +74,7 @@ def test_a_commit_waits_for_its_approver_with_its_kv_held_and_outlives_its_worke
     (cluster.folder / "repos/a/greeting.txt").write_text("Hello\n")
     git("add", "greeting.txt")
     body = {"template": "commit-staged", "task": "Read the staged change, and commit it with a short message."}
-    body["parameters"] = {"repo": "repos/a"}
+    body["parameters"] = {"repo": str(cluster.folder / "repos/a")}
     path = "/v1/workflows/" + cluster.http.post("/v1/workflows", json=body).json()["id"]
     held = workflow_at(cluster, path, "waiting")["actions"][-1]
     assert (held["tool"], held["status"], git("log", "--format=%s")) == (
