@@ -15,7 +15,7 @@ NO_REPLICA_DEADLINE_S = 120.0  # Long enough for a dead engine to be replaced.
 RECHECK_S = 0.25  # Room also comes with time alone, as the prefill that is queued runs.
 SHARED_QUEUED_S = 0.25  # Of prefill in an engine, where tenants do not take turns.
 SPARE_SHARE = 1 / 8
-"""Of the seats. Only a tenant that holds fewer than that may take them, so that one cannot fill them all."""
+"""Of the seats. Only a tenant that holds fewer than that may take them, or queue for a cache that is overbooked."""
 
 
 @dataclass(eq=False)
@@ -87,7 +87,8 @@ class Admission:
         replicas = self._router.answering()
         num_seats = sum(each.heartbeat.info.seats for each in replicas)
         num_spare = int(num_seats * SPARE_SHARE)
-        return self._num_seated[tenant] < num_spare or sum(each.load for each in replicas) < num_seats - num_spare
+        is_crowded = sum(each.load for each in replicas) >= num_seats - num_spare
+        return self._num_seated[tenant] < num_spare or not (is_crowded or all(each.turnovers for each in replicas))
 
     def _seat(self, tenant: str, prompt: Prompt) -> Route:
         route = self._router.assign(prompt, time.monotonic())

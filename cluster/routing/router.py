@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from memplane.cluster.routing.engine_caches import EngineCaches
+from memplane.cluster.routing.waiting_chunks import WaitingChunks
 from memplane.engine.channel.backlog import Backlog
 from memplane.engine.channel.messages import Heartbeat, ReplicaInfo
 from memplane.kvpool.events.journal import RUN_CHUNKS
@@ -47,15 +48,29 @@ class Replica:
     id: str
     heartbeat: Heartbeat
     heartbeat_s: float
+    waiting: WaitingChunks
     is_answering: bool = True
     backlog: Backlog = field(default_factory=Backlog)
-    queued_chunks: int = 0
     num_running: int = 0
     last_turn: int = 0
 
     @property
     def load(self) -> int:
         return self.num_running + self.heartbeat.others_running
+
+    @property
+    def has_seat(self) -> bool:
+        return self.load < self.heartbeat.info.seats
+
+    @property
+    def capacity_chunks(self) -> int:
+        cache = self.heartbeat.info.cache
+        return cache.capacity_tokens // cache.chunk_tokens
+
+    @property
+    def turnovers(self) -> int:
+        """How often its cache must fill and drain before the prompts that wait have all begun."""
+        return len(self.waiting) // max(self.capacity_chunks, 1) if len(self.backlog) >= QUEUED_REQUESTS else 0
 
     def wait_s(self, now_s: float) -> float:
         return self.backlog.left_s(now_s) + max(self.heartbeat.others_work_s - (now_s - self.heartbeat_s), 0)
@@ -67,7 +82,6 @@ class Route:
     holders: list[str]
     work_s: float
     expected_s: float
-    queued_chunks: int = 0
 
 
 class _Matches(NamedTuple):
@@ -88,13 +102,15 @@ class Router:
         """Others keep `view` and `speeds`, which is by node, up to date."""
         self.replicas: dict[str, Replica] = {}
         self._view, self._speeds, self._engines = view, speeds, EngineCaches(run_chunks)
+        self._run_chunks = run_chunks
         self._shared: OrderedDict[Key, tuple[int, Set[str]]] = OrderedDict()  # Uses of a prefix, and on which replicas.
         self._turns = itertools.count(1)
         self._usual_tokens_per_s = self._step_s = 0.0
         self._has_new_heartbeats = False
 
     def update(self, replica_id: str, heartbeat: Heartbeat, now_s: float) -> None:
-        replica = self.replicas.setdefault(replica_id, Replica(replica_id, heartbeat, now_s))
+        if not (replica := self.replicas.get(replica_id)):
+            replica = self.replicas[replica_id] = Replica(replica_id, heartbeat, now_s, WaitingChunks(self._run_chunks))
         replica.heartbeat, replica.heartbeat_s, replica.is_answering = heartbeat, now_s, True
         self._has_new_heartbeats = True
 
@@ -109,7 +125,7 @@ class Router:
         replicas = self.answering()
         if not any(each.num_running for each in replicas):
             return bool(replicas)
-        seated = (each for each in replicas if each.load < each.heartbeat.info.seats)
+        seated = (each for each in replicas if each.has_seat)
         return any(len(each.backlog) < QUEUED_REQUESTS or each.wait_s(now_s) < queued_s for each in seated)
 
     def assign(self, prompt: Prompt, now_s: float, among: Collection[Replica] = ()) -> Route:
@@ -121,13 +137,13 @@ class Router:
                 statistics.median(heartbeat.info.step_s for heartbeat in heartbeats),
                 False,
             )
-        if prompt.home:
-            among = [
-                each for each in among if each.id == prompt.home and each.load < each.heartbeat.info.seats
-            ] or among
+        seated = [each for each in among if each.has_seat]
+        among = [each for each in seated if each.id == prompt.home] or seated or among
+        # A wait for room lasts until other replies end, which the queued prefill does not show.
+        fewest = min(each.turnovers for each in among)
         by_root: dict[str, _Matches] = {}
         choices = []
-        for replica in [each for each in among if each.load < each.heartbeat.info.seats] or among:
+        for replica in [each for each in among if each.turnovers == fewest]:
             info = replica.heartbeat.info
             matches = by_root.get(info.cache.root) or by_root.setdefault(
                 info.cache.root, self._match(prompt.keys(info))
@@ -144,8 +160,7 @@ class Router:
 
     def start(self, route: Route, now_s: float) -> None:
         route.replica.backlog.remove(route, now_s)
-        route.replica.queued_chunks -= route.queued_chunks
-        route.queued_chunks = 0
+        route.replica.waiting.remove(route)
 
     def end(self, route: Route, now_s: float) -> None:
         self.start(route, now_s)
@@ -220,16 +235,13 @@ class Router:
         return sorted((node for node in counts if counts[node] > own), key=lambda node: -counts[node])[:MAX_HOLDERS]
 
     def _note(self, route: Route, matches: _Matches, now_s: float) -> None:
-        replica, cache = route.replica, route.replica.heartbeat.info.cache
+        replica = route.replica
         replica.backlog.add(route, route.work_s, now_s)
         replica.num_running += 1
         replica.last_turn = next(self._turns)
         # A prompt that is still queued will be there when the next that shares it has its turn.
-        self._engines.note(
-            replica.id, matches.keys, cache.capacity_tokens // cache.chunk_tokens + replica.queued_chunks
-        )
-        route.queued_chunks = len(matches.keys)
-        replica.queued_chunks += route.queued_chunks
+        self._engines.note(replica.id, matches.keys, replica.capacity_chunks + len(replica.waiting))
+        replica.waiting.add(route, matches.keys)
         # A prompt that is only sent again, to an idle replica, gains nothing from a copy.
         if matches.best and (matches.best < len(matches.keys) or replica.load > 1):
             uses, replicas = self._shared.pop(key := matches.keys[matches.best - 1], _UNSHARED)

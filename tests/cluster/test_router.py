@@ -129,6 +129,24 @@ def test_there_is_no_room_once_the_seats_are_taken_or_the_prefill_queue_is_long(
     assert not Fleet("").router.has_room(0)
 
 
+def test_pooled_prompts_that_need_no_prefill_do_not_pile_up_where_they_must_wait_for_room():
+    fleet, histories = Fleet("ab", seats=100), [chain(n, 80) for n in range(12)]
+    for keys in histories:
+        fleet.hold("A", keys)
+    routes = [fleet.send(keys, ends=False) for keys in histories]
+    assert "".join(route.replica.id for route in routes[:4]) == "aaab"
+    assert min(Counter(route.replica.id for route in routes).values()) >= 5
+    for route in routes:
+        fleet.router.start(route, 0)
+    assert not any(route.replica.turnovers for route in routes)
+
+
+def test_a_prefix_that_waiting_prompts_share_takes_room_once():
+    fleet = Fleet("a", seats=100)
+    routes = [fleet.send(chain(n, 1, DOCUMENT), ends=False) for n in range(20)]
+    assert routes[0].replica.turnovers == 0
+
+
 def test_a_flooding_tenant_is_the_one_that_waits_and_is_shed():
     queue, shed = FairQueue(10), []
     queue.push("quiet", "long ago, when nobody waited", 100_000, None)
@@ -168,4 +186,19 @@ async def test_one_of_several_tenants_leaves_an_eighth_of_the_seats_to_the_other
     await asyncio.sleep(0.01)
     assert (sum(task.done() for task in flood), other.done()) == (num_seated, has_several_tenants)
     for task in [*flood, other]:
+        task.cancel()
+
+
+@pytest.mark.anyio
+async def test_one_of_several_tenants_cannot_queue_more_than_its_share_for_a_full_cache():
+    fleet, histories = Fleet("a", seats=32), [chain(n, 80) for n in range(20)]
+    for keys in histories:
+        fleet.hold("A", keys)
+    admission = Admission(fleet.router, 100, has_several_tenants=True)
+    prompts = [Prompt(8000, lambda info, keys=keys: keys) for keys in histories]
+    flood = [asyncio.create_task(admission.route("noisy", prompt, n)) for n, prompt in enumerate(prompts)]
+    other = asyncio.create_task(admission.route("quiet", Prompt(1, lambda info: []), "request"))
+    await asyncio.sleep(0.01)
+    assert (sum(task.done() for task in flood), other.done()) == (4, True)
+    for task in flood:
         task.cancel()
