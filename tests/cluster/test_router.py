@@ -131,8 +131,7 @@ def test_there_is_no_room_once_the_seats_are_taken_or_the_prefill_queue_is_long(
 
 def test_pooled_prompts_that_need_no_prefill_do_not_pile_up_where_they_must_wait_for_room():
     fleet, histories = Fleet("ab", seats=100), [chain(n, 80) for n in range(12)]
-    for keys in histories:
-        fleet.hold("A", keys)
+    fleet.hold("A", [key for keys in histories for key in keys])
     routes = [fleet.send(keys, ends=False) for keys in histories]
     assert "".join(route.replica.id for route in routes[:4]) == "aaab"
     assert min(Counter(route.replica.id for route in routes).values()) >= 5
@@ -192,8 +191,7 @@ async def test_one_of_several_tenants_leaves_an_eighth_of_the_seats_to_the_other
 @pytest.mark.anyio
 async def test_one_of_several_tenants_cannot_queue_more_than_its_share_for_a_full_cache():
     fleet, histories = Fleet("a", seats=32), [chain(n, 80) for n in range(20)]
-    for keys in histories:
-        fleet.hold("A", keys)
+    fleet.hold("A", [key for keys in histories for key in keys])
     admission = Admission(fleet.router, 100, has_several_tenants=True)
     prompts = [Prompt(8000, lambda info, keys=keys: keys) for keys in histories]
     flood = [asyncio.create_task(admission.route("noisy", prompt, n)) for n, prompt in enumerate(prompts)]
