@@ -1,7 +1,7 @@
 """Chooses the replica where a request will start soonest. It makes no call, and time is an argument.
 
-A replica's cost is the prefill queued there, the bytes to load from each tier, the tokens left to prefill, and the harm
-that the choice would do to later requests.
+A replica's cost is the wait for its prefill queue or for room in its cache, the bytes to load from each tier, the
+tokens left to prefill, and the harm that the choice would do to later requests.
 """
 
 import itertools
@@ -30,6 +30,7 @@ NEAR = 1.02
 SAME_SPEED = 1.3  # Smaller differences are taken for noise.
 USES_PER_COPY = 4
 REMEMBERED_PREFIXES = 4096
+REMEMBERED_REPLIES = 16
 MAX_HOLDERS = 2
 _UNSHARED: tuple[int, Set[str]] = 0, frozenset()
 _UNMEASURED = Speeds()
@@ -82,6 +83,7 @@ class Route:
     holders: list[str]
     work_s: float
     expected_s: float
+    started_s: float | None = None
 
 
 class _Matches(NamedTuple):
@@ -106,6 +108,7 @@ class Router:
         self._shared: OrderedDict[Key, tuple[int, Set[str]]] = OrderedDict()  # Uses of a prefix, and on which replicas.
         self._turns = itertools.count(1)
         self._usual_tokens_per_s = self._step_s = 0.0
+        self._reply_s = 0.0  # How long a request usually keeps its room after its first token.
         self._has_new_heartbeats = False
 
     def update(self, replica_id: str, heartbeat: Heartbeat, now_s: float) -> None:
@@ -139,17 +142,16 @@ class Router:
             )
         seated = [each for each in among if each.has_seat]
         among = [each for each in seated if each.id == prompt.home] or seated or among
-        # A wait for room lasts until other replies end, which the queued prefill does not show.
-        fewest = min(each.turnovers for each in among)
         by_root: dict[str, _Matches] = {}
         choices = []
-        for replica in [each for each in among if each.turnovers == fewest]:
+        for replica in _roomiest(among):
             info = replica.heartbeat.info
             matches = by_root.get(info.cache.root) or by_root.setdefault(
                 info.cache.root, self._match(prompt.keys(info))
             )
             load_s, work_s, harm_s = self._cost(replica, prompt.num_tokens, matches)
-            expected_s = replica.wait_s(now_s) + load_s + work_s + self._step_s * (1 + STEP_SHARE * replica.load)
+            wait_s = max(replica.wait_s(now_s), replica.turnovers * self._reply_s)
+            expected_s = wait_s + load_s + work_s + self._step_s * (1 + STEP_SHARE * replica.load)
             choices.append((expected_s + harm_s, Route(replica, [], work_s, expected_s), matches))
         least = min(cost for cost, _, _ in choices)
         near = (choice for choice in choices if choice[0] <= least * NEAR)
@@ -159,10 +161,13 @@ class Router:
         return route
 
     def start(self, route: Route, now_s: float) -> None:
+        route.started_s = now_s
         route.replica.backlog.remove(route, now_s)
         route.replica.waiting.remove(route)
 
     def end(self, route: Route, now_s: float) -> None:
+        if route.started_s is not None:
+            self._reply_s += (now_s - route.started_s - self._reply_s) / REMEMBERED_REPLIES
         self.start(route, now_s)
         route.replica.num_running -= 1
 
@@ -248,3 +253,12 @@ class Router:
             self._shared[key] = uses + 1, replicas & self.replicas.keys() | {replica.id}
             if len(self._shared) > REMEMBERED_PREFIXES:
                 self._shared.popitem(last=False)
+
+
+def _roomiest(replicas: Collection[Replica]) -> list[Replica]:
+    """On each node. Its replicas share one pool, so none of them is worth a longer wait for room."""
+    fewest: dict[str, int] = {}
+    counted = [(each, each.heartbeat.info.node, each.turnovers) for each in replicas]
+    for _, node, turnovers in counted:
+        fewest[node] = min(turnovers, fewest.get(node, turnovers))
+    return [each for each, node, turnovers in counted if turnovers == fewest[node]]

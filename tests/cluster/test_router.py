@@ -129,15 +129,24 @@ def test_there_is_no_room_once_the_seats_are_taken_or_the_prefill_queue_is_long(
     assert not Fleet("").router.has_room(0)
 
 
-def test_pooled_prompts_that_need_no_prefill_do_not_pile_up_where_they_must_wait_for_room():
-    fleet, histories = Fleet("ab", seats=100), [chain(n, 80) for n in range(12)]
-    fleet.hold("A", [key for keys in histories for key in keys])
+def test_prompts_that_need_no_prefill_do_not_pile_up_for_room_on_one_of_a_nodes_replicas():
+    fleet, histories = Fleet("a", seats=100), [chain(n, 16) for n in range(2)]
+    small = ReplicaInfo("A", CacheShape(root="00", chunk_tokens=100, capacity_tokens=3200), {}, 100, 0.05)
+    fleet.router.update("a", Heartbeat(small, 1000), 0)
     routes = [fleet.send(keys, ends=False) for keys in histories]
-    assert "".join(route.replica.id for route in routes[:4]) == "aaab"
-    assert min(Counter(route.replica.id for route in routes).values()) >= 5
-    for route in routes:
-        fleet.router.start(route, 0)
-    assert not any(route.replica.turnovers for route in routes)
+    fleet.router.update("b", Heartbeat(small, 1000), 0)
+    assert fleet.send(histories[0]).replica.id == "b"
+    fleet.router.start(routes[0], 0)
+    assert fleet.send(histories[1]).replica.id == "a"
+
+
+@pytest.mark.parametrize(("reply_s", "expected"), [(1, "a"), (600, "b")])
+def test_a_prompt_leaves_its_node_when_the_wait_for_room_costs_more_than_the_copy(reply_s, expected):
+    fleet, histories = Fleet("ab", seats=100), [chain(n, 80) for n in range(4)]
+    fleet.hold("A", [key for keys in histories for key in keys])
+    fleet.router.start(earlier := fleet.send(chain("earlier", 1), ends=False), 0)
+    fleet.router.end(earlier, reply_s)
+    assert "".join(fleet.send(keys, ends=False).replica.id for keys in histories) == "aaa" + expected
 
 
 def test_a_prefix_that_waiting_prompts_share_takes_room_once():
