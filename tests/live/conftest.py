@@ -35,7 +35,11 @@ def cluster(tmp_path_factory):
             {"name": SMALL, "alias": "small", "replicas": 2, "engine_args": args | {"tool_call_parser": "hermes"}},
             {"name": str(windowed), "alias": "windowed", "engine_args": args},
         ],
-        "pool": {"dram": "128MiB", "disks": [{"path": "kv", "capacity": "2GiB"}]},
+        "pool": {
+            "dram": "128MiB",
+            "disks": [{"path": "kv", "capacity": "2GiB"}],
+            "quotas": {"acme": {"pinned": "64MiB"}},  # A workflow's last prompt can pass the default, a quarter.
+        },
         "tenants": TENANTS,
     }
     with LiveCluster(folder, config, key="acme-admin", environment={"REPOS": str(folder / "repos")}) as cluster:

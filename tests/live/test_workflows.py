@@ -89,7 +89,12 @@ def test_a_commit_waits_for_its_approver_with_its_kv_held_and_outlives_its_worke
     workflow_at(cluster, path, "waiting")
     approve, digest = f"{path}/actions/{held['id']}/approve", {"digest": held["digest"]}
     assert cluster.http.post(approve, json=digest).status_code == 403
-    assert cluster.http.post(approve, json=digest, headers=REVIEWER).json()["approved_by"] == "reviewer"
+
+    def approval():
+        reply = cluster.http.post(approve, json=digest, headers=REVIEWER)
+        return reply.status_code != 503 and reply.raise_for_status().json()  # 503 until the next worker runs.
+
+    assert until(approval, 180, 0.5)["approved_by"] == "reviewer"
     *_, before, last = workflow_at(cluster, path, "succeeded")["steps"]
     assert last["cached_tokens"] >= before["prompt_tokens"] // 32 * 32
     assert git("log", "-1", "--format=%B").split() == held["arguments"]["message"].split()
