@@ -28,5 +28,5 @@ def memplane_up(
         if address:
             command.append(f"--address={address}")
         with server_process("memplane up", command, port, variables) as server:
-            server.wait_until_ready("/readyz")
+            server.wait_until_printed("Ready at")  # /readyz would not wait for a second replica.
             yield server

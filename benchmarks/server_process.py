@@ -4,7 +4,7 @@ import os
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import IO
 
@@ -31,13 +31,11 @@ class ServerProcess:
         self._is_ready = False
 
     def wait_until_ready(self, path: str) -> None:
-        deadline_s = time.monotonic() + START_DEADLINE_S
         with httpx.Client(trust_env=False) as http:
-            while not _answers(http, self.url + path):
-                if self._process.poll() is not None or time.monotonic() > deadline_s:
-                    raise BenchmarkError(f"`{self.name}` did not start. Its log says: {self._cause()}")
-                time.sleep(_POLL_PERIOD_S)
-        self._is_ready = True
+            self._wait_until(lambda: _answers(http, self.url + path))
+
+    def wait_until_printed(self, words: str) -> None:
+        self._wait_until(lambda: words in self._output())
 
     def processes(self) -> set[psutil.Process]:
         """Itself and its descendants. One that has lost its parent is still in the session that this one leads."""
@@ -65,9 +63,20 @@ class ServerProcess:
             self._process.wait()
             psutil.wait_procs(left, timeout=5)
 
-    def _cause(self) -> str:
+    def _wait_until(self, is_ready: Callable[[], bool]) -> None:
+        deadline_s = time.monotonic() + START_DEADLINE_S
+        while not is_ready():
+            if self._process.poll() is not None or time.monotonic() > deadline_s:
+                raise BenchmarkError(f"`{self.name}` did not start. Its log says: {self._cause()}")
+            time.sleep(_POLL_PERIOD_S)
+        self._is_ready = True
+
+    def _output(self) -> str:
         self._log.seek(0)
-        lines = self._log.read().splitlines() or [""]
+        return self._log.read()
+
+    def _cause(self) -> str:
+        lines = self._output().splitlines() or [""]
         return next((line for line in lines if "Error: " in line), lines[-1])[-400:]
 
 

@@ -44,3 +44,17 @@ def test_a_server_that_does_not_start_is_reported_with_its_own_words():
         pytest.raises(BenchmarkError, match=r"`server` did not start.*no model"),
     ):
         server.wait_until_ready("/")
+
+
+def test_a_server_is_waited_for_until_it_says_that_it_is_ready(tmp_path):
+    script = f"""
+import time
+print("Starting", flush=True)
+time.sleep(0.5)
+open({str(tmp_path / "started")!r}, "w").close()
+print("Ready at last", flush=True)
+time.sleep(600)
+"""
+    with server_process("server", [sys.executable, "-c", script], free_port(), {}) as server:
+        server.wait_until_printed("Ready at")
+        assert (tmp_path / "started").exists()
