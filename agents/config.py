@@ -2,7 +2,7 @@
 
 import sys
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
 from urllib.parse import urlsplit
 
 from pydantic import (
@@ -16,7 +16,7 @@ from pydantic import (
     model_validator,
 )
 
-from memplane.agents.template import TemplateConfig
+from memplane.agents.template import NOT_EMPTY, TemplateConfig
 
 LEAST_CONNECTIONS_EACH, MOST_CONNECTIONS_EACH = 2, 15
 
@@ -83,7 +83,7 @@ class WorkflowsConfig(BaseModel, extra="forbid", frozen=True):
     workers: int = Field(default=1, ge=1, le=64)
     tools: dict[str, ToolServerConfig] = {}
     endpoints: dict[str, EndpointConfig] = {}
-    policy: Path | None = None
+    policy: Annotated[Path | None, NOT_EMPTY] = None
     templates: dict[str, TemplateConfig] = {}
     _folder: Path = PrivateAttr()
     _policy_text: str | None = PrivateAttr(None)

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from decimal import Decimal
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, Field, field_validator, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, field_validator, model_validator
+from pydantic_core import PydanticCustomError
 
 from memplane.agents.authority.forms import check_form, mentions
 from memplane.agents.schemas import Schema, check_schema, violation
@@ -13,13 +14,21 @@ from memplane.memory.capsule import MAX_SOURCES, Id, Recall
 MAX_LIFE_S = 30 * 24 * 3600
 APPROVAL_TIMEOUT_S = 3600
 
+
+def _refuse_empty(given: Any) -> Any:
+    if given is None:
+        raise PydanticCustomError("empty_guard", "It is empty. Give it a value, or leave the key out to go without it.")
+    return given
+
+
+NOT_EMPTY = BeforeValidator(_refuse_empty)  # For a guard, which a forgotten value must not lift.
 Form = Annotated[Schema, AfterValidator(check_form)]
 Amount = Annotated[Decimal, Field(ge=0, max_digits=27)]
 
 
 class TotalConfig(BaseModel, extra="forbid", frozen=True):
     max: Amount
-    per: list[str] | None = None
+    per: Annotated[list[str] | None, NOT_EMPTY] = None
     """The sum runs over the tenant's calls, in any workflow, that agree in these arguments."""
 
 
@@ -36,22 +45,14 @@ class RuleConfig(BaseModel, extra="forbid", frozen=True):
     tool: str = Field(description="SERVER.TOOL")
     arguments: dict[str, Form] = {}
     """A call gives these and no others."""
-    max_calls: int | None = Field(default=None, ge=1, strict=True)
-    totals: dict[str, TotalConfig] = {}
+    max_calls: Annotated[Annotated[int, Field(ge=1, strict=True)] | None, NOT_EMPTY] = None
+    totals: Annotated[dict[str, TotalConfig], NOT_EMPTY] = {}
     approval: ApprovalConfig | None = None
-
-    @field_validator("max_calls", mode="before")
-    @classmethod
-    def _is_given(cls, given: Any) -> Any:
-        if given is None:
-            raise ValueError("It is empty. Write a number, or leave the key out for no limit.")
-        return given
 
     @field_validator("approval", mode="before")
     @classmethod
     def _from_switch(cls, given: Any) -> Any:
-        if given is None:
-            raise ValueError("It is empty. Write true, false, or its conditions.")
+        _refuse_empty(given)
         return {} if given is True else None if given is False else given
 
     @model_validator(mode="after")

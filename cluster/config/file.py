@@ -114,6 +114,8 @@ def _mend(document: Any, problem: ErrorDetails) -> bool:
         document[key] = document.pop(last)
     elif problem["type"] == "literal_error" and isinstance(given, str) and given != given.lower():
         document[last] = given.lower()
+    elif problem["type"] == "empty_guard":
+        return False
     elif given is None and document[last] is None and last in _fields_at(location[:-1]):
         del document[last]
     else:

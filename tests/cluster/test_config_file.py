@@ -106,6 +106,39 @@ def test_a_wrong_file_is_told_why(load, content, message):
         load(content)
 
 
+GUARDED = """\
+tools: {shop: {command: [x]}}
+policy: shop.cedar
+templates:
+  refund:
+    allow:
+      - tool: shop.refund
+        arguments: {order: {}, amount: {decimal: 2}}
+        max_calls: 2
+        approval: true
+        totals: {amount: {max: 50, per: [order]}}
+"""
+
+
+@pytest.mark.parametrize(
+    "guard",
+    [
+        "policy: shop.cedar",
+        "max_calls: 2",
+        "approval: true",
+        "per: [order]",
+        "totals: {amount: {max: 50, per: [order]}}",
+    ],
+)
+@pytest.mark.parametrize("case", [str.lower, str.upper])
+def test_a_guard_left_empty_is_refused_and_not_lifted(load, tmp_path, guard, case):
+    (tmp_path / "shop.cedar").write_text("permit(principal, action, resource);")
+    assert load(GUARDED).templates["refund"].allow[0].max_calls == 2
+    key = guard.partition(":")[0]
+    with pytest.raises(ConfigError, match=f"{key}: It is empty"):
+        load(GUARDED.replace(guard, f"{case(key)}: "))
+
+
 NAMES = st.sampled_from([*Config.model_fields, "name", "alias", "replicas", "keys", "dram", "allow", "Pool", "x", 1])
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.text("ab/1 ", max_size=5),
