@@ -8,6 +8,7 @@ import uvicorn
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from memplane.cluster.config.schema import HttpConfig
+from memplane.cluster.http.acceptor import Acceptor
 
 KEEP_ALIVE_S = 90
 BACKLOG = 4096
@@ -56,20 +57,30 @@ class Listener:
             access_log=False,
             proxy_headers=False,
             timeout_keep_alive=KEEP_ALIVE_S,
-            backlog=BACKLOG,
         )
         config.load()
         self._server = uvicorn.Server(config)
         self._server.lifespan = config.lifespan_class(config)
+        self._acceptors: list[Acceptor] = []
         self._stopping: asyncio.Task[None] | None = None
 
     async def start(self) -> None:
-        await self._server.startup(self._sockets)  # Its main loop only keeps a clock, and would take our signals.
+        await self._server.startup([])  # Its main loop only keeps a clock, and would take our signals.
+        self._acceptors = [Acceptor(each, self._new_protocol) for each in self._sockets]
 
     async def stop(self) -> None:
         """Returns once the open requests are answered."""
-        self._stopping = self._stopping or asyncio.create_task(self._server.shutdown())
+        self._stopping = self._stopping or asyncio.create_task(self._shut_down())
         await asyncio.shield(self._stopping)
+
+    async def _shut_down(self) -> None:
+        for acceptor in self._acceptors:
+            await acceptor.close()
+        await self._server.shutdown()
+
+    def _new_protocol(self) -> asyncio.Protocol:
+        config: Any = self._server.config
+        return config.http_protocol_class(config, self._server.server_state, app_state={})
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
         """A forwarded connection ends with its reply, so that a forwarder that is leaving knows when it may."""
