@@ -23,6 +23,7 @@ class Scoring:
     scale: float
     window: int | None = None  # A token sees this many tokens, itself included.
     soft_cap: float | None = None
+    sink_scores_Q: Tensor | None = None  # Each head's learnt sink: one more score in its softmax, with no value.
 
 
 def paged_attention_reference(
@@ -36,7 +37,9 @@ def paged_attention_reference(
         scores_QTS = scoring.soft_cap * torch.tanh(scores_QTS / scoring.soft_cap)
     age_TS = torch.arange(seq_len - num_new, seq_len)[:, None] - torch.arange(seq_len)
     scores_QTS[:, (age_TS < 0) | (age_TS >= (scoring.window or seq_len))] = -torch.inf
-    return torch.einsum("qts,sqd->tqd", scores_QTS.softmax(-1), value_SQD).to(query_TQD.dtype)
+    if scoring.sink_scores_Q is not None:
+        scores_QTS = torch.cat((scores_QTS, scoring.sink_scores_Q[:, None, None].expand(-1, num_new, 1)), dim=-1)
+    return torch.einsum("qts,sqd->tqd", scores_QTS.softmax(-1)[..., :seq_len], value_SQD).to(query_TQD.dtype)
 
 
 def paged_attention(query_TQD: Tensor, cache_PHNC: Tensor, blocks_B: Tensor, seq_len: int, scoring: Scoring) -> Tensor:
@@ -46,7 +49,7 @@ def paged_attention(query_TQD: Tensor, cache_PHNC: Tensor, blocks_B: Tensor, seq
     first = max(0, num_past + 1 - window)
     kv_HSC = _gather(cache_PHNC, blocks_B, first, seq_len)
     if not scoring.soft_cap and seq_len - first <= window:
-        return _attend_causally(query_TQD, kv_HSC, scoring.scale)
+        return _attend_causally(query_TQD, kv_HSC, scoring.scale, scoring.sink_scores_Q)
 
     results, start = [], num_past - first
     for tile_TQD in query_TQD.split(_QUERY_TILE):
@@ -92,19 +95,29 @@ def _gather(cache_PHNC: Tensor, blocks_B: Tensor, first: int, end: int) -> Tenso
     return kv_HBNC.flatten(1, 2).narrow(1, first % block_size, end - first)
 
 
-def _attend_causally(query_TQD: Tensor, kv_HSC: Tensor, scale: float) -> Tensor:
+def _attend_causally(query_TQD: Tensor, kv_HSC: Tensor, scale: float, sink_scores_Q: Tensor | None = None) -> Tensor:
     """Attend to the past with no mask and to the new tokens causally, and weigh the two by their softmax sums."""
     if len(query_TQD) == 1:
-        return _attend_to_all(query_TQD, kv_HSC, scale)[0]
+        return _drain(*_attend_to_all(query_TQD, kv_HSC, scale), sink_scores_Q)
     num_past = kv_HSC.shape[1] - len(query_TQD)
     key_1HTD, value_1HTD = kv_HSC[None, :, num_past:].chunk(2, dim=-1)
     new_1QTD, new_lse_1QT = _flash(query_TQD.transpose(0, 1)[None], key_1HTD, value_1HTD, is_causal=True, scale=scale)
     new_TQD = new_1QTD[0].transpose(0, 1)
     if num_past == 0:
-        return new_TQD
+        return _drain(new_TQD, new_lse_1QT, sink_scores_Q)
     past_TQD, past_lse = _attend_to_all(query_TQD, kv_HSC[:, :num_past], scale)
-    past_share_QT = torch.sigmoid(past_lse.reshape_as(new_lse_1QT[0]) - new_lse_1QT[0])
-    return torch.lerp(new_TQD.float(), past_TQD.float(), past_share_QT.T[..., None]).to(query_TQD.dtype)
+    past_lse_1QT = past_lse.reshape_as(new_lse_1QT)
+    past_share_QT = torch.sigmoid(past_lse_1QT - new_lse_1QT)[0]
+    both_TQD = torch.lerp(new_TQD.float(), past_TQD.float(), past_share_QT.T[..., None])
+    return _drain(both_TQD, torch.logaddexp(past_lse_1QT, new_lse_1QT), sink_scores_Q).to(query_TQD.dtype)
+
+
+def _drain(out_TQD: Tensor, lse: Tensor, sink_scores_Q: Tensor | None) -> Tensor:
+    """Take the sinks' share out of attention that ignored them. `lse` is the log of its softmax sums, as [Q, T]."""
+    if sink_scores_Q is None:
+        return out_TQD
+    share_TQ = torch.sigmoid(lse.reshape(len(sink_scores_Q), -1).T - sink_scores_Q)
+    return (out_TQD * share_TQ[..., None]).to(out_TQD.dtype)
 
 
 def _attend_to_all(query_TQD: Tensor, kv_HSC: Tensor, scale: float) -> tuple[Tensor, Tensor]:
@@ -122,7 +135,10 @@ def _attend_by_scores(query_TQD: Tensor, kv_HSC: Tensor, scoring: Scoring) -> Te
         scores.div_(scoring.soft_cap).tanh_().mul_(scoring.soft_cap)
     age_TS = torch.arange(num_tokens - len(query_TQD), num_tokens)[:, None] - torch.arange(num_tokens)
     scores.view(-1, *age_TS.shape).masked_fill_((age_TS < 0) | (age_TS >= (scoring.window or num_tokens)), -torch.inf)
-    return _unfold(scores.softmax(-1) @ value_HSD, len(query_TQD)).to(query_TQD.dtype)
+    out_TQD = _unfold(scores.softmax(-1) @ value_HSD, len(query_TQD))
+    if scoring.sink_scores_Q is not None:
+        out_TQD = _drain(out_TQD, scores.logsumexp(-1), scoring.sink_scores_Q)
+    return out_TQD.to(query_TQD.dtype)
 
 
 def _fold(query_TQD: Tensor, num_kv_heads: int) -> Tensor:

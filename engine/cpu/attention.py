@@ -69,7 +69,7 @@ class TorchAttention(AttentionImpl):
         self.num_heads, self.num_kv_heads, self.head_size, self.scale = num_heads, num_kv_heads, head_size, scale
         self.kv_cache_dtype = kv_cache_dtype
         self._owns_cache = kv_sharing_target_layer_name is None
-        self._scoring = Scoring(float(scale), sliding_window, logits_soft_cap)
+        self._scoring = Scoring(float(scale), sliding_window, logits_soft_cap, sinks)
 
     def forward(
         self,
@@ -115,4 +115,8 @@ class TorchAttentionBackend(AttentionBackend):
 
     @classmethod
     def supports_sliding_window(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_sink(cls) -> bool:
         return True

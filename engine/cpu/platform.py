@@ -38,6 +38,13 @@ class TorchCpuPlatform(CpuPlatform):
         _forget_triton()
 
     @classmethod
+    def register_triton_kernel_overrides(cls) -> None:
+        # Each worker calls this before it builds its model. `import_kernels` is too early to import vLLM's layers.
+        from memplane.engine.cpu.recurrent import register_layers
+
+        register_layers()
+
+    @classmethod
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
         from vllm.config import CompilationMode, CUDAGraphMode
 
@@ -70,8 +77,16 @@ class TorchCpuPlatform(CpuPlatform):
 
     @classmethod
     def update_block_size_for_backend(cls, vllm_config: "VllmConfig") -> None:
+        from memplane.engine.cpu.attention import TorchAttentionBackend
+        from memplane.engine.cpu.recurrent import refuse_other_layers
+
+        refuse_other_layers(vllm_config)
         if not vllm_config.cache_config.user_specified_block_size:
             vllm_config.cache_config.block_size = DEFAULT_BLOCK_TOKENS
+        if vllm_config.model_config is not None and vllm_config.model_config.is_hybrid:
+            # Blocks grow to the first multiple of their size at which a layer's KV takes as many bytes as a state.
+            # A pipeline stage with no attention layer must do so too.
+            cls._align_hybrid_block_size(vllm_config, TorchAttentionBackend)
 
     @classmethod
     def get_attn_backend_cls(

@@ -30,12 +30,22 @@ def make_case(num_past, num_new, *, layout="BLHNC", heads=(3, 3), head_size=8, b
     block_size=st.sampled_from([1, 7, 32]),
     window=st.sampled_from([None, 1, 2, 32, 33, 300, 4096]),
     soft_cap=st.sampled_from([None, 1.5]),
+    has_sinks=st.booleans(),
 )
 @example(
-    num_past=300, num_new=530, layout="BLHNC", heads=(3, 3), head_size=64, block_size=32, window=None, soft_cap=None
+    num_past=300,
+    num_new=530,
+    layout="BLHNC",
+    heads=(3, 3),
+    head_size=64,
+    block_size=32,
+    window=None,
+    soft_cap=None,
+    has_sinks=False,
 )
-def test_attention_equals_the_reference(num_past, num_new, window, soft_cap, **shape):
-    case, scoring = make_case(num_past, num_new, **shape), Scoring(0.3, window, soft_cap)
+def test_attention_equals_the_reference(num_past, num_new, window, soft_cap, has_sinks, **shape):
+    case = make_case(num_past, num_new, **shape)
+    scoring = Scoring(0.3, window, soft_cap, 3 + torch.randn(case[0].shape[1]) if has_sinks else None)
     # The reference is in float64; float32 sums over hundreds of terms stay within a few 1e-6 of it.
     torch.testing.assert_close(
         paged_attention(*case, scoring), paged_attention_reference(*case, scoring), atol=2e-5, rtol=0
@@ -43,7 +53,9 @@ def test_attention_equals_the_reference(num_past, num_new, window, soft_cap, **s
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("scoring", [Scoring(0.3), Scoring(0.3, window=20, soft_cap=5.0)])
+@pytest.mark.parametrize(
+    "scoring", [Scoring(0.3), Scoring(0.3, window=20, soft_cap=5.0), Scoring(0.3, sink_scores_Q=torch.arange(9.0))]
+)
 @pytest.mark.parametrize("num_new", [1, 9])
 def test_half_precision_differs_by_rounding_only(num_new, scoring, dtype):
     case = make_case(70, num_new, dtype=dtype)
