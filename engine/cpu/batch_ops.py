@@ -107,7 +107,7 @@ def combine_sampled_and_draft_tokens_cpu(
     num_sampled_per_step: int,
 ) -> Tensor:
     """Feed each decoding request its last token. Return the index of every request's final token in the batch."""
-    assert num_logits == len(rows) and num_sampled_per_step == 1, "speculative decoding is refused at start"
+    assert num_logits == len(rows) and num_sampled_per_step == 1, "drafts are inserted afterwards"
     row_ids = rows.numpy()
     finals = starts.numpy()[1 : num_logits + 1].astype(np.int64) - 1
     decoding = seq_lens.numpy()[:num_logits] > prefill_lens.numpy()[row_ids]

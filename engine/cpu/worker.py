@@ -27,10 +27,16 @@ class TorchCpuWorker(CPUWorker):
         torch.compiler.set_stance("force_eager")
         with _late_timeouts():  # Each of Gloo's groups starts a thread that wakes a hundred times a second for nothing.
             super().init_device()
+        if self.vllm_config.speculative_config is not None:
+            from memplane.engine.cpu.speculation.runner import SpeculativeRunner
+
+            self.model_runner = SpeculativeRunner(self.vllm_config, self.device)
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)
         use_onednn(self.model_runner.model)
+        if (draft := self.model_runner.get_draft_model()) is not None:
+            use_onednn(draft)
         _keep_freed_memory()
 
     def determine_available_memory(self) -> int:
