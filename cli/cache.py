@@ -14,9 +14,12 @@ def switch_pool(is_on: bool) -> None:
 
 def verify_cache(num_samples: int) -> None:
     progress(f"Computing up to {num_samples} recent prompts of each model again")
-    if not (checks := Api.from_environment().call("/v1/cluster/verify", {"samples": num_samples})["data"]):
+    reply = Api.from_environment().call("/v1/cluster/verify", {"samples": num_samples})
+    for model in reply["unchecked"]:
+        print(printable(f"'{model}' cannot be checked, because it has windows, states, drafts or pipeline stages."))
+    if not (checks := reply["data"]):
         raise CommandError(
-            "Nothing could be compared: no replica is up, or the pool took no prompt. See `memplane status`."
+            "Nothing could be compared: no replica is up, or the pool took no prompt that can be checked. See `memplane status`."
         )
     places: dict[tuple[str, str, str], list[Any]] = defaultdict(list)
     for check in checks:

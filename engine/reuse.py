@@ -10,6 +10,7 @@ REPORT_HEADER = "memplane-reuse"
 class MissCause(StrEnum):
     END_OF_PROMPT = "end_of_prompt"
     NOT_CACHED = "not_cached"
+    NO_CHECKPOINT = "no_checkpoint"
     DIVERGED = "diverged"
     EVICTED = "evicted"
     SLOWER_TO_LOAD = "slower_to_load"
@@ -57,10 +58,20 @@ class CacheShape(BaseModel, frozen=True):
     chunk_bytes: int = 0
     """With all its parts."""
     num_parts: int = 1
+    lookahead: int = 0
+    """A chunk's KV depends on this many tokens after it, through a draft's layers."""
+    has_checkpoints: bool = False
     block: BlockFormat | None = None
+    """Only for a cache that can be verified."""
     capacity_tokens: int
     why_not_pooled: str | None = None
     why_not_spliced: str | None = None
+    why_not_coded: str | None = None
+    """Why it is stored exactly, although the pool has a codec."""
+
+    def chunk_of(self, token: int) -> int:
+        """The first chunk that depends on the token at this position. So the tokens before it fill as many."""
+        return max(token - self.lookahead, 0) // self.chunk_tokens
 
 
 class Report(BaseModel):

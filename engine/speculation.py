@@ -5,6 +5,7 @@ from typing import Any
 from memplane.engine.download import ModelError
 
 _WITHOUT_KV = ("ngram", "ngram_gpu", "suffix")
+_WITH_CAUSAL_KV = ("mtp", "eagle", "eagle3", "draft_model")
 _EXACT_SAMPLING = ("standard", "block")
 _CORPUS_OPTIONS = ("suffix_decoding_max_cached_requests", "suffix_decoding_corpus_tokens")
 
@@ -27,8 +28,13 @@ def confine(args: Any) -> None:
     args.speculative_config = given | dict.fromkeys(_CORPUS_OPTIONS, 0)
 
 
+def has_draft_layers(speculation: Any) -> bool:
+    """Takes vLLM's SpeculativeConfig, or None. Such layers keep KV of their own."""
+    return speculation is not None and speculation.method not in _WITHOUT_KV
+
+
 def why_not_pooled(speculation: Any) -> str | None:
-    """Takes vLLM's SpeculativeConfig. Only tokens that the model has accepted are ever stored."""
-    if speculation is None or speculation.method in _WITHOUT_KV:
-        return None
-    return "its draft model keeps KV of its own, which the pool's keys do not cover"
+    """Only tokens that the model has accepted are ever stored."""
+    if has_draft_layers(speculation) and speculation.method not in _WITH_CAUSAL_KV:
+        return f"its drafts, by the method {speculation.method}, keep KV that the pool's keys do not cover"
+    return None

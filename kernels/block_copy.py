@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from memplane.kernels.block_copy_cuda import CudaBlockCopier
-from memplane.kernels.block_layout import BlockLayout, Runs, check_slab
+from memplane.kernels.block_layout import BlockLayout, Layout, Runs, check_slab
 
 _OPENMP = ctypes.PyDLL(torch._C.__file__)  # Finds the OpenMP that torch links. Its calls keep the GIL.
 
@@ -50,7 +50,10 @@ def block_copier(layers: Sequence[torch.Tensor]) -> BlockCopier:
 
     Raises ValueError for a cache that it cannot carry.
     """
-    layout = BlockLayout(layers)
+    return layout_copier(BlockLayout(layers))
+
+
+def layout_copier(layout: Layout) -> BlockCopier:
     if layout.device.type == "cpu":
         return HostBlockCopier(layout)
     if layout.device.type == "cuda" and torch.version.cuda:
@@ -68,7 +71,7 @@ def slots_reference(layers: Sequence[torch.Tensor], block_ids: Sequence[int]) ->
 
 
 class HostBlockCopier:
-    def __init__(self, layout: BlockLayout) -> None:
+    def __init__(self, layout: Layout) -> None:
         self.block_bytes = layout.block_bytes
         self._layout = layout
         self._loading, self._storing = threading.Lock(), threading.Lock()

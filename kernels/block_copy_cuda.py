@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from memplane.kernels.block_layout import BlockLayout, Runs, check_slab
+from memplane.kernels.block_layout import Layout, Runs, check_slab
 from memplane.kernels.cuda_driver import CudaDriver, CudaError
 
 logger = logging.getLogger(__name__)
@@ -59,7 +59,7 @@ class _Lane:
 
 
 class CudaBlockCopier:
-    def __init__(self, layout: BlockLayout) -> None:
+    def __init__(self, layout: Layout) -> None:
         self.block_bytes = layout.block_bytes
         self._layout = layout
         self._driver = CudaDriver(layout.device.index)

@@ -8,7 +8,7 @@ A slot holds one block: its layers in order, each as it lies in memory.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -30,6 +30,15 @@ class Runs(NamedTuple):
         continues = (np.diff(self.sources) == self.sizes[:-1]) & (np.diff(self.targets) == self.sizes[:-1])
         firsts = np.flatnonzero(np.concatenate(([True], ~continues)))
         return Runs(self.sources[firsts], self.targets[firsts], np.add.reduceat(self.sizes, firsts))
+
+
+class Layout(Protocol):
+    device: torch.device
+    block_bytes: int
+    run_sizes: NDArray[np.int64]
+    """Of one block."""
+
+    def load_runs(self, slab: NDArray[np.uint8], offsets: Sequence[int], block_ids: Sequence[int]) -> Runs: ...
 
 
 class BlockLayout:

@@ -27,11 +27,14 @@ class Hit(NamedTuple):
     def end(self) -> int:
         return min(found.remote.num_chunks if found.remote else found.num_chunks for found in self.parts)
 
+    def load_s(self, end: int) -> float:
+        return sum(_load_s(found, end) for found in self.parts)
+
     def best_end(self, num_in_engine: int, compute_chunk_s: float) -> int:
         """Where to stop loading: at the end of DRAM, of the disks, or of another node's."""
 
         def saved_s(end: int) -> tuple[float, int]:
-            return max(end - num_in_engine, 0) * compute_chunk_s - sum(_load_s(found, end) for found in self.parts), end
+            return max(end - num_in_engine, 0) * compute_chunk_s - self.load_s(end), end
 
         return max(self.dram_end, self.local_end, self.end, key=saved_s)
 

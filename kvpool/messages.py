@@ -56,6 +56,15 @@ class Found(NamedTuple):
     remote: Remote | None = None
 
 
+class Checkpoints(NamedTuple):
+    """Those that lie along a prompt. Each number is of the prompt's chunks."""
+
+    ends: list[int]
+    """The latest few."""
+    num_chunks: int
+    """How far the prompt's own chunks are held, with or without one."""
+
+
 class Grant(NamedTuple):
     """Slots to read or to write, for the keys from `first` on."""
 
@@ -96,6 +105,8 @@ class Pin(NamedTuple):
     waits: bool = True
     """For chunks that are being written. Such a pin can only lengthen its name's time, and if it is refused the name
     keeps what it held. A waiting workflow's hold does not wait, and begins by giving up what the name held."""
+    with_checkpoint: bool = False
+    """It ends with the latest checkpoint along the keys, since what follows that is of no use."""
 
 
 _Reply = TypeVar("_Reply", Found, Grant, Holding)

@@ -82,7 +82,7 @@ class Purges:
             for tier in (placement.dram, *placement.disks):
                 for key in (last, *reversed(stem)):
                     if chunk := tier.chunks.get(key):
-                        if chunk.children and key != last:
+                        if chunk.is_continued and key != last:
                             break
                         removed.update(each.key for each in tier.remove(chunk))
         while len(placement.tombstones) > MAX_TOMBSTONES:

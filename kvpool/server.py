@@ -12,10 +12,11 @@ from typing import Any
 
 from memplane.kvpool.config import PoolConfig
 from memplane.kvpool.events.journal import Journal, ShardEvents
-from memplane.kvpool.index.keys import Key, part_keys
+from memplane.kvpool.index.keys import Key, checkpoint_keys, part_keys
 from memplane.kvpool.inspection import Inspector, Stored
 from memplane.kvpool.messages import (
     WAIT_FOR_WRITER_S,
+    Checkpoints,
     Found,
     Grant,
     Greeting,
@@ -122,6 +123,15 @@ class ShardServer:
     @exposed_blocking
     def find_remote(self, keys: Sequence[Key], nodes: Sequence[str]) -> Remote | None:
         return self._transfer_client.find(keys, nodes) if self._transfer_client else None
+
+    @exposed
+    def checkpoints(self, keys: Sequence[Key]) -> Checkpoints:
+        with self._lock:
+            return self.shard.checkpoints(keys)
+
+    @exposed_blocking
+    def find_remote_checkpoints(self, keys: Sequence[Key], nodes: Sequence[str]) -> list[Checkpoints]:
+        return self._transfer_client.find_checkpoints(keys, nodes) if self._transfer_client else []
 
     @exposed
     def lease(self, ticket: Ticket, keys: Sequence[Key], remote: Remote | None = None) -> Grant:
@@ -306,10 +316,15 @@ class ShardServer:
         began_s = time.monotonic()
         for part in range(pin.num_parts):
             keys = part_keys(pin.keys, part)
-            while (held := self._holding(keys)).num_chunks < len(keys):
+            while (held := self._holding(keys)).num_chunks < len(keys) or (
+                pin.with_checkpoint and keys and not self._has_ready_checkpoint(keys[-1])
+            ):
                 if time.monotonic() - began_s > WAIT_FOR_PINNED_S + held.more_coming * WAIT_FOR_WRITER_S:
                     return
                 await asyncio.sleep(0.01)
+
+    def _has_ready_checkpoint(self, last: Key) -> bool:
+        return self._holding(checkpoint_keys(last)).num_chunks > 0
 
     def _tend(self) -> float:
         """Returns how long it can wait for the next time."""

@@ -1,13 +1,14 @@
 """A node's share of the pool, as engines see it: lookups, leases, reservations and pins over its tiers."""
 
+import itertools
 import uuid
 from collections import OrderedDict, deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 
-from memplane.kvpool.index.keys import Key, part_keys
+from memplane.kvpool.index.keys import Key, checkpoint_keys, part_keys
 from memplane.kvpool.index.tree import Chunk
-from memplane.kvpool.messages import Found, Grant, Holding, Offer, Pin, Remote, Ticket
+from memplane.kvpool.messages import Checkpoints, Found, Grant, Holding, Offer, Pin, Remote, Ticket
 from memplane.kvpool.policy.base import Run, Turn, Visit
 from memplane.kvpool.policy.pins import Pins
 from memplane.kvpool.policy.prefetch import Prefetches
@@ -19,6 +20,7 @@ from memplane.kvpool.tiers.slab import slot_bytes
 LEASE_S = 30.0
 STALLED_WRITE_S = 2.0  # Nobody is told to wait for a write older than this.
 TOOL_CALL_NEWS_S = 0.25  # Only the ingress can tell a tool call. Its word and the engine's arrive within about this.
+TOLD_CHECKPOINTS = 4  # For each tier. The parts of a cache must have one in common.
 _MAX_TOOL_CALLS = 4096
 
 
@@ -66,6 +68,12 @@ class Shard:
         first = next(tier.chunks[keys[0]] for tier in (self.dram, *self.placement.disks) if keys[0] in tier.chunks)
         disk_s = self.placement.disk_chunk_s(keys, num_ready, now_s) * (num_chunks - num_ready)
         return Holding(num_chunks, first.tenant, first.num_bytes, disk_s / num_chunks, more_coming)
+
+    def checkpoints(self, keys: Sequence[Key]) -> Checkpoints:
+        """With those that are being written. It does not count as a use."""
+        tiers = self.placement.readable_tiers()
+        ends = {end for tier in tiers for end in itertools.islice(tier.checkpoints(keys), TOLD_CHECKPOINTS)}
+        return Checkpoints(sorted(ends), max(tier.count_prefix(keys) for tier in tiers))
 
     def lease(self, ticket: Ticket, keys: Sequence[Key], remote: Remote | None = None, *, now_s: float) -> Grant:
         """Bring the pool's prefix of `keys` into DRAM, and keep it there until `release`, or for LEASE_S.
@@ -126,10 +134,11 @@ class Shard:
         prefixes = []
         if not pin.waits:
             self.unpin(pin.name)
+        keys = self._through_checkpoint(pin) if pin.with_checkpoint else pin.keys
         with ExitStack() as held:  # Or bringing one part in could evict another.
             for part in range(pin.num_parts):
-                chunks = self._bring(part_keys(pin.keys, part), now_s)
-                if not chunks:
+                chunks = self._bring(part_keys(keys, part), now_s)
+                if not chunks or (pin.with_checkpoint and len(chunks) < len(keys)):
                     self.unpin(pin.name)
                     return 0
                 self.dram.hold(chunks[-1])
@@ -142,7 +151,7 @@ class Shard:
                         undo.callback(self.pins.release, name)
                     self.pins.pin(name, chunks[-1], pin.ttl_s, now_s, is_implied=pin.is_implied)
                 undo.pop_all()
-        return min(map(len, prefixes), default=0)
+        return min((sum(not chunk.is_in_checkpoint for chunk in chunks) for chunks in prefixes), default=0)
 
     def unpin(self, name: str) -> None:
         part = 0
@@ -178,6 +187,15 @@ class Shard:
         pending = sum(map(len, self._writes.values())) + sum(len(disk.unready) for disk in self.placement.disks)
         prefetch = self.prefetches.describe()
         return {"pending_writes": pending, "leases": len(self._leases), "tiers": tiers, "prefetch": prefetch}
+
+    def _through_checkpoint(self, pin: Pin) -> list[Key]:
+        """Its keys as far as the latest checkpoint that every part has, and then that checkpoint's."""
+        ends = [set(self.checkpoints(part_keys(pin.keys, part)).ends) for part in range(pin.num_parts)]
+        if not (end := max(set.intersection(*ends), default=0)):
+            return []
+        (key,) = checkpoint_keys(pin.keys[end - 1])
+        last = next(tier.chunks[key] for tier in self.placement.readable_tiers() if key in tier.chunks)
+        return [chunk.key for chunk in last.to_root()][::-1]
 
     def _use(self, keys: Sequence[Key], now_s: float) -> tuple[list[Chunk], bool]:
         """The prefix that is ready in DRAM, and whether the next chunk will be in a moment."""

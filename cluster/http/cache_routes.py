@@ -30,6 +30,7 @@ class Verification(BaseModel, extra="forbid"):
 
 class Checks(BaseModel):
     data: list[TierCheck]
+    unchecked: list[str] = Field(description="Pooled models with windows, states, drafts or pipeline stages.")
 
 
 def cache_routes(models: Sequence[ReplicaSet], shards: Shards, switch: PoolSwitch, has_disks: bool) -> APIRouter:
@@ -54,14 +55,16 @@ def cache_routes(models: Sequence[ReplicaSet], shards: Shards, switch: PoolSwitc
                 checks = [await _check(model, count, tenant, shards if has_disks else None) for model in models]
         except (ConnectionError, TimeoutError):
             raise ApiError(503, "A replica or its shard did not finish the check. See `memplane status`.") from None
-        return Checks(data=[each for some in checks for each in some])
+        caches = {model.name: info.cache for model in models if (info := model.any_info())}
+        unchecked = [name for name, cache in caches.items() if cache.root and not cache.block]
+        return Checks(data=[each for some in checks for each in some], unchecked=unchecked)
 
     return router
 
 
 async def _check(model: ReplicaSet, count: int, tenant: str, disks: Shards | None) -> list[TierCheck]:
     """A model with no recent prompt in the pool gets a made-up one."""
-    infos = {name: info for name in model.members.running if (info := model.info(name)) and info.cache.root}
+    infos = {name: info for name in model.members.running if (info := model.info(name)) and info.cache.block}
     replicas = list({info.node: name for name, info in infos.items()}.values())
 
     async def on_replica(replica: str, method: Callable[..., Any], sample: Sample) -> Any:

@@ -132,7 +132,9 @@ class Ingress:
             raise ApiError(reply["error"]["code"], reply["error"]["message"])
         for served in state["call"].served:
             keys = [key.hex() for key in served.chunk_keys()]
-            reply["kv"] = {"node": served.node, "keys": keys, "parts": served.info.cache.num_parts}
+            cache = served.info.cache
+            reply["kv"] = {"node": served.node, "keys": keys, "parts": cache.num_parts}
+            reply["kv"]["with_checkpoint"] = cache.has_checkpoints
         return reply | {"context": self._contexts[body["model"]]}
 
     async def until_own_calls_end(self) -> None:

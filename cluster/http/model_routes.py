@@ -124,7 +124,7 @@ class ModelRoutes:
         if cache.root:
             pin = Pin(implied.name, served.chunk_keys(), cache.num_parts, implied.ttl_s, is_implied=True)
             with suppress(ApiError):
-                await self._shards.pin(served.node, pin)
+                await self._shards.pin(served.node, pin._replace(with_checkpoint=cache.has_checkpoints))
 
 
 def _ask_for_usage(path: str, body: dict[str, Any]) -> bool:

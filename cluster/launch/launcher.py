@@ -220,6 +220,8 @@ def _warn_of_unpooled_models(config: Config, progress: Progress) -> None:
         replicas = _ask_all(model_deployment(index), ReplicaService.describe, 30).values()
         if reason := next((replica["why_not_pooled"] for replica in replicas), None):
             progress(f"Warning: '{model.alias[0]}' is served without the KV pool, because {reason}.")
+        if reason := next((replica["why_not_coded"] for replica in replicas), None):
+            progress(f"Warning: '{model.alias[0]}' is stored without the codec {config.pool.codec}, because {reason}.")
 
 
 def _drain(worker: serve.handle.DeploymentHandle, progress: Progress) -> None:

@@ -237,7 +237,9 @@ class Router:
                 node = replica.heartbeat.info.node
                 counts[node] = max(counts.get(node, 0), matches.engines[replica.id])
         counts.pop(chosen.heartbeat.info.node, None)
-        return sorted((node for node in counts if counts[node] > own), key=lambda node: -counts[node])[:MAX_HOLDERS]
+        # A node with no more of the prompt's chunks may yet have a later checkpoint.
+        least = 1 if chosen.heartbeat.info.cache.has_checkpoints else own + 1
+        return sorted((node for node in counts if counts[node] >= least), key=lambda node: -counts[node])[:MAX_HOLDERS]
 
     def _note(self, route: Route, matches: _Matches, now_s: float) -> None:
         replica = route.replica

@@ -25,7 +25,8 @@ class WorkflowPins:
     def __call__(self, name: str, prompt: Mapping[str, Any], ttl_s: float) -> None:
         """From any thread. `prompt` is the `kv` of the ingress's reply."""
         keys = list(map(bytes.fromhex, prompt["keys"]))
-        pin = Pin(name, keys, prompt.get("parts", 1), ttl_s, waits=False)
+        with_checkpoint = prompt.get("with_checkpoint", False)
+        pin = Pin(name, keys, prompt.get("parts", 1), ttl_s, waits=False, with_checkpoint=with_checkpoint)
         contextvars.Context().run(asyncio.run_coroutine_threadsafe, self._send(prompt["node"], pin), self._loop)
 
     async def _send(self, node: str, pin: Pin) -> None:

@@ -50,7 +50,8 @@ class Generation:
         root = bytes.fromhex(info.cache.root)
         adapter = info.adapters.get(self.adapter or "")
         salt = self.prompt["cache_salt"]
-        chain = KeyChain(root, info.cache.chunk_tokens, salt=salt, adapter=adapter, media=self.media)
+        size, lookahead = info.cache.chunk_tokens, info.cache.lookahead
+        chain = KeyChain(root, size, salt=salt, adapter=adapter, media=self.media, lookahead=lookahead)
         with suppress(OverflowError):  # No model has such a token, and the replica will say so.
             chain.extend(self.tokens if self.options.use_cache else ())
         return chain.keys

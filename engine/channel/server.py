@@ -133,6 +133,7 @@ class ReplicaService:
             "pid": os.getpid(),
             "running": self._engine.num_running,
             "why_not_pooled": server.info.cache.why_not_pooled,
+            "why_not_coded": server.info.cache.why_not_coded,
             "attention": self._engine.tally.ended.model_dump() if server.model.on_demand_attention else None,
         }
 

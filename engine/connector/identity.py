@@ -6,60 +6,65 @@ from typing import Any
 
 import vllm
 from vllm.config import VllmConfig
-from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from memplane.engine import speculation
-from memplane.engine.download import weight_digests
+from memplane.engine.connector.groups import Geometry, why_not_carried
+from memplane.engine.download import model_folder, weight_digests
 from memplane.kvpool.index.keys import Key, model_root
 
-MIN_CHUNK_BYTES = 1 << 20
 _LENGTH_FREE_ROPE = {"default", "linear", "llama3", "yarn"}
 
 
 @dataclass(frozen=True)
 class ChunkFormat:
     root: Key
-    block_tokens: int
-    blocks_per_chunk: int
+    geometry: Geometry
+    lookahead: int
     num_parts: int
     num_workers: int
 
     @property
     def chunk_tokens(self) -> int:
-        return self.block_tokens * self.blocks_per_chunk
+        return self.geometry.chunk_tokens
 
-
-def blocks_per_chunk(block_bytes: int) -> int:
-    return -(-MIN_CHUNK_BYTES // block_bytes)
+    def count_chunks(self, num_tokens: int) -> int:
+        """Those that depend on no later token."""
+        return max(num_tokens - self.lookahead, 0) // self.chunk_tokens
 
 
 def why_not_pooled(config: VllmConfig, cache: KVCacheConfig) -> str | None:
-    if [group.manager_cls for group in cache.kv_cache_groups] != [FullAttentionManager]:
-        return "its cache has sliding-window, recurrent or mixed layers"
-    parallel = config.parallel_config
-    if parallel.world_size > parallel.tensor_parallel_size or parallel.decode_context_parallel_size > 1:
-        return "its cache is split by layers or by tokens"
-    if config.model_config.is_multimodal_model and config.model_config.uses_mrope:
-        return "its positions depend on the images in the prompt"
-    return speculation.why_not_pooled(config.speculative_config)
+    parallel, media = config.parallel_config, config.model_config.multimodal_config
+    if parallel.decode_context_parallel_size > 1 or parallel.prefill_context_parallel_size > 1:
+        return "its cache is split by tokens"
+    if media and media.is_multimodal_pruning_enabled():
+        return "it prunes the tokens of videos, which moves the positions of those that follow"
+    return why_not_carried(config, cache) or speculation.why_not_pooled(config.speculative_config)
 
 
-def count_parts(config: VllmConfig) -> int:
+def count_stage_parts(config: VllmConfig, geometry: Geometry) -> int:
     """Tensor-parallel ranks that hold the same KV heads, as all do under MLA, share one part."""
-    model = config.model_config
-    return 1 if model.use_mla else min(config.parallel_config.tensor_parallel_size, model.get_total_num_kv_heads())
+    num_ranks, models = config.parallel_config.tensor_parallel_size, [config.model_config]
+    if speculation.has_draft_layers(config.speculative_config):
+        models.append(config.speculative_config.draft_model_config)
+    if len(geometry.groups) > 1:
+        return num_ranks
+    return max(1 if model.use_mla else min(num_ranks, model.get_total_num_kv_heads()) for model in models)
 
 
-def chunk_format(config: VllmConfig, cache: KVCacheConfig, block_bytes: int, layout: object) -> ChunkFormat:
-    """`layout` is the worker's description of a block's bytes."""
-    block_tokens, num_blocks = cache.kv_cache_groups[0].block_size, blocks_per_chunk(block_bytes)
-    num_workers = config.parallel_config.tensor_parallel_size
+def chunk_format(config: VllmConfig, geometry: Geometry, slice_bytes: int, layouts: list[object]) -> ChunkFormat:
+    """Each of `layouts` is a pipeline stage's description of its bytes."""
+    num_ranks, lookahead = config.parallel_config.tensor_parallel_size, config.num_hash_lookahead_tokens
     identity = model_identity(config) | {
-        "layout": layout,
-        "chunk": [block_tokens, num_blocks, block_bytes, num_workers],
+        "layout": layouts if len(layouts) > 1 else layouts[0],
+        "chunk": [geometry.groups[0].block_tokens, geometry.slices_per_chunk, slice_bytes, num_ranks],
     }
-    return ChunkFormat(model_root(identity), block_tokens, num_blocks, count_parts(config), num_workers)
+    if not geometry.is_plain:
+        identity["groups"] = [geometry.chunk_tokens, *geometry.groups]
+    if speculation.has_draft_layers(config.speculative_config):
+        identity["draft"] = _draft_identity(config)
+    num_parts = len(layouts) * count_stage_parts(config, geometry)
+    return ChunkFormat(model_root(identity), geometry, lookahead, num_parts, len(layouts) * num_ranks)
 
 
 def model_identity(config: VllmConfig) -> dict[str, Any]:
@@ -79,6 +84,20 @@ def model_identity(config: VllmConfig) -> dict[str, Any]:
         # Dynamic and long rope choose their frequencies by the context length.
         "rope_length": None if rope.get("rope_type", "default") in _LENGTH_FREE_ROPE else model.max_model_len,
         "media": model.multimodal_config.compute_hash() if model.multimodal_config else None,
+    }
+
+
+def _draft_identity(config: VllmConfig) -> dict[str, Any]:
+    given = config.speculative_config
+    draft = given.draft_model_config
+    is_in_model = draft.model == config.model_config.model
+    return {
+        "method": given.method,
+        "lookahead": config.num_hash_lookahead_tokens,
+        "weights": None if is_in_model else weight_digests(model_folder(draft.model, draft.revision)),
+        "architecture": _without_provenance(draft.hf_config.to_dict()),
+        "dtype": str(draft.dtype),
+        "quantization": draft.quantization,
     }
 
 

@@ -9,6 +9,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorWorkerMetadata,
 )
 
+from memplane.engine.connector.groups import Geometry
 from memplane.engine.connector.splices import Piece
 from memplane.engine.reuse import BlockFormat
 from memplane.kvpool.index.keys import Key
@@ -21,8 +22,8 @@ class Load(NamedTuple):
     keys: list[Key]
     found: list[Found]
     """By part."""
-    block_ids: list[int | None]
-    """The blocks of those chunks, from the first of the prompt. None stands for one that the engine already has."""
+    slices: list[int | None]
+    """The slices of those chunks, from the first of the prompt. None stands for one that the engine does not need."""
 
 
 class SplicedLoad(NamedTuple):
@@ -30,21 +31,32 @@ class SplicedLoad(NamedTuple):
     pieces: list[Piece]
     span: range
     """The tokens that the engine lacks."""
-    block_ids: list[int | None]
+    slices: list[int | None]
 
 
 class Store(NamedTuple):
     tenant: str
     parent: Key | None
     keys: list[Key]
-    block_ids: list[int]
+    slices: list[int]
     span: range | None = None
-    """For a stash: which of these blocks' tokens it takes."""
+    """For a stash: which of these slices' tokens it takes."""
+
+
+class Snapshot(NamedTuple):
+    """A copy of a recurrent state, which the next step would overwrite."""
+
+    group: int
+    source_block: int
+    target_block: int
 
 
 @dataclass
 class Jobs(KVConnectorMetadata):
     loads: list[Load | SplicedLoad] = field(default_factory=list)
+    cleared: list[tuple[int, int]] = field(default_factory=list)
+    """Blocks that a load fills only in part, each after its group. What they held could read as NaN."""
+    snapshots: list[Snapshot] = field(default_factory=list)
     stores: list[Store] = field(default_factory=list)
     serial: int = 0
     """Names these stores, which end together."""
@@ -53,7 +65,7 @@ class Jobs(KVConnectorMetadata):
 
     @property
     def is_empty(self) -> bool:
-        return not (self.loads or self.stores or self.turns)
+        return not (self.loads or self.snapshots or self.stores or self.turns)
 
 
 NO_JOBS = Jobs()
@@ -72,10 +84,12 @@ class FinishedStores(KVConnectorWorkerMetadata):
 class WorkerCache(KVConnectorHandshakeMetadata):
     """The cache as the worker really laid it out."""
 
-    block_bytes: int = 0
+    geometry: Geometry | None = None
+    slice_bytes: int = 0
     layout: object = None
     is_lossy: bool = False
     on_cpu: bool = False
     block: BlockFormat | None = None
     why_not_pooled: str | None = None
     why_not_spliced: str | None = None
+    why_not_coded: str | None = None

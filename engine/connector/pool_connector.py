@@ -1,38 +1,39 @@
 """vLLM's KV connector interface, over the pool. vLLM makes one instance for the scheduler and one for each worker."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import torch
 from vllm.config import KVTransferConfig, VllmConfig
-from vllm.distributed import get_tensor_model_parallel_rank
-from vllm.distributed.kv_transfer.kv_connector.utils import get_current_attn_backends
-from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, KVConnectorRole, SupportsHMA
-from vllm.v1.core.block_pool import BlockPool
-from vllm.v1.core.kv_cache_manager import KVCacheBlocks
+from vllm.distributed import get_pp_group, get_tensor_model_parallel_rank
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorBase_V1,
+    KVConnectorRole,
+    KVConnectorTransferResults,
+    SupportsHMA,
+)
+from vllm.v1.core.kv_cache_manager import KVCacheBlocks, KVCacheManager
+from vllm.v1.core.kv_cache_utils import get_kv_cache_capacity
 from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
 from memplane.engine.connector.backfill import Backfill
+from memplane.engine.connector.checkpoints import Checkpoints
 from memplane.engine.connector.grammar_threads import share_grammar_threads
-from memplane.engine.connector.identity import chunk_format, count_parts, why_not_pooled
+from memplane.engine.connector.identity import chunk_format, count_stage_parts, why_not_pooled
 from memplane.engine.connector.jobs import NO_JOBS, FinishedStores, Jobs, WorkerCache
 from memplane.engine.connector.load_step import LoadStep
 from memplane.engine.connector.options import options_of
+from memplane.engine.connector.paged_cache import PagedCache
 from memplane.engine.connector.quotes import Quotes
 from memplane.engine.connector.reporter import NOTHING_LOADED, Loaded, Reporter
-from memplane.engine.connector.rotary import find_rotary
 from memplane.engine.connector.scheduler_half import SchedulerHalf
 from memplane.engine.connector.scratch import Scratch
 from memplane.engine.connector.worker_half import WorkerHalf
-from memplane.engine.reuse import BlockFormat, CacheShape, MissCause
-from memplane.kernels.block_codec import CodedBlockCopier
-from memplane.kernels.block_copy import BlockCopier, block_copier
-from memplane.kernels.token_copy import TokenCopier
+from memplane.engine.reuse import CacheShape, MissCause
 from memplane.kvpool.config import Codec
 from memplane.kvpool.link import Link, LocalShard
 
@@ -86,37 +87,49 @@ class PoolConnector(KVConnectorBase_V1, SupportsHMA):
 
     # In the scheduler.
 
-    def bind_gpu_block_pool(self, gpu_block_pool: BlockPool) -> None:
-        self._blocks, self.quotes = gpu_block_pool, Quotes(gpu_block_pool)
+    def bind_kv_cache_manager(self, kv_cache_manager: KVCacheManager) -> None:
+        self._manager, self._blocks = kv_cache_manager, kv_cache_manager.block_pool
+        self.quotes = Quotes(self._blocks, len(self._kv_cache_config.kv_cache_groups))
         share_grammar_threads()
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], WorkerCache]) -> None:
         self._cache = cache = next((each for each in metadata.values() if each.why_not_pooled), metadata[0, 0])
-        block_tokens = min((group.block_size for group in self._kv_cache_config.kv_cache_groups), default=1)
-        capacity_tokens = self._kv_cache_config.num_blocks * block_tokens
-        if reason := cache.why_not_pooled:
+        config = self._vllm_config
+        capacity_tokens, _ = get_kv_cache_capacity(config, self._kv_cache_config)
+        if not cache.geometry:
             self._shape = CacheShape(
                 chunk_tokens=UNPOOLED_CHUNK_TOKENS,
                 capacity_tokens=capacity_tokens,
-                why_not_pooled=reason,
-                why_not_spliced=reason,
+                why_not_pooled=cache.why_not_pooled,
+                why_not_spliced=cache.why_not_pooled,
             )
         elif not self._scheduler:
-            chunks = chunk_format(self._vllm_config, self._kv_cache_config, cache.block_bytes, cache.layout)
-            self._scheduler = SchedulerHalf(Link(self._local_shard()), chunks, self._blocks, self._scratch)
-            if self._vllm_config.scheduler_config.policy == "fcfs":
+            stages = [metadata[stage, 0] for stage in range(config.parallel_config.pipeline_parallel_size)]
+            chunks = chunk_format(config, cache.geometry, cache.slice_bytes, [each.layout for each in stages])
+            checkpoints = None
+            if cache.geometry.has_checkpoints:
+                checkpoints = Checkpoints(chunks, self._manager, is_speculating=config.speculative_config is not None)
+            self._scheduler = SchedulerHalf(Link(self._local_shard()), chunks, self._blocks, self._scratch, checkpoints)
+            if config.scheduler_config.policy == "fcfs" and cache.geometry.is_plain:
                 self._backfill = Backfill(self._blocks)
-            if cache.on_cpu and self._vllm_config.parallel_config.pipeline_parallel_size == 1:
+            if cache.on_cpu and len(stages) == 1:
                 self._load_step = LoadStep()
+            slice_bytes = sum(each.slice_bytes for each in stages) * chunks.num_parts // len(stages)
             self._shape = CacheShape(
                 root=chunks.root.hex(),
                 chunk_tokens=chunks.chunk_tokens,
-                chunk_bytes=cache.block_bytes * chunks.blocks_per_chunk * chunks.num_parts,
+                chunk_bytes=slice_bytes * cache.geometry.slices_per_chunk,
                 num_parts=chunks.num_parts,
+                lookahead=chunks.lookahead,
+                has_checkpoints=cache.geometry.has_checkpoints,
                 block=cache.block,
                 capacity_tokens=capacity_tokens,
                 why_not_spliced=cache.why_not_spliced,
+                why_not_coded=cache.why_not_coded,
             )
+
+    def tokens_to_checkpoint(self, request: Request, num_computed_tokens: int) -> int | None:
+        return self._scheduler.tokens_to_checkpoint(request, num_computed_tokens) if self._scheduler else None
 
     def on_new_request(self, request: Request) -> None:
         self.quotes.admit(request)
@@ -138,7 +151,7 @@ class PoolConnector(KVConnectorBase_V1, SupportsHMA):
 
     def update_state_after_alloc(self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int) -> None:
         if self._scheduler and num_external_tokens:
-            self._scheduler.load(request, blocks.get_block_ids()[0])
+            self._scheduler.load(request, blocks.get_block_ids())
 
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> Jobs:
         if self._backfill:
@@ -156,7 +169,7 @@ class PoolConnector(KVConnectorBase_V1, SupportsHMA):
             self._reporter.withdraw_sent()
         if self._scheduler:
             for request_id in connector_output.finished_recving or ():
-                self._scheduler.end_load(request_id)
+                self._scheduler.end_load(request_id, has_failed=request_id in connector_output.failed_recving)
             finished = connector_output.kv_connector_worker_meta
             for serial in finished.serials if finished else ():
                 self._scheduler.end_stores(serial)
@@ -171,9 +184,11 @@ class PoolConnector(KVConnectorBase_V1, SupportsHMA):
         first = self._scratch.first_token(request) if options_of(request).use_cache else 0
         if first is not None:
             groups = zip(block_ids, self._kv_cache_config.kv_cache_groups, strict=False)
+            first = max(first - self._blocks.num_hash_lookahead_tokens, 0)
             self._blocks.evict_blocks({each for ids, group in groups for each in ids[first // group.block_size :]})
+            self.quotes.evict_from(request, first)
         if self._scheduler:
-            self._scheduler.finish(request, block_ids[0])
+            self._scheduler.finish(request, block_ids)
         self._scratch.forget(request)
         return False, None
 
@@ -198,34 +213,16 @@ class PoolConnector(KVConnectorBase_V1, SupportsHMA):
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
         if self._cache.why_not_pooled:
             return
-        layers = [kv_caches[name] for name in self._kv_cache_config.kv_cache_groups[0].layer_names]
-        # A cache that vLLM has quantised itself is stored as it is.
-        is_wide = all(layer.is_floating_point() and layer.element_size() > 1 for layer in layers)
-        codec: Codec = self._kv_transfer_config.kv_connector_extra_config["codec"] if is_wide else "exact"
-        make_copier: Callable[[Sequence[torch.Tensor]], BlockCopier] = (
-            block_copier if codec == "exact" else partial(CodedBlockCopier, codec=codec)
-        )
+        config, codec = self._vllm_config, self._kv_transfer_config.kv_connector_extra_config["codec"]
         try:
-            if any(len(layer) != self._kv_cache_config.num_blocks for layer in layers):
-                raise ValueError("its attention backend divides the blocks")
-            copier = make_copier(layers)
+            cache = PagedCache(config, self._kv_cache_config, kv_caches, codec)
         except ValueError as error:
             self._cache = WorkerCache(why_not_pooled=str(error))
             return
-        backends = sorted(backend.get_name() for backend in get_current_attn_backends(self._vllm_config))
-        shapes = [[str(layer.dtype), *layer.shape[1:], *layer.stride()[1:]] for layer in layers]
-        layout = {"backends": backends, "layers": shapes, "codec": codec}
-        dtype, shape = str(layers[0].dtype).removeprefix("torch."), [len(layers), *layers[0].shape[1:]]
-        block = BlockFormat(dtype=dtype, codec=codec, shape=shape, num_bytes=copier.block_bytes)
-        on_cpu = layers[0].device.type == "cpu"
-        self._cache = WorkerCache(copier.block_bytes, layout, is_lossy=codec != "exact", on_cpu=on_cpu, block=block)
-        try:
-            tokens = TokenCopier(layers, find_rotary(self._vllm_config, layers[0]), make_copier)
-        except ValueError as error:
-            tokens, self._cache.why_not_spliced = None, str(error)
-        ranks_per_part = self._vllm_config.parallel_config.tensor_parallel_size // count_parts(self._vllm_config)
-        part, place = divmod(get_tensor_model_parallel_rank(), ranks_per_part)
-        self._worker = WorkerHalf(self._local_shard(), copier, tokens, part, is_writer=place == 0, on_cpu=on_cpu)
+        self._cache, num_parts = cache.description, count_stage_parts(config, cache.geometry)
+        part, place = divmod(get_tensor_model_parallel_rank(), config.parallel_config.tensor_parallel_size // num_parts)
+        part += num_parts * get_pp_group().rank_in_group
+        self._worker = WorkerHalf(self._local_shard(), cache, part, is_writer=place == 0)
 
     def get_handshake_metadata(self) -> WorkerCache:
         return self._cache
@@ -246,8 +243,8 @@ class PoolConnector(KVConnectorBase_V1, SupportsHMA):
         if self._worker:
             self._worker.start(self._get_connector_metadata())
 
-    def get_finished(self, finished_req_ids: set[str]) -> tuple[None, set[str] | None]:
-        return None, self._worker.take_finished_loads() if self._worker else None
+    def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
+        return self._worker.take_finished_loads() if self._worker else KVConnectorTransferResults()
 
     def get_block_ids_with_load_errors(self) -> set[int]:
         return self._worker.take_failed_blocks() if self._worker else set()
@@ -255,3 +252,18 @@ class PoolConnector(KVConnectorBase_V1, SupportsHMA):
     def build_connector_worker_meta(self) -> FinishedStores | None:
         serials = self._worker.take_finished_stores() if self._worker else None
         return FinishedStores(serials) if serials else None
+
+
+_split_at_blocks = Scheduler._mamba_block_aligned_split
+
+
+def _split_at_checkpoints(scheduler: Scheduler, request: Request, num_new_tokens: int, *num_hit_tokens: int) -> int:
+    """A recurrent state can be copied only between two steps, and vLLM gives a connector no say in where one ends."""
+    num_tokens: int = _split_at_blocks(scheduler, request, num_new_tokens, *num_hit_tokens)
+    if not isinstance(scheduler.connector, PoolConnector):
+        return num_tokens
+    limit = scheduler.connector.tokens_to_checkpoint(request, request.num_computed_tokens + sum(num_hit_tokens))
+    return min(num_tokens, limit or num_tokens)
+
+
+Scheduler._mamba_block_aligned_split = _split_at_checkpoints

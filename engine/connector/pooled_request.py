@@ -5,6 +5,7 @@ from concurrent.futures import Future
 
 from vllm.v1.request import Request
 
+from memplane.engine.connector.checkpoint_lookup import Resumption, Resumptions
 from memplane.engine.connector.identity import ChunkFormat
 from memplane.engine.connector.options import options_of
 from memplane.engine.connector.reporter import NOTHING_LOADED
@@ -21,16 +22,20 @@ class PooledRequest:
         self._format = chunks
         self._chain: KeyChain | None = None
 
-        self.lookup: Future[Hit | Assembly | None] | None = None
+        self.lookup: Future[Hit | Assembly | Resumptions | None] | None = None
         self.looked_up_at_preemption = 0
         self.answered_s: float | None = None
         """When the scheduler first had the lookup's answer."""
         self.load_span = range(0)
         """The tokens last offered to the scheduler."""
+        self.resumption: Resumption | None = None
+        """Where they come from, if they end at a checkpoint."""
         self.loaded = NOTHING_LOADED
         self.load_began_s = 0.0
         self.loaded_at_preemption: int | None = None
         self.skipped_some = False
+        self.failed_ends: list[int] = []
+        """In chunks, of the loads that failed as a whole. The next one is shorter."""
 
         self.stash = self.options.stash
         """Until it has been offered."""
@@ -41,7 +46,9 @@ class PooledRequest:
 
     @property
     def reusable_chunks(self) -> int:
-        return (self.request.num_tokens - 1) // self._format.chunk_tokens  # The last token must run, to give logits.
+        """The last token must run, to give logits."""
+        num_tokens = self.request.num_tokens
+        return min((num_tokens - 1) // self._format.chunk_tokens, self._format.count_chunks(num_tokens))
 
     @property
     def reusable_tokens(self) -> int:
@@ -67,8 +74,9 @@ class PooledRequest:
         size = self._format.chunk_tokens
         media = [Media(item.mm_hash, item.mm_position.offset, item.mm_position.length) for item in request.mm_features]
         salt = request.cache_salt or ""
-        chain = KeyChain(self._format.root, size, salt=salt, adapter=self.options.adapter, media=media)
+        root, lookahead = self._format.root, self._format.lookahead
+        chain = KeyChain(root, size, salt=salt, adapter=self.options.adapter, media=media, lookahead=lookahead)
         given = self.options.keys
-        if given and len(given) == request.num_prompt_tokens // size * KEY_BYTES:
+        if given and len(given) == self._format.count_chunks(request.num_prompt_tokens) * KEY_BYTES:
             chain.adopt(given)
         return chain

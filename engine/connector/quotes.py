@@ -1,5 +1,6 @@
 """Which blocks of vLLM's own prefix cache follow which capsule, so that a purge evicts those and no others."""
 
+import itertools
 from collections import OrderedDict
 from collections.abc import Collection
 
@@ -17,8 +18,8 @@ MAX_DEAD_TAGS = 1 << 17  # They need outlast only the requests that were under w
 class Quotes:
     """A tag names one version of a capsule. A request says at which token each of its tags stands."""
 
-    def __init__(self, blocks: BlockPool) -> None:
-        self._blocks = blocks
+    def __init__(self, blocks: BlockPool, num_groups: int) -> None:
+        self._blocks, self._num_groups = blocks, num_groups
         self._running: dict[str, Request] = {}
         self._tags_by_hash: dict[bytes, frozenset[str]] = {}
         self._dead: OrderedDict[str, None] = OrderedDict()
@@ -31,8 +32,17 @@ class Quotes:
     def finish(self, request: Request) -> None:
         if self._running.pop(request.request_id, None):
             self._note(request)
-            if dead := {tag for tag in options_of(request).quotes if tag in self._dead}:
-                self._evict(dead)
+            if dead := {tag: token for tag, token in options_of(request).quotes.items() if tag in self._dead}:
+                self._evict(set(dead))
+                self.evict_from(request, max(min(dead.values()) - self._blocks.num_hash_lookahead_tokens, 0))
+
+    def evict_from(self, request: Request, first_token: int) -> None:
+        """For one that has ended. This reaches the windows and states that it has already given back."""
+        first = first_token // self._blocks.hash_block_size
+        for block_hash, group in itertools.product(request.block_hashes[first:], range(self._num_groups)):
+            while cached := self._blocks.get_cached_block(block_hash, [group]):
+                self._blocks.evict_blocks({cached[0].block_id})
+        del request.block_hashes[first:]  # Or vLLM would cache its last state as it frees the blocks.
 
     def purge(self, tags: Collection[str]) -> None:
         """A request that is running keeps its blocks, but no other finds them. Those it fills later go at its end."""
@@ -45,9 +55,9 @@ class Quotes:
 
     def _note(self, request: Request) -> None:
         quotes = sorted(options_of(request).quotes.items(), key=lambda quote: -quote[1])
-        tags = frozenset[str]()
+        tags, lookahead = frozenset[str](), self._blocks.num_hash_lookahead_tokens
         for index, block_hash in enumerate(request.block_hashes):
-            while quotes and quotes[-1][1] < (index + 1) * self._blocks.hash_block_size:
+            while quotes and quotes[-1][1] < (index + 1) * self._blocks.hash_block_size + lookahead:
                 tags |= {quotes.pop()[0]}
             if tags:
                 self._tags_by_hash[block_hash] = tags
@@ -60,7 +70,14 @@ class Quotes:
         self._blocks.evict_blocks(set(doomed))
 
     def _cached(self) -> list[tuple[bytes, int]]:
-        return [(get_block_hash(block.block_hash), block.block_id) for block in self._blocks.blocks if block.block_hash]
+        """A block may also be found by the hashes of parts of it."""
+        others = self._blocks.cached_block_hashes_by_block
+        cached = (block for block in self._blocks.blocks if block.block_hash)
+        return [
+            (get_block_hash(each), block.block_id)
+            for block in cached
+            for each in (block.block_hash, *others.get(block.block_id, ()))
+        ]
 
 
 # vLLM gives a connector no channel of its own, but calls any method of EngineCore by name, between two steps.

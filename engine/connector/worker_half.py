@@ -7,10 +7,11 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import partial
 from typing import Any
 
-from memplane.engine.connector.identity import blocks_per_chunk
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
+
 from memplane.engine.connector.jobs import Jobs, Load, SplicedLoad, Store
-from memplane.kernels.block_copy import BlockCopier
-from memplane.kernels.token_copy import Placing, TokenCopier
+from memplane.engine.connector.paged_cache import PagedCache
+from memplane.kernels.token_copy import Placing
 from memplane.kvpool.index.keys import Key, part_keys
 from memplane.kvpool.link import LocalShard
 from memplane.kvpool.messages import Found
@@ -25,24 +26,14 @@ SLOWEST_COPY_BYTES_PER_S = 1e9
 class WorkerHalf:
     """Loads from DRAM wait neither for stores nor for slower loads: each kind has its own threads."""
 
-    def __init__(
-        self,
-        shard: LocalShard,
-        copier: BlockCopier,
-        tokens: TokenCopier | None,
-        part: int,
-        *,
-        is_writer: bool,
-        on_cpu: bool,
-    ) -> None:
+    def __init__(self, shard: LocalShard, cache: PagedCache, part: int, *, is_writer: bool) -> None:
         """Of the workers that hold one part, all load it and one stores it."""
-        self._tokens = tokens
+        self._cache, self._copier, self._tokens = cache, cache.copier, cache.tokens
         self._part = part
         self._is_writer = is_writer
-        self._on_cpu = on_cpu
-        self._copier = copier
-        self._blocks_per_chunk = blocks_per_chunk(copier.block_bytes)
-        self._mover = Mover(shard, copier, self._blocks_per_chunk)
+        self._on_cpu = cache.description.on_cpu
+        self._slices_per_chunk = cache.geometry.slices_per_chunk
+        self._mover = Mover(shard, cache.copier, self._slices_per_chunk)
         self._loader = ThreadPoolExecutor(1, "memplane-load")
         self._storer = ThreadPoolExecutor(1, "memplane-store")
         self._slow_loaders = ThreadPoolExecutor(SLOW_LOAD_THREADS, "memplane-slow-load")
@@ -54,6 +45,10 @@ class WorkerHalf:
         """Call once the step's forward pass is queued: the copies wait for it."""
         if jobs.is_empty:
             return
+        for snapshot in jobs.snapshots:
+            self._cache.copy_state(*snapshot)
+        for group, block_id in jobs.cleared:
+            self._cache.clear(group, block_id)
         after = self._copier.fence() if jobs.loads or jobs.stores else None
         for load in jobs.loads:
             self._start_load(load, after)
@@ -62,21 +57,24 @@ class WorkerHalf:
             storing = self._storer.submit(self._store, jobs.stores, after)
             self._stores.append((jobs.serial, storing))
             if not is_behind:
-                self._lend_core(storing, sum(len(store.block_ids) for store in jobs.stores))
+                self._lend_core(storing, sum(len(store.slices) for store in jobs.stores))
         if jobs.turns and self._is_writer:
             turns = [(request, turn._replace(keys=part_keys(turn.keys, self._part))) for request, turn in jobs.turns]
             self._storer.submit(self._mover.end_turns, turns)
 
-    def take_finished_loads(self) -> set[str] | None:
-        if not self._loads:
-            return None
-        request_ids = set()
+    def take_finished_loads(self) -> KVConnectorTransferResults:
+        results = KVConnectorTransferResults()
         for future in [future for future in self._loads if future.done()]:
             load = self._loads.pop(future)
-            unsound = load.block_ids[0 if _raised(future) else future.result() :]
-            self._failed_blocks.update(block_id for block_id in unsound if block_id is not None)
-            request_ids.add(load.request_id)
-        return request_ids
+            unsound = load.slices[0 if _raised(future) else future.result() :]
+            if self._cache.geometry.is_plain:
+                self._failed_blocks.update(block_id for block_id in unsound if block_id is not None)
+            elif (
+                unsound
+            ):  # vLLM keeps none of a load into several groups, and nor could a window or a state do with less.
+                results.failed_recving.add(load.request_id)
+            results.finished_recving.add(load.request_id)
+        return results
 
     def take_failed_blocks(self) -> set[int]:
         failed, self._failed_blocks = self._failed_blocks, set()
@@ -104,27 +102,27 @@ class WorkerHalf:
             found = load.found[self._part]
             is_in_dram = len(found.slots) >= len(keys)
             threads = self._loader if is_in_dram else self._slow_loaders
-            loading = threads.submit(self._load, keys, found, load.block_ids, after)
+            loading = threads.submit(self._load, keys, found, load.slices, after)
         self._loads[loading] = load
         if is_in_dram:
-            self._lend_core(loading, len(load.block_ids))
+            self._lend_core(loading, len(load.slices))
 
-    def _lend_core(self, copying: Future[Any], num_blocks: int) -> None:
+    def _lend_core(self, copying: Future[Any], num_slices: int) -> None:
         """On a CPU, a copy beside the next step would only fight it for the core and the GIL.
 
         So the step waits, and the copy is reported with it. One that is late goes on in the background.
         """
         if self._on_cpu:
-            wait([copying], WAIT_FOR_SHARD_S + num_blocks * self._copier.block_bytes / SLOWEST_COPY_BYTES_PER_S)
+            wait([copying], WAIT_FOR_SHARD_S + num_slices * self._copier.block_bytes / SLOWEST_COPY_BYTES_PER_S)
 
-    def _load(self, keys: Sequence[Key], found: Found, block_ids: Sequence[int | None], after: object) -> int:
-        """Returns how many blocks, from the first, are sound."""
-        return self._mover.load(keys, found, block_ids, after) * self._blocks_per_chunk
+    def _load(self, keys: Sequence[Key], found: Found, slices: Sequence[int | None], after: object) -> int:
+        """Returns how many slices, from the first, are sound."""
+        return self._mover.load(keys, found, slices, after) * self._slices_per_chunk
 
     def _assemble(self, load: SplicedLoad, after: object) -> int:
         """Likewise."""
         assert self._tokens
-        size, own_ids = self._tokens.block_tokens, [block_id or 0 for block_id in load.block_ids]
+        size, own_ids = self._tokens.block_tokens, [block_id or 0 for block_id in load.slices]
         for source, position, hit in load.pieces:
             first, end = max(position, load.span.start), min(position + source.num_tokens, load.span.stop)
             if first >= end:
@@ -134,13 +132,13 @@ class WorkerHalf:
             )
             end_block = -(-(placing.stored_at + placing.num_tokens) // size)
             numbers = [number if number >= placing.stored_at // size else None for number in range(end_block)]
-            keys = part_keys(source.keys[: -(-end_block // self._blocks_per_chunk)], self._part)
+            keys = part_keys(source.keys[: -(-end_block // self._slices_per_chunk)], self._part)
             num_sound = self._mover.load(
                 keys, hit.parts[self._part], numbers, after, partial(self._tokens.load, placing)
             )
             if num_sound < len(keys):
-                return (first + max(num_sound * self._blocks_per_chunk * size - placing.stored_at, 0)) // size
-        return len(load.block_ids)
+                return (first + max(num_sound * self._slices_per_chunk * size - placing.stored_at, 0)) // size
+        return len(load.slices)
 
     def _store(self, stores: Sequence[Store], after: object) -> None:
         if self._is_writer:
@@ -150,10 +148,10 @@ class WorkerHalf:
         parent = part_keys([store.parent], self._part)[0] if store.parent else None
         keys = part_keys(store.keys, self._part)
         if store.span is None:
-            return Chunks(store.tenant, parent, keys, store.block_ids)
+            return Chunks(store.tenant, parent, keys, store.slices, self._cache.store)
         assert self._tokens
-        copy = partial(self._tokens.store, Placing(0, len(store.span), store.span.start, store.block_ids))
-        return Chunks(store.tenant, parent, keys, range(len(keys) * self._blocks_per_chunk), copy)
+        copy = partial(self._tokens.store, Placing(0, len(store.span), store.span.start, store.slices))
+        return Chunks(store.tenant, parent, keys, range(len(keys) * self._slices_per_chunk), copy)
 
 
 def _raised(future: Future[int] | Future[None]) -> bool:

@@ -75,4 +75,7 @@ class Journal:
         return change
 
     def _ends_run(self, chunk: Chunk) -> bool:
-        return chunk.key[-1] % self._run_chunks == 0 or chunk.parent is None or not isinstance(chunk.children, Chunk)
+        if chunk.is_in_checkpoint:
+            return False
+        is_passed_through = isinstance(chunk.children, Chunk) and not chunk.children.is_in_checkpoint
+        return chunk.key[-1] % self._run_chunks == 0 or chunk.parent is None or not is_passed_through

@@ -9,7 +9,7 @@ from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from memplane.kvpool.index.keys import Key
+from memplane.kvpool.index.keys import Key, checkpoint_keys, differ_only_in_number
 from memplane.kvpool.index.ranking import Ranking
 from memplane.kvpool.policy.base import Policy, Run, Visit
 
@@ -27,6 +27,15 @@ class Chunk:
     address: int = 0
     num_holds: int = 0
     children: "Chunk | dict[Chunk, None] | None" = None  # Nearly all have one, and a collection is as big as a chunk.
+
+    @property
+    def is_in_checkpoint(self) -> bool:
+        return self.parent is not None and differ_only_in_number(self.key, self.parent.key)
+
+    @property
+    def is_continued(self) -> bool:
+        """Some prompt goes on after it. Its own checkpoint does not count."""
+        return not all(child.is_in_checkpoint for child in self.each_child())
 
     def each_child(self) -> Sequence["Chunk"]:
         return [self.children] if isinstance(self.children, Chunk) else list(self.children or ())
@@ -50,6 +59,11 @@ class Tree:
 
     def count_prefix(self, keys: Sequence[Key]) -> int:
         return bisect_left(keys, True, key=lambda key: key not in self.chunks)
+
+    def checkpoints(self, keys: Sequence[Key]) -> Iterator[int]:
+        """After how many of `keys` it has one, latest first."""
+        ends = range(self.count_prefix(keys), 0, -1)
+        return (end for end in ends if checkpoint_keys(keys[end - 1])[0] in self.chunks)
 
     def has(self, chunk: Chunk) -> bool:
         return self.chunks.get(chunk.key) is chunk

@@ -17,6 +17,8 @@ class Turn(NamedTuple):
     output_tokens: int
     duration_s: float = 0.0
     tool_call: bool = False
+    checkpoints: Sequence[int] = ()
+    """After how many chunks it loaded or stored one."""
 
 
 @dataclass(slots=True, eq=False)

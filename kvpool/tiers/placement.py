@@ -8,9 +8,9 @@ from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from operator import itemgetter
 
-from memplane.kvpool.index.keys import Key
+from memplane.kvpool.index.keys import Key, checkpoint_keys
 from memplane.kvpool.index.tree import Chunk
-from memplane.kvpool.policy.base import Policy, Turn, Visit
+from memplane.kvpool.policy.base import Policy, Run, Turn, Visit
 from memplane.kvpool.tiers.copies import Copies, Copy
 from memplane.kvpool.tiers.tier import Tier
 
@@ -38,6 +38,9 @@ class Placement:
         runs = self._policy.record(turn, now_s)
         for tier in self._below:
             tier.touch(turn.keys, runs)
+            for end in turn.checkpoints:
+                visit = next(run.visit for run in runs if run.end >= end)
+                tier.touch(checkpoint_keys(turn.keys[end - 1]), [Run(1, visit)])
 
     def count_on_disk(self, keys: Sequence[Key]) -> int:
         """As far as they could pass through DRAM."""
@@ -45,6 +48,9 @@ class Placement:
             ((each.count_ready(keys), each) for each in self._readable_disks()), key=itemgetter(0), default=(0, None)
         )
         return min(count, self.dram.most_chunks(disk.chunks[keys[0]])) if count and disk else 0
+
+    def readable_tiers(self) -> list[Tier]:
+        return [self.dram, *self._readable_disks()]
 
     def disk_chunk_s(self, keys: Sequence[Key], first: int, now_s: float) -> float:
         """The mean time to read those of `keys`, from `first` on, that disks hold."""

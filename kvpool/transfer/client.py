@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, Protocol
 
 from memplane.kvpool.index.keys import Key, checksum
 from memplane.kvpool.index.tree import Chunk
-from memplane.kvpool.messages import Holding, Remote
+from memplane.kvpool.messages import Checkpoints, Holding, Remote
 from memplane.kvpool.rate import Rate
 from memplane.kvpool.tiers.dram import Dram
 from memplane.kvpool.transfer import transport
@@ -75,21 +75,16 @@ class TransferClient:
 
     def find(self, keys: Sequence[Key], nodes: Sequence[str]) -> Remote | None:
         """The one of `nodes` that holds most of `keys`. It blocks."""
-        now_s = time.monotonic()
-        peers = {node: self._known.setdefault(node, _Peer()) for node in nodes}
-        for peer in peers.values():
-            peer.asked_s = now_s
-        asked = {node: self._peers.call(node, "holding", keys) for node in nodes if peers[node].shunned_until_s < now_s}
-        wait(asked.values(), ASK_DEADLINE_S)
-        found = []
-        for node, reply in asked.items():
-            if not _has_answered(reply):
-                self._shun(node, "it does not answer")
-                continue
-            held: Holding = reply.result()
-            chunk_s = max(held.disk_chunk_s, peers[node].rate.seconds_for(held.chunk_bytes, now_s))
+        found, now_s = [], time.monotonic()
+        replies: dict[str, Holding] = self._ask(nodes, "holding", keys)
+        for node, held in replies.items():
+            chunk_s = max(held.disk_chunk_s, self._known[node].rate.seconds_for(held.chunk_bytes, now_s))
             found.append(Remote(node, held.num_chunks, held.tenant, held.chunk_bytes, chunk_s))
         return max(found, key=lambda remote: (remote.num_chunks, -remote.chunk_s), default=None)
+
+    def find_checkpoints(self, keys: Sequence[Key], nodes: Sequence[str]) -> list[Checkpoints]:
+        """It blocks."""
+        return list(self._ask(nodes, "checkpoints", keys).values())
 
     def fetch(self, node: str, prefix: Sequence[Key], chunks: Sequence[Chunk]) -> None:
         """Fill `chunks`, the last of `prefix`, whose writes have begun. It ends each write."""
@@ -120,6 +115,19 @@ class TransferClient:
     def close(self) -> None:
         self._fetchers.shutdown()
         self._fabric.close()
+
+    def _ask(self, nodes: Sequence[str], method: str, keys: Sequence[Key]) -> dict[str, Any]:
+        """The replies of those that answer in time."""
+        now_s = time.monotonic()
+        peers = {node: self._known.setdefault(node, _Peer()) for node in nodes}
+        for peer in peers.values():
+            peer.asked_s = now_s
+        asked = {node: self._peers.call(node, method, keys) for node in nodes if peers[node].shunned_until_s < now_s}
+        wait(asked.values(), ASK_DEADLINE_S)
+        replies = {node: reply.result() for node, reply in asked.items() if _has_answered(reply)}
+        for node in asked.keys() - replies.keys():
+            self._shun(node, "it does not answer")
+        return replies
 
     def _fetch(self, node: str, prefix: Sequence[Key], waiting: deque[Chunk]) -> None:
         serial, moving = secrets.randbits(62), deque[_Batch]()

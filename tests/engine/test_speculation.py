@@ -1,4 +1,4 @@
-"""Speculation and low-bit weights need a GPU to run. Without one, their configuration can still be checked."""
+"""The configuration of speculation and of low-bit weights, checked without an engine."""
 
 from types import SimpleNamespace
 
@@ -42,9 +42,10 @@ def test_suffix_drafts_have_no_corpus_and_use_the_pool(confined, args):
     assert speculation.why_not_pooled(config) is None
 
 
-def test_ngram_drafts_use_the_pool_and_a_draft_model_does_not(confined):
+def test_ngram_drafts_use_the_pool_and_so_do_only_the_drafts_whose_kv_the_keys_cover(confined):
     assert speculation.why_not_pooled(confined(spec_method="ngram", spec_tokens=3)) is None
-    assert "KV of its own" in speculation.why_not_pooled(SimpleNamespace(method="eagle3"))
+    assert speculation.why_not_pooled(SimpleNamespace(method="eagle3")) is None
+    assert "dflash" in speculation.why_not_pooled(SimpleNamespace(method="dflash"))
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from stepped_pool import chain
 from memplane.kvpool.events import journal
 from memplane.kvpool.events.journal import Journal
 from memplane.kvpool.events.view import View
-from memplane.kvpool.index.keys import part_keys
+from memplane.kvpool.index.keys import checkpoint_keys, part_keys
 from memplane.kvpool.index.tree import Chunk, Tree
 from memplane.kvpool.policy.base import Lru, Visit
 
@@ -83,7 +83,8 @@ def test_the_view_is_bounded_and_a_reader_far_behind_gets_a_snapshot(monkeypatch
     assert not len(view.holders)
 
 
-def test_each_part_and_cache_group_has_keys_of_its_own():
-    chains = [part_keys(SYSTEM, part, group) for part in range(8) for group in range(3)]
-    assert chains[0] == SYSTEM
+def test_each_part_and_each_chunk_of_a_checkpoint_has_a_key_of_its_own():
+    keys = [*SYSTEM, *(key for last in SYSTEM for key in checkpoint_keys(last, 2))]
+    chains = [part_keys(keys, part) for part in range(8)]
+    assert chains[0] == keys
     assert len({key for keys in chains for key in keys}) == 24 * len(SYSTEM)

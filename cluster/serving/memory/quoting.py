@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import sqlalchemy as sql
 
 from memplane.engine.channel.messages import Generation, ReplicaInfo
+from memplane.engine.reuse import CacheShape
 from memplane.kvpool.index.keys import Key, part_keys
 from memplane.memory import purge_log
 from memplane.memory.prompt import Entry, quoted_entries
@@ -42,10 +43,10 @@ class Marks:
         """The generation to send. Where a purge could not be sure to find its KV, it leaves none."""
         if not (entries := quoted_entries(entries)) or not generation.options.use_cache:
             return generation
-        size, tags = info.cache.chunk_tokens, [entry.tag for entry in entries]
+        cache, tags = info.cache, [entry.tag for entry in entries]
         name = generation.prompt["cache_salt"], info.cache.root, *tags
         layout = self._layouts.get(name)
-        if layout and layout.stem == (seen := _layout_of(layout.positions, generation, keys, size)).stem:
+        if layout and layout.stem == (seen := _layout_of(layout.positions, generation, keys, cache)).stem:
             # What follows memory often shares the last header's chunk. Then only that chunk's key is new.
             is_known = seen.keys in ([], layout.keys)
             is_marked = is_known or await asyncio.to_thread(self._record_last, entries, seen, generation, info)
@@ -54,23 +55,19 @@ class Marks:
             positions = await asyncio.to_thread(self._record, entries, tokenizer, generation, info, keys)
         if positions is None:
             return generation.with_options(use_cache=False)
-        self._layouts[name] = layout = _layout_of(positions, generation, keys, size)
+        self._layouts[name] = layout = _layout_of(positions, generation, keys, cache)
         self._layouts.move_to_end(name)
         if len(self._layouts) > REMEMBERED_PROMPTS:
             self._layouts.popitem(last=False)
         generation = generation.with_options(quotes=dict(zip(tags, positions, strict=True)))
         # If the reply will fill that chunk, its key is unknown.
-        return generation if layout.keys else generation.with_options(pooled_tokens=len(keys) * size)
+        return generation if layout.keys else generation.with_options(pooled_tokens=len(generation.tokens))
 
     def _record_last(
         self, entries: Sequence[Entry], layout: _Layout, generation: Generation, info: ReplicaInfo
     ) -> bool:
-        size, parts = info.cache.chunk_tokens, _parts(layout.keys, info)
-        last = [
-            each
-            for each, at in zip(entries, layout.positions, strict=True)
-            if at // size == layout.positions[-1] // size
-        ]
+        chunks, parts = list(map(info.cache.chunk_of, layout.positions)), _parts(layout.keys, info)
+        last = [each for each, chunk in zip(entries, chunks, strict=True) if chunk == chunks[-1]]
         return self._write(
             generation.options.tenant, [Mark(each.ref, each.tag, parts, Place("", [], 0)) for each in last]
         )
@@ -80,12 +77,12 @@ class Marks:
     ) -> list[int] | None:
         if (positions := locate([entry.header for entry in entries], generation.tokens, tokenizer.decode)) is None:
             return None
-        size, found = info.cache.chunk_tokens, []
+        chunk_of, found = info.cache.chunk_of, []
         ends = [*positions[1:], positions[-1] + _count_tokens(entries[-1], tokenizer)]
         last = -2 if len(entries) > 1 and entries[-1].kind == SEAL else -1
         ends[last] += FOLLOWING_TOKENS
         for entry, position, end in zip(entries, positions, ends, strict=True):
-            place = Place(info.cache.root, keys[: end // size], chunk := position // size)
+            place = Place(info.cache.root, keys[: chunk_of(end)], chunk := chunk_of(position))
             found.append(Mark(entry.ref, entry.tag, _parts(keys[chunk : chunk + 1], info), place))
         return positions if self._write(generation.options.tenant, found) else None
 
@@ -96,9 +93,9 @@ class Marks:
             return False
 
 
-def _layout_of(positions: list[int], generation: Generation, keys: Sequence[Key], size: int) -> _Layout:
-    chunk = positions[-1] // size
-    stem = *keys[:chunk][-1:], *generation.tokens[chunk * size : positions[-1] + 1]
+def _layout_of(positions: list[int], generation: Generation, keys: Sequence[Key], cache: CacheShape) -> _Layout:
+    chunk = cache.chunk_of(positions[-1])
+    stem = *keys[:chunk][-1:], *generation.tokens[chunk * cache.chunk_tokens : positions[-1] + 1]
     return _Layout(positions, stem, list(keys[chunk : chunk + 1]))
 
 

@@ -37,18 +37,19 @@ class Pinner:
         """None reaches past `limit` tokens. The longest goes first: once it fits, the others cost nothing."""
         if not context.model.uses_pool:
             return
-        size, served = context.info.cache.chunk_tokens, None
+        cache, served = context.info.cache, None
         lengths = [await self._length(context, basis, pin, limit) for pin in pins]
         for length, pin in sorted(zip(lengths, pins, strict=True), key=lambda each: -each[0]):
-            if length < size or (ttl_s := (pin.expires_at or 0) - time.time()) <= 0:
+            if not cache.chunk_of(length) or (ttl_s := (pin.expires_at or 0) - time.time()) <= 0:
                 continue
             entries = context.entries(pin.messages[1] if pin.messages else None)
+            if cache.has_checkpoints:  # Each pin needs one at its own end.
+                served = None
             served = served or await self._sender.prefill(
                 context, Sending(basis, length, entries, is_pinned=True, pools_reply=False)
             )
-            pin.kept = size * await self._hold(
-                context, served, self._name(context, basis, pin, length), length // size, ttl_s
-            )
+            name = self._name(context, basis, pin, length)
+            pin.kept = cache.chunk_tokens * await self._hold(context, served, name, cache.chunk_of(length), ttl_s)
             pin.recomputed = max(length - served.report.reused.total, 0)
 
     async def names(self, context: Context, basis: Basis, entries: Sequence[Logged], limit: int) -> set[str]:
@@ -56,7 +57,8 @@ class Pinner:
         return {self._name(context, basis, each, await self._length(context, basis, each, limit)) for each in entries}
 
     async def _hold(self, context: Context, served: Served, name: str, num_chunks: int, ttl_s: float) -> int:
-        pin = Pin(name, served.chunk_keys()[:num_chunks], context.info.cache.num_parts, ttl_s)
+        cache = context.info.cache
+        pin = Pin(name, served.chunk_keys()[:num_chunks], cache.num_parts, ttl_s, with_checkpoint=cache.has_checkpoints)
         num_pinned = await self._shards.pin(served.node, pin)
         if not num_pinned:
             raise ApiError(503, "The pool did not take the KV that was to be pinned. Retry, and see `memplane status`.")

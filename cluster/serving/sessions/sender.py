@@ -115,7 +115,7 @@ class Sender:
         first = next(
             (slot for slot in context.slots() if slot.body and slot.body["role"] not in INSTRUCTING_ROLES), None
         )
-        chunk = await context.count_before(first.end if first else None, generation.tokens) // info.cache.chunk_tokens
+        chunk = info.cache.chunk_of(await context.count_before(first.end if first else None, generation.tokens))
         if chunk >= len(keys):  # The reply will fill that chunk, so its key is unknown.
             generation = _pooling_at_most(generation, len(generation.tokens))
         branch = keys[: chunk + 1] if chunk < len(keys) else [*keys, bytes(KEY_BYTES)]

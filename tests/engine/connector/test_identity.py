@@ -9,16 +9,15 @@ from memplane.kvpool.index.keys import Media
 
 @pytest.fixture(scope="module")
 def root(cpu_environment, tiny_model):
-    from types import SimpleNamespace
-
     from vllm import EngineArgs
 
+    from memplane.engine.connector.groups import Group, Kind, fit_chunks
     from memplane.engine.connector.identity import chunk_format
 
-    def root(model=tiny_model, layout="BLHNC", block_size=32, **options):
+    def root(model=tiny_model, layout="BLHNC", block_size=32, window="", **options):
         config = EngineArgs(model=str(model), **({"dtype": "float32"} | options)).create_engine_config()
-        cache = SimpleNamespace(kv_cache_groups=[SimpleNamespace(block_size=block_size)])
-        return chunk_format(config, cache, 1 << 20, layout).root
+        geometry = fit_chunks((Group(Kind.WINDOW if window else Kind.FULL, block_size, 1, window),), 1 << 20)
+        return chunk_format(config, geometry, 1 << 20, [layout]).root
 
     return root
 
@@ -38,6 +37,7 @@ def test_other_weights_at_the_same_path_have_another_root(root, tmp_path):
         {"dtype": "bfloat16"},
         {"layout": "LBHNC"},
         {"block_size": 64},
+        {"window": "128"},
         {"load_format": "dummy"},
         {"hf_overrides": {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 10000.0}}},
         {"hf_overrides": {"rope_parameters": {"rope_type": "default", "rope_theta": 5000.0}}},

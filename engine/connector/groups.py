@@ -1,0 +1,143 @@
+"""How the groups of vLLM's cache are cut into slices, and which slices make up a chunk.
+
+    kind     keeps                 so the pool stores
+    full     every token           every chunk of the prompt
+    window   the last tokens       those before each checkpoint
+    state    one recurrent state   that at each checkpoint
+
+A slice is a whole block, but for a model with recurrent layers. There a block is as large as a state, which may be a
+thousand tokens' KV, and a hit must be able to end inside it.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from functools import cached_property
+from typing import NamedTuple
+
+from vllm.config import VllmConfig
+from vllm.v1.core.single_type_kv_cache_manager import (
+    ChunkedLocalAttentionManager,
+    FullAttentionManager,
+    MambaManager,
+    SlidingWindowManager,
+)
+from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheGroup
+
+MIN_CHUNK_BYTES = 1 << 20
+SLICE_TOKENS = 16  # No attention kernel has smaller blocks.
+EMPTY_CHUNK_TOKENS = 256  # With no full attention, the prompt's chunks hold nothing. They only lead to checkpoints.
+RUN_ALIGNMENT = 16
+EMPTY = -1
+"""In place of a slice: it is stored as zeros."""
+
+Tables = Sequence[Sequence[int]]
+"""A request's block ids, for each group."""
+
+
+class Kind(StrEnum):
+    FULL = "full"
+    WINDOW = "window"
+    STATE = "state"
+
+
+_KINDS = {
+    FullAttentionManager: Kind.FULL,
+    SlidingWindowManager: Kind.WINDOW,
+    ChunkedLocalAttentionManager: Kind.WINDOW,
+    MambaManager: Kind.STATE,
+}
+
+
+class Group(NamedTuple):
+    kind: Kind
+    block_tokens: int
+    num_slices: int
+    """In a block."""
+    window: str
+    """Its manager's settings, as text."""
+
+    @property
+    def slice_tokens(self) -> int:
+        return self.block_tokens // self.num_slices
+
+
+@dataclass(frozen=True)
+class Geometry:
+    groups: tuple[Group, ...]
+    chunk_tokens: int
+    slices_per_chunk: int
+
+    @cached_property
+    def is_plain(self) -> bool:
+        """One group of full attention. A slice's number is then its block's id."""
+        return [group.kind for group in self.groups] == [Kind.FULL]
+
+    @cached_property
+    def has_checkpoints(self) -> bool:
+        return any(group.kind != Kind.FULL for group in self.groups)
+
+    def number(self, group: int, block_id: int, place: int) -> int:
+        return (block_id * self.groups[group].num_slices + place) * len(self.groups) + group
+
+    def block_of(self, number: int) -> int:
+        rest, group = divmod(number, len(self.groups))
+        return rest // self.groups[group].num_slices
+
+    def slices(self, group: int, table: Sequence[int], tokens: range, first_wanted: int = 0) -> list[int]:
+        """Those that hold these tokens, in a group of attention layers. Any before `first_wanted` is EMPTY."""
+        size, count = self.groups[group].slice_tokens, self.groups[group].num_slices
+        return [
+            self.number(group, table[index // count], index % count) if index * size >= first_wanted else EMPTY
+            for index in range(tokens.start // size, tokens.stop // size)
+        ]
+
+    def chunk_slices(self, tables: Tables, chunks: range, first_wanted: int = 0) -> list[int]:
+        """Of these chunks of the prompt, in order."""
+        size, found = self.chunk_tokens, []
+        full = [index for index, group in enumerate(self.groups) if group.kind == Kind.FULL]
+        if self.is_plain and not first_wanted:
+            return list(tables[0][chunks.start * self.slices_per_chunk : chunks.stop * self.slices_per_chunk])
+        for start in range(chunks.start * size, chunks.stop * size, size):
+            for index in full:
+                found += self.slices(index, tables[index], range(start, start + size), first_wanted)
+        return found if full else [EMPTY] * (len(chunks) * self.slices_per_chunk)
+
+
+def why_not_carried(config: VllmConfig, cache: KVCacheConfig) -> str | None:
+    for group in cache.kv_cache_groups:
+        if group.manager_cls not in _KINDS or not group.prefix_cacheable:
+            return f"its cache has a group of a kind that the pool does not know ({group.manager_cls.__name__})"
+    kinds = {_KINDS[group.manager_cls] for group in cache.kv_cache_groups}
+    if kinds <= {Kind.STATE}:
+        return "it has no attention layer"
+    if Kind.STATE in kinds and not config.cache_config.enable_prefix_caching:
+        return "its recurrent layers need enable_prefix_caching"
+    if config.cache_config.use_replayssm:
+        return "use_replayssm keeps part of each recurrent state outside the cache"
+    return None
+
+
+def cut_groups(cache: KVCacheConfig) -> tuple[Group, ...]:
+    has_states = any(_KINDS[group.manager_cls] == Kind.STATE for group in cache.kv_cache_groups)
+    return tuple(_cut(group, has_states) for group in cache.kv_cache_groups)
+
+
+def fit_chunks(groups: tuple[Group, ...], slice_bytes: int) -> Geometry:
+    """A chunk is of the fewest tokens that make MIN_CHUNK_BYTES, and that end a slice in every group."""
+    step = math.lcm(*(group.slice_tokens for group in groups if group.kind != Kind.STATE))
+    least_slices = -(-MIN_CHUNK_BYTES // slice_bytes)
+    if step_slices := sum(step // group.slice_tokens for group in groups if group.kind == Kind.FULL):
+        num_steps = -(-least_slices // step_slices)
+        return Geometry(groups, num_steps * step, num_steps * step_slices)
+    return Geometry(groups, -(-EMPTY_CHUNK_TOKENS // step) * step, least_slices)
+
+
+def _cut(group: KVCacheGroup, has_states: bool) -> Group:
+    kind = _KINDS[group.manager_cls]
+    num_slices = group.block_size // math.gcd(group.block_size, SLICE_TOKENS) if has_states else 1
+    if kind == Kind.STATE:  # vLLM pads a state to the size of a block of attention, so their slices are as large too.
+        num_units = group.distinct_specs[0].page_size_bytes // RUN_ALIGNMENT
+        num_slices = next(count for count in range(min(num_slices, num_units), num_units + 1) if num_units % count == 0)
+    return Group(kind, group.block_size, num_slices, repr(group.manager_config.params) if kind == Kind.WINDOW else "")

@@ -1,0 +1,157 @@
+"""One worker's cache tensors, as the pool sees them: what copies them, and what they cannot be used for."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from vllm.config import VllmConfig
+from vllm.distributed import get_pp_group
+from vllm.distributed.kv_transfer.kv_connector.utils import get_current_attn_backends
+from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheGroup
+
+from memplane.engine import speculation
+from memplane.engine.connector.groups import EMPTY, Group, Kind, cut_groups, fit_chunks
+from memplane.engine.connector.jobs import WorkerCache
+from memplane.engine.connector.rotary import find_rotary
+from memplane.engine.reuse import BlockFormat
+from memplane.kernels.block_codec import CodedBlockCopier
+from memplane.kernels.block_copy import BlockCopier, block_copier, layout_copier
+from memplane.kernels.slice_layout import SlicedGroup, SliceLayout
+from memplane.kernels.token_copy import TokenCopier
+from memplane.kvpool.config import Codec
+from memplane.kvpool.tiers.slab import Buffer
+
+
+class PagedCache:
+    def __init__(
+        self, config: VllmConfig, cache: KVCacheConfig, tensors: dict[str, torch.Tensor], codec: Codec
+    ) -> None:
+        """Every pipeline stage must make one at the same time. Raises ValueError with why the pool cannot carry it."""
+        self._config, self._cache, self._groups = config, cache, cut_groups(cache)
+        # Layers that share another's KV are the same tensor.
+        self._layers = [
+            list({tensors[name].data_ptr(): tensors[name] for name in group.layer_names}.values())
+            for group in cache.kv_cache_groups
+        ]
+        layers = [layer for some in self._layers for layer in some]
+        is_split = any(len(layer) != cache.num_blocks for layer in layers)
+        why_mixed = self._why_mixed() or ("its attention backend divides the blocks" if is_split else None)
+        # A cache that vLLM has quantised itself is stored as it is.
+        is_wide = all(layer.is_floating_point() and layer.element_size() > 1 for layer in layers)
+        why_not_coded = why_mixed if codec != "exact" else None
+        codec = codec if is_wide and not why_mixed else "exact"
+        make_copier: Callable[[Sequence[torch.Tensor]], BlockCopier] = (
+            block_copier if codec == "exact" else partial(CodedBlockCopier, codec=codec)
+        )
+        self._slice_bytes = [0]
+        try:
+            if why_mixed:
+                layout = SliceLayout([self._sliced(index) for index in range(len(self._groups))])
+                self.copier, self._slice_bytes = layout_copier(layout), layout.slice_bytes
+            else:
+                self.copier = make_copier(layers)
+                self._slice_bytes = [self.copier.block_bytes]
+        finally:
+            most_bytes = _most_of_stages(max(self._slice_bytes))
+        self.geometry = fit_chunks(self._groups, most_bytes)
+        self.description = WorkerCache(
+            self.geometry,
+            self.copier.block_bytes,
+            self._describe_layout(layers, codec),
+            is_lossy=codec != "exact",
+            on_cpu=layers[0].device.type == "cpu",
+            why_not_spliced=why_mixed or self._why_not_one_run(),
+            why_not_coded=why_not_coded,
+        )
+        self.tokens: TokenCopier | None = None
+        if not self.description.why_not_spliced:
+            dtype, shape = str(layers[0].dtype).removeprefix("torch."), [len(layers), *layers[0].shape[1:]]
+            self.description.block = BlockFormat(dtype=dtype, codec=codec, shape=shape, num_bytes=most_bytes)
+            try:
+                self.tokens = TokenCopier(layers, find_rotary(config, layers[0]), make_copier)
+            except ValueError as error:
+                self.description.why_not_spliced = str(error)
+
+    def store(self, slab: Buffer, offsets: Sequence[int], slices: Sequence[int], after: object) -> None:
+        """What a slice leaves of its room is zeroed. Or a chunk that lay there before would outlast its erasure."""
+        if not self.geometry.is_plain:
+            for offset, number in zip(offsets, slices, strict=True):
+                num_bytes = 0 if number == EMPTY else self._slice_bytes[number % len(self._groups)]
+                slab[offset + num_bytes : offset + self.copier.block_bytes] = 0
+            offsets = [offset for offset, number in zip(offsets, slices, strict=True) if number != EMPTY]
+            slices = [number for number in slices if number != EMPTY]
+        self.copier.store(slab, offsets, slices, after)
+
+    def copy_state(self, group: int, source_block: int, target_block: int) -> None:
+        """The padding after each layer's state still holds what the block held before, so that is zeroed."""
+        for layer in self._layers[group]:
+            _pages(layer, self._cache.kv_cache_groups[group])[target_block, layer[0].numel() :] = 0
+            layer[target_block] = layer[source_block]
+
+    def clear(self, group: int, block_id: int) -> None:
+        for layer in self._layers[group]:
+            layer.unflatten(0, (self._cache.num_blocks, -1))[block_id].view(torch.uint8).zero_()
+
+    def _why_mixed(self) -> str | None:
+        if any(group.kind == Kind.STATE for group in self._groups):
+            return "it has recurrent layers"
+        return "its layers keep KV of several kinds" if len(self._groups) > 1 else None
+
+    def _why_not_one_run(self) -> str | None:
+        """Why a chunk is not just the KV of its own tokens, through all of the model's layers."""
+        if self.geometry.has_checkpoints:
+            return "its layers keep only a window of the prompt"
+        if speculation.has_draft_layers(self._config.speculative_config):
+            return "its draft's KV depends on the tokens that follow"
+        return "its layers are split between pipeline stages" if get_pp_group().world_size > 1 else None
+
+    def _describe_layout(self, layers: Sequence[torch.Tensor], codec: Codec) -> object:
+        backends = sorted(backend.get_name() for backend in get_current_attn_backends(self._config))
+        shapes = [[str(layer.dtype), *layer.shape[1:], *layer.stride()[1:]] for layer in layers]
+        layout: dict[str, object] = {"backends": backends, "layers": shapes, "codec": codec}
+        if len(self._groups) > 1:
+            layout["groups"] = [_describe_group(group) for group in self._cache.kv_cache_groups]
+        return layout
+
+    def _sliced(self, index: int) -> SlicedGroup:
+        group, layers = self._groups[index], self._layers[index]
+        if group.kind == Kind.STATE:
+            pages = [_pages(layer, self._cache.kv_cache_groups[index]) for layer in layers]
+            return SlicedGroup([each.chunk(group.num_slices, 1)[0] for each in pages], group.num_slices)
+        if group.num_slices == 1:
+            blocks = [layer.unflatten(0, (self._cache.num_blocks, -1)) for layer in layers]
+            return SlicedGroup([kernel_block for each in blocks for kernel_block in each.unbind(1)], 1)
+        return _slice_by_tokens(layers, group, self._cache.num_blocks)
+
+
+def _slice_by_tokens(layers: Sequence[torch.Tensor], group: Group, num_blocks: int) -> SlicedGroup:
+    """Each layer is [kernel blocks, heads, tokens, channels]. A block is one or more kernel blocks."""
+    views, kernel_tokens = [], group.block_tokens
+    for layer in layers:
+        kernel_tokens = layer.shape[2]
+        if len(layer) * kernel_tokens != num_blocks * group.block_tokens or kernel_tokens % group.slice_tokens:
+            raise ValueError("its attention layers do not keep one row for each token")
+        heads = layer.split(1, dim=1) if layer.stride(1) > layer.stride(2) else [layer]
+        views += [head[:, :, : group.slice_tokens] for head in heads]
+    return SlicedGroup(views, kernel_tokens // group.slice_tokens)
+
+
+def _pages(layer: torch.Tensor, group: KVCacheGroup) -> torch.Tensor:
+    """The bytes of a recurrent layer's blocks, with their padding."""
+    return layer.as_strided((len(layer), group.distinct_specs[0].page_size_bytes), (layer.stride(0), 1))
+
+
+def _describe_group(group: KVCacheGroup) -> object:
+    """A state's tensor is mere bytes, so its spec must say what they are."""
+    return [
+        [name, repr(getattr(spec, "shapes", "")), repr(getattr(spec, "dtypes", ""))]
+        for name, spec in group.kv_cache_specs.items()
+    ]
+
+
+def _most_of_stages(number: int) -> int:
+    stages = get_pp_group()
+    numbers = [number] * stages.world_size
+    if stages.world_size > 1:
+        torch.distributed.all_gather_object(numbers, number, stages.cpu_group)
+    return max(numbers)
