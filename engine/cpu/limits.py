@@ -13,7 +13,8 @@ if TYPE_CHECKING:
 _MAX_LISTED_TOKENS = 1024
 _MAX_STOP_TOKENS_WITH_MIN_TOKENS = 120
 
-_SPECULATIVE_METHODS = ("ngram", "mtp", "eagle")
+_SPECULATIVE_METHODS = ("ngram", "mtp", "eagle", "draft_model")
+_DRAFTERS = ("MTPSpeculator", "EagleSpeculator", "StandaloneARSpeculator")  # vLLM's names for those that we follow.
 
 
 def refuse_unsupported(config: "VllmConfig") -> None:
@@ -65,12 +66,14 @@ def _refuse_unsupported_speculation(config: "VllmConfig") -> None:
         "parallel_drafting": speculation.parallel_drafting,
         "prefill_context_kv_only": speculation.prefill_context_kv_only,
     }
-    if speculation.uses_target_hidden_states:
+    if method != "ngram":
+        draft = speculation.draft_model_config
         drafter = speculation.speculator_config.speculator_class.rpartition(".")[2]
         options |= {
-            f"this model's kind of draft head ({drafter})": drafter not in ("MTPSpeculator", "EagleSpeculator"),
-            "a draft head and images or audio (language_model_only turns them off)": model.supports_multimodal_inputs,
-            "a quantised draft head": speculation.draft_model_config.quantization is not None,
+            f"this model's kind of draft head ({drafter})": drafter not in _DRAFTERS,
+            "a draft model and images or audio (language_model_only turns them off)": model.supports_multimodal_inputs,
+            "a recurrent draft model": method == "draft_model" and (draft.is_hybrid or draft.is_attention_free),
+            "a quantised draft model": draft.quantization is not None,
             "draft_lm_head_quantization": speculation.draft_lm_head_quantization is not None,
             "a quantised KV cache for the draft (kv_cache_dtype)": speculation.kv_cache_dtype not in (None, "auto"),
             "draft_tensor_parallel_size": speculation.draft_tensor_parallel_size != parallel.tensor_parallel_size,

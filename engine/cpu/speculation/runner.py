@@ -12,14 +12,14 @@ from vllm.v1.worker.cpu.sampler import SamplerOutput
 from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 
 from memplane.engine.cpu.speculation import ngram
-from memplane.engine.cpu.speculation.draft_head import DraftHead
+from memplane.engine.cpu.speculation.draft_model import DraftModel
 from memplane.engine.cpu.speculation.recurrent_state import RecurrentStates
 from memplane.engine.cpu.speculation.step import Advance
 from memplane.engine.cpu.speculation.verification import accept_drafts, insert_drafts, without_placeholders
 
 
 class SpeculativeRunner(StandaloneCPUModelRunner):
-    _head: DraftHead | None = None
+    _drafter: DraftModel | None = None
     _proposed: DraftTokenIds | None = None
     _step: SchedulerOutput
     _recurrent: RecurrentStates
@@ -27,11 +27,11 @@ class SpeculativeRunner(StandaloneCPUModelRunner):
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)
         self.structured_outputs_worker.mask_stride = 1 + self.vllm_config.num_speculative_tokens
-        if self.vllm_config.speculative_config.uses_target_hidden_states:
-            self._head = DraftHead(self)
+        if self.vllm_config.speculative_config.method != "ngram":
+            self._drafter = DraftModel(self)
 
     def get_draft_model(self) -> torch.nn.Module | None:
-        return self._head.model if self._head else None
+        return self._drafter.model if self._drafter else None
 
     def initialize_kv_cache(self, *args: Any, **kwargs: Any) -> None:
         super().initialize_kv_cache(*args, **kwargs)
@@ -59,7 +59,10 @@ class SpeculativeRunner(StandaloneCPUModelRunner):
         for request, advance in zip(input_batch.req_ids, advances, strict=True):
             if drafts.get(request):
                 self._recurrent.settle(advance)
-        proposed = self._head.propose(advances, hidden_states) if self._head else list(map(self._look_up, advances))
+        if self._drafter:
+            proposed = self._drafter.propose(advances, hidden_states)
+        else:
+            proposed = [self._look_up(advance) for advance in advances]
         self._proposed = DraftTokenIds(input_batch.req_ids, proposed)
         return output, output.num_sampled, output.num_rejected
 
@@ -77,7 +80,7 @@ class SpeculativeRunner(StandaloneCPUModelRunner):
         return proposed
 
     def shutdown(self) -> None:
-        self._head = None
+        self._drafter = None
         vars(self).pop("_recurrent", None)
         super().shutdown()
 
