@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from memplane.benchmarks.models.vision import save_processor, with_vision
 from memplane.engine.download import model_folder
 
 CONTEXT_TOKENS = 32768
@@ -45,6 +46,7 @@ class Family:
     layers: str  # In words, for a report.
     model_type: str  # Transformers' name.
     settings: dict[str, Any]
+    takes_images: bool = False
 
 
 FAMILIES = {
@@ -92,21 +94,27 @@ FAMILIES = {
             "rescale_prenorm_residual": False,
         },
     ),
+    "qwen-vl": Family(
+        "full attention, with positions that depend on images", "qwen3_vl", {"num_hidden_layers": 4}, takes_images=True
+    ),
 }
 
 
 def save_family(name: str, folder: Path, **settings: Any) -> Path:
-    """Write the family's model to `folder`, the same each time. `settings` override its Transformers config."""
+    """Write the family's model to `folder`, the same each time. `settings` override its text model's config."""
     import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
     family = FAMILIES[name]
     settings = _COMMON | family.settings | settings
     if name == "gemma":
         settings.setdefault("global_head_dim", settings["head_dim"])
+    if family.takes_images:
+        settings = with_vision(settings)
+    model_class = AutoModelForImageTextToText if family.takes_images else AutoModelForCausalLM
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(0)
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family.model_type, **settings))
+        model = model_class.from_config(AutoConfig.for_model(family.model_type, **settings))
         for weight_name, weight in model.named_parameters():
             for ending, (low, high) in _WEIGHT_RANGES.items():
                 if weight_name.endswith(ending):
@@ -115,6 +123,8 @@ def save_family(name: str, folder: Path, **settings: Any) -> Path:
                 weight.fill_(2 * len(weight) ** -0.5)  # Gemma 4 leaves the scaling of scores to this weight.
     model.save_pretrained(folder)
     _save_tokenizer(folder)
+    if family.takes_images:
+        save_processor(folder)
     return folder
 
 

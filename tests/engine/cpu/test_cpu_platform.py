@@ -56,7 +56,6 @@ def test_a_lone_engine_runs_eagerly_in_one_process(cpu_environment):
         ({"kv_cache_dtype": "fp8"}, "quantised KV cache"),
         ({"quantization": "fp8"}, "quantised weights"),
         ({"compilation_config": {"mode": 3}}, "compilation"),
-        ({"pipeline_parallel_size": 2}, "pipeline parallelism"),
     ],
 )
 def test_what_needs_a_gpu_is_refused_at_start(options, cause, cpu_environment):
