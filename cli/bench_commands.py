@@ -86,6 +86,17 @@ def isolation(json_file: JsonOption = None) -> None:
 
 
 @bench.command()
+def models(
+    json_file: JsonOption = None,
+    conversations: Annotated[int, typer.Option(min=1, max=20, help="How many of MLPerf's, from the first.")] = 3,
+) -> None:
+    """What the pool reuses, stores and loads for tiny random models with windows, recurrent states and drafts."""
+    from memplane.cli.bench_servers import bench_models
+
+    bench_models(json_file, conversations)
+
+
+@bench.command()
 def longdoc(json_file: JsonOption = None, model: ModelOption = None, prompts: PromptsOption = None) -> None:
     """Questions across long documents under eviction: a dense and a mixture-of-experts model, exact and 8-bit."""
     from memplane.cli.bench import bench_longdoc

@@ -25,6 +25,14 @@ def bench_isolation(json_file: Path | None) -> None:
         report(measure(Path(folder), progress), json_file)
 
 
+def bench_models(json_file: Path | None, num_conversations: int) -> None:
+    from memplane.benchmarks.models.report import measure
+
+    _stop_servers_on_signals()
+    with benchmarking(json_file), tempfile.TemporaryDirectory(prefix="memplane-bench-") as folder:
+        report(measure(Path(folder), num_conversations, progress), json_file)
+
+
 def bench_peers(
     json_file: Path | None, model: str | None, turns: int, rounds: int, only: str | None, lmcache: Path
 ) -> None:

@@ -19,7 +19,8 @@ def verify_cache(num_samples: int) -> None:
         print(printable(f"'{model}' cannot be checked, because it has windows, states, drafts or pipeline stages."))
     if not (checks := reply["data"]):
         raise CommandError(
-            "Nothing could be compared: no replica is up, or the pool took no prompt that can be checked. See `memplane status`."
+            "Nothing could be compared: no replica is up, or the pool took no prompt that can be checked. "
+            "See `memplane status`."
         )
     places: dict[tuple[str, str, str], list[Any]] = defaultdict(list)
     for check in checks:

@@ -61,6 +61,9 @@ class CacheShape(BaseModel, frozen=True):
     lookahead: int = 0
     """A chunk's KV depends on this many tokens after it, through a draft's layers."""
     has_checkpoints: bool = False
+    block_tokens: int = 0
+    state_bytes: int = 0
+    """Of all its recurrent layers, for one sequence."""
     block: BlockFormat | None = None
     """Only for a cache that can be verified."""
     capacity_tokens: int

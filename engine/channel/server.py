@@ -132,6 +132,9 @@ class ReplicaService:
             "node": server.info.node,
             "pid": os.getpid(),
             "running": self._engine.num_running,
+            "cache": server.info.cache.model_dump(
+                include={"chunk_tokens", "chunk_bytes", "block_tokens", "state_bytes"}
+            ),
             "why_not_pooled": server.info.cache.why_not_pooled,
             "why_not_coded": server.info.cache.why_not_coded,
             "attention": self._engine.tally.ended.model_dump() if server.model.on_demand_attention else None,

@@ -14,11 +14,13 @@ from vllm.v1.request import Request
 from memplane.engine.connector.groups import EMPTY, Kind, Tables
 from memplane.engine.connector.identity import ChunkFormat
 from memplane.engine.connector.jobs import Snapshot
+from memplane.kvpool.policy.base import Turn
 
 STRIDE_TOKENS = 4096
 OPENING_TOKENS = (
     8  # A chat template ends a prompt with these to open the reply, and may write them otherwise next turn.
 )
+SPARE_STATES = 3  # With room for fewer, a reply's states are not copied. The room is left to prompts'.
 LEAST_FORK_TOKENS = 128  # A fork that is nearer than this to the checkpoint before it gets none of its own.
 
 
@@ -50,6 +52,7 @@ class Checkpoints:
         self._states = [index for index, group in enumerate(groups) if group.kind == Kind.STATE]
         # A step that verifies drafts leaves no state at a token of our choosing.
         self._follows_replies = not (self._states and is_speculating)
+        self._stride = -(-STRIDE_TOKENS // self._size)
         self._accounts: dict[str, _Account] = {}
 
     def count_chunks(self, end: int) -> int:
@@ -92,8 +95,11 @@ class Checkpoints:
                 account.in_prompt.append(checkpoint)
         end = tokens.stop // self._size
         is_new = tokens.start < end * self._size and self._format.count_chunks(request.num_prompt_tokens) < end <= limit
-        # After a preemption, the blocks that it held may be just those that it lacks.
-        if is_new and self._follows_replies and not request.num_preemptions:
+        # These are held for long. After a preemption, they may be just the blocks that it lacks.
+        has_room = (
+            self._blocks.get_num_free_blocks() >= SPARE_STATES * len(self._states) and not request.num_preemptions
+        )
+        if is_new and self._follows_replies and has_room:
             self._release([each for each in account.in_reply if each.end >= end])  # Their drafts were rejected.
             account.in_reply = [each for each in account.in_reply if each.end < end]
             account.in_reply += filter(None, [self._hold(tables, end, tokens, snapshots)])
@@ -117,10 +123,14 @@ class Checkpoints:
             self._release(account.in_prompt + account.in_reply)
             account.in_prompt, account.in_reply = [], []
 
-    def forget(self, request: Request) -> set[int]:
-        """Returns where it loaded or kept one."""
+    def forget(self, request: Request, turn: Turn) -> Turn:
+        """Returns its turn, with where it loaded or kept one."""
         self.drop(request.request_id)
-        return self._accounts.pop(request.request_id, _Account()).passed
+        account = self._accounts.pop(request.request_id, _Account())
+        ends = sorted(end for end in account.passed if end <= len(turn.keys))
+        first = self._format.count_chunks(request.num_prompt_tokens - OPENING_TOKENS)
+        own = [end for end in ends if end >= first and end % self._stride and end != account.fork]
+        return turn._replace(checkpoints=ends, own_ends=own)
 
     def _account(self, request: Request) -> _Account:
         return self._accounts.get(request.request_id) or self._accounts.setdefault(request.request_id, _Account())
@@ -128,8 +138,8 @@ class Checkpoints:
     def _planned(self, request: Request, limit: int) -> set[int]:
         account, count = self._account(request), self._format.count_chunks
         last = min(count(request.num_prompt_tokens), limit)
-        stride = -(-STRIDE_TOKENS // self._size)
-        ends = {*range(stride, last, stride), account.fork, count(request.num_prompt_tokens - OPENING_TOKENS), last}
+        strides = range(self._stride, last, self._stride)
+        ends = {*strides, account.fork, count(request.num_prompt_tokens - OPENING_TOKENS), last}
         return {end for end in ends - account.passed if 0 < end <= last}
 
     def _hold(self, tables: Tables, end: int, tokens: range, snapshots: list[Snapshot]) -> Checkpoint | None:

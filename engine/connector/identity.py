@@ -14,6 +14,7 @@ from memplane.engine.download import model_folder, weight_digests
 from memplane.kvpool.index.keys import Key, model_root
 
 _LENGTH_FREE_ROPE = {"default", "linear", "llama3", "yarn"}
+_MEDIA_SETTINGS = ("media_io_kwargs", "mm_processor_kwargs", "mm_device_do_normalize", "mm_encoder_attn_dtype")
 
 
 @dataclass(frozen=True)
@@ -83,8 +84,15 @@ def model_identity(config: VllmConfig) -> dict[str, Any]:
         "sliding_window": model.get_sliding_window(),
         # Dynamic and long rope choose their frequencies by the context length.
         "rope_length": None if rope.get("rope_type", "default") in _LENGTH_FREE_ROPE else model.max_model_len,
-        "media": model.multimodal_config.compute_hash() if model.multimodal_config else None,
+        "media": _media_identity(config) if model.multimodal_config else None,
     }
+
+
+def _media_identity(config: VllmConfig) -> dict[str, Any]:
+    """A key has the digest of an image as it was sent. These turn that into embeddings."""
+    media, folder = config.model_config.multimodal_config, Path(config.model_config.model)
+    settings = {name: _without_provenance(getattr(media, name)) for name in _MEDIA_SETTINGS}
+    return settings | {path.name: path.read_text() for path in folder.glob("*processor_config.json")}
 
 
 def _draft_identity(config: VllmConfig) -> dict[str, Any]:

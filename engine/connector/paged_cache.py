@@ -121,10 +121,10 @@ class PagedCache:
         if group.num_slices == 1:
             blocks = [layer.unflatten(0, (self._cache.num_blocks, -1)) for layer in layers]
             return SlicedGroup([kernel_block for each in blocks for kernel_block in each.unbind(1)], 1)
-        return _slice_by_tokens(layers, group, self._cache.num_blocks)
+        return slice_by_tokens(layers, group, self._cache.num_blocks)
 
 
-def _slice_by_tokens(layers: Sequence[torch.Tensor], group: Group, num_blocks: int) -> SlicedGroup:
+def slice_by_tokens(layers: Sequence[torch.Tensor], group: Group, num_blocks: int) -> SlicedGroup:
     """Each layer is [kernel blocks, heads, tokens, channels]. A block is one or more kernel blocks."""
     views, kernel_tokens = [], group.block_tokens
     for layer in layers:

@@ -23,6 +23,7 @@ from vllm.v1.request import Request
 from memplane.engine.connector.backfill import Backfill
 from memplane.engine.connector.checkpoints import Checkpoints
 from memplane.engine.connector.grammar_threads import share_grammar_threads
+from memplane.engine.connector.groups import Kind
 from memplane.engine.connector.identity import chunk_format, count_stage_parts, why_not_pooled
 from memplane.engine.connector.jobs import NO_JOBS, FinishedStores, Jobs, WorkerCache
 from memplane.engine.connector.load_step import LoadStep
@@ -114,6 +115,7 @@ class PoolConnector(KVConnectorBase_V1, SupportsHMA):
                 self._backfill = Backfill(self._blocks)
             if cache.on_cpu and len(stages) == 1:
                 self._load_step = LoadStep()
+            groups = cache.geometry.groups
             slice_bytes = sum(each.slice_bytes for each in stages) * chunks.num_parts // len(stages)
             self._shape = CacheShape(
                 root=chunks.root.hex(),
@@ -122,6 +124,8 @@ class PoolConnector(KVConnectorBase_V1, SupportsHMA):
                 num_parts=chunks.num_parts,
                 lookahead=chunks.lookahead,
                 has_checkpoints=cache.geometry.has_checkpoints,
+                block_tokens=max(group.block_tokens for group in groups),
+                state_bytes=slice_bytes * sum(group.num_slices for group in groups if group.kind == Kind.STATE),
                 block=cache.block,
                 capacity_tokens=capacity_tokens,
                 why_not_spliced=cache.why_not_spliced,

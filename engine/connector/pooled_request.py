@@ -64,6 +64,8 @@ class PooledRequest:
 
     def keys(self, num_chunks: int) -> list[Key]:
         """Of its first chunks."""
+        if not num_chunks:
+            return []
         self._chain = self._chain or self._begin_chain()
         if len(self._chain.keys) < num_chunks:
             self._chain.extend(self.request.all_token_ids)

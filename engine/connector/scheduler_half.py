@@ -208,12 +208,12 @@ class SchedulerHalf:
         if request.status in (RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPED):
             num_computed = min(request.num_computed_tokens - request.num_in_flight_tokens, request.num_tokens - 1)
             self._store(pooled, self._count_certain(request, num_computed), tables, has_ended=True)
-        ends = self._checkpoints.forget(request) if self._checkpoints else set()
-        if pooled.num_offered_chunks:
-            keys, size = pooled.keys(pooled.num_offered_chunks), self._format.chunk_tokens
-            num_prompt_chunks = min(request.num_prompt_tokens // size, len(keys))
-            turn = Turn(keys, num_prompt_chunks, size, request.num_output_tokens, time.monotonic() - pooled.arrival_s)
-            turn = turn._replace(checkpoints=sorted(end for end in ends if end <= len(keys)))
+        keys, size = pooled.keys(pooled.num_offered_chunks), self._format.chunk_tokens
+        num_prompt_chunks = min(request.num_prompt_tokens // size, len(keys))
+        turn = Turn(keys, num_prompt_chunks, size, request.num_output_tokens, time.monotonic() - pooled.arrival_s)
+        if self._checkpoints:
+            turn = self._checkpoints.forget(request, turn)
+        if keys:
             self._jobs.turns.append((pooled.options.ticket, turn))
 
     def end_stores(self, serial: int) -> None:

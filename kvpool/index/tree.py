@@ -40,6 +40,13 @@ class Chunk:
     def each_child(self) -> Sequence["Chunk"]:
         return [self.children] if isinstance(self.children, Chunk) else list(self.children or ())
 
+    def family(self) -> list["Chunk"]:
+        """Itself and all its descendants, each after its parent."""
+        family = [self]
+        for member in family:
+            family += member.each_child()
+        return family
+
     def to_root(self) -> Iterator["Chunk"]:
         chunk: Chunk | None = self
         while chunk:
@@ -84,9 +91,7 @@ class Tree:
 
     def remove(self, chunk: Chunk) -> list[Chunk]:
         """With all its descendants, held or not. Returns them all."""
-        family = [chunk]
-        for member in family:
-            family += member.each_child()
+        family = chunk.family()
         if self.changed is not None:
             self.changed.update(member.key for member in (chunk.parent or chunk, *family))
         for member in reversed(family):

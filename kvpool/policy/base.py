@@ -19,6 +19,8 @@ class Turn(NamedTuple):
     tool_call: bool = False
     checkpoints: Sequence[int] = ()
     """After how many chunks it loaded or stored one."""
+    own_ends: Sequence[int] = ()
+    """Those of them that it stored only because its prompt or its reply ends there, in order."""
 
 
 @dataclass(slots=True, eq=False)

@@ -15,6 +15,10 @@ class Dram(Tier):
         super().__init__("dram", policy, [len(slab.data) for slab in slabs], quotas)
         self._slabs = slabs
         self._generations = itertools.count(1)
+        self._checkpoint_bytes = 0
+
+    def describe(self) -> dict[str, object]:
+        return super().describe() | {"checkpoint_bytes": self._checkpoint_bytes}
 
     def slot(self, chunk: Chunk) -> Slot:
         slab, offset = divmod(chunk.address, REGION_STRIDE)
@@ -27,6 +31,7 @@ class Dram(Tier):
     def begin_write(self, key: Key, parent: Chunk | None, visit: Visit, tenant: str, num_bytes: int) -> Chunk:
         chunk = super().begin_write(key, parent, visit, tenant, num_bytes)
         self._mark(chunk, next(self._generations) | PENDING)
+        self._checkpoint_bytes += chunk.is_in_checkpoint * num_bytes
         return chunk
 
     def _publish(self, chunk: Chunk) -> None:
@@ -36,6 +41,7 @@ class Dram(Tier):
     def _forget(self, chunk: Chunk) -> None:
         super()._forget(chunk)
         self._mark(chunk, 0)
+        self._checkpoint_bytes -= chunk.is_in_checkpoint * chunk.num_bytes
 
     def _mark(self, chunk: Chunk, generation: int) -> None:
         slab, offset = divmod(chunk.address, REGION_STRIDE)

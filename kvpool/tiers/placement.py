@@ -11,6 +11,7 @@ from operator import itemgetter
 from memplane.kvpool.index.keys import Key, checkpoint_keys
 from memplane.kvpool.index.tree import Chunk
 from memplane.kvpool.policy.base import Policy, Run, Turn, Visit
+from memplane.kvpool.policy.turn_ends import TurnEnds
 from memplane.kvpool.tiers.copies import Copies, Copy
 from memplane.kvpool.tiers.tier import Tier
 
@@ -28,7 +29,7 @@ class Placement:
         """Purged keys. No tier takes them again, and so none takes what follows them."""
         self.is_behind = False
         """The disks may hold what was purged while this node was away, and are not read."""
-        self._policy = policy
+        self._policy, self._turn_ends = policy, TurnEnds()
         self._below = {tier: disks[index:] for index, tier in enumerate([dram, *disks])}
         self._read_before: OrderedDict[Key, None] = OrderedDict()
         self._noted_s = 0.0
@@ -41,6 +42,8 @@ class Placement:
             for end in turn.checkpoints:
                 visit = next(run.visit for run in runs if run.end >= end)
                 tier.touch(checkpoint_keys(turn.keys[end - 1]), [Run(1, visit)])
+        for key in self._turn_ends.record(turn):
+            self._drop_checkpoint(key)
 
     def count_on_disk(self, keys: Sequence[Key]) -> int:
         """As far as they could pass through DRAM."""
@@ -112,6 +115,14 @@ class Placement:
             is_idle = now_s - leaf.visit.used_s > IDLE_S and self.dram.has(leaf)
             if is_idle and any(disk.has_room(leaf.tenant, leaf.num_bytes) for disk in self.disks):
                 self.demote(self.dram, leaf, now_s)
+
+    def _drop_checkpoint(self, key: Key) -> None:
+        """That which follows `key`, unless a pin, a load or a copy holds it."""
+        trunks = [(tier, tier.chunks[key]) for tier in self._below if key in tier.chunks]
+        firsts = [(tier, child) for tier, chunk in trunks for child in chunk.each_child() if child.is_in_checkpoint]
+        if not any(member.num_holds for _, first in firsts for member in first.family()):
+            for tier, first in firsts:
+                tier.remove(first)
 
     def _cool(self, tier: Tier, now_s: float) -> None:
         """Demote the chunks that are next to be evicted."""

@@ -6,8 +6,9 @@ import subprocess
 import pytest
 import yaml
 from live_cluster import TENANTS, LiveCluster
-from tiny_models import SMALL, save_tiny_model
+from tiny_models import SMALL
 
+from memplane.benchmarks.models.families import save_family
 from memplane.cli.demo import EXAMPLE
 
 
@@ -28,12 +29,12 @@ def both_examples(folder):
 @pytest.fixture(scope="package")
 def cluster(tmp_path_factory):
     folder = tmp_path_factory.mktemp("live")
-    windowed = save_tiny_model(folder / "windowed", "mistral", sliding_window=48)
+    hybrid = save_family("qwen3.5", folder / "hybrid")
     args = {"dtype": "float32", "max_model_len": 2048, "kv_cache_memory_bytes": 192 << 20}
     config = both_examples(folder) | {
         "models": [
             {"name": SMALL, "alias": "small", "replicas": 2, "engine_args": args | {"tool_call_parser": "hermes"}},
-            {"name": str(windowed), "alias": "windowed", "engine_args": args},
+            {"name": str(hybrid), "alias": "unpooled", "engine_args": args | {"enable_prefix_caching": False}},
         ],
         "pool": {
             "dram": "128MiB",

@@ -36,7 +36,12 @@ def test_a_failed_command_says_why_in_one_line(cluster):
 
 
 def test_a_model_that_the_pool_cannot_carry_is_named_at_the_start(cluster):
-    assert "Warning: 'windowed' is served without the KV pool, because its cache has sliding-window" in cluster.output
+    assert "Warning: 'unpooled' is served without the KV pool, because its recurrent layers need" in cluster.output
+    (replica,) = cluster.replicas("unpooled")
+    assert cluster.complete(replica, list(range(100, 400)))[1]["miss"]["cause"] == "not_pooled"
+    body = {"model": "unpooled", "messages": [{"role": "user", "content": "Hi"}]}
+    refused = cluster.http.post("/v1/chat/completions", json=body | {"memplane": {"directives": [{"op": "pin"}]}})
+    assert refused.status_code == 400 and "cannot be pinned" in refused.text
 
 
 def test_engines_and_ingresses_run_at_the_priority_of_whoever_started_them(cluster):

@@ -49,10 +49,12 @@ def test_another_tenant_salt_or_model_reuses_nothing(cluster, pair):
     )
 
 
-def test_a_sliding_window_model_is_served_without_the_pool_and_says_so(cluster):
-    assert "sliding-window" in cluster.replicas("windowed")[0]["why_not_pooled"]
-    _, account = cluster.complete(cluster.replicas("windowed")[0], new_tokens(200))
-    assert account["miss"]["cause"] == "not_pooled"
+def test_a_sliding_window_model_resumes_at_a_checkpoint_and_says_where_it_had_none(cluster):
+    (replica,), shared = cluster.replicas("windowed"), new_tokens(300)
+    prompts = [shared + new_tokens(300) for _ in range(3)]
+    accounts = [cluster.complete(replica, prompt, 1)[1] for prompt in prompts]
+    assert [account["miss"]["cause"] for account in accounts[:2]] == ["not_cached", "no_checkpoint"]
+    assert sum(accounts[2]["reused"].values()) >= 256
 
 
 def test_the_pool_never_holds_more_than_its_size(cluster):

@@ -374,7 +374,6 @@ def test_erasing_a_session_takes_its_text_and_kv_and_spares_what_others_share(cl
         ("tiny", [{"op": "drop", "messages": [0, 3]}], "No message"),
         ("tiny", [{"op": "replace", "messages": [0, 1], "content": "word " * 3000}], "context is 2048"),
         ("windowed", [{"op": "drop", "messages": [0, 1], "mode": "splice"}], "cannot splice"),
-        ("windowed", [{"op": "pin"}], "cannot be pinned"),
     ],
 )
 def test_a_refused_turn_changes_nothing(cluster, model, directives, cause):

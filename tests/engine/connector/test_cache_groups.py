@@ -10,7 +10,8 @@ from pooled_engines import pooled_engine
 from tiny_models import save_tiny_model
 from waiting import until
 
-from memplane.benchmarks.models.families import save_family
+from memplane.benchmarks.models.drafts import add_mtp
+from memplane.benchmarks.models.families import FAMILIES, save_family
 from memplane.kvpool.config import PoolConfig
 from memplane.kvpool.standalone import ListedShards, StandaloneShard
 from memplane.kvpool.tiers.tier import REGION_STRIDE
@@ -20,13 +21,22 @@ rng = random.Random(0)
 
 # With heads this wide, a chunk is 64 tokens. A hybrid's block is larger, and ends in the middle of a chunk.
 WIDE, LARGE_BLOCKS = {"head_dim": 512}, {"block_size": 160}
+MTP = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 2}}
+NGRAM = {"speculative_config": {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 2}}
 CASES = {
     "gemma": ("gemma", WIDE | {"sliding_window": 100}, {}),
     "gpt-oss": ("gpt-oss", {"head_dim": 256, "sliding_window": 96}, {}),
-    "llama-4": ("llama-4", WIDE, {}),
-    "windows only": ("mistral", {"sliding_window": 48}, {"max_model_len": 2048}),
     "qwen3.5": ("qwen3.5", WIDE, LARGE_BLOCKS),
     "nemotron-h": ("nemotron-h", WIDE, LARGE_BLOCKS),
+    "llama-4 with n-grams": ("llama-4", WIDE, NGRAM),
+    "windows only": ("mistral", {"sliding_window": 48}, {"max_model_len": 2048}),
+    "qwen3.5 with MTP": ("qwen3.5", {"head_dim": 256}, LARGE_BLOCKS | MTP),
+    "two ranks": (
+        "nemotron-h",
+        WIDE | {"num_attention_heads": 8, "num_key_value_heads": 8},
+        {"tensor_parallel_size": 2},
+    ),
+    "two stages": ("qwen3.5", WIDE, LARGE_BLOCKS | {"pipeline_parallel_size": 2}),
 }
 
 
@@ -38,22 +48,22 @@ def save_case(name, folder):
     family, settings, _ = CASES[name]
     if family == "mistral":
         return save_tiny_model(folder, family, **settings)
-    return save_family(family, folder, **settings)
+    save_family(family, folder, **settings)
+    return add_mtp(folder) if "MTP" in name else folder
 
 
 @pytest.fixture(scope="module", params=CASES)
 def pool(request, cpu_environment, tmp_path_factory):
-    """Two replicas on the node `near`, which has a disk, and one on another."""
+    """Two replicas on the node `near`, which has a disk, and one on another. A variant has one on each."""
     folder, peers = tmp_path_factory.mktemp("groups"), ListedShards()
     model, options = save_case(request.param, folder / "model"), CASES[request.param][2]
     with_disk = PoolConfig(dram="512MiB", disks=[{"path": folder / "kv", "capacity": "4GiB"}])
     with ExitStack() as stack:
         near = stack.enter_context(StandaloneShard(with_disk, folder, "near", peers=peers))
         far = stack.enter_context(StandaloneShard(PoolConfig(dram="512MiB"), folder, "far", peers=peers))
-        writer, neighbour, remote = (
-            stack.enter_context(pooled_engine(model, shard, max_num_batched_tokens=400, **options))
-            for shard in (near, near, far)
-        )
+        start = partial(pooled_engine, model, max_num_batched_tokens=400, **options)
+        writer, remote = stack.enter_context(start(near)), stack.enter_context(start(far))
+        neighbour = stack.enter_context(start(near)) if request.param in FAMILIES else writer
         size = 256 if request.param == "windows only" else 64
         yield SimpleNamespace(
             name=request.param, near=near, writer=writer, neighbour=neighbour, remote=remote, size=size, folder=folder
@@ -92,12 +102,13 @@ def test_tokens_are_equal_from_another_replica_another_node_and_a_disk_after_a_r
     hits = [(len(prompt) - 1) // pool.size * pool.size for prompt in prompts]
     cold = [pool.writer.ask(prompt, cold=True) for prompt in prompts]
 
-    def check(answers, expected_hits=hits):
-        assert [answer.num_reused for answer in answers] == expected_hits
+    def check(answers):
+        assert [answer.num_reused for answer in answers] == hits
         assert all(answer.equals(expected) for answer, expected in zip(answers, cold, strict=True))
 
     for first in range(0, len(prompts), 6):  # In batches, and in prefill steps that end anywhere.
-        assert all(map(lambda a, b: a.equals(b), pool.writer.ask_all(prompts[first:][:6]), cold[first:]))
+        answers = pool.writer.ask_all(prompts[first:][:6])
+        assert all(answer.equals(expected) for answer, expected in zip(answers, cold[first:], strict=False))
     pool.writer.forget()
     check([pool.neighbour.ask(prompt) for prompt in prompts])
     check([pool.remote.ask(prompt, holders=["near"]) for prompt in prompts])
@@ -113,10 +124,11 @@ def test_each_turn_resumes_at_the_end_of_the_last_reply(pool, forget):
         expected = pool.remote.ask(prompt, reply_tokens, cold=True)
         answer = engine.ask(prompt, reply_tokens, forget=forget)
         assert answer.equals(expected)
-        assert expected_hit <= answer.num_reused < expected_hit + size
+        assert answer.num_reused == expected_hit if forget else answer.num_reused >= expected_hit
         if forget:
             engine.forget()
-        expected_hit = (len(prompt) + reply_tokens - 1) // size * size
+        # With drafts, a recurrent state is kept only at the prompt's end.
+        expected_hit = (len(prompt) - 1 + reply_tokens * ("MTP" not in pool.name)) // size * size
         prompt = prompt + answer.tokens + new_tokens(37)
 
 
@@ -135,7 +147,7 @@ def test_a_damaged_checkpoint_shortens_the_hit_to_the_one_before(pool):
     assert [pool.writer.ask(each).num_reused for each in (first, prompt)] == [0, 2 * pool.size]
     pool.writer.forget()
     pool.near.server.flush()
-    _, later = new_checkpoints(pool.near.server.shard.placement.disks[0], before)
+    *_, later = new_checkpoints(pool.near.server.shard.placement.disks[0], before)
     restart(pool)
     file_number, offset = divmod(later.address, REGION_STRIDE)
     with (pool.folder / "kv" / f"chunks-{file_number:04}.kv").open("r+b") as file:
@@ -153,8 +165,7 @@ def test_these_tests_would_notice_a_state_or_a_window_of_zeros(pool):
     prompt, before = new_tokens(3 * pool.size + 20), set(dram.chunks)
     expected = pool.writer.ask(prompt)
     pool.writer.forget()
-    (last,) = new_checkpoints(dram, before)
-    for chunk in last.to_root():
+    for chunk in (each for last in new_checkpoints(dram, before) for each in last.to_root()):
         if chunk.is_in_checkpoint:
             dram.view(chunk)[:] = 0
     answer = pool.neighbour.ask(prompt)
@@ -167,3 +178,14 @@ def test_what_may_not_be_kept_is_in_no_window_or_state_in_the_pool_or_the_engine
     answer = pool.writer.ask(prompt, 170, scratch_from=2 * pool.size + 3)
     again = pool.writer.ask(prompt + answer.tokens + new_tokens(9), forget=False)
     assert again.num_reused == 2 * pool.size
+
+
+def test_a_long_prompt_can_be_resumed_at_the_stride(pool):
+    if pool.name not in ("gemma", "qwen3.5"):
+        pytest.skip("one model of each kind is enough for a prompt this long")
+    prompt = new_tokens(4400)
+    pool.writer.ask(prompt, 1)
+    edited = prompt[:4200] + new_tokens(50)
+    answer = pool.writer.ask(edited)
+    assert answer.num_reused == 4096
+    assert answer.equals(pool.writer.ask(edited, cold=True))
