@@ -39,7 +39,7 @@ def refuse_unsupported(config: "VllmConfig") -> None:
         )
     if config.speculative_config is not None:
         _refuse_unsupported_speculation(config)
-        _lift_refusal_of_speculation(type(config))
+        _lift_refusal_of_speculation(config.__class__)
 
 
 def _refuse_unsupported_speculation(config: "VllmConfig") -> None:

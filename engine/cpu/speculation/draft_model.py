@@ -31,7 +31,7 @@ class DraftModel:
         layers = config.compilation_config.static_forward_context
         target_layers = set(layers)
         with single_pp_stage():
-            self.model = load_eagle_model(runner.model, config) if self._is_head else _load_standalone(config)
+            self.model: Any = load_eagle_model(runner.model, config) if self._is_head else _load_standalone(config)
         self._layer_names = set(layers) - target_layers
         for name in self._layer_names:
             layers[name].is_draft_layer = True
@@ -60,7 +60,7 @@ class DraftModel:
                 hidden = for_next[outputs[going_on]]
                 ends += 1
                 for_logits, for_next = self._forward(
-                    drawn[going_on], hidden, rows[active], ends[active], np.ones_like(active)
+                    drawn[torch.from_numpy(going_on)], hidden, rows[active], ends[active], np.ones_like(active)
                 )
                 outputs = np.arange(len(active))
         return drafts

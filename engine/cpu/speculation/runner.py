@@ -81,7 +81,8 @@ class SpeculativeRunner(StandaloneCPUModelRunner):
 
     def shutdown(self) -> None:
         self._drafter = None
-        vars(self).pop("_recurrent", None)
+        if hasattr(self, "_recurrent"):
+            del self._recurrent
         super().shutdown()
 
     def _advance(self, batch: InputBatch, output: SamplerOutput, i: int) -> Advance:

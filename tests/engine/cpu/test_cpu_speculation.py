@@ -157,7 +157,7 @@ def assert_same(replies, expected):
         rows = (said.logprobs or []) + (reply.prompt_logprobs or [None])[1:]
         wanted_rows = (wanted.logprobs or []) + (plain.prompt_logprobs or [None])[1:]
         for row, wanted_row in zip(rows, wanted_rows, strict=True):
-            assert values(row) == pytest.approx(values(wanted_row), abs=2e-3), number  # A wrong state is off by 0.1.
+            assert values(row) == pytest.approx(values(wanted_row), abs=5e-4), number
 
 
 def values(logprobs):
@@ -198,7 +198,7 @@ SETUPS = {
     "eagle": Setup("llama", {"method": "eagle", "model": "eagle"}, {"num_gpu_blocks_override": 12}),
     "hybrid ngram": Setup("hybrid", NGRAM, {"num_gpu_blocks_override": 52}),
     "hybrid mtp on two ranks, uncached": Setup(
-        "hybrid", MTP, {"num_gpu_blocks_override": 28, "tensor_parallel_size": 2, "enable_prefix_caching": False}
+        "hybrid", MTP, {"num_gpu_blocks_override": 21, "tensor_parallel_size": 2, "enable_prefix_caching": False}
     ),
 }
 # Each test lists them from the first, so that pytest starts each engine once.
@@ -259,7 +259,7 @@ def test_a_reply_leaves_the_right_state_in_the_prefix_cache(engine):
         said = second.outputs[0]
         expected = reference(torch.tensor([text + said.token_ids[:-1]]), logits_to_keep=6).logits[0].log_softmax(-1)
         for token, row, expected_row in zip(said.token_ids, said.logprobs, expected, strict=True):
-            assert row[token].logprob == pytest.approx(expected_row[token].item(), abs=2e-3)
+            assert row[token].logprob == pytest.approx(expected_row[token].item(), abs=5e-4)
 
 
 class ReferenceMtp:
@@ -298,7 +298,7 @@ def test_the_connector_sees_draft_kv_for_every_kept_token(engine):
         expected = torch.cat((layer.keys, layer.values), dim=-1)[0].transpose(0, 1).flatten(1)
         slots = torch.load(engine.record).transpose(1, 2).flatten(0, 1).flatten(1).nan_to_num()
         # Keys are rotated by their position, so a match anywhere in the cache was computed for the right one.
-        assert torch.cdist(expected, slots, p=float("inf")).min(dim=1).values.max() < 2e-3
+        assert torch.cdist(expected, slots, p=float("inf")).min(dim=1).values.max() < 5e-4
     engine.record.unlink()
 
 
