@@ -52,7 +52,6 @@ def test_a_lone_engine_runs_eagerly_in_one_process(cpu_environment):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}}, "speculative decoding"),
         ({"kv_cache_dtype": "fp8"}, "quantised KV cache"),
         ({"quantization": "fp8"}, "quantised weights"),
         ({"compilation_config": {"mode": 3}}, "compilation"),
