@@ -104,6 +104,7 @@ def save_family(name: str, folder: Path, **settings: Any) -> Path:
     """Write the family's model to `folder`, the same each time. `settings` override its text model's config."""
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+    from transformers.utils.logging import disable_progress_bar
 
     family = FAMILIES[name]
     settings = _COMMON | family.settings | settings
@@ -121,6 +122,7 @@ def save_family(name: str, folder: Path, **settings: Any) -> Path:
                     weight.uniform_(low, high)
             if name == "gemma" and weight_name.endswith("q_norm.weight"):
                 weight.fill_(2 * len(weight) ** -0.5)  # Gemma 4 leaves the scaling of scores to this weight.
+    disable_progress_bar()
     model.save_pretrained(folder)
     _save_tokenizer(folder)
     if family.takes_images:

@@ -2,9 +2,11 @@
 
 import asyncio
 import os
+import random
 import shutil
 import socket
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -24,6 +26,7 @@ SPARE_STORE_BYTES = 256 << 20  # For Ray's other objects.
 # Measured with small models, whose runtimes outweigh their weights.
 _BASE_BYTES = 2 << 30
 _REPLICA_RUNTIME_BYTES = 3 << 29
+_QUIET_PORTS = range(20_000, 32_768)  # Above those of Ray's workers, and below Linux's ephemeral ones.
 
 
 def check_port(http: HttpConfig) -> None:
@@ -39,8 +42,11 @@ def check_port(http: HttpConfig) -> None:
 
 
 def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
+    """Not one that the kernel hands out: Ray's connections could be given that before the caller listens on it."""
+    for port in random.SystemRandom().sample(_QUIET_PORTS, 100):
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise ConfigError(f"Found no free port from {_QUIET_PORTS[0]} to {_QUIET_PORTS[-1]}.")
 
 
 def check_state_dir(folder: Path) -> None:
