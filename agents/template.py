@@ -35,8 +35,8 @@ class TotalConfig(BaseModel, extra="forbid", frozen=True):
 class ApprovalConfig(BaseModel, extra="forbid", frozen=True):
     """With no condition, every call needs approval. Otherwise, those that meet either."""
 
-    above_total: dict[str, Amount] = {}
-    unless: dict[str, Form] = {}
+    above_total: Annotated[dict[str, Amount], NOT_EMPTY] = {}
+    unless: Annotated[dict[str, Form], NOT_EMPTY] = {}
     """Narrower forms. A call that breaks one needs approval."""
     timeout_s: int = Field(default=APPROVAL_TIMEOUT_S, ge=1, le=MAX_LIFE_S)
 

@@ -17,6 +17,8 @@ def verify_cache(num_samples: int) -> None:
     reply = Api.from_environment().call("/v1/cluster/verify", {"samples": num_samples})
     for model in reply["unchecked"]:
         print(printable(f"'{model}' cannot be checked, because it has windows, states, drafts or pipeline stages."))
+    if reply["unchecked"] and not reply["data"]:
+        raise CommandError("Nothing was compared.")
     if not (checks := reply["data"]):
         raise CommandError(
             "Nothing could be compared: no replica is up, or the pool took no prompt that can be checked. "

@@ -56,7 +56,7 @@ class Found(NamedTuple):
     remote: Remote | None = None
 
 
-class Checkpoints(NamedTuple):
+class CheckpointEnds(NamedTuple):
     """Those that lie along a prompt. Each number is of the prompt's chunks."""
 
     ends: list[int]

@@ -16,7 +16,7 @@ from memplane.kvpool.index.keys import Key, checkpoint_keys, part_keys
 from memplane.kvpool.inspection import Inspector, Stored
 from memplane.kvpool.messages import (
     WAIT_FOR_WRITER_S,
-    Checkpoints,
+    CheckpointEnds,
     Found,
     Grant,
     Greeting,
@@ -125,12 +125,12 @@ class ShardServer:
         return self._transfer_client.find(keys, nodes) if self._transfer_client else None
 
     @exposed
-    def checkpoints(self, keys: Sequence[Key]) -> Checkpoints:
+    def checkpoints(self, keys: Sequence[Key]) -> CheckpointEnds:
         with self._lock:
             return self.shard.checkpoints(keys)
 
     @exposed_blocking
-    def find_remote_checkpoints(self, keys: Sequence[Key], nodes: Sequence[str]) -> list[Checkpoints]:
+    def find_remote_checkpoints(self, keys: Sequence[Key], nodes: Sequence[str]) -> list[CheckpointEnds]:
         return self._transfer_client.find_checkpoints(keys, nodes) if self._transfer_client else []
 
     @exposed

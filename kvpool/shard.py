@@ -8,7 +8,7 @@ from contextlib import ExitStack
 
 from memplane.kvpool.index.keys import Key, checkpoint_keys, part_keys
 from memplane.kvpool.index.tree import Chunk
-from memplane.kvpool.messages import Checkpoints, Found, Grant, Holding, Offer, Pin, Remote, Ticket
+from memplane.kvpool.messages import CheckpointEnds, Found, Grant, Holding, Offer, Pin, Remote, Ticket
 from memplane.kvpool.policy.base import Run, Turn, Visit
 from memplane.kvpool.policy.pins import Pins
 from memplane.kvpool.policy.prefetch import Prefetches
@@ -69,11 +69,11 @@ class Shard:
         disk_s = self.placement.disk_chunk_s(keys, num_ready, now_s) * (num_chunks - num_ready)
         return Holding(num_chunks, first.tenant, first.num_bytes, disk_s / num_chunks, more_coming)
 
-    def checkpoints(self, keys: Sequence[Key]) -> Checkpoints:
+    def checkpoints(self, keys: Sequence[Key]) -> CheckpointEnds:
         """With those that are being written. It does not count as a use."""
         tiers = self.placement.readable_tiers()
         ends = {end for tier in tiers for end in itertools.islice(tier.checkpoints(keys), TOLD_CHECKPOINTS)}
-        return Checkpoints(sorted(ends), max(tier.count_prefix(keys) for tier in tiers))
+        return CheckpointEnds(sorted(ends), max(tier.count_prefix(keys) for tier in tiers))
 
     def lease(self, ticket: Ticket, keys: Sequence[Key], remote: Remote | None = None, *, now_s: float) -> Grant:
         """Bring the pool's prefix of `keys` into DRAM, and keep it there until `release`, or for LEASE_S.

@@ -64,7 +64,13 @@ FAMILIES = {
     "gpt-oss": Family(
         "windowed and full layers in turn, with sinks",
         "gpt_oss",
-        {"num_hidden_layers": 4, "sliding_window": 128, "num_local_experts": 4, "num_experts_per_tok": 2},
+        {
+            "num_hidden_layers": 4,
+            "sliding_window": 128,
+            "num_local_experts": 4,
+            "num_experts_per_tok": 2,
+            "max_position_embeddings": 131072,  # What its scaling of positions is made for.
+        },
     ),
     "llama-4": Family(
         "three chunked layers to one full",

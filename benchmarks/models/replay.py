@@ -13,6 +13,7 @@ from memplane.benchmarks.overhead.random_model import ON_CPU
 from memplane.benchmarks.replay.workload import Session, Step
 from memplane.benchmarks.timing import Timed, time_chat
 from memplane.engine.config import ModelConfig
+from memplane.engine.download import model_folder
 
 
 class Served:
@@ -29,10 +30,10 @@ class Served:
     def chat(self, step: Step, **fields: Any) -> Timed:
         return time_chat(self._http, self._url, {"messages": step.prompt.messages(), "temperature": 0, **fields})
 
-    def complete(self, tokens: Sequence[int]) -> dict[str, Any]:
-        """Returns the reply's `memplane` field."""
-        reply = self._http.post(f"{self._url}/v1/completions", json={"prompt": tokens, "max_tokens": 1})
-        return reply.raise_for_status().json()["memplane"]
+    def complete(self, tokens: Sequence[int], max_tokens: int | None = 1, **options: Any) -> dict[str, int]:
+        """Returns how many tokens it reused, by tier."""
+        body = {"prompt": tokens, "max_tokens": max_tokens, "temperature": 0, "ignore_eos": True, "memplane": options}
+        return self._http.post(f"{self._url}/v1/completions", json=body).raise_for_status().json()["memplane"]["reused"]
 
 
 @contextmanager
@@ -45,13 +46,18 @@ def serving(models: Sequence[ModelConfig], pool: dict[str, object]) -> Iterator[
         yield Served(http, server.url)
 
 
-def replay_across_replicas(served: Served, sessions: Sequence[Session]) -> float:
-    """Each turn goes to another replica than the one before. Returns the share of prompt tokens that were reused."""
+def replay_across_replicas(served: Served, sessions: Sequence[Session], template_of: str) -> float:
+    """Each turn goes to another replica than the one before. Returns the share of prompt tokens that were reused.
+
+    Prompts go as the tokens of that model's chat template, since vLLM would render a chat otherwise for gpt-oss.
+    """
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(model_folder(template_of))
     replicas = itertools.cycle(replica["id"] for replica in served.cluster()["replicas"])
     num_reused = num_sent = 0
     for step in (step for session in sessions for step in session.steps):
-        fields = {"max_tokens": step.output_tokens, "ignore_eos": True, "memplane": {"replica": next(replicas)}}
-        last = served.chat(step, **fields).last_chunk
-        num_reused += sum(last["memplane"]["reused"].values())
-        num_sent += last["usage"]["prompt_tokens"]
+        tokens = tokenizer.apply_chat_template(step.prompt.messages(), add_generation_prompt=True)["input_ids"]
+        num_reused += sum(served.complete(tokens, step.output_tokens, replica=next(replicas)).values())
+        num_sent += len(tokens)
     return num_reused / num_sent

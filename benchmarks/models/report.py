@@ -36,7 +36,7 @@ def measure(folder: Path, num_conversations: int, progress: Callable[[str], None
         progress(f"{name}: replaying {sum(len(each.steps) for each in sessions)} turns")
         model = _family_model(name, folder / name, replicas=2)
         with serving([model], {"dram": POOL_BYTES_PER_CONVERSATION * len(sessions)}) as served:
-            reuse[name] = replay_across_replicas(served, sessions)
+            reuse[name] = replay_across_replicas(served, sessions, CPU_MODEL)
             if share := _bytes_over_every_block(served):
                 stored[name] = share
     progress(f"{WINDOWED}: loading {NUM_WINDOWS} windows from disk")
@@ -93,7 +93,7 @@ def _window_load_share(folder: Path) -> float:
     with serving([model], pool) as served:
         served.complete(prompt)
     with serving([model], pool) as served:
-        if (reused := served.complete(prompt)["reused"])["disk"] != num_tokens:
+        if (reused := served.complete(prompt))["disk"] != num_tokens:
             raise BenchmarkError(f"{num_tokens} tokens were to come from the disk, but the reply says {reused}.")
         time.sleep(SETTLE_S)
         cache = served.cluster()["replicas"][0]["cache"]

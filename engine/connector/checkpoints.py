@@ -17,9 +17,7 @@ from memplane.engine.connector.jobs import Snapshot
 from memplane.kvpool.policy.base import Turn
 
 STRIDE_TOKENS = 4096
-OPENING_TOKENS = (
-    8  # A chat template ends a prompt with these to open the reply, and may write them otherwise next turn.
-)
+OPENING_TOKENS = 8  # A chat template opens the reply with up to so many, and may write them otherwise next turn.
 SPARE_STATES = 3  # With room for fewer, a reply's states are not copied. The room is left to prompts'.
 LEAST_FORK_TOKENS = 128  # A fork that is nearer than this to the checkpoint before it gets none of its own.
 
@@ -72,6 +70,12 @@ class Checkpoints:
             block_id = spares[index] if spares else self._state_block(tables, index, end)
             found += [geometry.number(index, block_id, place) for place in range(geometry.groups[index].num_slices)]
         return found + [EMPTY] * (self.count_chunks(end) * geometry.slices_per_chunk - len(found))
+
+    def insist_on_last(self, request: Request) -> None:
+        """End the engine's own hit before the prompt's last checkpoint, so that this is either loaded or computed."""
+        most = max(self._format.count_chunks(request.num_prompt_tokens) * self._size - 1, 0)
+        # vLLM's own field for such a limit would turn off the pool's hit too.
+        request.get_max_cache_hit_length = lambda bound=None: most if bound is None else min(bound, most)
 
     def note_lookup(self, request: Request, fork: int, num_reused_tokens: int) -> None:
         is_far = fork * self._size - num_reused_tokens >= LEAST_FORK_TOKENS
@@ -145,7 +149,8 @@ class Checkpoints:
     def _hold(self, tables: Tables, end: int, tokens: range, snapshots: list[Snapshot]) -> Checkpoint | None:
         """None if the request has no such window or state after this step, or the engine has no room for a copy."""
         num_tokens, groups = end * self._size, self._geometry.groups
-        # A state that ends its block stays there, while the request goes on in the next.
+        # A state is at hand where this step ends. So is one where it begins, if that fills its block: the request then
+        # goes on in the next block, and leaves it as it is.
         is_left = num_tokens == tokens.start and all(num_tokens % groups[i].block_tokens == 0 for i in self._states)
         if num_tokens > tokens.stop or (self._states and num_tokens < tokens.stop and not is_left):
             return None
@@ -160,7 +165,7 @@ class Checkpoints:
         block_ids = dict.fromkeys(self._geometry.block_of(number) for number in slices if number != EMPTY)
         blocks = [self._blocks.blocks[block_id] for block_id in block_ids]
         self._blocks.touch(blocks)
-        self._blocks.free_blocks(spares)
+        self._blocks.free_blocks(spares)  # They are among `blocks`, so each is now held once, like the rest.
         return Checkpoint(end, slices, blocks)
 
     def _release(self, checkpoints: list[Checkpoint]) -> None:

@@ -32,6 +32,9 @@ RUN_ALIGNMENT = 16
 EMPTY = -1
 """In place of a slice: it is stored as zeros."""
 
+_DTYPES_IN_ROWS = {"auto", "float16", "bfloat16", "fp8", "fp8_e4m3", "fp8_e5m2"}
+"""Each token's bytes lie where the tensor's shape says. Others, such as nvfp4, keep a block's scales apart."""
+
 Tables = Sequence[Sequence[int]]
 """A request's block ids, for each group."""
 
@@ -114,6 +117,8 @@ def why_not_carried(config: VllmConfig, cache: KVCacheConfig) -> str | None:
         return "it has no attention layer"
     if Kind.STATE in kinds and not config.cache_config.enable_prefix_caching:
         return "its recurrent layers need enable_prefix_caching"
+    if Kind.STATE in kinds and (dtype := config.cache_config.cache_dtype) not in _DTYPES_IN_ROWS:
+        return f"a hit beside recurrent layers may end inside a block, and a block of {dtype} cannot be cut by tokens"
     if config.cache_config.use_replayssm:
         return "use_replayssm keeps part of each recurrent state outside the cache"
     return None

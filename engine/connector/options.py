@@ -32,6 +32,8 @@ class ConnectorOptions(msgspec.Struct, omit_defaults=True):
     """By tag: the token from which the prompt depends on that version of a capsule."""
     pooled_tokens: int | None = None
     """No KV beyond this many tokens goes into the pool."""
+    is_pinned: bool = False
+    """The pool must get a checkpoint at the prompt's last whole chunk, however much of it the engine has."""
     scratch_from: int | None = None
     """From this token on, nothing is pooled, and the engine's own blocks are evicted at the end."""
     openers: Openers | None = None

@@ -7,6 +7,7 @@ import torch
 from vllm.config import VllmConfig
 from vllm.distributed import get_pp_group
 from vllm.distributed.kv_transfer.kv_connector.utils import get_current_attn_backends
+from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheGroup
 
 from memplane.engine import speculation
@@ -83,10 +84,18 @@ class PagedCache:
         self.copier.store(slab, offsets, slices, after)
 
     def copy_state(self, group: int, source_block: int, target_block: int) -> None:
-        """The padding after each layer's state still holds what the block held before, so that is zeroed."""
+        """What is no part of the state may be another request's, so it is zeroed.
+
+        That is each page's padding, and the places that a convolution's state has for the inputs of drafts.
+        """
+        cache_group, num_drafts = self._cache.kv_cache_groups[group], self._config.num_speculative_tokens
         for layer in self._layers[group]:
-            _pages(layer, self._cache.kv_cache_groups[group])[target_block, layer[0].numel() :] = 0
+            _pages(layer, cache_group)[target_block, layer[0].numel() :] = 0
             layer[target_block] = layer[source_block]
+        for name in cache_group.layer_names if num_drafts else ():
+            inputs = self._config.compilation_config.static_forward_context[name].kv_cache[0][target_block]
+            if inputs.ndim == 2:  # Plain linear attention has no convolution.
+                (inputs.mT if is_conv_state_dim_first() else inputs)[-num_drafts:] = 0
 
     def clear(self, group: int, block_id: int) -> None:
         for layer in self._layers[group]:

@@ -65,6 +65,8 @@ class SchedulerHalf:
         if (request.lora_request and not options_of(request).adapter) or request.prompt_embeds is not None:
             return  # The keys would not cover what shapes this KV.
         self._requests[request.request_id] = PooledRequest(request, self._format)
+        if self._checkpoints and options_of(request).is_pinned:
+            self._checkpoints.insist_on_last(request)
 
     def may_load(self, request: Request) -> bool:
         pooled = self._requests.get(request.request_id)
@@ -124,9 +126,12 @@ class SchedulerHalf:
             _, keys, hit = pooled.resumption
             slices += self._checkpoints.slices(tables, end, span.start)
         assert isinstance(hit, Hit)
-        # A checkpoint that comes from further away than the prompt's chunks counts as the last of them.
-        ends = (count if count >= len(keys) else min(count, end - 1) for count in (hit.dram_end, hit.local_end))
-        pooled.loaded = Loaded(*(count * size for count in ends))
+
+        def count_tokens(num_near: int) -> int:
+            """A checkpoint that comes from further away than the prompt's chunks counts as the last of them."""
+            return size * (num_near if num_near >= len(keys) else min(num_near, end - 1))
+
+        pooled.loaded = Loaded(count_tokens(hit.dram_end), count_tokens(hit.local_end))
         wanted = [None if number == EMPTY else number for number in slices]
         self._jobs.loads.append(Load(request.request_id, keys, hit.parts, wanted))
         for index, group in enumerate(geometry.groups):

@@ -69,9 +69,7 @@ class WorkerHalf:
             unsound = load.slices[0 if _raised(future) else future.result() :]
             if self._cache.geometry.is_plain:
                 self._failed_blocks.update(block_id for block_id in unsound if block_id is not None)
-            elif (
-                unsound
-            ):  # vLLM keeps none of a load into several groups, and nor could a window or a state do with less.
+            elif unsound:  # A window or a state is of no use in part.
                 results.failed_recving.add(load.request_id)
             results.finished_recving.add(load.request_id)
         return results

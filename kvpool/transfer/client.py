@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, Protocol
 
 from memplane.kvpool.index.keys import Key, checksum
 from memplane.kvpool.index.tree import Chunk
-from memplane.kvpool.messages import Checkpoints, Holding, Remote
+from memplane.kvpool.messages import CheckpointEnds, Holding, Remote
 from memplane.kvpool.rate import Rate
 from memplane.kvpool.tiers.dram import Dram
 from memplane.kvpool.transfer import transport
@@ -82,7 +82,7 @@ class TransferClient:
             found.append(Remote(node, held.num_chunks, held.tenant, held.chunk_bytes, chunk_s))
         return max(found, key=lambda remote: (remote.num_chunks, -remote.chunk_s), default=None)
 
-    def find_checkpoints(self, keys: Sequence[Key], nodes: Sequence[str]) -> list[Checkpoints]:
+    def find_checkpoints(self, keys: Sequence[Key], nodes: Sequence[str]) -> list[CheckpointEnds]:
         """It blocks."""
         return list(self._ask(nodes, "checkpoints", keys).values())
 

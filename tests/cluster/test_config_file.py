@@ -117,6 +117,11 @@ templates:
         max_calls: 2
         approval: true
         totals: {amount: {max: 50, per: [order]}}
+      - tool: shop.credit
+        arguments: {amount: {decimal: 2}}
+        approval:
+          above_total: {amount: 9}
+          unless: {amount: {decimal: 1}}
 """
 
 
@@ -126,6 +131,8 @@ templates:
         "policy: shop.cedar",
         "max_calls: 2",
         "approval: true",
+        "above_total: {amount: 9}",
+        "unless: {amount: {decimal: 1}}",
         "per: [order]",
         "totals: {amount: {max: 50, per: [order]}}",
     ],

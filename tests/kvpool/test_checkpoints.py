@@ -103,6 +103,14 @@ def test_a_checkpoint_that_is_shared_or_pinned_outlasts_later_turns(pool):
     assert ends(pool) == [2, 4, 8, 10]
 
 
+def test_a_checkpoint_at_which_many_short_questions_end_outlasts_one_long_conversation(pool):
+    for _ in range(20):
+        take_turn(pool, A, [2])
+    for end in (4, 6, 8):
+        take_turn(pool, A, [end], resumed=[end - 2])
+    assert ends(pool) == [2, 6, 8]
+
+
 @given(st.integers(0, 3), st.integers(0, 22), st.integers(0, 23), st.booleans())
 def test_a_key_covers_its_chunk_and_the_lookahead_and_no_more(lookahead, changed, split, is_image):
     def keys(tokens, media=()):

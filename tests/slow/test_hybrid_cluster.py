@@ -87,6 +87,14 @@ def test_each_pin_keeps_a_state_at_its_own_end_through_a_flood(cluster):
     assert reused(again).keys() <= {"engine", "dram"} and sum(again["reused"].values()) == 384
 
 
+def test_a_pin_gets_its_state_although_the_engine_could_resume_further_on(cluster):
+    first, second = cluster.replicas("hybrid")
+    opening = message(100, "system")  # Its last whole chunk ends at 64 tokens, and the engine keeps a state at 96.
+    chat(cluster, [opening, message(40)], replica=first["id"])
+    chat(cluster, [opening, message(40)], directives=[{"op": "pin", "messages": [0, 1]}], replica=first["id"])
+    assert reused(chat(cluster, [opening, message(9)], replica=second["id"])["memplane"]) == {"dram": 64}
+
+
 def test_what_cannot_be_right_for_a_state_is_refused_by_name(cluster):
     body = {"model": "hybrid", "messages": [message(5), message(5, "assistant"), message(5)]}
     directives = [{"op": "drop", "messages": [0, 1], "mode": "splice"}]

@@ -21,6 +21,17 @@ class Answer(NamedTuple):
         return self.tokens == other.tokens and self.logprobs == pytest.approx(other.logprobs, abs=2e-3)
 
 
+class Filler:
+    """An extension of vLLM's worker."""
+
+    def fill_cache(self, byte):
+        """As if other requests had used every block."""
+        for layer in self.vllm_config.compilation_config.static_forward_context.values():
+            cache = getattr(layer, "kv_cache", ())
+            for tensor in cache if isinstance(cache, tuple) else [cache]:
+                tensor.untyped_storage().fill_(byte)
+
+
 class PooledEngine:
     def __init__(self, llm, shard):
         self.llm, self.shard = llm, shard
@@ -60,6 +71,7 @@ def pooled_engine(model, shard, codec="exact", **options):
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["engine_imports"])
     settings = {"dtype": "float32", "max_model_len": 4608, "max_num_seqs": 4, "kv_cache_memory_bytes": 768 << 20}
+    settings["worker_extension_cls"] = f"{__name__}.Filler"
     with patch("vllm.v1.engine.utils.get_mp_context", lambda: context):
         llm = LLM(str(model), kv_transfer_config=transfer_config(shard.local, codec), **settings | options)
     try:

@@ -92,7 +92,9 @@ class Sender:
     async def _place(
         self, context: Context, sending: Sending, generation: Generation, info: ReplicaInfo, keys: Sequence[Key]
     ) -> Generation:
-        generation = generation.with_options(scratch_from=sending.scratch_from, openers=sending.openers)
+        generation = generation.with_options(
+            is_pinned=sending.is_pinned, scratch_from=sending.scratch_from, openers=sending.openers
+        )
         if not generation.options.use_cache:
             return generation
         if sending.basis.lineage:

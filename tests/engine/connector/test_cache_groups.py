@@ -173,6 +173,17 @@ def test_these_tests_would_notice_a_state_or_a_window_of_zeros(pool):
     assert answer.tokens != expected.tokens
 
 
+def test_a_checkpoint_holds_nothing_that_its_blocks_held_before(pool):
+    dram, marker = pool.near.server.shard.dram, 0x3D
+    pool.writer.forget()
+    pool.writer.llm.collective_rpc("fill_cache", args=(marker,))
+    before = set(dram.chunks)
+    pool.writer.ask(new_tokens(2 * pool.size + 20))
+    pool.writer.forget()
+    stored = [bytes(dram.view(dram.chunks[key])) for key in set(dram.chunks) - before]
+    assert len(stored) > 2 and not any(bytes([marker]) * 16 in chunk for chunk in stored)
+
+
 def test_what_may_not_be_kept_is_in_no_window_or_state_in_the_pool_or_the_engine(pool):
     prompt = new_tokens(5 * pool.size + 9)
     answer = pool.writer.ask(prompt, 170, scratch_from=2 * pool.size + 3)

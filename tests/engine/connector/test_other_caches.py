@@ -1,12 +1,14 @@
-"""Images, a draft with weights of its own, a codec and a full cache, each on a real engine with a tiny random model."""
+"""Images, a draft with weights of its own, a codec, a full cache and the keys of a release, each on a real engine."""
 
 import random
 
 import pytest
 from pooled_engines import pooled_engine
+from tiny_models import SMALL
 
 from memplane.benchmarks.models.drafts import save_eagle
 from memplane.benchmarks.models.families import save_family
+from memplane.engine.download import model_folder
 from memplane.kvpool.config import PoolConfig
 from memplane.kvpool.standalone import StandaloneShard
 
@@ -72,3 +74,13 @@ def test_a_hybrid_stays_exact_under_a_codec_and_when_its_cache_is_so_full_that_i
         engine.ask(prompts[3], 1)
         answer = engine.ask(prompts[3], 200)
         assert (answer.num_reused, answer.equals(cold[3])) == (192, True)
+
+
+def test_a_dense_model_has_the_keys_that_version_0_1_0_wrote_to_disks(shard):
+    released = bytes.fromhex(
+        "76806950692291290c025ea8fbb7a583"
+    )  # Of this prompt's second chunk. Another vLLM changes it.
+    with pooled_engine(model_folder(SMALL), shard) as engine:
+        engine.ask(list(range(500, 565)))
+        engine.forget()
+        assert shard.server.held([released]) == {"dram": 1}
