@@ -62,6 +62,17 @@ def test_a_drafts_keys_cover_its_weights_and_the_token_after_each_chunk(shard, t
         assert engine.ask(prompt).num_reused == 0
 
 
+@pytest.mark.parametrize("family", ["llama", "qwen3.5"])
+def test_a_separate_drafts_kv_is_pooled_with_the_models(shard, tmp_path, family):
+    draft = save_family("llama", tmp_path / "draft", num_hidden_layers=1, num_key_value_heads=2)
+    drafts = {"method": "draft_model", "model": str(draft), "num_speculative_tokens": 2}
+    prompt = new_tokens(600)
+    with pooled_engine(save_family(family, tmp_path / "model"), shard, speculative_config=drafts) as engine:
+        expected, answer = engine.ask(prompt, 30), engine.ask(prompt, 30)
+        assert answer.num_reused >= 512
+        assert answer.equals(expected)
+
+
 def test_a_hybrid_stays_exact_under_a_codec_and_when_its_cache_is_so_full_that_it_preempts(shard, tmp_path):
     model = save_family("qwen3.5", tmp_path / "model", head_dim=512)
     options = {"block_size": 96, "max_model_len": 512, "num_gpu_blocks_override": 22}
