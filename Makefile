@@ -4,6 +4,7 @@ BIN := .venv/bin
 FOLDERS := cli benchmarks cluster actors agents memory engine kvpool kernels storage wire examples
 IN_NAMESPACE := $(BIN)/python -m memplane.benchmarks.namespaces
 PYTEST := $(BIN)/pytest -n 2 --dist loadgroup --no-loadscope-reorder
+ENGINE_TESTS := tests/engine tests/slow/test_hybrid_cluster.py
 BENCH ?= replay
 TEST_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 EMBEDDING_MODEL := sentence-transformers/all-MiniLM-L6-v2
@@ -20,8 +21,10 @@ demo: .venv/installed
 test: .venv/test-model
 	$(PYTEST) -m "not slow and not nodes and not kubernetes"
 
+# In two runs, so that a cluster which lasts until its run ends never shares the memory with the tests of many engines.
 test-slow: setup
-	$(PYTEST) -m "slow and not soak"
+	$(PYTEST) -m "slow and not soak" $(addprefix --ignore=,$(ENGINE_TESTS))
+	$(PYTEST) -m "slow and not soak" $(ENGINE_TESTS)
 
 test-soak: .venv/test-model
 	$(IN_NAMESPACE) $(BIN)/pytest -s -m soak

@@ -68,7 +68,9 @@ def pooled_engine(model, shard, codec="exact", **options):
 
     from memplane.engine.connector.pool_connector import transfer_config
 
-    context = multiprocessing.get_context("forkserver")
+    # An engine with workers needs variables that the platform sets here, perhaps after the fork server has started.
+    has_workers = options.keys() & {"tensor_parallel_size", "pipeline_parallel_size"}
+    context = multiprocessing.get_context("spawn" if has_workers else "forkserver")
     context.set_forkserver_preload(["engine_imports"])
     settings = {"dtype": "float32", "max_model_len": 4608, "max_num_seqs": 4, "kv_cache_memory_bytes": 768 << 20}
     settings["worker_extension_cls"] = f"{__name__}.Filler"
