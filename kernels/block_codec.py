@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 
 from memplane.kernels import quantise
 from memplane.kernels.block_copy import block_copier
-from memplane.kernels.block_layout import check_pairs
+from memplane.kernels.block_layout import Source, check_pairs
+from memplane.kernels.by_device import kernels_for
 from memplane.kernels.quantise import Codec
 from memplane.kernels.staging import Side, stacked
 
@@ -31,11 +32,7 @@ class CodedBlockCopier:
         self._staging = torch.zeros(3 * self._area_blocks, self.block_bytes, dtype=torch.uint8, device=device)
         self._plain = block_copier([self._staging])
         self._loading, self._storing = Side(device), Side(device)
-        self._encode, self._decode = quantise.encode, quantise.decode
-        if device.type == "cuda":
-            from memplane.kernels import quantise_triton
-
-            self._encode, self._decode = quantise_triton.encode, quantise_triton.decode
+        self._kernels = kernels_for(device)
 
     def attach(self, slab: NDArray[np.uint8]) -> None:
         self._plain.attach(slab)
@@ -46,26 +43,24 @@ class CodedBlockCopier:
     def fence(self) -> object | None:
         return self._plain.fence()
 
-    def load(
-        self, slab: NDArray[np.uint8], offsets: Sequence[int], block_ids: Sequence[int], after: object | None
-    ) -> None:
-        check_pairs(slab, offsets, block_ids, self.block_bytes, len(self._cache))
+    def load(self, slab: Source, offsets: Sequence[int], block_ids: Sequence[int], after: object | None) -> None:
+        check_pairs(slab, offsets, block_ids, self.block_bytes, len(self._cache), self._device)
         with self._loading.running(after):
             decoded: list[object | None] = [None, None]
             for index, (part, ids) in enumerate(self._batches(block_ids)):
                 rows = self._rows(index % 2, len(ids))
                 self._plain.load(slab, offsets[part], rows, decoded[index % 2])
-                self._decode(self._cache, ids, self._staging[rows.start : rows.stop], self._codec)
+                self._kernels.decode(self._cache, ids, self._staging[rows.start : rows.stop], self._codec)
                 decoded[index % 2] = self._plain.fence()
 
     def store(
         self, slab: NDArray[np.uint8], offsets: Sequence[int], block_ids: Sequence[int], after: object | None
     ) -> None:
-        check_pairs(slab, offsets, block_ids, self.block_bytes, len(self._cache))
+        check_pairs(slab, offsets, block_ids, self.block_bytes, len(self._cache), self._device)
         with self._storing.running(after):
             for part, ids in self._batches(block_ids):
                 rows = self._rows(_STORE_AREA, len(ids))
-                self._encode(self._cache, ids, self._staging[rows.start : rows.stop], self._codec)
+                self._kernels.encode(self._cache, ids, self._staging[rows.start : rows.stop], self._codec)
                 self._plain.store(slab, offsets[part], rows, self._plain.fence())
 
     def _batches(self, block_ids: Sequence[int]) -> Iterator[tuple[slice, torch.Tensor]]:

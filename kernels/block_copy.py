@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from memplane.kernels.block_copy_cuda import CudaBlockCopier
-from memplane.kernels.block_layout import BlockLayout, Layout, Runs, check_slab
+from memplane.kernels.block_layout import BlockLayout, Layout, Runs, Source, check_slab
 
 _OPENMP = ctypes.PyDLL(torch._C.__file__)  # Finds the OpenMP that torch links. Its calls keep the GIL.
 
@@ -34,10 +34,8 @@ class BlockCopier(Protocol):
     def fence(self) -> object | None:
         """Mark the work that the calling thread has queued on the device so far."""
 
-    def load(
-        self, slab: NDArray[np.uint8], offsets: Sequence[int], block_ids: Sequence[int], after: object | None
-    ) -> None:
-        """Overwrite the blocks with the slots."""
+    def load(self, slab: Source, offsets: Sequence[int], block_ids: Sequence[int], after: object | None) -> None:
+        """Overwrite the blocks with the slots. A tensor is never attached. It must be filled by `after`."""
 
     def store(
         self, slab: NDArray[np.uint8], offsets: Sequence[int], block_ids: Sequence[int], after: object | None
@@ -86,9 +84,7 @@ class HostBlockCopier:
     def fence(self) -> None:
         return None  # On a CPU, a forward pass is over when it returns.
 
-    def load(
-        self, slab: NDArray[np.uint8], offsets: Sequence[int], block_ids: Sequence[int], after: object | None
-    ) -> None:
+    def load(self, slab: Source, offsets: Sequence[int], block_ids: Sequence[int], after: object | None) -> None:
         with self._loading:
             self._copy(self._layout.load_runs(slab, offsets, block_ids))
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from memplane.kernels.block_layout import Layout, Runs, check_slab
+from memplane.kernels.block_layout import Layout, Runs, Source, address_of, check_slab
 from memplane.kernels.cuda_driver import CudaDriver, CudaError
 
 logger = logging.getLogger(__name__)
@@ -98,27 +98,30 @@ class CudaBlockCopier:
         event.record(torch.cuda.current_stream(self._layout.device))
         return event
 
-    def load(
-        self, slab: NDArray[np.uint8], offsets: Sequence[int], block_ids: Sequence[int], after: object | None
-    ) -> None:
-        self._copy(self._loads, slab.ctypes.data, self._layout.load_runs(slab, offsets, block_ids), after)
+    def load(self, slab: Source, offsets: Sequence[int], block_ids: Sequence[int], after: object | None) -> None:
+        self._copy(self._loads, slab, self._layout.load_runs(slab, offsets, block_ids), after)
 
     def store(
         self, slab: NDArray[np.uint8], offsets: Sequence[int], block_ids: Sequence[int], after: object | None
     ) -> None:
-        self._copy(self._stores, slab.ctypes.data, self._layout.load_runs(slab, offsets, block_ids), after)
+        self._copy(self._stores, slab, self._layout.load_runs(slab, offsets, block_ids), after)
 
-    def _copy(self, lane: _Lane, slab_address: int, runs: Runs, after: object | None) -> None:
+    def _copy(self, lane: _Lane, slab: Source, runs: Runs, after: object | None) -> None:
         if not len(runs.sizes):
             return
         with lane.lock, lane.running(after):
+            slab_address = address_of(slab)
             mapped = self._mapped.get(slab_address)
             if mapped is not None and lane.method == "triton":
                 lane.queue(runs._replace(sources=runs.sources + (mapped - slab_address)), "triton")
             else:
                 # Runs of different layers may touch and yet belong to two allocations, which no one DMA may span.
                 whole_blocks = len(self._layout.run_sizes) == 1
-                lane.queue(runs.merged() if whole_blocks else runs, "dma", pinned=mapped is not None)
+                lane.queue(
+                    runs.merged() if whole_blocks else runs,
+                    "dma",
+                    pinned=mapped is not None or isinstance(slab, torch.Tensor),
+                )
 
     def _calibrate(self, lane: _Lane) -> None:
         try:

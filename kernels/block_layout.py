@@ -14,6 +14,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+Source = NDArray[np.uint8] | torch.Tensor
+"""Where a load finds its slots: a slab in host memory, or a tensor of bytes on the cache's own device."""
+
 
 class Runs(NamedTuple):
     """Copy `sizes[i]` bytes from address `sources[i]` to address `targets[i]`."""
@@ -38,7 +41,7 @@ class Layout(Protocol):
     run_sizes: NDArray[np.int64]
     """Of one block."""
 
-    def load_runs(self, slab: NDArray[np.uint8], offsets: Sequence[int], block_ids: Sequence[int]) -> Runs: ...
+    def load_runs(self, slab: Source, offsets: Sequence[int], block_ids: Sequence[int]) -> Runs: ...
 
 
 class BlockLayout:
@@ -62,18 +65,26 @@ class BlockLayout:
         self._slot_starts = np.cumsum(self.run_sizes) - self.run_sizes
         self.block_bytes = int(self.run_sizes.sum())
 
-    def load_runs(self, slab: NDArray[np.uint8], offsets: Sequence[int], block_ids: Sequence[int]) -> Runs:
+    def load_runs(self, slab: Source, offsets: Sequence[int], block_ids: Sequence[int]) -> Runs:
         """Return the runs that lead from slots to blocks. Raise ValueError if one would leave the slab or the cache."""
-        check_pairs(slab, offsets, block_ids, self.block_bytes, self.num_blocks)
-        slots = slab.ctypes.data + np.array(offsets, np.int64)[:, None] + self._slot_starts
+        check_pairs(slab, offsets, block_ids, self.block_bytes, self.num_blocks, self.device)
+        slots = address_of(slab) + np.array(offsets, np.int64)[:, None] + self._slot_starts
         blocks = self._addresses + np.array(block_ids, np.int64)[:, None] * self._steps
         return Runs(slots.ravel(), blocks.ravel(), np.tile(self.run_sizes, len(offsets)))
 
 
 def check_pairs(
-    slab: NDArray[np.uint8], offsets: Sequence[int], block_ids: Sequence[int], block_bytes: int, num_blocks: int
+    slab: Source,
+    offsets: Sequence[int],
+    block_ids: Sequence[int],
+    block_bytes: int,
+    num_blocks: int,
+    device: torch.device,
 ) -> None:
-    check_slab(slab)
+    if not isinstance(slab, torch.Tensor):
+        check_slab(slab)
+    elif (slab.dtype, slab.stride(), slab.device) != (torch.uint8, (1,), device):
+        raise ValueError(f"A tensor of slots must be contiguous, one-dimensional, of uint8, and on {device}.")
     if len(offsets) != len(block_ids):
         raise ValueError(f"Got {len(offsets)} offsets for {len(block_ids)} blocks; each block needs one.")
     for offset, block_id in zip(offsets, block_ids, strict=True):
@@ -86,6 +97,10 @@ def check_pairs(
 def check_slab(slab: NDArray[np.uint8]) -> None:
     if slab.dtype != np.uint8 or slab.ndim != 1 or not slab.flags.c_contiguous or not slab.flags.writeable:
         raise ValueError("A slab must be a writable, contiguous, one-dimensional array of uint8.")
+
+
+def address_of(slab: Source) -> int:
+    return slab.data_ptr() if isinstance(slab, torch.Tensor) else slab.ctypes.data
 
 
 def _dense_bytes(layer: torch.Tensor, index: int) -> int:

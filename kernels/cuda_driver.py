@@ -3,10 +3,17 @@
 import ctypes
 from ctypes import byref, c_int, c_size_t, c_uint, c_uint64, c_void_p
 
+import torch
+
 from memplane.kernels.block_layout import Runs
 
 _REGISTER_PORTABLE_AND_MAPPED = 0x1 | 0x2
 _READ_IN_STREAM_ORDER = 0x1
+
+
+def is_nvidia(device: torch.device) -> bool:
+    """Torch's build for ROCm calls its devices "cuda" too."""
+    return device.type == "cuda" and torch.version.hip is None
 
 
 class CudaError(RuntimeError):

@@ -10,9 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
-from memplane.kernels.block_layout import BlockLayout, Runs
+from memplane.kernels.block_layout import BlockLayout, Runs, Source
 
 
 class SlicedGroup(NamedTuple):
@@ -36,7 +35,7 @@ class SliceLayout:
         self.device, self.block_bytes, self.run_sizes = largest.device, largest.block_bytes, largest.run_sizes
         self.slice_bytes = [self._groups[i][0].block_bytes if i in self._groups else 0 for i in range(len(groups))]
 
-    def load_runs(self, slab: NDArray[np.uint8], offsets: Sequence[int], block_ids: Sequence[int]) -> Runs:
+    def load_runs(self, slab: Source, offsets: Sequence[int], block_ids: Sequence[int]) -> Runs:
         numbers, groups = np.divmod(np.array(block_ids, np.int64), self._num_groups)
         found = []
         for index, (layout, num_slices) in self._groups.items():

@@ -11,8 +11,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from memplane.kernels import rotate
 from memplane.kernels.block_copy import BlockCopier
+from memplane.kernels.block_layout import Source
+from memplane.kernels.by_device import kernels_for
 from memplane.kernels.rotate import Rotary
 from memplane.kernels.staging import Side, stacked
 
@@ -41,14 +42,11 @@ class TokenCopier:
         self._cache = stacked([layer.unsqueeze(1) if layer.ndim == 3 else layer for layer in layers])
         self._rotary, self._copier = rotary, copier
         self._device, self.block_tokens = self._cache.device, self._cache.shape[3]
-        self._side, self._move = Side(self._device), rotate.move_tokens
-        if self._device.type == "cuda":
-            from memplane.kernels import rotate_triton
-
-            self._move = rotate_triton.move_tokens
+        self._side = Side(self._device)
+        self._move = kernels_for(self._device).move_tokens
 
     def load(
-        self, placing: Placing, slab: NDArray[np.uint8], offsets: Sequence[int], numbers: Sequence[int], after: object
+        self, placing: Placing, slab: Source, offsets: Sequence[int], numbers: Sequence[int], after: object
     ) -> None:
         with self._side.running(after):
             (staging, copier), turn = self._staging, self._rotary.turn(placing.shift, self._device)

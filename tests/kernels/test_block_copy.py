@@ -2,12 +2,14 @@ import mmap
 import runpy
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from importlib.util import find_spec
 
 import numpy as np
 import pytest
 import torch
 
+from memplane.kernels.block_codec import CodedBlockCopier
 from memplane.kernels.block_copy import block_copier, slots_reference
 from memplane.kernels.block_layout import BlockLayout, Runs
 from memplane.kernels.cuda_driver import CudaDriver, CudaError
@@ -76,6 +78,25 @@ def test_a_load_and_a_store_run_at_once(device):
     copier.detach(slab)
     assert torch.equal(slots_reference(layers, [9])[0], expected[0])
     assert np.array_equal(slab[size:], expected[1].numpy())
+
+
+@on_each_device
+@pytest.mark.parametrize("layout", ["BLHNC", "LBNHC"])
+@pytest.mark.parametrize("make", [block_copier, partial(CodedBlockCopier, codec="int8")], ids=["exact", "int8"])
+def test_a_tensor_on_the_device_loads_as_a_slab_does(make, layout, device):
+    layers = make_layers(layout, device)
+    copier = make(layers)
+    slab, offsets = make_slab(3 * copier.block_bytes + 16), [2 * copier.block_bytes + 16, 16]
+    copier.store(slab, offsets, [0, 1], copier.fence())
+    copier.load(slab, offsets, [2, 3], None)
+    copier.load(torch.tensor(slab, device=device)[16:], [2 * copier.block_bytes, 0], [4, 5], copier.fence())
+    assert torch.equal(slots_reference(layers, [4, 5]), slots_reference(layers, [2, 3]))
+
+
+@pytest.mark.parametrize("spoil", [lambda t: t[::2], lambda t: t.char(), lambda t: t[None], lambda t: t.to("meta")])
+def test_a_tensor_that_is_not_plain_bytes_on_the_device_is_refused(spoil):
+    with pytest.raises(ValueError, match="tensor of slots"):
+        block_copier(make_layers("BLHNC")).load(spoil(torch.zeros(4096, dtype=torch.uint8)), [0], [0], None)
 
 
 def test_runs_are_as_few_as_the_layout_allows():

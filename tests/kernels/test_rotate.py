@@ -40,7 +40,7 @@ def test_a_run_is_repacked_by_token_and_takes_nothing_else_along(device, layout,
         return blocks.permute(0, 3, 1, 2, 4).flatten(0, 1)
 
     tokens.store(Placing(0, 13, 3, [8, 0, 3, 5]), slab, offsets, range(4), None)
-    tokens.load(Placing(2, 11, 1, [1, 7, 4]), slab, offsets[:3], range(3), None)
+    tokens.load(Placing(2, 11, 1, [1, 7, 4]), torch.tensor(slab, device=device), offsets[:3], range(3), plain.fence())
 
     expected = by_token(before[[1, 7, 4]])
     expected[1:12] = by_token(before[[8, 0, 3, 5]])[5:16]
