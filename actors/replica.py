@@ -13,10 +13,12 @@ from typing import Any
 import ray
 from ray import serve
 
+from memplane.actors.gpu_turns import sole_starter
 from memplane.actors.membership import Reachable
 from memplane.actors.quick_start import long_lived_objects
 from memplane.actors.shard import RayShardDirectory, ensure_shard, keep_shard, local_shard
 from memplane.actors.start_errors import explained
+from memplane.engine import gpus
 from memplane.engine.channel.server import ReplicaServer
 from memplane.engine.config import ModelConfig
 from memplane.engine.download import ModelError, model_folder, weight_files
@@ -33,16 +35,19 @@ class Replica(Reachable):
         if not is_alone:
             ensure_shard(pool, is_alone=False)
             threading.Thread(target=keep_shard, args=(pool,), daemon=True).start()
+        context = ray.get_runtime_context()
         with explained(model.alias[0]), long_lived_objects():
+            _check_device(on_cpu=bool(num_cores))
             if num_cores:
                 os.environ["OMP_NUM_THREADS"] = str(_useful_threads(model, num_cores))
             from memplane.engine.channel.engine import Engine  # Not at the top: the launcher imports this file too.
 
-            try:
-                engine = Engine(model, pool.codec, local_shard())
-            except RuntimeError as error:
-                raise ModelError(_last_logged_error() or str(error)) from error
-            info = await engine.warm_up(ray.get_runtime_context().get_node_id())
+            with sole_starter(Path(context.get_temp_dir(), context.get_session_name()), ray.get_gpu_ids()):
+                try:
+                    engine = Engine(model, pool.codec, local_shard())
+                except RuntimeError as error:
+                    raise ModelError(_last_logged_error() or str(error)) from error
+                info = await engine.warm_up(context.get_node_id())
         name = serve.get_replica_context().replica_id.unique_id
         self._replica = ReplicaServer(name, model, engine, info, Shards(RayShardDirectory()))
         await self.listen(self._replica.accept)
@@ -79,6 +84,16 @@ async def _remove_engines_semaphores() -> None:
     stop = resource_tracker._resource_tracker._stop  # type: ignore[attr-defined]
     with suppress(TimeoutError):
         await asyncio.wait_for(asyncio.to_thread(stop), TRACKER_S)
+
+
+def _check_device(*, on_cpu: bool) -> None:
+    """The launcher may be on another machine."""
+    if reason := gpus.why_unseen() if on_cpu else gpus.why_unusable():
+        raise ModelError(reason)
+    if on_cpu:
+        gpus.hide()  # Ray was told to leave them alone, or would have counted them.
+    elif not gpus.count_visible():
+        raise ModelError("Ray gave it a GPU, and its node shows none. Check --num-gpus, and `nvidia-smi` there.")
 
 
 def _useful_threads(model: ModelConfig, num_cores: int) -> int:

@@ -14,6 +14,7 @@ from memplane.cluster.config.file import load_config
 from memplane.cluster.config.schema import HttpConfig
 from memplane.cluster.launch.preflight import free_port
 from memplane.engine.config import default_model
+from memplane.kvpool.config import PoolConfig
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "helpdesk"
 TICKET = "T-1001"
@@ -31,6 +32,8 @@ def run_demo(model: str | None) -> None:
         shutil.copytree(EXAMPLE, folder)
         with explaining_errors():
             settings = {"http": HttpConfig(port=free_port()), "models": [default_model(model, replicas=2)]}
+            # Enough for a few prompts. A pool that is sized from a GPU's host takes long to pin.
+            settings["pool"] = PoolConfig.model_validate({"dram": "1GiB"})
             config = load_config(folder / "memplane.yaml").model_copy(update=settings)
         with cluster(config):
             api = Api(config.http.url)

@@ -3,22 +3,26 @@
 import argparse
 import difflib
 import json
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NoReturn
 
 from pydantic import JsonValue
 from vllm.config import KVTransferConfig, VllmConfig
+from vllm.device_allocator import alloc_conf
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.entrypoints.common import cli_args
+from vllm.platforms import current_platform
 from vllm.usage.usage_lib import UsageContext
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-from memplane.engine import speculation
+from memplane.engine import device_memory, speculation
 from memplane.engine.config import ModelConfig
 from memplane.engine.download import ModelError, model_folder
 from memplane.engine.on_demand import settings
 
+_LONGEST_THAT_FITS = -1
 _DEFAULTS: dict[str, JsonValue] = {
     "allowed_media_domains": ["none.invalid"],  # To vLLM, an empty list allows every host.
 }
@@ -36,6 +40,12 @@ class _Parser(FlexibleArgumentParser):
 def engine_config(model: ModelConfig, args: argparse.Namespace, transfer: KVTransferConfig | None) -> VllmConfig:
     engine_args = AsyncEngineArgs.from_cli_args(args)
     engine_args.kv_transfer_config = transfer
+    if transfer:
+        _forgo_expandable_segments()
+    if current_platform.is_cuda_alike():
+        engine_args.max_model_len = engine_args.max_model_len or _LONGEST_THAT_FITS
+        if transfer:
+            device_memory.install(engine_args)
     speculation.confine(engine_args)
     if model.on_demand_attention:
         settings.install(engine_args, model.on_demand_attention)
@@ -60,6 +70,12 @@ def parse_arguments(model: ModelConfig) -> argparse.Namespace:
     except (KeyError, TypeError, ValueError) as error:
         raise ModelError(f"engine_args: {error.args[0]}") from None
     return args
+
+
+def _forgo_expandable_segments() -> None:
+    """Images made for training often turn them on, and vLLM then refuses every connector. The engine inherits this."""
+    for name in os.environ.keys() & alloc_conf.ALLOC_CONF_ENV_VARS:
+        os.environ[name] = alloc_conf.with_conf_flag(os.environ[name], alloc_conf.EXPANDABLE_SEGMENTS, False)
 
 
 def _command_line(folder: Path, options: Mapping[str, JsonValue], flags: set[str]) -> list[str]:

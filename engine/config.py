@@ -1,10 +1,13 @@
 """An entry under `models` in the configuration. It imports neither vLLM nor torch."""
 
+import math
 import os
 from pathlib import Path
 from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, Field, JsonValue, ValidationInfo, field_validator, model_validator
+
+from memplane.engine import gpus
 
 CPU_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 GPU_MODEL = "Qwen/Qwen3-4B-Instruct-2507"
@@ -17,6 +20,7 @@ _REFUSED_ARGS = {
     "kv_transfer_config": "memplane's own connector takes that place",
     "kv_offloading_size": "memplane's pool takes that place",
     "data_parallel_size": "`replicas` gives the number of engines",
+    "nnodes": "a replica's workers share one node",
     "config": "options are written here, and not in a file of vLLM's",
     "tool_server": "its tools would run unchecked; declare them under `tools`",
     **dict.fromkeys(
@@ -24,6 +28,7 @@ _REFUSED_ARGS = {
     ),
     "middleware": _OWN_SERVER,
 }
+_PARALLEL_SIZES = ("tensor_parallel_size", "pipeline_parallel_size", "prefill_context_parallel_size")
 Count = Annotated[int, Field(ge=1, le=4096)]
 
 
@@ -71,6 +76,12 @@ class ModelConfig(BaseModel, extra="forbid", frozen=True):
     def revision(self) -> str | None:
         revision = self.engine_args.get("revision")
         return None if revision is None else str(revision)
+
+    @property
+    def num_workers(self) -> int:
+        """Of one replica. Each takes a GPU."""
+        sizes = (str(self.engine_args.get(key)) for key in _PARALLEL_SIZES)  # ${VARIABLE} gives text.
+        return math.prod(max(int(size), 1) for size in sizes if size.isdecimal())
 
     @property
     def served_names(self) -> list[str]:
@@ -121,18 +132,8 @@ def _adapter(given: JsonValue, folder: Path) -> JsonValue:
 
 
 def count_gpus() -> int:
-    """The NVIDIA GPUs that this process may use."""
-    import pynvml
-
-    try:
-        pynvml.nvmlInit()
-    except pynvml.NVMLError:
-        return 0
-    count = pynvml.nvmlDeviceGetCount()
-    pynvml.nvmlShutdown()
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        count = min(count, sum(not device.startswith("-") for device in visible.split(",") if device))
-    return count
+    """The NVIDIA or AMD GPUs that this process may use."""
+    return gpus.count_visible()
 
 
 def default_model(name: str | None = None, replicas: int = 1, *, on_gpu: bool = False) -> ModelConfig:
@@ -142,7 +143,4 @@ def default_model(name: str | None = None, replicas: int = 1, *, on_gpu: bool = 
         # Only the newest CPUs compute in bfloat16; the rest emulate it slowly.
         args |= {"dtype": "float32", "max_model_len": 4096, "kv_cache_memory_bytes": 512 << 20}
         name = name or CPU_MODEL
-    elif name is None:
-        args["max_model_len"] = 32768  # The cache for its full context would not fit beside it on a 24 GB card.
-        name = GPU_MODEL
-    return ModelConfig.model_validate({"name": name, "replicas": replicas, "engine_args": args})
+    return ModelConfig.model_validate({"name": name or GPU_MODEL, "replicas": replicas, "engine_args": args})

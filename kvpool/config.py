@@ -54,7 +54,7 @@ class QuotaConfig(BaseModel, extra="forbid", frozen=True):
 
 class PoolConfig(BaseModel, extra="forbid", frozen=True):
     dram: TierSize = ByteSize(1 << 30)
-    """Shared memory for KV on each node, bookkeeping included."""
+    """Shared memory for KV on each node, bookkeeping included. Behind GPUs, the launcher raises this default."""
     disks: list[DiskConfig] = Field(default=[], max_length=64)
     """Fastest first."""
     ephemeral_disks: bool = False

@@ -22,6 +22,7 @@ from memplane.actors.worker_handle import WorkerHandle
 from memplane.cluster.config.schema import Config
 from memplane.cluster.launch.forwarding import ensure_head_forwarder, keep_head_forwarder, start_forwarder
 from memplane.cluster.peers import Peers
+from memplane.engine import gpus
 from memplane.engine.config import ModelConfig
 from memplane.kvpool.client import Shards
 from memplane.wire import metrics
@@ -42,6 +43,7 @@ def _find_peers(config: Config) -> Peers:
 class IngressDeployment(Reachable):
     async def __init__(self, config: Config, worker: Any, is_forwarded: bool, *started_with_it: Any) -> None:  # type: ignore[misc]
         log_as_json()
+        gpus.hide()  # A CUDA context here would take memory while an engine measures it.
         if is_forwarded:
             ensure_head_forwarder(config.http)
             self._keeper = asyncio.create_task(keep_head_forwarder(config.http))

@@ -32,7 +32,7 @@ from memplane.actors.shard import RayShardDirectory, all_shards, ensure_shard, o
 from memplane.actors.start_errors import find_reason
 from memplane.agents.authority.issuer import lock_state
 from memplane.cluster.config.schema import Config, ConfigError
-from memplane.cluster.launch import preflight
+from memplane.cluster.launch import pool_size, preflight
 from memplane.cluster.launch.application import DRAIN_S, Hardware, build_application
 from memplane.cluster.launch.environment import EVERY_ACTOR, private_home
 from memplane.cluster.launch.forwarding import stop_head_forwarder
@@ -73,6 +73,8 @@ def running_cluster(config: Config, progress: Progress, *, address: str | None =
     preflight.check_state_dir(config.state_dir)
     if address is None:
         preflight.check_port(config.http)
+        preflight.check_gpus(config)
+        config = pool_size.for_this_machine(config, count_gpus())
         preflight.check_shared_memory(config)
         preflight.check_disks(config)
     if config.tools or config.database:
@@ -89,16 +91,20 @@ def running_cluster(config: Config, progress: Progress, *, address: str | None =
         progress("Joining Ray" if address else "Starting Ray")
         stack.enter_context(joined_ray(address) if address else own_ray(config))
         stack.callback(_stop_serve, own_cluster=address is None)
+        hardware = _hardware(is_alone=address is None)
+        if address and hardware.gpus:
+            config = pool_size.for_nodes(config, min(hardware.gpus), _least_store_bytes())
         own_shard = ensure_shard(config.pool, is_alone=True) if address is None else None
         serve.start(proxy_location="Disabled")  # Each ingress has a socket of its own.
         if own_shard:
             _open(own_shard)
-        _deploy(config, _hardware(is_alone=address is None), progress)
+        _deploy(config, hardware, progress)
         for shard in all_shards():
             _open(shard)
         if config.pool.disks:
             stack.callback(_flush, progress)
         stack.callback(_drain, serve.get_deployment_handle(WORKERS, APP_NAME), progress)
+        _print_room(config, progress)
         _warn_of_unpooled_models(config, progress)
         yield
 
@@ -187,7 +193,7 @@ def _open(shard: ActorHandle) -> None:
 
 
 def _deploy(config: Config, hardware: Hardware, progress: Progress) -> None:
-    application, device = build_application(config, hardware), "GPU" if hardware.num_gpus else "CPU"
+    application, device = build_application(config, hardware), "GPU" if hardware.gpus else "CPU"
     target = serve.RunTarget(application, name=APP_NAME, route_prefix=None)
     serve.run_many([target], wait_for_ingress_deployment_creation=False, wait_for_applications_running=False)
     started_s, reported_s = time.monotonic(), 0.0
@@ -209,10 +215,25 @@ def _deploy(config: Config, hardware: Hardware, progress: Progress) -> None:
 
 
 def _hardware(*, is_alone: bool) -> Hardware:
-    cores = [count for node in ray.nodes() if node["Alive"] and (count := int(node["Resources"].get("CPU", 0)))]
+    cores = [int(node["CPU"]) for node in _nodes_with("CPU")]
     if is_alone:
         cores = [min(count, len(os.sched_getaffinity(0))) for count in cores]
-    return Hardware(int(ray.cluster_resources().get("GPU", 0)), cores, is_alone)
+    return Hardware([int(node["GPU"]) for node in _nodes_with("GPU")], cores, is_alone)
+
+
+def _least_store_bytes() -> int:
+    return int(min(node["object_store_memory"] for node in _nodes_with("GPU")))
+
+
+def _nodes_with(resource: str) -> list[dict[str, float]]:
+    return [node["Resources"] for node in ray.nodes() if node["Alive"] and node["Resources"].get(resource, 0) >= 1]
+
+
+def _print_room(config: Config, progress: Progress) -> None:
+    for index, model in enumerate(config.models):
+        heartbeats = _ask_all(model_deployment(index), ReplicaService.heartbeat, 30, 0.0).values()
+        if info := min((each.info for each in heartbeats), key=lambda info: info.cache.capacity_tokens, default=None):
+            progress(pool_size.describe_room(model.alias[0], info, config.pool))
 
 
 def _warn_of_unpooled_models(config: Config, progress: Progress) -> None:
@@ -257,9 +278,9 @@ def _stop_serve(*, own_cluster: bool) -> None:
         ray.kill(shard)
 
 
-def _ask_all(deployment: str, method: Callable[..., Any], deadline_s: float) -> dict[str, Any]:
+def _ask_all(deployment: str, method: Callable[..., Any], deadline_s: float, *arguments: object) -> dict[str, Any]:
     async def ask() -> dict[str, Any]:
         members = await running_now(deployment)
-        return await members.ask_all(lambda each: each.call(method), deadline_s)
+        return await members.ask_all(lambda each: each.call(method, *arguments), deadline_s)
 
     return asyncio.run(ask())

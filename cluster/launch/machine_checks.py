@@ -9,12 +9,14 @@ import sys
 from collections.abc import Iterator
 from contextlib import closing
 from importlib import metadata
+from importlib.util import find_spec
 from pathlib import Path
 
 from memplane.agents.preflight import Finding
 from memplane.cluster.config.schema import Config, ConfigError
-from memplane.cluster.launch import preflight
+from memplane.cluster.launch import pool_size, preflight
 from memplane.cluster.launch.preflight import readable
+from memplane.engine import gpus
 from memplane.engine.config import ReplicaRange, count_gpus
 from memplane.engine.download import ModelError, local_folder
 from memplane.kvpool.config import DiskConfig
@@ -32,7 +34,9 @@ def examine_machine(config: Config) -> Iterator[Finding]:
         first = config.models[0].model_copy(update={"replicas": ReplicaRange()})
         config = config.model_copy(update={"models": [first]})
     is_up = is_node or preflight.is_state_locked(config.state_dir)
-    for check in (_versions, _port, _memory, _shared_memory, _locked_memory, _transport):
+    if not is_up:
+        config = pool_size.for_this_machine(config, count_gpus())
+    for check in (_versions, _gpus, _port, _memory, _shared_memory, _locked_memory, _transport):
         try:
             yield from check(config, is_up)
         except (ConfigError, ModelError) as error:
@@ -50,7 +54,15 @@ def _versions(config: Config, is_up: bool) -> Iterator[Finding]:
         if installed.partition("+")[0] != wanted:
             fix = f"Run `pip install {name}=={wanted}`."
             yield Finding("error", f"memplane leans on the internals of {name} {wanted}, and found {installed}. {fix}")
-    yield Finding("note", f"Versions: {', '.join(found)}. NVIDIA GPUs: {count_gpus()}.")
+    yield Finding("note", f"Versions: {', '.join(found)}.")
+
+
+def _gpus(config: Config, is_up: bool) -> Iterator[Finding]:
+    preflight.check_gpus(config)
+    yield Finding("note", f"GPUs: {count_gpus()}.")
+    if count_gpus() and gpus.torch_build().cuda and not find_spec("flashinfer_cubin"):
+        cause = "FlashInfer's kernels are not installed, so vLLM compiles them or, with no CUDA toolkit, goes without."
+        yield Finding("note", f"{cause} `vllm download-kernels` installs them.")
 
 
 def _port(config: Config, is_up: bool) -> Iterator[Finding]:
@@ -73,7 +85,10 @@ def _memory(config: Config, is_up: bool) -> Iterator[Finding]:
 def _shared_memory(config: Config, is_up: bool) -> Iterator[Finding]:
     preflight.check_shared_memory(config, is_up=is_up)
     total = readable(shutil.disk_usage("/dev/shm").total)
-    yield Finding("note", f"Shared memory: /dev/shm has {total}, and pool.dram takes {readable(config.pool.dram)}.")
+    dram = (
+        "what was chosen at the start" if pool_size.is_automatic(config, count_gpus()) else readable(config.pool.dram)
+    )
+    yield Finding("note", f"Shared memory: /dev/shm has {total}, and pool.dram takes {dram}.")
 
 
 def _locked_memory(config: Config, is_up: bool) -> Iterator[Finding]:

@@ -15,7 +15,9 @@ from pydantic import ByteSize
 
 from memplane.agents.authority.issuer import StateError, StateInUse, lock_state
 from memplane.cluster.config.schema import Config, ConfigError, HttpConfig
-from memplane.engine.config import ModelConfig
+from memplane.cluster.launch.gpu_shares import share_gpus
+from memplane.engine import gpus
+from memplane.engine.config import ModelConfig, count_gpus
 from memplane.kvpool.tiers.disk_files import DiskFiles
 from memplane.kvpool.tiers.manifest import DiskError
 
@@ -88,6 +90,13 @@ def check_workflows(config: Config, warn: Callable[[str], None]) -> None:
             warn(f"Warning: {message}")
 
 
+def check_gpus(config: Config) -> None:
+    if reason := gpus.why_unusable():
+        raise ConfigError(reason)
+    if count := count_gpus():
+        share_gpus(config.models, [count])
+
+
 def check_disks(config: Config) -> None:
     try:
         for disk in config.pool.disks:
@@ -108,14 +117,19 @@ def check_shared_memory(config: Config, *, is_up: bool = False) -> None:
 
 def check_memory(config: Config, folders: Sequence[Path | None], *, on_cpu: bool) -> None:
     """A low estimate, so that it refuses only what could not run."""
-    needed = _BASE_BYTES + config.pool.dram
-    for model, folder in zip(config.models, folders, strict=True):
-        needed += model.replicas.min * (_REPLICA_RUNTIME_BYTES + (_model_bytes(model, folder) if on_cpu else 0))
+    needed = runtime_bytes(config) + config.pool.dram
+    if on_cpu:
+        models = zip(config.models, folders, strict=True)
+        needed += sum(model.replicas.min * _model_bytes(model, folder) for model, folder in models)
     if needed > (available := available_bytes()):
         raise ConfigError(
             f"This cluster needs at least {readable(needed)} of memory, and {readable(available)} is free. "
             "Lower pool.dram, `replicas` or engine_args.kv_cache_memory_bytes, or choose a smaller model."
         )
+
+
+def runtime_bytes(config: Config) -> int:
+    return _BASE_BYTES + _REPLICA_RUNTIME_BYTES * sum(model.replicas.min for model in config.models)
 
 
 def _model_bytes(model: ModelConfig, folder: Path | None) -> int:

@@ -37,7 +37,8 @@ def build(arguments: Arguments) -> serve.Application:
     config = validate(arguments.config, arguments.folder)
     if config.tools:
         preflight.check_workflows(config, logger.warning)
-    hardware = Hardware(arguments.workers * arguments.gpus, [arguments.cores] * arguments.workers, is_alone=False)
+    gpus = [arguments.gpus] * arguments.workers if arguments.gpus else []
+    hardware = Hardware(gpus, [arguments.cores] * arguments.workers, is_alone=False)
     return build_application(config, hardware, NUM_TRIES)
 
 

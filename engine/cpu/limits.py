@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 from vllm.config.compilation import CompilationMode
 from vllm.exceptions import VLLMValidationError
 
+from memplane.engine import gpus
+
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
@@ -19,6 +21,8 @@ _DRAFTERS = ("MTPSpeculator", "EagleSpeculator", "StandaloneARSpeculator")  # vL
 
 def refuse_unsupported(config: "VllmConfig") -> None:
     """Raise ValueError for options and models that need kernels we lack. vLLM's runner then checks its own list."""
+    if reason := gpus.why_unseen():
+        raise ValueError(reason)
     parallel = config.parallel_config
     _refuse(
         {

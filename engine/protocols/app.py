@@ -15,10 +15,11 @@ from typing import Any, Self
 
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Scope, Send
-from vllm.config import VllmConfig
+from vllm.config import DeviceConfig, VllmConfig
+from vllm.config.utils import config
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.entrypoints.anthropic.protocol import AnthropicCountTokensRequest, AnthropicMessagesRequest
 from vllm.entrypoints.launchers.api_server.app_state import init_app_state
@@ -173,6 +174,14 @@ def _cache_tokens(renderer: HfRenderer) -> None:
     renderer._tokenize_text_prompt_async = tokenize
 
 
+@config(config=ConfigDict(arbitrary_types_allowed=True))
+class _RenderingConfig(VllmConfig):
+    """Whether a model can run is for its replicas to say, which may have other hardware."""
+
+    def __post_init__(self) -> None:
+        self.try_verify_and_update_config()  # A model's own defaults, such as its reasoning parser.
+
+
 class _RemoteEngine:
     """As much of EngineClient as the routes above use."""
 
@@ -180,9 +189,14 @@ class _RemoteEngine:
     send: Generate
 
     def __init__(self, args: AsyncEngineArgs) -> None:
+        args.enable_sleep_mode = args.enable_cumem_allocator = (
+            False  # A model's config checks these against the device.
+        )
         self.model_config = args.create_model_config()
-        self.vllm_config = VllmConfig(
-            model_config=self.model_config, structured_outputs_config=args.create_structured_outputs_config()
+        self.vllm_config = _RenderingConfig(
+            model_config=self.model_config,
+            device_config=DeviceConfig(device="cpu"),
+            structured_outputs_config=args.create_structured_outputs_config(),
         )
         self.renderer = renderer_from_config(self.vllm_config)
         _share_threads(self.renderer)
