@@ -16,6 +16,7 @@ pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[2]
 
 
+@pytest.mark.xdist_group("longest")  # Its cluster takes half of 24 GiB, so no other may run beside it.
 def test_the_demo_runs_from_a_wheel(tmp_path):
     source = shutil.copytree(ROOT, tmp_path / "source", ignore=shutil.ignore_patterns(".*", "build", "*.egg-info"))
     venv.create(home := tmp_path / "venv", symlinks=True)
