@@ -1,4 +1,4 @@
-"""Each kernel against one plain copy. With only torch, Triton and NumPy installed, run it as
+"""Each kernel against one plain copy. With only torch, NumPy and Triton or Numba installed, run it as
 
 python -m memplane.benchmarks.kernels
 """
@@ -20,7 +20,6 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from memplane.kernels.block_copy import block_copier, on_this_thread
 from memplane.kernels.decode_attention import Batch, Gate, Scales
-from memplane.kernels.paged_attention import Scoring, local_attention, paged_attention
 from memplane.kernels.quantise import Codec, coded_bytes
 from memplane.kernels.rotate import Rotary
 
@@ -80,7 +79,7 @@ def figures(rows: list[Row]) -> dict[str, float]:
 
 def method() -> str:
     return (
-        f"The KV of {SHAPE.name} in {SHAPE.dtype}, in scattered blocks, by {'Triton' if ON_GPU else 'torch'}. "
+        f"The KV of {SHAPE.name} in {SHAPE.dtype}, in scattered blocks, by {'Triton' if ON_GPU else 'Numba'}. "
         "A share is the bytes that a kernel must read and write in a second, over those of one plain copy timed next "
         "to it: over the link for block_load and block_store, and otherwise within memory. "
         f"Medians of {ROUNDS}. Attention is one layer of {SHAPE.batch} requests of {SHAPE.context} tokens "
@@ -147,10 +146,6 @@ def _attention_work() -> Iterator[tuple[str, int, Work]]:
 
 def _attending(query: torch.Tensor, cache: torch.Tensor, blocks: torch.Tensor, length: int, is_local: bool) -> Work:
     gate = Gate(torch.full((len(query),), is_local, dtype=torch.int8, device=DEVICE), SHAPE.window, 4)
-    if not ON_GPU:
-        last = (0.1, gate) if is_local else (Scoring(0.1),)
-        attend: Callable[..., object] = local_attention if is_local else paged_attention
-        return lambda: [attend(one[None], cache, ids, length, *last) for one, ids in zip(query, blocks, strict=True)]
     numbers, unit = torch.arange(len(query) + 1, dtype=torch.int32, device=DEVICE), torch.ones((), device=DEVICE)
     batch = Batch(numbers, torch.full_like(numbers[1:], length), blocks.int())
     scales = Scales(0.1, unit, unit) if cache.element_size() == 1 else Scales(0.1)
@@ -170,7 +165,7 @@ def _other_attentions(query: torch.Tensor, cache: torch.Tensor, blocks: torch.Te
 
 
 def _kernel(name: str) -> ModuleType:
-    return import_module(f"memplane.kernels.{name}{'_triton' if ON_GPU else ''}")
+    return import_module(f"memplane.kernels.{name}{'_triton' if ON_GPU else '_numba'}")
 
 
 def _cache() -> tuple[torch.Tensor, torch.Tensor]:

@@ -21,4 +21,8 @@ def kernels_for(device: torch.device) -> Kernels:
         from memplane.kernels import quantise_triton, rotate_triton
 
         return Kernels(quantise_triton.encode, quantise_triton.decode, rotate_triton.move_tokens)
+    if device.type == "cpu":
+        from memplane.kernels import quantise_numba, rotate_numba
+
+        return Kernels(quantise_numba.encode, quantise_numba.decode, rotate_numba.move_tokens)
     return Kernels(quantise.encode, quantise.decode, rotate.move_tokens)

@@ -10,8 +10,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from memplane.kernels.decode_attention import Gate
-
 _flash = torch._scaled_dot_product_flash_attention_for_cpu
 
 # Soft caps and sliding windows need explicit scores. Taking this many queries at a time bounds their memory.
@@ -57,22 +55,6 @@ def paged_attention(query_TQD: Tensor, cache_PHNC: Tensor, blocks_B: Tensor, seq
         results.append(_attend_by_scores(tile_TQD, kv_HSC[:, max(0, start + 1 - window) : end], scoring))
         start = end
     return torch.cat(results)
-
-
-def local_attention(
-    query_1QD: Tensor, cache_PHNC: Tensor, blocks_B: Tensor, seq_len: int, scale: float, gate: Gate
-) -> Tensor:
-    """Attend for one token, to its sinks and its window. No block between them is read."""
-    size, first = cache_PHNC.shape[2], seq_len - gate.window
-    num_sink_blocks = -(-gate.sinks // size)
-    if (num_skipped := first // size - num_sink_blocks) > 0:
-        blocks_B = torch.cat((blocks_B[:num_sink_blocks], blocks_B[first // size : -(-seq_len // size)]))
-        first, seq_len = first - num_skipped * size, seq_len - num_skipped * size
-    kv_HSC = _gather(cache_PHNC, blocks_B, 0, seq_len)
-    if first > gate.sinks:  # In this copy, the sinks move up to the window.
-        kv_HSC[:, first - gate.sinks : first] = kv_HSC[:, : gate.sinks].clone()
-        kv_HSC = kv_HSC[:, first - gate.sinks :]
-    return _attend_to_all(query_1QD, kv_HSC, scale)[0]
 
 
 def paged_latent_attention(

@@ -1,4 +1,4 @@
-"""8-bit KV, in torch: the reference for the Triton kernels, and what a CPU runs.
+"""8-bit KV, in torch: the reference for the Triton and Numba kernels, and what any other accelerator runs.
 
 Shapes: N blocks, L layers, H heads, T tokens, and 2D channels: D of keys, then D of values.
 

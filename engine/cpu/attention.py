@@ -1,14 +1,16 @@
-"""The attention backend of the CPU platform: vLLM's interface around `kernels.paged_attention`."""
+"""The attention backend of the CPU platform: vLLM's interface around our kernels for decoding and for prefill."""
 
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
+from vllm.config import get_current_vllm_config
 from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, AttentionMetadataBuilder, CommonAttentionMetadata
 
-from memplane.kernels.decode_attention import Gate
-from memplane.kernels.paged_attention import Scoring, local_attention, paged_attention
+from memplane.kernels.decode_attention import Batch, Gate, Scales
+from memplane.kernels.decode_attention_numba import decode_attention
+from memplane.kernels.paged_attention import Scoring, paged_attention
 
 
 class SequenceStep(NamedTuple):
@@ -25,6 +27,8 @@ class StepMetadata:
     write_blocks: Tensor  # For each new token, the block that takes its KV,
     write_offsets: Tensor  # and its place in that block.
     sequences: list[SequenceStep]
+    prefills: list[SequenceStep]  # Those with more than one new token.
+    batch: Batch
 
 
 class StepMetadataBuilder(AttentionMetadataBuilder):
@@ -42,12 +46,15 @@ class StepMetadataBuilder(AttentionMetadataBuilder):
         ]
         # Padding has slot -1. It lands in block 0, which vLLM gives to no request.
         slots, block_size = batch.slot_mapping[: batch.num_actual_tokens].clamp(min=0), self.kv_cache_spec.block_size
-        return StepMetadata(batch.num_actual_tokens, slots // block_size, slots % block_size, sequences)
+        prefills = [each for each in sequences if each.tokens.stop - each.tokens.start > 1]
+        tables = batch.query_start_loc, batch.seq_lens[: len(edges) - 1], batch.block_table_tensor
+        addressing = Batch(*(table.to(torch.int32).contiguous() for table in tables))
+        return StepMetadata(
+            batch.num_actual_tokens, slots // block_size, slots % block_size, sequences, prefills, addressing
+        )
 
 
 class TorchAttention(AttentionImpl):
-    gate: Gate | None = None  # Set for on-demand attention.
-
     def __init__(
         self,
         num_heads: int,
@@ -70,6 +77,10 @@ class TorchAttention(AttentionImpl):
         self.kv_cache_dtype = kv_cache_dtype
         self._owns_cache = kv_sharing_target_layer_name is None
         self._scoring = Scoring(float(scale), sliding_window, logits_soft_cap, sinks)
+        self._is_plain = not logits_soft_cap and sinks is None
+        most_requests = get_current_vllm_config().scheduler_config.max_num_seqs
+        self.gate = Gate(torch.full((most_requests,), bool(sliding_window), dtype=torch.int8), sliding_window or 0, 0)
+        """On-demand attention puts its own here."""
 
     def forward(
         self,
@@ -88,11 +99,11 @@ class TorchAttention(AttentionImpl):
         if self._owns_cache:
             new_kv = torch.cat((key, value), dim=-1)[: attn_metadata.num_actual_tokens]
             kv_cache[attn_metadata.write_blocks, :, attn_metadata.write_offsets] = new_kv
-        for row, (tokens, seq_len, blocks) in enumerate(attn_metadata.sequences):
-            if self.gate and self.gate.is_local_R.numpy()[row]:
-                output[tokens] = local_attention(query[tokens], kv_cache, blocks, seq_len, self.scale, self.gate)
-            else:
-                output[tokens] = paged_attention(query[tokens], kv_cache, blocks, seq_len, self._scoring)
+        rest = attn_metadata.prefills if self._is_plain else attn_metadata.sequences
+        if len(rest) < len(attn_metadata.sequences):
+            decode_attention(query, kv_cache, attn_metadata.batch, self.gate, Scales(self.scale), output, False)
+        for tokens, seq_len, blocks in rest:
+            output[tokens] = paged_attention(query[tokens], kv_cache, blocks, seq_len, self._scoring)
         return output
 
 

@@ -1,0 +1,61 @@
+"""Gather, turn and scatter in one pass, on a CPU. `rotate.py` gives the layout and the reference.
+
+An item is a tile of tokens in one layer.
+"""
+
+import functools
+from typing import Any
+
+import torch
+
+from memplane.kernels.launch_numba import arguments, integer, kernel, launch, place, prefetch
+from memplane.kernels.rotate import Turn
+from memplane.kernels.vectors_numba import dtype_name, load, partners, store
+
+_TILE_TOKENS = 32
+_AHEAD_BYTES = 2048
+
+
+def move_tokens(
+    source: torch.Tensor, source_slots_N: torch.Tensor, target: torch.Tensor, target_slots_N: torch.Tensor, turn: Turn
+) -> None:
+    # For each channel that turns: the weight of itself, and of its partner.
+    weights = torch.stack([turn.cos, turn.cos, -turn.sin, turn.sin]).view(2, 2, -1)
+    weights = (weights.mT if turn.is_interleaved else weights).contiguous()
+    slots, (_, num_layers, num_heads, num_tokens, size) = (
+        torch.stack([source_slots_N, target_slots_N]).long(),
+        source.shape,
+    )
+    compiled = _compiled(dtype_name(source), size, source.element_size(), 2 * len(turn.cos), turn.is_interleaved)
+    launch(
+        compiled, -(-slots.shape[1] // _TILE_TOKENS) * num_layers, *place(source), *place(target),
+        slots.data_ptr(), slots.shape[1], num_layers, num_heads, num_tokens, turn.first_channel, weights.data_ptr(),
+    )  # fmt: skip
+
+
+@functools.cache
+def _compiled(dtype: str, size: int, element_bytes: int, num_turned: int, is_interleaved: bool) -> Any:
+    row_bytes = size * element_bytes
+
+    @kernel
+    def run(job: Any, item: int) -> None:
+        source, source_block, source_layer, source_head, source_token = arguments(job, 0, 5)
+        target, target_block, target_layer, target_head, target_token = arguments(job, 5, 10)
+        slots, count, num_layers, num_heads, num_tokens, first_channel, weights = arguments(job, 10, 17)
+        cos, sin = load(weights, "float32", num_turned), load(weights + 4 * num_turned, "float32", num_turned)
+        tile, layer = divmod(item, num_layers)
+        for head in range(num_heads):
+            for row in range(tile * _TILE_TOKENS, min((tile + 1) * _TILE_TOKENS, count)):
+                block, token = divmod(integer(slots, row, 64), num_tokens)
+                old = source + block * source_block + layer * source_layer + head * source_head
+                old += token * source_token
+                block, token = divmod(integer(slots, count + row, 64), num_tokens)
+                new = target + block * target_block + layer * target_layer + head * target_head
+                new += token * target_token
+                prefetch(old + _AHEAD_BYTES, row_bytes)
+                turning = load(old + first_channel * element_bytes, dtype, num_turned)
+                store(new, dtype, load(old, dtype, size))
+                turned = turning * cos + partners(turning, is_interleaved) * sin
+                store(new + first_channel * element_bytes, dtype, turned)
+
+    return run
