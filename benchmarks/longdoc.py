@@ -67,6 +67,7 @@ def measure(
             found |= _judge(name, asked[kind], timed, runs["uncached"])
             figures |= {f"{kind}_{run}_{key}": value for key, value in found.items()}
     equal = {f"{c}_equals_uncached": min(figures[f"{kind}_{c}_equal"] for kind in models) for c in ("exact", "int8")}
+    equal["reuse"] = min(figures[f"{kind}_{codec}_reuse"] for kind in models for codec in ("exact", "int8"))
     method = (
         f"{' and '.join(f'{each} in {kv_shape(each).dtype}' for each in models.values())}, on one replica. "
         "Documents of "
@@ -133,4 +134,5 @@ def _judge(model: str, asked: list[Question], timed: list[Timed], uncached: list
         found["equal"] = statistics.fmean(a.token_ids == b.token_ids for a, b in zip(timed, uncached, strict=True))
         for tier in TIERS[:-1]:
             found[f"reuse_{tier}"] = sum(each.last_chunk["memplane"]["reused"][tier] for each in timed) / total
+        found["reuse"] = sum(found[f"reuse_{tier}"] for tier in TIERS[:-1])
     return found

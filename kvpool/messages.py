@@ -72,6 +72,15 @@ class Grant(NamedTuple):
     first: int
     slots: list[Slot]
     more_coming: bool = False
+    """Asking again may give more."""
+
+
+class OnDisk(NamedTuple):
+    """Where a chunk lies. The page with its checksum follows it."""
+
+    path: str
+    offset: int
+    is_direct: bool
 
 
 class Speeds(NamedTuple):

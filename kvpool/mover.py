@@ -6,14 +6,15 @@ These calls block, so engines make them on background threads.
 import itertools
 import logging
 import time
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from typing import NamedTuple, Protocol
+from collections import defaultdict, deque
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import partial
+from typing import Any, NamedTuple, Protocol
 
 from memplane.kvpool.index.keys import Key
 from memplane.kvpool.link import Device, Link, LocalShard
-from memplane.kvpool.messages import WAIT_FOR_WRITER_S, Found, Offer, Ticket, patiently, pauses
+from memplane.kvpool.messages import WAIT_FOR_WRITER_S, Found, Grant, Offer, OnDisk, Remote, Ticket, patiently, pauses
 from memplane.kvpool.policy.base import Turn
 from memplane.kvpool.process import Process
 from memplane.kvpool.server import ShardServer
@@ -24,8 +25,9 @@ from memplane.wire.errors import ApiError
 logger = logging.getLogger(__name__)
 WAIT_FOR_CHUNK_S = 3.0  # For any one, on its way from a disk or another node.
 LANDING_PAUSES_S = 0.0005, 0.004  # The first and the longest. Each look takes the GIL from the engine.
+KEYS_AT_ONCE = 1024  # More than a window holds.
 _serials = itertools.count()
-Copy = Callable[[Buffer, Sequence[int], Sequence[int], object], None]
+Copy = Callable[[Any, Sequence[int], Sequence[int], object], None]
 
 
 class Copier(Device, Protocol):
@@ -33,6 +35,11 @@ class Copier(Device, Protocol):
     def block_bytes(self) -> int: ...
     def load(self, slab: Buffer, offsets: Sequence[int], block_ids: Sequence[int], after: object) -> None: ...
     def store(self, slab: Buffer, offsets: Sequence[int], block_ids: Sequence[int], after: object) -> None: ...
+
+
+class DirectReader(Protocol):
+    def read(self, keys: Sequence[Key], places: Sequence[OnDisk]) -> Generator[tuple[Any, Sequence[int]], None, None]:
+        """Gives a buffer on the engine's device, and the offsets there of the next few chunks, up to a faulty one."""
 
 
 class Chunks(NamedTuple):
@@ -47,9 +54,11 @@ class Chunks(NamedTuple):
 
 
 class Mover:
-    def __init__(self, shard: LocalShard, copier: Copier, blocks_per_chunk: int) -> None:
+    def __init__(
+        self, shard: LocalShard, copier: Copier, blocks_per_chunk: int, direct: DirectReader | None = None
+    ) -> None:
         self.link = Link(shard, copier)
-        self._copier = copier
+        self._copier, self._direct = copier, direct
         self._blocks_per_chunk = blocks_per_chunk
         self._process = Process.current()
 
@@ -69,25 +78,33 @@ class Mover:
         copy = copy or self._copier.load
         with suppress(ConnectionError), self.link.use() as shard:
             # Chunks nearly always lie where the lookup saw them, and then no call is needed.
-            if found.epoch == self.link.epoch and len(found.slots) >= len(keys):
+            if found.epoch == self.link.epoch and (self._direct or len(found.slots) >= len(keys)):
                 num_sound = self._read(copy, found.slots[: len(keys)], 0, block_ids, after)
+            if self._direct:
+                num_sound = self._read_directly(shard, self._direct, copy, keys, num_sound, block_ids, after)
             if num_sound < len(keys):
-                with self._ticket() as ticket:
+                with self._lease(shard) as ticket:
                     grant = patiently(lambda: shard.call(ShardServer.lease, ticket, keys, found.remote))
                     num_sound = self._read(copy, self.link.check(grant).slots, num_sound, block_ids, after)
-                    shard.notify(ShardServer.release, ticket)
+            while num_sound < len(keys):  # Another node may lend less at a time than a window holds.
+                first, num_sound = num_sound, self._stream(shard, copy, keys, num_sound, found.remote, block_ids, after)
+                if num_sound == first:
+                    break
         return num_sound
 
     def store(self, wanted: Sequence[Chunks], after: object = None) -> None:
         """Publish those that the pool lacks and has room for. Unless some must wait, that takes one call for all."""
         # A lost store is a later miss, and the link has logged the cause.
         with suppress(ConnectionError), self.link.use() as shard:
-            waiting = self._write(shard, wanted, after)
-            for pause_s in pauses(WAIT_FOR_WRITER_S):
-                if not waiting:
-                    return
-                time.sleep(pause_s)
-                waiting = self._write(shard, waiting, after)
+            patience = pauses(WAIT_FOR_WRITER_S)
+            while wanted:
+                wanted, has_written = self._write(shard, wanted, after)
+                if has_written:
+                    patience = pauses(WAIT_FOR_WRITER_S)
+                elif wanted:
+                    if (pause_s := next(patience, None)) is None:
+                        return
+                    time.sleep(pause_s)
 
     def end_turns(self, turns: Sequence[tuple[str, Turn]]) -> None:
         with suppress(ConnectionError), self.link.use() as shard:
@@ -106,18 +123,89 @@ class Mover:
             logger.exception("A copy to or from the KV pool failed.")
             raise ConnectionError("a copy failed") from None
 
-    def _write(self, shard: BlockingClient, wanted: Sequence[Chunks], after: object) -> list[Chunks]:
-        """Returns those that wait for room, or for another writer."""
-        chunk_bytes = self._copier.block_bytes * self._blocks_per_chunk
-        offers = [Offer(each.tenant, each.parent, each.keys, chunk_bytes) for each in wanted]
+    @contextmanager
+    def _lease(self, shard: BlockingClient) -> Iterator[Ticket]:
+        with self._ticket() as ticket:
+            yield ticket
+            shard.notify(ShardServer.release, ticket)
+
+    def _write(self, shard: BlockingClient, wanted: Sequence[Chunks], after: object) -> tuple[list[Chunks], bool]:
+        """Returns what waits for room or for another writer, and whether anything was written."""
+        size, waiting = self._blocks_per_chunk, list[Chunks]()
+        offers = [Offer(each.tenant, each.parent, each.keys, self._copier.block_bytes * size) for each in wanted]
         with self._ticket() as ticket:
             grants = shard.call(ShardServer.reserve, ticket, offers)
             for chunks, grant in zip(wanted, map(self.link.check, grants), strict=True):
-                block_ids = chunks.block_ids[grant.first * self._blocks_per_chunk :]
-                self._copy(chunks.copy or self._copier.store, grant.slots, block_ids, after)
-            if any(grant.slots for grant in grants):
+                self._copy(
+                    chunks.copy or self._copier.store, grant.slots, chunks.block_ids[grant.first * size :], after
+                )
+                if grant.more_coming or any(chunks.parent in each.keys for each in waiting):
+                    if end := grant.first + len(grant.slots):
+                        keys, block_ids = chunks.keys, chunks.block_ids[end * size :]
+                        chunks = chunks._replace(parent=keys[end - 1], keys=keys[end:], block_ids=block_ids)
+                    waiting += [chunks] if chunks.keys else []
+            if has_written := any(grant.slots for grant in grants):
                 shard.notify(ShardServer.finish_write, ticket, True)
-        return [chunks for chunks, grant in zip(wanted, grants, strict=True) if grant.more_coming]
+        return waiting, has_written
+
+    def _stream(
+        self,
+        shard: BlockingClient,
+        copy: Copy,
+        keys: Sequence[Key],
+        first: int,
+        remote: Remote | None,
+        block_ids: Sequence[int | None],
+        after: object,
+    ) -> int:
+        """As `_read`, through two windows in turn: the shard fills one while the other is copied."""
+        size, windows = self._blocks_per_chunk, deque[tuple[ExitStack, Grant]]()
+        first = num_asked = self._first_needed(block_ids, first)
+        with ExitStack() as leases:
+            while True:
+                while len(windows) < 2 and num_asked < len(keys):
+                    lease = leases.enter_context(ExitStack())
+                    ticket, wanted = lease.enter_context(self._lease(shard)), keys[num_asked : num_asked + KEYS_AT_ONCE]
+                    ask: Callable[[], Grant] = partial(shard.call, ShardServer.window, ticket, wanted, remote)
+                    grant = self.link.check(ask() if windows else patiently(ask))
+                    if not grant.slots:
+                        break
+                    windows.append((lease, grant))
+                    num_asked += len(grant.slots)
+                if not windows:
+                    return first
+                lease, grant = windows.popleft()
+                count = self._read(copy, grant.slots, 0, block_ids[first * size :][: len(grant.slots) * size], after)
+                lease.close()
+                first += count
+                if count < len(grant.slots):
+                    return first
+
+    def _read_directly(
+        self,
+        shard: BlockingClient,
+        direct: DirectReader,
+        copy: Copy,
+        keys: Sequence[Key],
+        first: int,
+        block_ids: Sequence[int | None],
+        after: object,
+    ) -> int:
+        """As `_read`, from the disks and past DRAM. The shard itself then tries the first chunk that this fails on."""
+        first = self._first_needed(block_ids, first)
+        if first >= len(keys):
+            return len(keys)
+        with self._lease(shard) as ticket:
+            places = shard.call(ShardServer.locate, ticket, keys[first:])
+            with closing(direct.read(keys[first:], places)) as batches:
+                for buffer, offsets in batches:
+                    copy(buffer, *self._pairs(offsets, block_ids[first * self._blocks_per_chunk :]), after)
+                    first += len(offsets)
+        return first
+
+    def _first_needed(self, block_ids: Sequence[int | None], first: int) -> int:
+        places = range(first * self._blocks_per_chunk, len(block_ids))
+        return next((place // self._blocks_per_chunk for place in places if block_ids[place] is not None), first)
 
     def _read(
         self, copy: Copy, slots: Sequence[Slot], first: int, block_ids: Sequence[int | None], after: object
@@ -137,16 +225,23 @@ class Mover:
         return first
 
     def _copy(self, copy: Copy, slots: Sequence[Slot], block_ids: Sequence[int | None], after: object) -> None:
-        block_bytes = self._copier.block_bytes
-        batches: dict[int, tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))
-        for index, block_id in enumerate(block_ids[: len(slots) * self._blocks_per_chunk]):
-            if block_id is not None:
-                chunk, position = divmod(index, self._blocks_per_chunk)
-                offsets, ids = batches[slots[chunk].slab]
-                offsets.append(slots[chunk].offset + position * block_bytes)
-                ids.append(block_id)
-        for slab, (offsets, ids) in batches.items():
-            copy(self.link.slabs[slab].data, offsets, ids, after)
+        size = self._blocks_per_chunk
+        batches: dict[int, tuple[list[int], list[int | None]]] = defaultdict(lambda: ([], []))
+        for index, slot in enumerate(slots):
+            batches[slot.slab][0].append(slot.offset)
+            batches[slot.slab][1].extend(block_ids[index * size : (index + 1) * size])
+        for slab, batch in batches.items():
+            offsets, ids = self._pairs(*batch)
+            if ids:
+                copy(self.link.slabs[slab].data, offsets, ids, after)
+
+    def _pairs(self, chunk_offsets: Sequence[int], block_ids: Sequence[int | None]) -> tuple[list[int], list[int]]:
+        """The offset and the id of each block that is wanted from those chunks."""
+        size, step = self._blocks_per_chunk, self._copier.block_bytes
+        wanted = [
+            (index, each) for index, each in enumerate(block_ids[: len(chunk_offsets) * size]) if each is not None
+        ]
+        return [chunk_offsets[index // size] + index % size * step for index, _ in wanted], [each for _, each in wanted]
 
     def _generation(self, slot: Slot) -> int:
         return self.link.slabs[slot.slab].generation(slot.offset)

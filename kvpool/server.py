@@ -22,6 +22,7 @@ from memplane.kvpool.messages import (
     Greeting,
     Holding,
     Offer,
+    OnDisk,
     Pin,
     Remote,
     Speeds,
@@ -136,7 +137,17 @@ class ShardServer:
     @exposed
     def lease(self, ticket: Ticket, keys: Sequence[Key], remote: Remote | None = None) -> Grant:
         with self._changing() as now_s:
-            return self.shard.lease(ticket, keys, remote if self._transfer_client else None, now_s=now_s)
+            return self.shard.lease(ticket, keys, remote, now_s=now_s)
+
+    @exposed
+    def window(self, ticket: Ticket, keys: Sequence[Key], remote: Remote | None = None) -> Grant:
+        with self._changing() as now_s:
+            return self.shard.window(ticket, keys, remote, now_s=now_s)
+
+    @exposed
+    def locate(self, ticket: Ticket, keys: Sequence[Key]) -> list[OnDisk]:
+        with self._changing() as now_s:
+            return self.shard.locate(ticket, keys, now_s=now_s)
 
     @exposed
     def release(self, ticket: Ticket) -> None:

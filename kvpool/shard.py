@@ -5,10 +5,11 @@ import uuid
 from collections import OrderedDict, deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from typing import NamedTuple
 
 from memplane.kvpool.index.keys import Key, checkpoint_keys, part_keys
 from memplane.kvpool.index.tree import Chunk
-from memplane.kvpool.messages import CheckpointEnds, Found, Grant, Holding, Offer, Pin, Remote, Ticket
+from memplane.kvpool.messages import CheckpointEnds, Found, Grant, Holding, Offer, OnDisk, Pin, Remote, Ticket
 from memplane.kvpool.policy.base import Run, Turn, Visit
 from memplane.kvpool.policy.pins import Pins
 from memplane.kvpool.policy.prefetch import Prefetches
@@ -16,12 +17,19 @@ from memplane.kvpool.process import Process
 from memplane.kvpool.tiers.dram import Dram
 from memplane.kvpool.tiers.placement import Placement
 from memplane.kvpool.tiers.slab import slot_bytes
+from memplane.kvpool.tiers.tier import Tier
+from memplane.kvpool.tiers.window import Fetch, Window
 
 LEASE_S = 30.0
 STALLED_WRITE_S = 2.0  # Nobody is told to wait for a write older than this.
 TOOL_CALL_NEWS_S = 0.25  # Only the ingress can tell a tool call. Its word and the engine's arrive within about this.
 TOLD_CHECKPOINTS = 4  # For each tier. The parts of a cache must have one in common.
 _MAX_TOOL_CALLS = 4096
+
+
+class _Lease(NamedTuple):
+    holds: list[tuple[Tier, Chunk]]
+    expires_s: float
 
 
 class Shard:
@@ -31,9 +39,10 @@ class Shard:
         self.placement, self.dram = placement, placement.dram
         self.pins = Pins(self.dram, pin_quotas)
         self.prefetches = Prefetches(self.dram)
-        self.fetch: Callable[[str, Sequence[Key], Sequence[Chunk]], None] | None = None
+        self.fetch: Fetch | None = None
         """A TransferClient's, if there are other nodes."""
-        self._leases: OrderedDict[Ticket, tuple[Chunk, float]] = OrderedDict()  # Soonest to expire first.
+        self._window = Window(self.dram, placement)
+        self._leases: OrderedDict[Ticket, _Lease] = OrderedDict()  # Soonest to expire first.
         self._writes: dict[Ticket, list[Chunk]] = {}
         self._ended_turns: deque[tuple[float, str, Turn]] = deque()
         self._tool_calls: OrderedDict[str, None] = OrderedDict()
@@ -42,7 +51,8 @@ class Shard:
     def is_busy(self) -> bool:
         """Something is under way that `tend` may have to end."""
         tiers = (self.dram, *self.placement.disks)
-        return bool(self._leases or self._writes or self._ended_turns or any(t.unready or t.lingering for t in tiers))
+        is_copying = self.dram.passing or any(tier.unready or tier.lingering for tier in tiers)
+        return bool(self._leases or self._writes or self._ended_turns or is_copying)
 
     @property
     def next_expiry_s(self) -> float:
@@ -56,6 +66,7 @@ class Shard:
         slots = list(map(self.dram.slot, ready))
         disk_chunk_s = self.placement.disk_chunk_s(keys, len(ready), now_s)
         more_coming = (is_being_written or self.placement.is_behind) and num_chunks == len(ready)
+        more_coming = more_coming or self._is_being_written(keys, num_chunks, now_s)
         return Found(self.epoch, slots, num_chunks, more_coming, disk_chunk_s)
 
     def holding(self, keys: Sequence[Key], *, now_s: float) -> Holding:
@@ -79,47 +90,76 @@ class Shard:
         """Bring the pool's prefix of `keys` into DRAM, and keep it there until `release`, or for LEASE_S.
 
         The slots of chunks that are on their way are granted too. Their generations tell when they have landed.
+        What DRAM has no room for is left to `window`.
         """
         self.release(ticket)
-        chunks, num_held = self._bring(keys, now_s), self.placement.count_on_disk(keys)
-        if remote and len(chunks) >= num_held:
-            chunks, num_held = self._borrow(keys[: remote.num_chunks], remote, now_s), min(remote.num_chunks, len(keys))
+        num_held = self.placement.count_on_disk(keys)
+        is_long = self._is_long(keys, num_held)
+        chunks = self._use(keys, now_s)[0] if is_long else self._bring(keys, now_s)
+        if len(chunks) < num_held:
+            for disk in self.placement.disks:  # Or the stores of others could evict it before the window gets there.
+                disk.touch(keys, [Run(num_held, Visit(now_s, running=True))])
+        elif remote and self.fetch:
+            num_held = min(remote.num_chunks, len(keys))
+            is_long = num_held > self.dram.most_chunks(remote.tenant, remote.chunk_bytes)
+            chunks = chunks if is_long else self._borrow(keys[:num_held], remote, now_s)
         if chunks:
             self.dram.hold(chunks[-1])
-            self._leases[ticket] = chunks[-1], now_s + LEASE_S
-        more_coming = len(chunks) < num_held and self.placement.is_making_room(now_s)
+            self._hold(ticket, [(self.dram, chunks[-1])], now_s)
+        more_coming = len(chunks) < num_held and not is_long and self.placement.is_making_room(now_s)
         return Grant(self.epoch, 0, list(map(self.dram.slot, chunks)), more_coming)
 
+    def window(self, ticket: Ticket, keys: Sequence[Key], remote: Remote | None = None, *, now_s: float) -> Grant:
+        """Add to a lease the first few of `keys`, which may lie anywhere in a prompt. They do not stay in DRAM."""
+        held = self.leased(ticket)
+        chunks = self._window.load(keys, held, remote, self.fetch, now_s)
+        self._hold(ticket, [(self.dram, chunk) for chunk in chunks], now_s)
+        lacks_room = bool(keys and not chunks and not held and (remote or self.placement.disk_with(keys[0])))
+        return Grant(self.epoch, 0, list(map(self.dram.slot, chunks)), lacks_room)
+
+    def locate(self, ticket: Ticket, keys: Sequence[Key], *, now_s: float) -> list[OnDisk]:
+        """Likewise, for an engine that reads the disks itself."""
+        holds: list[tuple[Tier, Chunk]] = []
+        for key in keys:
+            if not (disk := self.placement.disk_with(key)):
+                break
+            disk.hold(disk.chunks[key])
+            holds.append((disk, disk.chunks[key]))
+            self.placement.copies.count_direct_read(disk, disk.chunks[key].num_bytes)
+        self._hold(ticket, holds, now_s)
+        return [disk.locate(chunk) for disk, chunk in holds]
+
+    def leased(self, ticket: Ticket) -> list[Chunk]:
+        return [chunk for _, chunk in self._leases[ticket].holds] if ticket in self._leases else []
+
     def release(self, ticket: Ticket) -> None:
-        if lease := self._leases.pop(ticket, None):
-            self.dram.let_go(lease[0])
+        lease = self._leases.pop(ticket, None)
+        for tier, chunk in lease.holds if lease else ():
+            tier.let_go(chunk)
 
     def reserve(self, ticket: Ticket, offer: Offer, *, now_s: float) -> Grant:
-        """Give slots to those of the offered chunks that DRAM lacks, as far as there is room.
+        """Give slots to the next of the offered chunks that the pool lacks: in DRAM, or else on the way to a disk.
 
         No timeout ends a reservation, since none could stop the writer: only `finish_write` or its death.
         """
         path = [offer.parent, *offer.keys] if offer.parent else offer.keys
-        ready, is_being_written = self._use(path, now_s)
-        first = len(ready) - (len(path) - len(offer.keys))
-        if first < 0 or is_being_written:
-            return Grant(self.epoch, 0, [], is_being_written)
-        last, visit, size = ready[-1] if ready else None, Visit(now_s, running=True), slot_bytes(offer.chunk_bytes)
-        reserved: list[Chunk] = []
-        for key in offer.keys[first:]:
-            if key in self.dram.chunks or not (last := self.placement.add(key, last, visit, offer.tenant, size, now_s)):
-                break
-            self.dram.view(last)[offer.chunk_bytes :] = 0  # Or the end of an earlier chunk would go to disk with it.
-            reserved.append(last)
-        if reserved:
-            self._writes.setdefault(ticket, []).extend(reserved)
-        more_coming = first + len(reserved) < len(offer.keys) and self.placement.is_making_room(now_s)
-        return Grant(self.epoch, first, list(map(self.dram.slot, reserved)), more_coming)
+        first, reserved, more_coming = 0, list[Chunk](), False
+        if not self._is_long(path, self.placement.count_on_disk(path)):
+            first, reserved, more_coming = self._reserve_in_dram(offer, path, now_s)
+        if not reserved and not more_coming and self.placement.disks:
+            first, reserved, more_coming = self._reserve_for_disk(offer, path, first, now_s)
+        for chunk in reserved:
+            self.dram.view(chunk)[offer.chunk_bytes :] = 0  # Or the end of an earlier chunk would go to disk with it.
+            self._writes.setdefault(ticket, []).append(chunk)
+        return Grant(self.epoch, max(first - bool(offer.parent), 0), list(map(self.dram.slot, reserved)), more_coming)
 
     def finish_write(self, ticket: Ticket, *, publish: bool) -> None:
         """The writer has stopped writing. Publish its chunks, or take their slots back."""
         for chunk in self._writes.pop(ticket, []):
-            self.dram.end_write(chunk, is_sound=publish)
+            if chunk in self.dram.passing:
+                self._window.finish_write(chunk, publish=publish)
+            else:
+                self.dram.end_write(chunk, is_sound=publish)
 
     def end_turn(self, request: str, turn: Turn, *, now_s: float) -> None:
         self._ended_turns.append((now_s, request, turn))
@@ -204,8 +244,51 @@ class Shard:
         return [self.dram.chunks[key] for key in keys[:count]], self._is_being_written(keys, count, now_s)
 
     def _is_being_written(self, keys: Sequence[Key], index: int, now_s: float) -> bool:
-        chunk = self.dram.chunks.get(keys[index]) if index < len(keys) else None
+        if index == len(keys):
+            return False
+        chunk = self.dram.chunks.get(keys[index]) or self._window.on_its_way(keys[index])
         return chunk is not None and now_s - chunk.visit.used_s < STALLED_WRITE_S
+
+    def _hold(self, ticket: Ticket, holds: Sequence[tuple[Tier, Chunk]], now_s: float) -> None:
+        """Add holds that have been taken to the ticket's lease, and renew it."""
+        lease = self._leases.pop(ticket, None)
+        if lease or holds:
+            self._leases[ticket] = _Lease([*(lease.holds if lease else ()), *holds], now_s + LEASE_S)
+
+    def _is_long(self, keys: Sequence[Key], num_on_disk: int) -> bool:
+        """A prefix that DRAM cannot hold whole stays out, since it would push everything else out for nothing."""
+        return num_on_disk > 0 and num_on_disk > self.placement.most_in_dram(keys[0])
+
+    def _reserve_in_dram(self, offer: Offer, path: Sequence[Key], now_s: float) -> tuple[int, list[Chunk], bool]:
+        """Where in `path` DRAM's own chunks end, those reserved after them, and whether waiting would give more."""
+        ready, is_being_written = self._use(path, now_s)
+        if is_being_written or (offer.parent and not ready):
+            return len(ready), [], is_being_written
+        last, visit, size = ready[-1] if ready else None, Visit(now_s, running=True), slot_bytes(offer.chunk_bytes)
+        reserved: list[Chunk] = []
+        for key in path[len(ready) :]:
+            if key in self.dram.chunks or not (last := self.placement.add(key, last, visit, offer.tenant, size, now_s)):
+                break
+            reserved.append(last)
+        is_short = len(ready) + len(reserved) < len(path)
+        return len(ready), reserved, is_short and (bool(reserved) or self.placement.is_making_room(now_s))
+
+    def _reserve_for_disk(
+        self, offer: Offer, path: Sequence[Key], num_in_dram: int, now_s: float
+    ) -> tuple[int, list[Chunk], bool]:
+        """Likewise, in the window, for those that no tier has."""
+        first = max([num_in_dram, *(disk.count_prefix(path) for disk in self.placement.disks)])
+        if self._is_being_written(path, first, now_s):
+            return first, [], True
+        if first == len(path) or (offer.parent and not first):
+            return first, [], False
+        parent, size = path[first - 1] if first else None, slot_bytes(offer.chunk_bytes)
+        wanted = Chunk(path[first], None, Visit(now_s, running=True), offer.tenant, size)
+        if not self.dram.could_hold(offer.tenant, size) or not (disk := self.placement.disk_for(parent, wanted, now_s)):
+            return first, [], False
+        reserved = self._window.reserve(disk, parent, path[first:], offer.tenant, size, now_s)
+        is_moving = bool(reserved or self.dram.passing or self.placement.copies.writes())
+        return first, reserved, is_moving and first + len(reserved) < len(path)
 
     def _borrow(self, keys: Sequence[Key], remote: Remote, now_s: float) -> list[Chunk]:
         """Begin to read from that node those of `keys` that are neither in DRAM nor on their way."""
@@ -231,7 +314,7 @@ class Shard:
 
     def _reap(self, is_alive: Callable[[Process], bool], now_s: float) -> None:
         """End the leases that have expired, and all that dead processes held."""
-        while self._leases and next(iter(self._leases.values()))[1] <= now_s:
+        while self._leases and next(iter(self._leases.values())).expires_s <= now_s:
             self.release(next(iter(self._leases)))
         tickets = [*self._leases, *self._writes]
         dead = {owner for owner in {ticket.owner for ticket in tickets} if not is_alive(owner)}

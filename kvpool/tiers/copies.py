@@ -76,6 +76,9 @@ class Copies:
         names = ("bytes_read", "bytes_written", "failed_reads", "failed_writes", "stalls")
         return {name: self._counts[disk][name] for name in names}
 
+    def count_direct_read(self, disk: Tier, num_bytes: int) -> None:
+        self._counts[disk]["bytes_read"] += num_bytes
+
     def is_stalled(self, disk: Tier, direction: Direction) -> bool:
         return self._lanes[disk, direction].is_stalled
 

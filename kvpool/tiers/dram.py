@@ -16,6 +16,8 @@ class Dram(Tier):
         self._slabs = slabs
         self._generations = itertools.count(1)
         self._checkpoint_bytes = 0
+        self.passing: set[Chunk] = set()
+        """Those in a window. They have a slot while they are held, and no place in the tree."""
 
     def describe(self) -> dict[str, object]:
         return super().describe() | {"checkpoint_bytes": self._checkpoint_bytes}
@@ -33,6 +35,28 @@ class Dram(Tier):
         self._mark(chunk, next(self._generations) | PENDING)
         self._checkpoint_bytes += chunk.is_in_checkpoint * num_bytes
         return chunk
+
+    def begin_passing(self, key: Key, visit: Visit, tenant: str, num_bytes: int) -> Chunk:
+        """As `begin_write`."""
+        chunk = Chunk(key, None, visit, tenant, num_bytes, self._allocate(num_bytes), num_holds=1)
+        self.passing.add(chunk)
+        self._count_in(chunk)
+        self._mark(chunk, next(self._generations) | PENDING)
+        return chunk
+
+    def end_write(self, chunk: Chunk, *, is_sound: bool) -> None:
+        if chunk in self.passing:
+            self._mark(chunk, self.slot(chunk).generation if is_sound else 0)
+        super().end_write(chunk, is_sound=is_sound)
+
+    def generation(self, slot: Slot) -> int:
+        return self._slabs[slot.slab].generation(slot.offset)
+
+    def _free(self, chunk: Chunk) -> None:
+        if chunk in self.passing:
+            self.passing.remove(chunk)
+            self._mark(chunk, 0)
+        super()._free(chunk)
 
     def _publish(self, chunk: Chunk) -> None:
         super()._publish(chunk)

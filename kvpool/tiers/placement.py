@@ -6,13 +6,13 @@ down while it is still cooling, so that by the time its room is needed it can us
 
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
-from operator import itemgetter
 
 from memplane.kvpool.index.keys import Key, checkpoint_keys
 from memplane.kvpool.index.tree import Chunk
 from memplane.kvpool.policy.base import Policy, Run, Turn, Visit
 from memplane.kvpool.policy.turn_ends import TurnEnds
 from memplane.kvpool.tiers.copies import Copies, Copy
+from memplane.kvpool.tiers.dram import Dram
 from memplane.kvpool.tiers.tier import Tier
 
 IDLE_S = 5.0  # After this, a chunk is copied to disk if any has free room, in case of a crash.
@@ -46,11 +46,30 @@ class Placement:
             self._drop_checkpoint(key)
 
     def count_on_disk(self, keys: Sequence[Key]) -> int:
-        """As far as they could pass through DRAM."""
-        count, disk = max(
-            ((each.count_ready(keys), each) for each in self._readable_disks()), key=itemgetter(0), default=(0, None)
-        )
-        return min(count, self.dram.most_chunks(disk.chunks[keys[0]])) if count and disk else 0
+        """None, for a tenant who may have no DRAM to pass them through."""
+        count = max((disk.count_ready(keys) for disk in self._readable_disks()), default=0)
+        return count if count and self.most_in_dram(keys[0]) else 0
+
+    def most_in_dram(self, key: Key) -> int:
+        """How many chunks like this one, which a disk holds, DRAM could hold at once."""
+        chunk = next(disk.chunks[key] for disk in self.disks if key in disk.chunks)
+        return self.dram.most_chunks(chunk.tenant, chunk.num_bytes)
+
+    def disk_with(self, key: Key) -> Tier | None:
+        """The fastest that it can be read from."""
+        disks = (disk for disk in self._readable_disks() if key in disk.chunks)
+        return next((disk for disk in disks if disk.chunks[key] not in disk.unready), None)
+
+    def disk_for(self, parent: Key | None, wanted: Chunk, now_s: float) -> Tier | None:
+        """The fastest that would take `wanted`, and has `parent` or has begun to take it from DRAM."""
+        for disk in self.disks:
+            if self.copies.is_stalled(disk, "write") or not self._admits(disk, wanted, now_s, forced=False):
+                continue
+            if parent is None or parent in disk.chunks:
+                return disk
+            if parent in self.dram.chunks and self._copy(self.dram, self.dram.chunks[parent], disk, now_s):
+                return disk
+        return None
 
     def readable_tiers(self) -> list[Tier]:
         return [self.dram, *self._readable_disks()]
@@ -67,6 +86,21 @@ class Placement:
     def add(self, key: Key, parent: Chunk | None, visit: Visit, tenant: str, size: int, now_s: float) -> Chunk | None:
         """Begin a write to DRAM, if room can be made."""
         return self._add(self.dram, Chunk(key, parent, visit, tenant, size), now_s, forced=True)
+
+    def add_passing(self, key: Key, tenant: str, size: int, now_s: float) -> Chunk | None:
+        """Likewise, to a window."""
+        assert isinstance(self.dram, Dram)
+        visit = Visit(now_s, running=True)
+        has_room = self._make_room(self.dram, Chunk(key, None, visit, tenant, size), now_s, forced=True)
+        return self.dram.begin_passing(key, visit, tenant, size) if has_room else None
+
+    def write_through(self, chunk: Chunk, disk: Tier, parent: Key | None) -> None:
+        """Copy it from a window to the disk, unless its parent has left that since."""
+        visit, now_s = chunk.visit, chunk.visit.used_s
+        if chunk.key not in disk.chunks and (parent is None or parent in disk.chunks):
+            wanted = Chunk(chunk.key, disk.chunks[parent] if parent else None, visit, chunk.tenant, chunk.num_bytes)
+            if duplicate := self._add(disk, wanted, now_s, forced=True):
+                self.copies.begin(Copy(self.dram, chunk, disk, duplicate), now_s)
 
     def is_making_room(self, now_s: float) -> bool:
         """Whether what found no room may find it in a moment."""
@@ -165,18 +199,22 @@ class Placement:
         if wanted.parent:
             tier.hold(wanted.parent)
         added = None
+        if self._make_room(tier, wanted, now_s, forced=forced):
+            added = tier.begin_write(wanted.key, wanted.parent, wanted.visit, wanted.tenant, wanted.num_bytes)
+        if wanted.parent:
+            tier.let_go(wanted.parent)
+        return added
+
+    def _make_room(self, tier: Tier, wanted: Chunk, now_s: float, *, forced: bool) -> bool:
         while self._admits(tier, wanted, now_s, forced):
             if tier.has_room(wanted.tenant, wanted.num_bytes):
-                added = tier.begin_write(wanted.key, wanted.parent, wanted.visit, wanted.tenant, wanted.num_bytes)
-                break
+                return True
             victim = self._victim(tier, wanted, now_s)
             assert victim
             if not self._may_drop(tier, victim, now_s):
                 break
             tier.num_evicted += len(tier.remove(victim))
-        if wanted.parent:
-            tier.let_go(wanted.parent)
-        return added
+        return False
 
     def _admits(self, tier: Tier, chunk: Chunk, now_s: float, forced: bool) -> bool:
         if chunk.key in self.tombstones:

@@ -7,6 +7,7 @@ from concurrent.futures import Future
 
 from memplane.kvpool.index.keys import Key
 from memplane.kvpool.index.tree import Chunk, Tree
+from memplane.kvpool.messages import OnDisk
 from memplane.kvpool.policy.base import Policy, Visit
 from memplane.kvpool.tiers.allocator import Allocator
 
@@ -38,8 +39,8 @@ class Tier(Tree):
         largest_bytes = self._allocator.largest_bytes - self.overhead_bytes
         return num_bytes <= min(largest_bytes, self._quotas.get(tenant, math.inf))
 
-    def most_chunks(self, like: Chunk) -> int:
-        return min(self.capacity_bytes, self._quotas.get(like.tenant, self.capacity_bytes)) // like.num_bytes
+    def most_chunks(self, tenant: str, num_bytes: int) -> int:
+        return min(self.capacity_bytes, self._quotas.get(tenant, self.capacity_bytes)) // num_bytes
 
     def is_over_quota(self, tenant: str, num_bytes: int) -> bool:
         """Whether it would be, with this much more."""
@@ -52,6 +53,9 @@ class Tier(Tree):
     def may_write(self, num_bytes: int, now_s: float) -> bool:
         return True
 
+    def locate(self, chunk: Chunk) -> OnDisk:
+        raise NotImplementedError
+
     def note_uses(self, now_s: float) -> list[Future[None]]:
         """Make the latest uses outlast a restart, in a tier that does."""
         return []
@@ -62,9 +66,7 @@ class Tier(Tree):
 
     def begin_write(self, key: Key, parent: Chunk | None, visit: Visit, tenant: str, num_bytes: int) -> Chunk:
         """There must be room. The chunk is held until `end_write`."""
-        place = self._allocator.allocate(num_bytes + self.overhead_bytes)
-        assert place
-        chunk = Chunk(key, parent, visit, tenant, num_bytes, place[0] * REGION_STRIDE + place[1], num_holds=1)
+        chunk = Chunk(key, parent, visit, tenant, num_bytes, self._allocate(num_bytes), num_holds=1)
         self.unready.add(chunk)
         self.insert(chunk)
         return chunk
@@ -80,9 +82,7 @@ class Tier(Tree):
 
     def insert(self, chunk: Chunk) -> None:
         super().insert(chunk)
-        self.used_bytes += chunk.num_bytes + self.overhead_bytes
-        self.tenant_bytes[chunk.tenant] += chunk.num_bytes
-        self._largest_chunk_bytes = max(self._largest_chunk_bytes, chunk.num_bytes)
+        self._count_in(chunk)
 
     def count_ready(self, keys: Sequence[Key]) -> int:
         """How many of `keys`, from the first, can be read."""
@@ -96,6 +96,16 @@ class Tier(Tree):
         room = {"bytes": self.used_bytes, "chunks": num_ready, "capacity": self.capacity_bytes}
         fragmented = self._allocator.bytes_in_gaps_below(self._largest_chunk_bytes + self.overhead_bytes)
         return {"name": self.name, **room, "evictions": self.num_evicted, "fragmented_bytes": fragmented}
+
+    def _allocate(self, num_bytes: int) -> int:
+        place = self._allocator.allocate(num_bytes + self.overhead_bytes)
+        assert place
+        return place[0] * REGION_STRIDE + place[1]
+
+    def _count_in(self, chunk: Chunk) -> None:
+        self.used_bytes += chunk.num_bytes + self.overhead_bytes
+        self.tenant_bytes[chunk.tenant] += chunk.num_bytes
+        self._largest_chunk_bytes = max(self._largest_chunk_bytes, chunk.num_bytes)
 
     def _publish(self, chunk: Chunk) -> None:
         self.unready.remove(chunk)

@@ -1,4 +1,4 @@
-"""Reads chunks from other shards into this one's DRAM, where they stay as any other chunk does.
+"""Reads chunks from other shards into this one's DRAM, where they stay, or pass through a window.
 
 A read goes in batches. While one moves, the holder is asked for the next and the last is checked, and the engine copies
 out each chunk as soon as it has passed.
@@ -87,7 +87,7 @@ class TransferClient:
         return list(self._ask(nodes, "checkpoints", keys).values())
 
     def fetch(self, node: str, prefix: Sequence[Key], chunks: Sequence[Chunk]) -> None:
-        """Fill `chunks`, the last of `prefix`, whose writes have begun. It ends each write."""
+        """Fill `chunks`, whose writes have begun, and end each write. They end `prefix`, unless that is empty."""
         self._fetchers.submit(self._fetch, node, prefix, deque(chunks))
 
     def tend(self) -> None:
@@ -143,7 +143,7 @@ class TransferClient:
             for chunk in (chunk for batch in moving for chunk in batch.chunks if self._dram.has(chunk)):
                 self._dram.remove(chunk)
             self._end(waiting, is_sound=False)
-            last_copied = prefix[-1] if prefix[-1] in self._dram.chunks else None
+            last_copied = prefix[-1] if prefix and prefix[-1] in self._dram.chunks else None
         self._peers.call(node, "end_loan", serial, last_copied)
 
     def _read(

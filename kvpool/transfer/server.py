@@ -10,6 +10,7 @@ from memplane.kvpool.index.keys import Key, checksum
 from memplane.kvpool.messages import Grant, Ticket, patiently
 from memplane.kvpool.process import Process
 from memplane.kvpool.shard import Shard
+from memplane.kvpool.tiers.slab import PENDING, Slot
 from memplane.kvpool.transfer.fabric import AgentInfo
 
 WAIT_FOR_DISK_S = 2.0
@@ -38,23 +39,24 @@ class TransferServer:
         self._checksums: OrderedDict[int, bytes] = OrderedDict()  # By generation.
 
     def lend(self, serial: int, wanted: Sequence[Key], prefix: Sequence[Key] = ()) -> Loan:
-        """A loan's first call gives the whole `prefix`, which is leased, and read from disk if need be."""
+        """A loan's first call may give the whole `prefix`, which is then leased, and read from disk if need be."""
         if prefix:
             patiently(lambda: self._lease(serial, prefix))
-        dram, deadline_s = self._shard.dram, time.monotonic() + WAIT_FOR_DISK_S
-        while True:
-            with self._locked():
-                chunks = [dram.chunks[key] for key in wanted[: dram.count_ready(wanted)]]
-                generations = [dram.slot(chunk).generation for chunk in chunks]
-                if len(chunks) == dram.count_prefix(wanted) or time.monotonic() > deadline_s:
-                    break
+        dram, slots = self._shard.dram, patiently(lambda: self._window(serial, wanted)).slots
+        deadline_s = time.monotonic() + WAIT_FOR_DISK_S
+        while any(dram.generation(slot) == slot.generation | PENDING for slot in slots):
+            if time.monotonic() > deadline_s:
+                break
             time.sleep(0.001)
+        with self._locked():
+            chunks = self._shard.leased(Ticket(self._process, serial))[-len(slots) :][: self._count_sound(slots)]
         sums = [
-            self._checksums.get(g) or checksum(c.key, dram.view(c)) for c, g in zip(chunks, generations, strict=True)
+            self._checksums.get(slot.generation) or checksum(chunk.key, dram.view(chunk))
+            for chunk, slot in zip(chunks, slots, strict=False)
         ]
         with self._locked():  # A lease can expire, and a checksum of another chunk's bytes would vouch for them.
-            count = next((index for index, chunk in enumerate(chunks) if not dram.has(chunk)), len(chunks))
-            self._checksums.update(zip(generations[:count], sums, strict=False))
+            count = self._count_sound(slots[: len(chunks)])
+            self._checksums.update(zip((slot.generation for slot in slots[:count]), sums, strict=False))
             while len(self._checksums) > REMEMBERED_CHECKSUMS:
                 self._checksums.popitem(last=False)
         return Loan(self._agent_info, [dram.view(chunk).ctypes.data for chunk in chunks[:count]], sums[:count])
@@ -65,6 +67,14 @@ class TransferServer:
             self._shard.release(Ticket(self._process, serial))
             if last_copied and (chunk := self._shard.dram.chunks.get(last_copied)):
                 self._shard.dram.cool(chunk)
+
+    def _count_sound(self, slots: Sequence[Slot]) -> int:
+        changed = (index for index, slot in enumerate(slots) if self._shard.dram.generation(slot) != slot.generation)
+        return next(changed, len(slots))
+
+    def _window(self, serial: int, wanted: Sequence[Key]) -> Grant:
+        with self._locked() as now_s:
+            return self._shard.window(Ticket(self._process, serial), wanted, now_s=now_s)
 
     def _lease(self, serial: int, prefix: Sequence[Key]) -> Grant:
         with self._locked() as now_s:

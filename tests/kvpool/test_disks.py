@@ -121,10 +121,10 @@ def test_a_stalled_read_is_a_counted_miss_and_its_late_bytes_land_in_no_reused_s
     pool.shard.release(ticket)
     pool.wait(STALL_S["read"] + 1)
     assert (pool.read(grant.slots, A), pool.held(B), pool.tier(1)["stalls"]) == (0, 0, 1)
-    assert pool.store(other := chain("c", 8)) == 7
+    assert pool.store(other := chain("c", 7)) == 7
     stuck.set_result(read())
     pool.settle()
-    assert (pool.load(other[:7]), pool.load(A)) == (7, 4)
+    assert (pool.load(other), pool.load(A)) == (7, 4)
 
 
 def test_behind_a_stalled_writer_dram_goes_on_taking_chunks(pool):
@@ -224,10 +224,11 @@ def test_a_quota_that_was_lowered_holds_after_the_restart(pool):
     assert (pool.load(A), pool.load(B)) == (1, 4)
 
 
-def test_a_lookup_promises_no_more_than_a_tenants_dram_can_take(pool):
-    pool.quotas["dram"] = {"acme": 3 * CHUNK}
+@pytest.mark.parametrize(("num_allowed", "num_loaded"), [(0, 0), (1, 4)])
+def test_a_load_needs_room_for_one_chunk_in_its_tenants_dram(pool, num_allowed, num_loaded):
+    pool.quotas["dram"] = {"acme": num_allowed * CHUNK}
     pool.restart()
-    assert pool.held(A) == pool.load(A) == 3
+    assert pool.held(A) == pool.load(A) == num_loaded
 
 
 def test_a_flush_does_not_wait_for_others_writes_on_behalf_of_a_tenant_with_no_disk(tmp_path):

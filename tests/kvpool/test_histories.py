@@ -49,7 +49,11 @@ class History:
     def begin_load(self):
         _, size, keys = self.rng.choice(self.prompts)
         ticket, shard, now_s = Ticket(ME, next(serials)), self.pool.shard, self.pool.now_s
-        reply = shard.lease(ticket, keys, now_s=now_s) if self.rng.random() < 0.7 else shard.lookup(keys, now_s=now_s)
+        if (way := self.rng.random()) < 0.2:
+            keys = keys[self.rng.randrange(len(keys)) :]
+            reply = shard.window(ticket, keys, now_s=now_s)
+        else:
+            reply = shard.lease(ticket, keys, now_s=now_s) if way < 0.7 else shard.lookup(keys, now_s=now_s)
         self.readers.append((ticket, reply.slots, keys, size))
 
     def end_load(self):

@@ -143,6 +143,14 @@ class SteppedPool:
         self.settle()
         count = self.read(grant.slots, keys, num_bytes)
         self.shard.release(ticket)
+        while count < len(keys):
+            grant = self.shard.window(ticket, keys[count:], now_s=self.now_s)
+            self.settle()
+            num_read = self.read(grant.slots, keys[count:], num_bytes)
+            self.shard.release(ticket)
+            if not num_read:
+                break
+            count += num_read
         return count
 
     def pin(self, keys, ttl_s, name=None, num_parts=1, **options):
