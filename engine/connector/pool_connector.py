@@ -18,7 +18,7 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.outputs import KVConnectorOutput
-from vllm.v1.request import Request
+from vllm.v1.request import Request, RequestStatus
 
 from memplane.engine.connector.backfill import Backfill
 from memplane.engine.connector.checkpoints import Checkpoints
@@ -226,10 +226,18 @@ class PoolConnector(KVConnectorBase_V1, SupportsHMA):
         self._cache, num_parts = cache.description, count_stage_parts(config, cache.geometry)
         part, place = divmod(get_tensor_model_parallel_rank(), config.parallel_config.tensor_parallel_size // num_parts)
         part += num_parts * get_pp_group().rank_in_group
-        self._worker = WorkerHalf(self._local_shard(), cache, part, is_writer=place == 0)
+        # vLLM frees a block once the sampled tokens of the last step that used it are back. That is not the step's end:
+        # drafting and copies of states come later, and a step that only zeroes blocks is not waited for at all.
+        fences_loads = config.speculative_config is not None or self._kv_cache_config.needs_kv_cache_zeroing
+        self._worker = WorkerHalf(self._local_shard(), cache, part, is_writer=place == 0, fences_loads=fences_loads)
 
     def get_handshake_metadata(self) -> WorkerCache:
         return self._cache
+
+    def bind_connector_metadata(self, connector_metadata: Jobs) -> None:
+        super().bind_connector_metadata(connector_metadata)
+        if self._worker:
+            self._worker.prepare(connector_metadata)
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
         """No load belongs to this step's forward pass, so loads start with the stores.
@@ -259,6 +267,7 @@ class PoolConnector(KVConnectorBase_V1, SupportsHMA):
 
 
 _split_at_blocks = Scheduler._mamba_block_aligned_split
+_unblock = Scheduler._handle_blocked_waiting_request
 
 
 def _split_at_checkpoints(scheduler: Scheduler, request: Request, num_new_tokens: int, *num_hit_tokens: int) -> int:
@@ -270,4 +279,19 @@ def _split_at_checkpoints(scheduler: Scheduler, request: Request, num_new_tokens
     return min(num_tokens, limit or num_tokens)
 
 
+def _unblock_or_requeue(scheduler: Scheduler, request: Request) -> bool:
+    """Send a request whose load gave nothing back among those that wait, with no blocks set aside for it.
+
+    vLLM would count those blocks against its next load, and keep it ahead of requests that hold the room it lacks.
+    Either can stop the engine for good.
+    """
+    was_loading = request.status == RequestStatus.WAITING_FOR_REMOTE_KVS
+    is_ready: bool = _unblock(scheduler, request)
+    if was_loading and is_ready and not request.num_computed_tokens and isinstance(scheduler.connector, PoolConnector):
+        scheduler._unreserve_parked(request)
+        return False
+    return is_ready
+
+
 Scheduler._mamba_block_aligned_split = _split_at_checkpoints
+Scheduler._handle_blocked_waiting_request = _unblock_or_requeue

@@ -26,11 +26,16 @@ SLOWEST_COPY_BYTES_PER_S = 1e9
 class WorkerHalf:
     """Loads from DRAM wait neither for stores nor for slower loads: each kind has its own threads."""
 
-    def __init__(self, shard: LocalShard, cache: PagedCache, part: int, *, is_writer: bool) -> None:
-        """Of the workers that hold one part, all load it and one stores it."""
+    def __init__(self, shard: LocalShard, cache: PagedCache, part: int, *, is_writer: bool, fences_loads: bool) -> None:
+        """Of the workers that hold one part, all load it and one stores it.
+
+        Give `fences_loads` if a step may still use a block that the scheduler has since given to a load.
+        """
         self._cache, self._copier, self._tokens = cache, cache.copier, cache.tokens
         self._part = part
         self._is_writer = is_writer
+        self._fences_loads = fences_loads
+        self._before_pass: object = None
         self._on_cpu = cache.description.on_cpu
         self._slices_per_chunk = cache.geometry.slices_per_chunk
         self._mover = Mover(shard, cache.copier, self._slices_per_chunk)
@@ -41,20 +46,23 @@ class WorkerHalf:
         self._stores: deque[tuple[int, Future[None]]] = deque()
         self._failed_blocks: set[int] = set()
 
+    def prepare(self, jobs: Jobs) -> None:
+        """Call before the step's forward pass is queued. No load waits for that pass, which uses none of its blocks."""
+        for group, block_id in jobs.cleared:
+            self._cache.clear(group, block_id)
+        self._before_pass = self._copier.fence() if jobs.cleared or (jobs.loads and self._fences_loads) else None
+
     def start(self, jobs: Jobs) -> None:
-        """Call once the step's forward pass is queued: the copies wait for it."""
+        """Call once the pass is queued: the stores wait for it."""
         if jobs.is_empty:
             return
         for snapshot in jobs.snapshots:
             self._cache.copy_state(*snapshot)
-        for group, block_id in jobs.cleared:
-            self._cache.clear(group, block_id)
-        after = self._copier.fence() if jobs.loads or jobs.stores else None
         for load in jobs.loads:
-            self._start_load(load, after)
+            self._start_load(load, self._before_pass)
         if jobs.stores:
             is_behind = bool(self._stores) and not self._stores[-1][1].done()
-            storing = self._storer.submit(self._store, jobs.stores, after)
+            storing = self._storer.submit(self._store, jobs.stores, self._copier.fence())
             self._stores.append((jobs.serial, storing))
             if not is_behind:
                 self._lend_core(storing, sum(len(store.slices) for store in jobs.stores))
