@@ -25,10 +25,11 @@ _STORE_AREA = 2
 class CodedBlockCopier:
     def __init__(self, layers: Sequence[torch.Tensor], codec: Codec) -> None:
         """Raises ValueError for a cache that it cannot code."""
+        self._layers = tuple(layers)
         self._cache, self._codec = stacked(layers), codec
         self._device = device = self._cache.device
         self.block_bytes = quantise.coded_bytes(self._cache.shape[1:])
-        self._area_blocks = max(1, _AREA_BYTES[device.type] // self.block_bytes)
+        self._area_blocks = max(1, _AREA_BYTES.get(device.type, _AREA_BYTES["cuda"]) // self.block_bytes)
         self._staging = torch.zeros(3 * self._area_blocks, self.block_bytes, dtype=torch.uint8, device=device)
         self._plain = block_copier([self._staging])
         self._loading, self._storing = Side(device), Side(device)
@@ -46,7 +47,8 @@ class CodedBlockCopier:
     def load(self, slab: Source, offsets: Sequence[int], block_ids: Sequence[int], after: object | None) -> None:
         check_pairs(slab, offsets, block_ids, self.block_bytes, len(self._cache), self._device)
         with self._loading.running(after):
-            decoded: list[object | None] = [None, None]
+            # Slots in host memory are filled already, so their first copies need not wait.
+            decoded = [after if isinstance(slab, torch.Tensor) else None] * 2
             for index, (part, ids) in enumerate(self._batches(block_ids)):
                 rows = self._rows(index % 2, len(ids))
                 self._plain.load(slab, offsets[part], rows, decoded[index % 2])

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from memplane.kernels.block_copy_cuda import CudaBlockCopier
 from memplane.kernels.block_layout import BlockLayout, Layout, Runs, Source, check_slab
+from memplane.kernels.cuda_driver import is_nvidia
 
 _OPENMP = ctypes.PyDLL(torch._C.__file__)  # Finds the OpenMP that torch links. Its calls keep the GIL.
 
@@ -54,9 +55,11 @@ def block_copier(layers: Sequence[torch.Tensor]) -> BlockCopier:
 def layout_copier(layout: Layout) -> BlockCopier:
     if layout.device.type == "cpu":
         return HostBlockCopier(layout)
-    if layout.device.type == "cuda" and torch.version.cuda:
+    if is_nvidia(layout.device):
         return CudaBlockCopier(layout)
-    raise ValueError(f"KV blocks can be copied on a CPU or an NVIDIA GPU, but this cache is on {layout.device}.")
+    from memplane.kernels.block_copy_torch import TorchBlockCopier
+
+    return TorchBlockCopier(layout)
 
 
 def slots_reference(layers: Sequence[torch.Tensor], block_ids: Sequence[int]) -> torch.Tensor:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from memplane.kernels.block_layout import Layout, Runs, Source, address_of, check_slab
 from memplane.kernels.cuda_driver import CudaDriver, CudaError
+from memplane.kernels.pinned_slab import PinnedSlab
 
 logger = logging.getLogger(__name__)
 
@@ -66,22 +67,21 @@ class CudaBlockCopier:
         self._loads = _Lane(self._driver, layout.device, to_device=True)
         self._stores = _Lane(self._driver, layout.device, to_device=False)
         self._calibrated = False
-        # By each attached slab's address: the address that kernels see it at, or None if it could not be pinned.
-        self._mapped: dict[int, int | None] = {}
+        self._is_serving = False  # A slab that follows a detached one is a restarted shard's.
+        self._pinned: dict[int, PinnedSlab] = {}  # By address.
 
     def attach(self, slab: NDArray[np.uint8]) -> None:
         check_slab(slab)
-        address = slab.ctypes.data
+        if slab.ctypes.data in self._pinned:
+            return
+        self._driver.bind_thread()
+        try:
+            pinned = PinnedSlab(self._driver, slab, is_serving=self._is_serving)
+        except CudaError as error:
+            logger.warning("A slab of %d bytes could not be pinned, so its copies are slower: %s", len(slab), error)
+            return
         with self._loads.lock, self._stores.lock:
-            if address in self._mapped:
-                return
-            self._driver.bind_thread()
-            try:
-                self._mapped[address] = self._driver.register(address, len(slab))
-            except CudaError as error:
-                self._mapped[address] = None
-                logger.warning("A slab of %d bytes could not be pinned, so its copies are slower: %s", len(slab), error)
-                return
+            self._pinned[slab.ctypes.data] = pinned
             if not self._calibrated:
                 self._calibrated = True
                 self._calibrate(self._loads)
@@ -89,9 +89,11 @@ class CudaBlockCopier:
 
     def detach(self, slab: NDArray[np.uint8]) -> None:
         with self._loads.lock, self._stores.lock:
-            if self._mapped.pop(slab.ctypes.data, None) is not None:
-                self._driver.bind_thread()
-                self._driver.unregister(slab.ctypes.data)
+            pinned = self._pinned.pop(slab.ctypes.data, None)
+        self._is_serving = True
+        if pinned:
+            self._driver.bind_thread()
+            pinned.unpin()
 
     def fence(self) -> object:
         event = torch.cuda.Event()
@@ -110,18 +112,15 @@ class CudaBlockCopier:
         if not len(runs.sizes):
             return
         with lane.lock, lane.running(after):
-            slab_address = address_of(slab)
-            mapped = self._mapped.get(slab_address)
-            if mapped is not None and lane.method == "triton":
-                lane.queue(runs._replace(sources=runs.sources + (mapped - slab_address)), "triton")
+            pinned = self._pinned.get(address_of(slab))
+            method = lane.method if pinned else "dma"
+            # Runs of different layers may touch and yet belong to two allocations, which no one DMA may span.
+            if method == "dma" and len(self._layout.run_sizes) == 1:
+                runs = runs.merged()
+            if pinned:
+                lane.queue(pinned.mapped(runs), method)
             else:
-                # Runs of different layers may touch and yet belong to two allocations, which no one DMA may span.
-                whole_blocks = len(self._layout.run_sizes) == 1
-                lane.queue(
-                    runs.merged() if whole_blocks else runs,
-                    "dma",
-                    pinned=mapped is not None or isinstance(slab, torch.Tensor),
-                )
+                lane.queue(runs, method, pinned=isinstance(slab, torch.Tensor))
 
     def _calibrate(self, lane: _Lane) -> None:
         try:

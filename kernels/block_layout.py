@@ -35,6 +35,18 @@ class Runs(NamedTuple):
         return Runs(self.sources[firsts], self.targets[firsts], np.add.reduceat(self.sizes, firsts))
 
 
+class Part(NamedTuple):
+    """Blocks that lie in the same layers, for a copier that indexes tensors.
+
+    The slot of the `positions[i]`th block asked for holds `view[blocks[i], places[i]]` of each view in turn.
+    """
+
+    positions: Sequence[int]
+    views: Sequence[torch.Tensor]
+    blocks: NDArray[np.int64]
+    places: NDArray[np.int64]
+
+
 class Layout(Protocol):
     device: torch.device
     block_bytes: int
@@ -42,6 +54,7 @@ class Layout(Protocol):
     """Of one block."""
 
     def load_runs(self, slab: Source, offsets: Sequence[int], block_ids: Sequence[int]) -> Runs: ...
+    def parts(self, block_ids: Sequence[int]) -> list[Part]: ...
 
 
 class BlockLayout:
@@ -71,6 +84,18 @@ class BlockLayout:
         slots = address_of(slab) + np.array(offsets, np.int64)[:, None] + self._slot_starts
         blocks = self._addresses + np.array(block_ids, np.int64)[:, None] * self._steps
         return Runs(slots.ravel(), blocks.ravel(), np.tile(self.run_sizes, len(offsets)))
+
+    def parts(self, block_ids: Sequence[int]) -> list[Part]:
+        blocks = np.array(block_ids, np.int64)
+        return [Part(range(len(blocks)), self.byte_views(1), blocks, np.zeros_like(blocks))]
+
+    def byte_views(self, num_places: int) -> list[torch.Tensor]:
+        """Each layer as uint8 [blocks, places, bytes]. The first place is the block, and the others follow it."""
+        views = []
+        for layer in self._layers:
+            size = layer[0].numel()
+            views.append(layer.as_strided((len(layer), num_places, size), (layer.stride(0), size, 1)).view(torch.uint8))
+        return views
 
 
 def check_pairs(

@@ -74,5 +74,5 @@ class CudaDriver:
     def _call(self, name: str, *arguments: object) -> None:
         if code := getattr(self._library, name)(*arguments):
             reason = ctypes.c_char_p()
-            self._library.cuGetErrorString(code, byref(reason))
+            self._library.cuGetErrorString(c_int(code), byref(reason))
             raise CudaError(f"{name} failed with error {code}: {(reason.value or b'unknown').decode()}")

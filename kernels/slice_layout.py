@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from memplane.kernels.block_layout import BlockLayout, Runs, Source
+from memplane.kernels.block_layout import BlockLayout, Part, Runs, Source
 
 
 class SlicedGroup(NamedTuple):
@@ -43,3 +43,11 @@ class SliceLayout:
             runs = layout.load_runs(slab, np.array(offsets, np.int64)[groups == index].tolist(), blocks.tolist())
             found.append(runs._replace(targets=runs.targets + (places[:, None] * layout.run_sizes).ravel()))
         return Runs(*map(np.concatenate, zip(*found, strict=True)))
+
+    def parts(self, block_ids: Sequence[int]) -> list[Part]:
+        numbers, groups = np.divmod(np.array(block_ids, np.int64), self._num_groups)
+        return [
+            Part(positions, layout.byte_views(num_slices), *np.divmod(numbers[positions], num_slices))
+            for index, (layout, num_slices) in self._groups.items()
+            if (positions := np.flatnonzero(groups == index).tolist())
+        ]

@@ -14,7 +14,7 @@ class Side:
 
     def __init__(self, device: torch.device) -> None:
         self._lock = threading.Lock()
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._stream = None if device.type == "cpu" else torch.get_device_module(device).Stream(device)
 
     @contextmanager
     def running(self, after: object | None) -> Iterator[None]:
@@ -25,26 +25,38 @@ class Side:
     @contextmanager
     def _on_stream(self, after: object | None) -> Iterator[None]:
         assert self._stream
-        torch.cuda.set_device(self._stream.device)
-        if isinstance(after, torch.cuda.Event):
+        module = torch.get_device_module(self._stream.device)
+        module.set_device(self._stream.device)
+        if after is not None:
             self._stream.wait_event(after)
         try:
-            with torch.cuda.stream(self._stream):
+            with module.stream(self._stream):
                 yield
         finally:
             self._stream.synchronize()
 
 
+def fence(device: torch.device) -> object | None:
+    """Mark the work that the calling thread has queued on the device so far."""
+    return None if device.type == "cpu" else torch.get_device_module(device).current_stream(device).record_event()
+
+
 def stacked(layers: Sequence[torch.Tensor]) -> torch.Tensor:
-    """All layers as one view: [blocks, layers, heads, tokens, channels]."""
-    first = layers[0]
-    step = layers[1].storage_offset() - first.storage_offset() if len(layers) > 1 else 0
+    """All layers as one view: [blocks, layers, heads, tokens, channels]. The caller must keep the layers alive.
+
+    It is made from their addresses. On a GPU, vLLM gives each layer a storage of its own inside one range of addresses,
+    with no memory between them.
+    """
+    first, last = layers[0], layers[-1]
+    step = layers[1].data_ptr() - first.data_ptr() if len(layers) > 1 else 0
     is_regular = step >= 0 and all(
         (layer.shape, layer.stride(), layer.dtype) == (first.shape, first.stride(), first.dtype)
-        and layer.untyped_storage().data_ptr() == first.untyped_storage().data_ptr()
-        and layer.storage_offset() == first.storage_offset() + index * step
+        and layer.data_ptr() == first.data_ptr() + index * step
         for index, layer in enumerate(layers)
     )
     if not is_regular or first.ndim != 4 or first.shape[3] % 2 or first.stride(3) != 1:
-        raise ValueError("its layers are not of one shape in one allocation, as pool.codec and splices need")
-    return first.as_strided((len(first), len(layers), *first.shape[1:]), (first.stride(0), step, *first.stride()[1:]))
+        raise ValueError("its layers are not of one shape and evenly spaced")
+    num_bytes = last.untyped_storage().data_ptr() + last.untyped_storage().nbytes() - first.data_ptr()
+    storage = torch._C._construct_storage_from_data_pointer(first.data_ptr(), first.device, num_bytes)
+    strides = (first.stride(0), step // first.element_size(), *first.stride()[1:])
+    return first.new_empty(0).set_(storage, 0, (len(first), len(layers), *first.shape[1:]), strides)

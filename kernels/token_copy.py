@@ -39,6 +39,7 @@ class TokenCopier:
         self, layers: Sequence[torch.Tensor], rotary: Rotary, copier: Callable[[Sequence[torch.Tensor]], BlockCopier]
     ) -> None:
         """Raises ValueError for a cache that it cannot address."""
+        self._layers = tuple(layers)
         self._cache = stacked([layer.unsqueeze(1) if layer.ndim == 3 else layer for layer in layers])
         self._rotary, self._copier = rotary, copier
         self._device, self.block_tokens = self._cache.device, self._cache.shape[3]
@@ -71,7 +72,8 @@ class TokenCopier:
         """Each layer of a block lies as in the cache, so that its slots are the same."""
         block = self._cache[0]
         order = [0, *sorted(range(1, 4), key=block.stride, reverse=True)]
-        count = max(1, _AREA_BYTES[self._device.type] // (block.numel() * block.element_size()))
+        area_bytes = _AREA_BYTES.get(self._device.type, _AREA_BYTES["cuda"])
+        count = max(1, area_bytes // (block.numel() * block.element_size()))
         area = block.new_zeros(count, *(block.shape[axis] for axis in order))
         area = area.permute(0, *(1 + order.index(axis) for axis in range(4)))
         return area, self._copier(area.unbind(1))

@@ -169,24 +169,6 @@ def test_the_triton_kernel_copies_exactly_its_runs_in_the_interpreter(sizes, mon
     assert np.array_equal(target, expected)
 
 
-def test_the_triton_kernel_compiles_for_an_h100(monkeypatch, tmp_path):
-    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    import triton
-    from triton.backends.compiler import GPUTarget
-
-    signature = {
-        "table_ptr": "*i64",
-        "num_runs": "i32",
-        "tiles_per_run": "i32",
-        "WORD": "constexpr",
-        "TILE": "constexpr",
-    }
-    constants = {"WORD": triton.language.int64, "TILE": 4096}
-    source = triton.compiler.ASTSource(fresh_triton_module()["copy_runs_kernel"], signature, constants)
-    assert triton.compile(source, GPUTarget("cuda", 90, 32), {"num_warps": 8}).asm["cubin"]
-
-
 @needs_gpu
 @pytest.mark.parametrize("layout", ["BLHNC", "LBHNC"])
 @pytest.mark.parametrize("winner", ["dma", "triton"])

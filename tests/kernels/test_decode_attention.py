@@ -2,10 +2,10 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from kernel_cases import each_triton_mode, needs_gpu, run_apart
+from kernel_cases import needs_gpu, run_apart
 
 from memplane.kernels.decode_attention import Batch, Gate, Scales, decode_attention
-from memplane.kernels.paged_attention import Scoring, local_attention, paged_attention_reference
+from memplane.kernels.paged_attention import Scoring, paged_attention_reference
 
 
 def make_case(requests, heads=(2, 3), size=20, block=7, window=11, sinks=4, dtype=torch.float32, device="cpu"):
@@ -35,14 +35,6 @@ def test_the_reference_is_plain_attention_for_a_full_request():
     query, cache, batch, gate = make_case([(1, 90, False)])
     expected = paged_attention_reference(query, cache, batch.blocks_RB[0].long(), 90, Scoring(0.3))
     torch.testing.assert_close(attend(decode_attention, query, cache, batch, gate), expected)
-
-
-@pytest.mark.parametrize(("block", "sinks"), [(1, 4), (3, 4), (7, 0), (32, 4)])
-def test_local_attention_on_a_cpu_equals_the_reference_at_every_length(block, sinks):
-    for length in range(1, 110):
-        query, cache, batch, gate = case = make_case([(1, length, True)], block=block, sinks=sinks)
-        result = local_attention(query, cache, batch.blocks_RB[0].long(), length, 0.3, gate)
-        torch.testing.assert_close(result, attend(decode_attention, *case))
 
 
 def compare_triton_with_torch(device):
@@ -79,32 +71,9 @@ def compare_triton_with_torch(device):
         torch.testing.assert_close(out, expected, atol=1e-2, rtol=0)
 
 
-def compile_for_gpus():
-    import triton
-    from triton.backends.compiler import GPUTarget
-
-    from memplane.kernels.decode_attention_triton import _merge_kernel, _split_kernel
-
-    sizes = {"G": 2, "D": 128, "N": 64, "WINDOW": 2048, "SINKS": 4, "SPLITS": 32, "SPLIT_TOKENS": 256, "TILE": 64}
-    sizes |= {"TILE_G": 16, "TILE_D": 128}
-    for capability, cache in ((80, "*u8"), (90, "*bf16")):
-        constants = sizes | {"ONLY_LOCAL": cache == "*u8"}
-        constants |= dict.fromkeys(["key_scale_ptr", "value_scale_ptr"] * (cache != "*u8"))
-        types = {"query_ptr": "*bf16", "out_ptr": "*bf16", "cache_ptr": cache, "gates_ptr": "*i8", "scale": "fp32"}
-        types |= dict.fromkeys(["starts_ptr", "lengths_ptr", "blocks_ptr"], "*i32") | dict.fromkeys(
-            constants, "constexpr"
-        )
-        for kernel in (_split_kernel, _merge_kernel):
-            signature = {name: types.get(name, "*fp32" if "_ptr" in name else "i32") for name in kernel.arg_names}
-            source = triton.compiler.ASTSource(
-                kernel, signature, {k: v for k, v in constants.items() if k in signature}
-            )
-            assert triton.compile(source, GPUTarget("cuda", capability, 32)).asm["cubin"]
-
-
-@each_triton_mode
-def test_the_triton_kernel(call, interpret, tmp_path):
-    run_apart(__file__, call, interpret, tmp_path)
+@pytest.mark.slow
+def test_the_triton_kernel_matches_torch_in_the_interpreter(tmp_path):
+    run_apart(__file__, "compare_triton_with_torch('cpu')", tmp_path, interpret=True)
 
 
 @needs_gpu

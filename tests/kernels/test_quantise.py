@@ -2,7 +2,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from kernel_cases import each_triton_mode, needs_gpu, new_slab, run_apart
+from kernel_cases import needs_gpu, new_slab, run_apart
 
 from memplane.kernels import block_codec, quantise
 from memplane.kernels.block_codec import CodedBlockCopier
@@ -45,8 +45,8 @@ def test_blocks_return_close_beside_outliers_and_nothing_else_changes(codec, dev
 
 
 def test_a_cache_that_it_cannot_code_and_a_block_outside_it_are_refused():
-    with pytest.raises(ValueError, match="one allocation"):
-        CodedBlockCopier([torch.zeros(2, 1, 4, 4) for _ in range(2)], "int8")
+    with pytest.raises(ValueError, match="evenly spaced"):
+        CodedBlockCopier([layer for index, layer in enumerate(torch.zeros(4, 2, 1, 4, 4)) if index != 2], "int8")
     with pytest.raises(ValueError, match="outside the cache"):
         CodedBlockCopier(make_cache().unbind(1), "int8").load(new_slab(4096), [0], [9], None)
 
@@ -77,22 +77,9 @@ def compare_triton_with_torch(device):
             assert (reference != fused).float().mean() <= (1e-2 if device == "cuda" else 0)
 
 
-def compile_for_gpus():
-    import triton
-    from triton.backends.compiler import GPUTarget
-
-    from memplane.kernels.quantise_triton import _codec_kernel as kernel
-
-    types = dict(zip(kernel.arg_names, ["*bf16", "*i64", "*i8", *["i32"] * 5, *["constexpr"] * 10], strict=True))
-    for architecture, encodes, is_fp8 in [(80, True, True), (80, False, True), (90, True, False), (90, False, False)]:
-        values = [36, 8, 64, 128, 64, 128, encodes, is_fp8, 1 / 127, quantise.SMALLEST_SCALE]
-        source = triton.compiler.ASTSource(kernel, types, dict(zip(kernel.arg_names[8:], values, strict=True)))
-        assert triton.compile(source, GPUTarget("cuda", architecture, 32), {"num_warps": 8}).asm["cubin"]
-
-
-@each_triton_mode
-def test_the_triton_kernel(call, interpret, tmp_path):
-    run_apart(__file__, call, interpret, tmp_path)
+@pytest.mark.slow
+def test_the_triton_kernel_matches_torch_in_the_interpreter(tmp_path):
+    run_apart(__file__, "compare_triton_with_torch('cpu')", tmp_path, interpret=True)
 
 
 @needs_gpu

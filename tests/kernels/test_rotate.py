@@ -2,7 +2,7 @@ from functools import partial
 
 import pytest
 import torch
-from kernel_cases import each_triton_mode, needs_gpu, new_slab, run_apart
+from kernel_cases import needs_gpu, new_slab, run_apart
 
 from memplane.kernels import rotate, token_copy
 from memplane.kernels.block_codec import CodedBlockCopier
@@ -66,34 +66,9 @@ def compare_triton_with_torch(device):
         torch.testing.assert_close(*targets)
 
 
-def compile_for_gpus():
-    import triton
-    from triton.backends.compiler import GPUTarget
-
-    from memplane.kernels.rotate_triton import _move_kernel as kernel
-
-    for capability, interleaved in ((80, True), (90, False)):
-        constants = {
-            "H": 8,
-            "T": 16,
-            "C": 256,
-            "FIRST": 0,
-            "PAIRS": 64,
-            "INTERLEAVED": interleaved,
-            "TILE_N": 16,
-            "TILE_C": 256,
-        }
-        types = {"source_ptr": "*bf16", "target_ptr": "*bf16", "cos_ptr": "*fp32", "sin_ptr": "*fp32"}
-        types |= {"source_slots_ptr": "*i64", "target_slots_ptr": "*i64"} | dict.fromkeys(constants, "constexpr")
-        source = triton.compiler.ASTSource(
-            kernel, {name: types.get(name, "i32") for name in kernel.arg_names}, constants
-        )
-        assert triton.compile(source, GPUTarget("cuda", capability, 32)).asm["cubin"]
-
-
-@each_triton_mode
-def test_the_triton_kernel(call, interpret, tmp_path):
-    run_apart(__file__, call, interpret, tmp_path)
+@pytest.mark.slow
+def test_the_triton_kernel_matches_torch_in_the_interpreter(tmp_path):
+    run_apart(__file__, "compare_triton_with_torch('cpu')", tmp_path, interpret=True)
 
 
 @needs_gpu

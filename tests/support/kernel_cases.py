@@ -10,23 +10,17 @@ import pytest
 import torch
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
-each_triton_mode = pytest.mark.parametrize(
-    ("call", "interpret"),
-    [
-        pytest.param("['compare_triton_with_torch']('cpu')", "1", marks=pytest.mark.slow),
-        pytest.param("['compile_for_gpus']()", "0", marks=pytest.mark.slow),
-    ],
-    ids=["matches torch in the interpreter", "compiles for an A100 and an H100"],
-)
 
 
 def new_slab(num_bytes):
     return np.frombuffer(mmap.mmap(-1, num_bytes), np.uint8)
 
 
-def run_apart(file, call, interpret, folder):
+def run_apart(file, call, folder, *, interpret):
     """Triton chooses between compiler and interpreter when it is imported."""
-    environment = os.environ | {"TRITON_INTERPRET": interpret, "TRITON_CACHE_DIR": str(folder)}
-    code = f"import runpy, sys; sys.path.append({os.path.dirname(__file__)!r}); runpy.run_path({file!r}){call}"  # noqa: PTH120
+    environment = os.environ | {"TRITON_INTERPRET": str(int(interpret)), "TRITON_CACHE_DIR": str(folder)}
+    code = (
+        f"import runpy, sys; sys.path.append({os.path.dirname(__file__)!r}); eval({call!r}, runpy.run_path({file!r}))"  # noqa: PTH120
+    )
     run = subprocess.run([sys.executable, "-c", code], env=environment, cwd=folder, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr[-3000:]
