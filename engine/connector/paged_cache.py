@@ -8,19 +8,35 @@ from vllm.config import VllmConfig
 from vllm.distributed import get_pp_group
 from vllm.distributed.kv_transfer.kv_connector.utils import get_current_attn_backends
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
+from vllm.platforms import current_platform
 from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheGroup
 
 from memplane.engine import speculation
 from memplane.engine.connector.groups import EMPTY, Group, Kind, cut_groups, fit_chunks
 from memplane.engine.connector.jobs import WorkerCache
+from memplane.engine.connector.packing import Packing, find_packings
 from memplane.engine.connector.rotary import find_rotary
 from memplane.engine.reuse import BlockFormat
 from memplane.kernels.block_codec import CodedBlockCopier
 from memplane.kernels.block_copy import BlockCopier, block_copier, layout_copier
 from memplane.kernels.slice_layout import SlicedGroup, SliceLayout
+from memplane.kernels.staging import stacked
 from memplane.kernels.token_copy import TokenCopier
 from memplane.kvpool.config import Codec
 from memplane.kvpool.tiers.slab import Buffer
+
+
+def wanted_layout(config: VllmConfig) -> str | None:
+    """With blocks outermost, all layers of a block move in one run.
+
+    But vLLM cannot then divide a block for a kernel that takes smaller ones. It asks before the kernels are known here,
+    so layers go outermost wherever something other than the kernels has set the blocks' size. Slots are the same.
+    """
+    model, cache = config.model_config, config.cache_config
+    if model.is_hybrid or model.get_sliding_window():
+        return None
+    may_be_divided = cache.user_specified_block_size or cache.kv_cache_dtype_skip_layers
+    return "LBHNC" if may_be_divided and not current_platform.is_cpu() else "BLHNC"
 
 
 class PagedCache:
@@ -29,6 +45,7 @@ class PagedCache:
     ) -> None:
         """Every pipeline stage must make one at the same time. Raises ValueError with why the pool cannot carry it."""
         self._config, self._cache, self._groups = config, cache, cut_groups(cache)
+        self._packings = find_packings(config, cache)
         # Layers that share another's KV are the same tensor.
         self._layers = [
             list({tensors[name].data_ptr(): tensors[name] for name in group.layer_names}.values())
@@ -39,8 +56,11 @@ class PagedCache:
         why_mixed = self._why_mixed() or ("its attention backend divides the blocks" if is_split else None)
         # A cache that vLLM has quantised itself is stored as it is.
         is_wide = all(layer.is_floating_point() and layer.element_size() > 1 for layer in layers)
-        why_not_coded = why_mixed if codec != "exact" else None
-        codec = codec if is_wide and not why_mixed else "exact"
+        why_uneven = why_mixed or _why_uneven(layers)
+        packer = next((name for name, packing in self._packings.items() if packing != Packing.ROWS), None)
+        why_packed = packer and f"its attention backend, {packer}, does not keep each head's key beside its value"
+        why_not_coded = (why_uneven or why_packed) if codec != "exact" else None
+        codec = codec if is_wide and not why_not_coded else "exact"
         make_copier: Callable[[Sequence[torch.Tensor]], BlockCopier] = (
             block_copier if codec == "exact" else partial(CodedBlockCopier, codec=codec)
         )
@@ -61,13 +81,15 @@ class PagedCache:
             self._describe_layout(layers, codec),
             is_lossy=codec != "exact",
             on_cpu=layers[0].device.type == "cpu",
-            why_not_spliced=why_mixed or self._why_not_one_run(),
+            why_not_spliced=why_mixed or self._why_not_one_run() or why_uneven,
             why_not_coded=why_not_coded,
         )
         self.tokens: TokenCopier | None = None
         if not self.description.why_not_spliced:
             dtype, shape = str(layers[0].dtype).removeprefix("torch."), [len(layers), *layers[0].shape[1:]]
             self.description.block = BlockFormat(dtype=dtype, codec=codec, shape=shape, num_bytes=most_bytes)
+            self.description.why_not_spliced = why_packed
+        if not self.description.why_not_spliced:
             try:
                 self.tokens = TokenCopier(layers, find_rotary(config, layers[0]), make_copier)
             except ValueError as error:
@@ -130,6 +152,11 @@ class PagedCache:
         if group.num_slices == 1:
             blocks = [layer.unflatten(0, (self._cache.num_blocks, -1)) for layer in layers]
             return SlicedGroup([kernel_block for each in blocks for kernel_block in each.unbind(1)], 1)
+        for name, packing in self._packings.items():
+            if packing == Packing.OPAQUE:
+                raise ValueError(
+                    f"a hit beside recurrent layers may end inside a block, and {name} cannot cut one by tokens"
+                )
         return slice_by_tokens(layers, group, self._cache.num_blocks)
 
 
@@ -143,6 +170,14 @@ def slice_by_tokens(layers: Sequence[torch.Tensor], group: Group, num_blocks: in
         heads = layer.split(1, dim=1) if layer.stride(1) > layer.stride(2) else [layer]
         views += [head[:, :, : group.slice_tokens] for head in heads]
     return SlicedGroup(views, kernel_tokens // group.slice_tokens)
+
+
+def _why_uneven(layers: Sequence[torch.Tensor]) -> str | None:
+    try:
+        stacked(layers)
+    except ValueError as error:
+        return str(error)
+    return None
 
 
 def _pages(layer: torch.Tensor, group: KVCacheGroup) -> torch.Tensor:
