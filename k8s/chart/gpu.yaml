@@ -6,7 +6,7 @@ config:
     - name: Qwen/Qwen3-4B-Instruct-2507
       alias: default
       replicas: {min: 2, max: 8}
-      engine_args: {max_model_len: 32768, tool_call_parser: hermes}
+      engine_args: {tool_call_parser: hermes}
 
 head:
   cpu: 8

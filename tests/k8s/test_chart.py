@@ -180,3 +180,8 @@ def test_a_users_text_stays_text():
 def test_values_that_could_not_run_are_refused_with_the_cause(values, message):
     with pytest.raises(ValueError, match=message):
         render(**values)
+
+
+def test_only_a_pod_that_was_given_gpus_looks_for_them():
+    hidden = [variables(group).get("CUDA_VISIBLE_DEVICES") for group in (*groups(render()), *groups(render("gpu")))]
+    assert hidden == ["", "", "", None]

@@ -36,6 +36,15 @@ def test_its_steps_install_all_that_the_chart_runs(tmp_path):
     assert output(f"{root}{python}", "-c", code).startswith(str(root))
     assert "doctor" in output(root / "usr/local/bin/memplane", "--help")
     assert (root / "usr/local/bin/ray").exists() and (root / "home/memplane/ray_bootstrap_config.yaml").exists()
+
+    toolkit = root / "usr/local/cuda"
+    (tmp_path / "kernel.cu").write_text("#include <cuda_bf16.h>\n__global__ void clear(nv_bfloat16* x) { *x = 0; }")
+    output(toolkit / "bin/nvcc", "-arch=sm_90", "-Xcompiler=-fPIC", "-c", "kernel.cu")
+    output("c++", "-shared", "kernel.o", f"-L{toolkit}/lib64", "-lcudart", "-o", "kernel.so")  # As FlashInfer links.
+    assert "sm_90" in output(toolkit / "bin/cuobjdump", "--dump-sass", "kernel.o")  # As DeepGEMM reads its own.
+    ask = "from vllm.utils import flashinfer; print(flashinfer.has_flashinfer())"
+    login = ["env", f"PATH={root}/usr/local/bin", f"CUDA_HOME={toolkit}", "CUDA_VISIBLE_DEVICES="]
+    assert output(*login, sys.executable, "-c", ask).endswith("True\n")
     shutil.rmtree(root)
 
 

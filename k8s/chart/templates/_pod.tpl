@@ -78,6 +78,9 @@ spec:
       resources: {requests: {{ toJson $resources }}, limits: {{ toJson $resources }}}
       env:
         - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
+        {{- if not $own.gpus }}
+        - {name: CUDA_VISIBLE_DEVICES, value: ""}  # Its machine may have GPUs that are not this pod's.
+        {{- end }}
         {{- include "memplane.env" .root | trim | nindent 8 }}
       {{- with $values.secret }}
       envFrom:
