@@ -115,3 +115,12 @@ def test_vllm_leaves_room_for_the_connector(pretend_gpu, codec, utilization):
 def test_another_extension_does_not_silently_take_that_room(pretend_gpu):
     with pytest.raises(ModelError, match="worker_extension_cls"):
         configure(worker_extension_cls="theirs.Extension")
+
+
+def test_the_room_covers_what_the_copiers_allocate(cpu_environment):
+    from memplane.engine.device_memory import connector_bytes
+    from memplane.kernels import block_codec, block_copy_cuda, token_copy
+
+    plain = token_copy._AREA_BYTES["cuda"] + block_copy_cuda._CALIBRATION_BYTES + (128 << 20)  # With the disk's window.
+    assert plain < connector_bytes("exact")
+    assert plain + 2 * 3 * block_codec._AREA_BYTES["cuda"] < connector_bytes("fp8")
