@@ -9,7 +9,7 @@ BENCH ?= replay
 TEST_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 EMBEDDING_MODEL := sentence-transformers/all-MiniLM-L6-v2
 
-.PHONY: setup setup-tools demo test test-slow test-soak test-cluster test-k8s test-rdma bench-cluster lmcache check lock
+.PHONY: setup setup-tools demo test test-slow test-soak test-cluster test-k8s test-rdma test-gpu bench-cluster lmcache check lock
 
 setup: .venv/test-model .venv/demo-model
 
@@ -37,6 +37,12 @@ test-k8s: .venv/installed
 
 test-rdma: .venv/installed
 	tests/rdma/run
+
+# The GPU is looked for before anything is installed.
+test-gpu:
+	@nvidia-smi -L >/dev/null 2>&1 || { echo "These tests need an NVIDIA GPU, and nvidia-smi lists none."; exit 1; }
+	$(MAKE) .venv/test-model
+	$(BIN)/python -m memplane.benchmarks.gpu_check $(STAGES)
 
 bench-cluster: .venv/test-model $(if $(filter peers,$(BENCH)),lmcache)
 	$(IN_NAMESPACE) $(BIN)/memplane bench $(BENCH) $(if $(JSON),--json "$(JSON)")

@@ -59,11 +59,13 @@ def peers(
     rounds: Annotated[int, typer.Option(min=1, max=6, help="How often those turns are timed.")] = 3,
     only: Annotated[str | None, typer.Option(metavar="NAME,...", help="Run just these set-ups.")] = None,
     lmcache: Annotated[Path, typer.Option(help="The environment that `make lmcache` builds.")] = Path("build/lmcache"),
+    conversations: Annotated[Path | None, typer.Option(help="JSON Lines of chats, in place of MLPerf's.")] = None,
+    context: Annotated[int | None, typer.Option(min=1024, help="In tokens. Every cache is sized from it.")] = None,
 ) -> None:
     """The same conversations on memplane, on plain vLLM, on vLLM's OffloadingConnector and on LMCache."""
     from memplane.cli.bench_servers import bench_peers
 
-    bench_peers(json_file, model, turns, rounds, only, lmcache)
+    bench_peers(json_file, model, turns, rounds, only, lmcache, conversations, context)
 
 
 @bench.command()

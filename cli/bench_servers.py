@@ -34,16 +34,23 @@ def bench_models(json_file: Path | None, num_conversations: int) -> None:
 
 
 def bench_peers(
-    json_file: Path | None, model: str | None, turns: int, rounds: int, only: str | None, lmcache: Path
+    json_file: Path | None,
+    model: str | None,
+    turns: int,
+    rounds: int,
+    only: str | None,
+    lmcache: Path,
+    conversations: Path | None,
+    context: int | None,
 ) -> None:
     from memplane.benchmarks.peers.report import measure
     from memplane.benchmarks.peers.setups import TWO_NODES, Setups
     from memplane.benchmarks.peers.traffic import Traffic
 
     with benchmarking(json_file):
-        setups = Setups(model, lmcache)
+        setups = Setups(model, lmcache, context)
         chosen = setups.choose(only)
-        traffic = Traffic(setups, turns, rounds, progress)
+        traffic = Traffic(setups, conversations, turns, rounds, progress)
         if any(setup.name == TWO_NODES for setup in chosen):
             need_nodes(None)
         _stop_servers_on_signals()

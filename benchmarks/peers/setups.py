@@ -43,11 +43,11 @@ class Setup(NamedTuple):
 
 
 class Setups:
-    def __init__(self, model_name: str | None, lmcache_folder: Path) -> None:
+    def __init__(self, model_name: str | None, lmcache_folder: Path, context: int | None = None) -> None:
         self._lmcache_programs = lmcache_folder.absolute() / "bin"
         self.on_gpu = count_gpus() > 0
         self.model = default_model(model_name or (None if self.on_gpu else CPU_MODEL), replicas=NUM_REPLICAS)
-        self.context = 32768 if self.on_gpu else 4096
+        self.context = context or (32768 if self.on_gpu else 4096)
         self.chunk_tokens = 64 if self.on_gpu else 32
         self.num_threads = max(1, len(os.sched_getaffinity(0)) // NUM_REPLICAS)
         self.engine_tokens = self.context + 2 * self.chunk_tokens  # The least that takes the longest request.

@@ -3,6 +3,7 @@
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from memplane.benchmarks.data import BenchmarkError
 from memplane.benchmarks.model_files import token_counter
@@ -44,11 +45,18 @@ class Row:
 
 
 class Traffic:
-    def __init__(self, setups: Setups, num_turns: int, num_rounds: int, progress: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        setups: Setups,
+        conversations: Path | None,
+        num_turns: int,
+        num_rounds: int,
+        progress: Callable[[str], None],
+    ) -> None:
         self.num_rounds = num_rounds
         self._chunk_tokens = setups.chunk_tokens
         self._progress = progress
-        source = Source("mlperf", NUM_SESSIONS, num_turns)
+        source = Source(str(conversations.absolute()) if conversations else "mlperf", NUM_SESSIONS, num_turns)
         room = Endpoint((), context=setups.context - rounds.MARK_TOKENS)
         self.workload = source.fit(room, token_counter(setups.model.name))
         self.description = source.describe(self.workload)

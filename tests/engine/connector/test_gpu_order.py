@@ -69,11 +69,13 @@ def test_no_block_is_read_before_it_lands_or_reused_before_it_is_stored(engine, 
         assert happened <= set(+engine.counts)
 
 
-def pooled_prompt(engine, num_tokens):
+def pooled_prompt(engine, *lengths):
+    """It has a checkpoint near each length."""
     engine.begin()
-    prompt = list(range(100, 100 + num_tokens))
-    engine.add(prompt, 1)
-    engine.forget()
+    for length in lengths:
+        prompt = list(range(100, 100 + length))
+        engine.add(prompt, 1)
+        engine.forget()
     return prompt
 
 
@@ -97,7 +99,7 @@ def test_a_hit_in_dram_runs_by_the_third_step(engine):
 
 @on_each_model
 def test_the_engine_goes_on_when_loads_fail_that_take_most_of_its_cache(engine):
-    prompt = pooled_prompt(engine, 215)
+    prompt = pooled_prompt(engine, 70, 170, 215)
     engine.share_of_failed_loads = 1
     requests = [engine.add(prompt[:length], 2) for length in (215, 70, 200)]
     engine.forget()

@@ -1,10 +1,10 @@
-"""The CUDA paths, in an engine with CUDA graphs. Run this file on its own: other tests choose the CPU platform."""
+"""The CUDA paths, in an engine with CUDA graphs."""
 
 from contextlib import closing
-from pathlib import Path
 
 import pytest
 import torch
+from gpu_runs import SHARED_MEMORY, SMALL_CACHE, check_device, in_gpu_run
 from kernel_cases import needs_gpu
 from live_cluster import new_tokens
 from recall_heads import decode_on_demand
@@ -17,17 +17,14 @@ from memplane.engine.on_demand.training.gains import load_model
 from memplane.kvpool.config import PoolConfig
 from memplane.kvpool.standalone import StandaloneShard
 
-pytestmark = needs_gpu
-ARGS = {"dtype": "float32", "max_model_len": 512, "max_num_seqs": 8, "kv_cache_memory_bytes": 256 << 20}
+pytestmark = in_gpu_run
+ARGS = {"dtype": "float32", "max_model_len": 512} | SMALL_CACHE
 
 
 @pytest.fixture(autouse=True)
-def on_cuda(monkeypatch):
-    from vllm.platforms import current_platform
-
+def in_this_process(monkeypatch):
     monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
-    if not current_platform.is_cuda():
-        pytest.skip("this process has already chosen the CPU")
+    check_device()
 
 
 def test_a_mixed_batch_agrees_with_transformers(tiny_model, tiny_head):
@@ -50,8 +47,8 @@ def test_a_mixed_batch_agrees_with_transformers(tiny_model, tiny_head):
     "args",
     [
         {"spec_method": "ngram", "spec_tokens": 3},
-        {"spec_method": "suffix"},
-        {"quantization": "fp8", "dtype": "bfloat16"},
+        pytest.param({"spec_method": "suffix"}, marks=needs_gpu),
+        pytest.param({"quantization": "fp8", "dtype": "bfloat16"}, marks=needs_gpu),
     ],
     ids=str,
 )
@@ -61,7 +58,7 @@ def test_speculation_and_low_bit_weights_answer_from_the_pool_as_from_their_own_
     from memplane.engine.arguments import engine_config, parse_arguments
     from memplane.engine.connector.pool_connector import transfer_config
 
-    shard = StandaloneShard(PoolConfig(dram=64 << 20), Path("/dev/shm"))  # CUDA cannot register a file on a disk.
+    shard = StandaloneShard(PoolConfig(dram=48 << 20), SHARED_MEMORY)
     model = ModelConfig(name=str(tiny_model), engine_args=ARGS | args)
     config = engine_config(model, parse_arguments(model), transfer_config(shard.local))
     llm, prompt = LLMEngine.from_vllm_config(config, disable_log_stats=True), new_tokens(20) * 13
