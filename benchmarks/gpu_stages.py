@@ -127,7 +127,7 @@ def _judge(stage: Stage, status: int | None) -> Findings:
 
 def _read_tests(path: Path) -> Findings:
     counts = dict.fromkeys(("passed", "failed", "skipped"), 0)
-    figures = {}
+    figures: dict[str, float] = {}
     notes = []
     for case in ElementTree.parse(path).iterfind(".//testcase[@name]"):
         figures |= {each.attrib["name"]: float(each.attrib["value"]) for each in case.iter("property")}
