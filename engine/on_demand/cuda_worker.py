@@ -17,7 +17,7 @@ class CudaWorker(GatedWorker, Worker):
     def gate_layer(self, layer: Any, gate: Gate) -> None:
         if reason := why_not_gated(layer):
             raise ValueError(f"On-demand attention cannot serve a model with {reason}. Remove `on_demand_attention`.")
-        layer.impl.forward = GatedForward(layer.impl, gate, lambda: self._local_rows is not None)
+        layer.impl.forward = GatedForward(layer.impl, gate, lambda: self._asked is not None)
 
     def prepare_attending(self, layers: list[Any], num_blocks: int) -> tuple[Callable[[], None], int]:
         size, count = layers[0].kv_cache.shape[2], min(_TIMED_REQUESTS, self.model_runner.max_num_reqs)

@@ -1,6 +1,9 @@
 """The recall head, which scores how much a decode step would gain from full attention, and its file.
 
-Shapes: B steps, E the model's hidden size.
+It reads the final hidden state of the step before, this step's token, and a clue. In format 2 the clue is the token's
+echoes, so the head decides before the pass. In format 1 it is the final state of a local pass, which may then be wasted.
+
+Shapes: B steps, E the model's hidden size, C the clue's size.
 """
 
 import itertools
@@ -15,6 +18,7 @@ from torch import Tensor, nn
 from torch.nn.functional import silu
 
 from memplane.engine.download import ModelError
+from memplane.engine.on_demand.echoes import NUM_ECHOES
 
 SINKS = 4
 _METADATA_KEY = "memplane.recall_head"
@@ -23,7 +27,7 @@ _METADATA_KEY = "memplane.recall_head"
 class HeadCard(BaseModel, frozen=True, allow_inf_nan=False):
     """What a head belongs to. It is stored as JSON in the file's metadata."""
 
-    version: Literal[1] = 1
+    version: Literal[1, 2]
     model: str
     weights: list[str]
     """The digests of that model's weight files. These decide, and the name only helps people."""
@@ -32,6 +36,10 @@ class HeadCard(BaseModel, frozen=True, allow_inf_nan=False):
     hidden_size: int = Field(ge=1)
     width: int = Field(ge=1)
     threshold: float = 0.0
+
+    @property
+    def decides_late(self) -> bool:
+        return self.version == 1
 
 
 class _SwiGlu(nn.Module):
@@ -45,21 +53,23 @@ class _SwiGlu(nn.Module):
 
 
 class RecallHead(nn.Module):
-    def __init__(self, hidden_size: int, width: int) -> None:
+    def __init__(self, hidden_size: int, width: int, decides_late: bool = False) -> None:
         super().__init__()
         self.inputs = nn.ModuleList(
-            nn.Sequential(nn.RMSNorm(hidden_size), nn.Linear(hidden_size, width), nn.SiLU()) for _ in range(3)
+            nn.Sequential(nn.RMSNorm(hidden_size), nn.Linear(hidden_size, width), nn.SiLU())
+            for _ in range(2 + decides_late)
         )
+        if not decides_late:
+            self.inputs.append(nn.Sequential(nn.Linear(NUM_ECHOES, width), nn.SiLU(), nn.Linear(width, width)))
         self.reduce, self.combine = nn.Linear(9 * width, width), nn.Linear(4 * width, width)
         self.blocks = nn.Sequential(_SwiGlu(width), _SwiGlu(width), nn.RMSNorm(width))
         self.output = nn.Linear(width, 1)
 
-    def forward(self, previous_BE: Tensor, embedding_BE: Tensor, local_BE: Tensor) -> Tensor:
-        """From the final hidden state of the step before, this step's token, and that of its local pass."""
-        return self.output(self.features(previous_BE, embedding_BE, local_BE)).squeeze(-1)
+    def forward(self, previous_BE: Tensor, embedding_BE: Tensor, clue_BC: Tensor) -> Tensor:
+        return self.output(self.features(previous_BE, embedding_BE, clue_BC)).squeeze(-1)
 
-    def features(self, previous_BE: Tensor, embedding_BE: Tensor, local_BE: Tensor) -> Tensor:
-        given = previous_BE, embedding_BE, local_BE
+    def features(self, previous_BE: Tensor, embedding_BE: Tensor, clue_BC: Tensor) -> Tensor:
+        given = previous_BE, embedding_BE, clue_BC
         three = [layer(each.float()) for layer, each in zip(self.inputs, given, strict=True)]
         pairs = [part for a, b in itertools.combinations(three, 2) for part in (a * b, (a - b).abs())]
         reduced = silu(self.reduce(torch.cat(three + pairs, -1)))
@@ -75,12 +85,12 @@ def load_head(path: Path | str) -> tuple[RecallHead, HeadCard]:
         with safe_open(path, "pt") as file:
             card = HeadCard.model_validate_json((file.metadata() or {})[_METADATA_KEY])
             with torch.device("meta"):
-                head = RecallHead(card.hidden_size, card.width)
+                head = RecallHead(card.hidden_size, card.width, card.decides_late)
             head.load_state_dict(file.get_tensors(), assign=True)
     except OSError:
         raise ModelError(f"The recall head {path} cannot be read. Make it with `memplane oda train`.") from None
     except (SafetensorError, KeyError, ValidationError, RuntimeError):
         raise ModelError(
-            f"{path} is not a recall head of format 1, or is damaged. Make one with `memplane oda train`."
+            f"{path} is not a recall head of format 1 or 2, or is damaged. Make one with `memplane oda train`."
         ) from None
     return head.float().eval().requires_grad_(False), card

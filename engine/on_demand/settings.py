@@ -1,5 +1,6 @@
 """Checks that a recall head and an engine's options fit together, and tells vLLM to use our scheduler and worker."""
 
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -7,14 +8,12 @@ from vllm.config import CUDAGraphMode, VllmConfig
 from vllm.engine.arg_utils import EngineArgs
 from vllm.platforms import current_platform
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
+from vllm.v1.outputs import ModelRunnerOutput
 
 from memplane.engine.config import OnDemandConfig
 from memplane.engine.download import ModelError, weight_digests
 from memplane.engine.on_demand.architecture import why_unsuited
 from memplane.engine.on_demand.head import load_head
-
-Plan = dict[str, float | None]
-"""A step's on-demand requests, each with its threshold if it goes local. It rides on vLLM's SchedulerOutput."""
 
 _KEY = "memplane_on_demand"
 _PACKAGE = "memplane.engine.on_demand"
@@ -22,11 +21,28 @@ _CUDA_BACKENDS = (AttentionBackendEnum.FLASH_ATTN, AttentionBackendEnum.TRITON_A
 _CACHE_TYPES = ("auto", "float16", "bfloat16", "fp8", "fp8_e4m3")
 
 
+class Question(NamedTuple):
+    """To the head: may this request's step be local?"""
+
+    threshold: float
+    echoes: list[float]
+
+
+Plan = dict[str, Question | None]
+"""A step's on-demand requests. It rides on vLLM's SchedulerOutput."""
+
+
+@dataclass(slots=True)
+class AnsweredOutput(ModelRunnerOutput):
+    local_req_ids: set[str] = field(default_factory=set)
+
+
 class Settings(NamedTuple):
     head: str
     window: int
     sinks: int
     threshold: float
+    decides_late: bool
 
     @property
     def local_tokens(self) -> int:
@@ -58,7 +74,7 @@ def install(args: EngineArgs, given: OnDemandConfig) -> None:
             f"Remove `window`, or train a head with --window {given.window}."
         )
     threshold = card.threshold if given.threshold is None else given.threshold
-    settings = Settings(str(given.head), card.window, card.sinks, threshold)
+    settings = Settings(str(given.head), card.window, card.sinks, threshold, card.decides_late)
     args.additional_config = {**args.additional_config, _KEY: settings._asdict()}
     args.scheduler_cls, args.async_scheduling = f"{_PACKAGE}.scheduler.OnDemandScheduler", False
     args.worker_cls = f"{_PACKAGE}.{'cpu_worker.CpuWorker' if current_platform.is_cpu() else 'cuda_worker.CudaWorker'}"

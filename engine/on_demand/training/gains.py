@@ -3,18 +3,21 @@
 The first pass is ordinary. In the second, each token sees the first pass's KV of the sinks and of its window, and its
 own new KV. So all positions run at once, and each is what a local step would give after a history of full ones.
 
-Shapes: S tokens, E the model's hidden size, V its vocabulary, N the positions where the two passes differ.
+Shapes: S tokens, E the model's hidden size, V its vocabulary, N the positions where the two passes differ,
+C echoes.
 """
 
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
 from transformers import AutoModelForCausalLM, DynamicCache
 
+from memplane.engine.on_demand.echoes import echoes
 from memplane.engine.on_demand.head import SINKS
 
 _TILE_TOKENS = 256
@@ -23,7 +26,7 @@ _TILE_TOKENS = 256
 class Examples(NamedTuple):
     previous_NE: Tensor
     tokens_N: Tensor
-    local_NE: Tensor
+    echoes_NC: Tensor
     gains_N: Tensor
     """The next token's negative log-likelihood after the local pass, less that after the full one."""
     expected_gains_N: Tensor
@@ -43,11 +46,12 @@ def measure_gains(model: Any, tokens: list[int], window: int) -> Examples:
     tokens_S = torch.tensor(tokens, device=model.device)
     full = model.base_model(tokens_S[None, :-1], use_cache=True)
     full_SE, tiles = full.last_hidden_state[0], []
-    predict = _predictor(model)
+    predict, known = _predictor(model), np.array(tokens)
     for positions in torch.arange(SINKS + window, len(full_SE), device=model.device).split(_TILE_TOKENS):
         local = _local_pass(model, full.past_key_values, tokens_S, positions, window)
         labels = compare(predict(local), predict(full_SE[positions]), tokens_S[positions + 1])
-        tiles.append((full_SE[positions - 1].bfloat16(), tokens_S[positions], local.bfloat16(), *labels))
+        heard = torch.tensor([echoes(known[: position + 1], window) for position in positions.tolist()])
+        tiles.append((full_SE[positions - 1].bfloat16(), tokens_S[positions], heard, *labels))
     return Examples(*(torch.cat(column).cpu() for column in zip(*tiles, strict=True)))
 
 

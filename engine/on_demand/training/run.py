@@ -67,7 +67,8 @@ def train(name: str, text: str, out: Path, sizes: Sizes, share: float, progress:
         points, mean_gain = evaluate(head, embed, work, held_out, shares)
         shape: dict[str, Any] = {"window": sizes.window, "hidden_size": embed.embedding_dim, "width": sizes.width}
         label = folder.name if Path(name).is_absolute() else name
-        card = HeadCard(model=label, weights=weights, threshold=points[shares.index(share)].threshold, **shape)
+        threshold = points[shares.index(share)].threshold
+        card = HeadCard(version=2, model=label, weights=weights, threshold=threshold, **shape)
         write_whole(out, head_bytes(head, card))
         work.remove()
     return Trained(card, points, mean_gain, len(held_out) * (len(passages[0]) - 1 - SINKS - sizes.window))

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save
 from memplane.engine.download import ModelError
 from memplane.engine.on_demand.training.gains import Examples
 
-_FORMAT = 1
+_FORMAT = 2
 
 
 def write_whole(path: Path, content: bytes) -> None:

@@ -6,7 +6,7 @@ from contextlib import closing
 
 import pytest
 import torch
-from recall_heads import WINDOW, decode_on_demand
+from recall_heads import WINDOW, decode_on_demand, save_first_format
 from tiny_models import BLOCK_BYTES, save_tiny_model
 
 from memplane.engine.config import ModelConfig
@@ -50,15 +50,20 @@ def plain_replies(start):
         return engine.run([job(prompt_of(70), sampling=sampling) for sampling in (GREEDY, SAMPLED)])
 
 
+@pytest.fixture(scope="module", params=["format 2", "format 1"])
+def head_file(request, tiny_head, tmp_path_factory):
+    return tiny_head if "2" in request.param else save_first_format(tiny_head, tmp_path_factory.mktemp("old") / "head")
+
+
 @pytest.fixture(scope="module")
-def engine(start, plain_replies, tiny_head):
-    with start({"head": tiny_head}) as engine:
+def engine(start, plain_replies, head_file):
+    with start({"head": head_file}) as engine:
         yield engine
 
 
 @pytest.fixture(scope="module")
-def check(tiny_model, tiny_head):
-    model, (head, card) = load_model(tiny_model, "cpu"), load_head(tiny_head)
+def check(tiny_model, head_file):
+    model, (head, card) = load_model(tiny_model, "cpu"), load_head(head_file)
 
     def check(job, reply):
         threshold = -torch.inf if not job.demand else card.threshold if job.demand.threshold is None else job.demand[0]
@@ -182,6 +187,6 @@ def test_vllms_cuda_backends_and_runner_have_what_we_read_and_wrap(cpu_environme
         names = {field.name for field in dataclasses.fields(metadata)}
         assert names >= {"max_query_len", "query_start_loc", "seq_lens", "block_table"}
     assert not any(each.forward_includes_kv_cache_update for each in (FlashAttentionBackend, TritonAttentionBackend))
-    for ours, theirs in (("_set_gates", "prepare_attn"), ("_judge_and_sample", "sample")):
+    for ours, theirs in (("_set_gates", "prepare_attn"), ("_sample_and_remember", "sample")):
         signatures = inspect.signature(getattr(CudaWorker, ours)), inspect.signature(getattr(GPUModelRunner, theirs))
         assert len(signatures[0].parameters) == len(signatures[1].parameters)

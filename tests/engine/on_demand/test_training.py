@@ -1,5 +1,6 @@
 import random
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -12,6 +13,7 @@ from memplane.cli.oda import train_head as command
 from memplane.cli.output import CommandError
 from memplane.engine.download import ModelError
 from memplane.engine.on_demand.cost_model import CostModel
+from memplane.engine.on_demand.echoes import NUM_ECHOES, echoes
 from memplane.engine.on_demand.head import RecallHead, load_head
 from memplane.engine.on_demand.steps import Costs
 from memplane.engine.on_demand.training import fitting, gains
@@ -30,12 +32,11 @@ def test_the_gains_of_one_pass_equal_those_of_a_local_step_after_each_full_histo
         full = step(model, cache, token, is_local=False)
         near, far = (torch.distributions.Categorical(logits=model.lm_head(each)) for each in (local, full))
         divergence = torch.distributions.kl_divergence(far, near)
-        expected.append((full, local, (far.logits - near.logits)[following], divergence, near.entropy()))
-    full, local, gain, divergence, entropy = map(torch.stack, zip(*expected, strict=True))
+        expected.append((full, (far.logits - near.logits)[following], divergence, near.entropy()))
+    full, gain, divergence, entropy = map(torch.stack, zip(*expected, strict=True))
     first = 4 + WINDOW
     assert not gain[:first].any() and gain[first] != 0
     torch.testing.assert_close(examples[3:], (gain[first:], divergence[first:], entropy[first:]), atol=1e-3, rtol=0)
-    torch.testing.assert_close(examples.local_NE.float(), local[first:], atol=0.02, rtol=0)
     torch.testing.assert_close(examples.previous_NE.float(), full[first - 1 : -1], atol=0.02, rtol=0)
     assert examples.tokens_N.tolist() == tokens[first:-1]
 
@@ -44,9 +45,9 @@ def test_the_head_learns_which_steps_gain_and_has_about_30m_parameters_at_full_s
     torch.manual_seed(0)
     work, embed, head = Workspace(tmp_path, "job"), torch.nn.Embedding(9, 8).requires_grad_(False), RecallHead(8, 16)
     for index in range(10):
-        previous, local = torch.randn(2, 1000, 8)
-        labels = [(local[:, 0] > 1) * 3.0 for _ in range(3)]
-        work.put(index, gains.Examples(previous, torch.randint(9, (1000,)), local, *labels))
+        previous, heard = torch.randn(1000, 8), torch.randn(1000, NUM_ECHOES)
+        labels = [(heard[:, 0] > 1) * 3.0 for _ in range(3)]
+        work.put(index, gains.Examples(previous, torch.randint(9, (1000,)), heard, *labels))
     fitting.fit(head, embed, work, list(range(9)), print)
     (point,), _ = fitting.evaluate(head, embed, work, [9], [0.25])
     assert point.full_step_share == 0.25 and point.gain_kept > 0.9
@@ -70,7 +71,7 @@ def test_a_run_that_is_stopped_resumes_and_ends_with_the_same_head(tiny_model, t
     assert "12 of 12 passages are done" in lines[0] and "round 3 of" in lines[1]
     assert out.read_bytes() == tiny_head.read_bytes() and list(tmp_path.iterdir()) == [out]
     card = load_head(out)[1]
-    assert (card.version, card.model, card.window) == (1, tiny_model.name, WINDOW)
+    assert (card.version, card.model, card.window) == (2, tiny_model.name, WINDOW)
 
 
 def test_passages_do_not_overlap_and_planted_facts_return_from_beyond_the_window(tiny_model):
@@ -109,10 +110,22 @@ def test_the_command_reads_folders_as_they_are_saved_and_names_what_is_wrong(tin
     )
 
 
-@given(st.floats(1e-3, 1), st.floats(1e-9, 1e-4), st.integers(1, 64), st.integers(300, 100_000))
-def test_the_cost_model_follows_the_break_even_rule(base_s, token_s, count, length):
-    costs, model, full_s = Costs(token_s, 0), CostModel(260), base_s + token_s * count * length
+@given(st.floats(1e-3, 1), st.floats(1e-9, 1e-4), st.integers(1, 64), st.integers(300, 100_000), st.booleans())
+def test_the_cost_model_follows_the_break_even_rule(base_s, token_s, count, length, decides_late):
+    costs, model, full_s = Costs(token_s, 0), CostModel(260, decides_late), base_s + token_s * count * length
     assert not model.wins(costs, [length] * count, 0, count)
     model.note_step(costs, count, count * length, False, full_s)
-    margin = 1 - (base_s + token_s * count * 260) / full_s - 0.5
+    local_s = base_s + token_s * count * 260
+    margin = 0.97 - ((local_s if decides_late else local_s / 2) + full_s / 2) / full_s
     assert abs(margin) < 1e-6 or model.wins(costs, [length] * count, 0, count) == (margin > 0)
+
+
+@given(st.lists(st.integers(0, 2), min_size=1, max_size=60), st.integers(1, 20))
+def test_echoes_tell_which_endings_stood_beyond_the_window_and_which_in_it(tokens, window):
+    heard = np.reshape(echoes(np.array(tokens), window), (6, -1))
+    for length, (news, far_count, _, _, has_near, *_) in zip((1, 2, 3, 4, 6, 10), heard, strict=True):
+        ends = [end for end in range(length, len(tokens)) if tokens[end - length : end] == tokens[-length:]]
+        far = [tokens[end] for end in ends if end <= len(tokens) - window]
+        near = [tokens[end] for end in ends[len(far) :]]
+        assert (has_near, news > 0) == (bool(near), bool(set(far) - set(near)))
+        assert np.exp(2 * far_count) == pytest.approx(max(len(far), 1))
