@@ -83,12 +83,13 @@ class Ingress:
             with explained(alias):
                 own = Protocols(model)
                 replicas = ReplicaSet(alias, members, self._config, self._shards, own.new_channel, purges.is_caught_up)
+                replicas.on_max_tokens = own.set_max_tokens
                 await own.start(replicas.generate)
             self._models.append(replicas)
             protocols |= dict.fromkeys(model.served_names, own)
             replica_sets |= dict.fromkeys(model.served_names, replicas)
 
-        self._contexts = {alias: own.max_tokens for alias, own in protocols.items()}
+        self._protocols = protocols
         memory = Memory(self._config, database, replica_sets, self._shards, self.chat, purges, self._peers.upkeep)
         prompters = {own: Prompter(own) for own in protocols.values()}
         by_alias = {alias: prompters[own] for alias, own in protocols.items()}
@@ -135,7 +136,7 @@ class Ingress:
             cache = served.info.cache
             reply["kv"] = {"node": served.node, "keys": keys, "parts": cache.num_parts}
             reply["kv"]["with_checkpoint"] = cache.has_checkpoints
-        return reply | {"context": self._contexts[body["model"]]}
+        return reply | {"context": self._protocols[body["model"]].max_tokens}
 
     async def until_own_calls_end(self) -> None:
         """Those of `chat`, with a moment for their replies to leave."""

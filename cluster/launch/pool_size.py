@@ -43,7 +43,7 @@ def _within(config: Config, num_gpus: int, room_bytes: int) -> Config:
 def describe_room(name: str, info: ReplicaInfo, pool: PoolConfig) -> str:
     """The pool's figures are for this model alone, and leave out checkpoints."""
     cache = info.cache
-    engine = f"'{name}' has room for {cache.capacity_tokens:,} tokens in each engine"
+    engine = f"'{name}' has a context of {info.max_tokens:,} tokens, room for {cache.capacity_tokens:,} in each engine"
     if cache.why_not_pooled:
         return f"{engine}."
 

@@ -53,7 +53,8 @@ class ReplicaSet:
         is_shared = config.http.replicas > 1
         self.fleet = Fleet(members, self.router, shards, new_channel, is_caught_up, is_shared=is_shared)
         self.fleet.count_queued = lambda: self.admission.num_waiting
-        self.fleet.on_heartbeat = self.admission.dispatch
+        self.fleet.on_heartbeat = self._on_heartbeat
+        self.on_max_tokens: Callable[[int], object] = int
 
     async def generate(self, generation: Generation) -> AsyncGenerator[Any, None]:
         """Run one prompt of the current call, and yield vLLM's outputs. Closing this aborts it. Raises ApiError."""
@@ -108,6 +109,12 @@ class ReplicaSet:
         """Those that answer."""
         answers = await self.members.ask_all(lambda each: each.call(ReplicaService.describe), DESCRIBE_DEADLINE_S)
         return list(answers.values())
+
+    def _on_heartbeat(self) -> None:
+        lengths = (replica.heartbeat.info.max_tokens for replica in self.router.replicas.values())
+        if shortest := min(filter(None, lengths), default=None):
+            self.on_max_tokens(shortest)
+        self.admission.dispatch()
 
     def _salted(self, call: ModelCall, generation: Generation) -> Generation:
         # What an engine has loaded from a pool that is in doubt must not be found in its own cache either.

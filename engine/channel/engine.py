@@ -109,7 +109,7 @@ class Engine:
             self._costs = Costs(*(await self._llm.collective_rpc("measure_costs"))[0])
         assert first.cache
         seats = self._llm.vllm_config.scheduler_config.max_num_seqs
-        return ReplicaInfo(node, first.cache, self._digests, seats, step.prefill_s)
+        return ReplicaInfo(node, first.cache, self._digests, seats, step.prefill_s, self.max_tokens)
 
     async def add(self, ticket: str, generation: Generation, listener: Listener) -> None:
         """Raises ApiError."""

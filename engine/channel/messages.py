@@ -69,6 +69,8 @@ class ReplicaInfo:
     """How many requests it runs at once."""
     step_s: float
     """The time to the first token when there is nothing to prefill."""
+    max_tokens: int | None = None
+    """Of one request. On a GPU, the engine may have fitted that to its memory."""
 
 
 @dataclass

@@ -75,9 +75,16 @@ class Protocols:
         self._engine = _RemoteEngine(AsyncEngineArgs.from_cli_args(self._args))
         self.app: FastAPI = build_app(self._args, ("generate",), self._engine.model_config)
         self.tokenizer = self._engine.renderer.tokenizer
-        self.max_tokens: int = self._engine.model_config.max_model_len
         routes: list[Any] = [route for route in self.app.routes if getattr(route, "path", None) in REQUEST_TYPES]
         self._handlers = {route.path: inspect.unwrap(route.endpoint) for route in routes}
+
+    @property
+    def max_tokens(self) -> int:
+        return self._engine.model_config.max_model_len
+
+    def set_max_tokens(self, max_tokens: int) -> None:
+        """To what the replicas hold. vLLM's routes read it anew for each request."""
+        self._engine.model_config.max_model_len = max_tokens
 
     async def start(self, generate: Generate) -> Self:
         self._engine.send = generate

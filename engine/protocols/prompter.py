@@ -20,10 +20,14 @@ from memplane.engine.protocols.app import Protocols
 
 class Prompter:
     def __init__(self, protocols: Protocols) -> None:
+        self._protocols = protocols
         self._state = protocols.app.state
         self.tokenizer = protocols.tokenizer
-        self.max_tokens = protocols.max_tokens
         self.parses_reasoning = bool(self._state.args.structured_outputs_config.reasoning_parser)
+
+    @property
+    def max_tokens(self) -> int:
+        return self._protocols.max_tokens
 
     async def render(self, fields: Mapping[str, Any], messages: Sequence[Mapping[str, Any]]) -> list[int]:
         """However long they are. `fields` are the request's others. Raises ValueError."""

@@ -223,5 +223,5 @@ def test_on_other_nodes_the_pool_is_sized_from_their_object_stores():
 def test_the_room_is_told_in_tokens():
     cache = CacheShape(root="00", chunk_tokens=16, chunk_bytes=16 * 147_456, capacity_tokens=480_000)
     pool = configured(pool={"dram": "64GiB", "disks": [{"path": "kv", "capacity": "1TiB"}]}).pool
-    line = pool_size.describe_room("qwen", ReplicaInfo("node", cache, {}, 256, 0.01), pool)
-    assert re.search("480,000 tokens in each engine.* 466,032 in a node's 64.0GiB .* 7,456,528 on its disks", line)
+    line = pool_size.describe_room("qwen", ReplicaInfo("node", cache, {}, 256, 0.01, 262_144), pool)
+    assert re.search("262,144 tokens.* 480,000 in each engine.* 466,032 in .* 64.0GiB .* 7,456,528 on its disks", line)
