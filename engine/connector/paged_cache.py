@@ -74,13 +74,14 @@ class PagedCache:
                 self._slice_bytes = [self.copier.block_bytes]
         finally:
             most_bytes = _most_of_stages(max(self._slice_bytes))
+        self.device = layers[0].device
         self.geometry = fit_chunks(self._groups, most_bytes)
         self.description = WorkerCache(
             self.geometry,
             self.copier.block_bytes,
             self._describe_layout(layers, codec),
             is_lossy=codec != "exact",
-            on_cpu=layers[0].device.type == "cpu",
+            on_cpu=self.device.type == "cpu",
             why_not_spliced=why_mixed or self._why_not_one_run() or why_uneven,
             why_not_coded=why_not_coded,
         )

@@ -28,7 +28,7 @@ from memplane.engine.connector.identity import chunk_format, count_stage_parts, 
 from memplane.engine.connector.jobs import NO_JOBS, FinishedStores, Jobs, WorkerCache
 from memplane.engine.connector.load_step import LoadStep
 from memplane.engine.connector.options import options_of
-from memplane.engine.connector.paged_cache import PagedCache
+from memplane.engine.connector.paged_cache import PagedCache, wanted_layout
 from memplane.engine.connector.quotes import Quotes
 from memplane.engine.connector.reporter import NOTHING_LOADED, Loaded, Reporter
 from memplane.engine.connector.scheduler_half import SchedulerHalf
@@ -67,9 +67,7 @@ class PoolConnector(KVConnectorBase_V1, SupportsHMA):
 
     @classmethod
     def get_required_kvcache_layout(cls, vllm_config: VllmConfig) -> str | None:
-        # With blocks outermost, all layers of a block move in one run.
-        model = vllm_config.model_config
-        return None if model.is_hybrid or model.get_sliding_window() else "BLHNC"
+        return wanted_layout(vllm_config)
 
     @property
     def requires_kv_delivery(self) -> bool:

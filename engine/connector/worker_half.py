@@ -16,6 +16,7 @@ from memplane.kvpool.index.keys import Key, part_keys
 from memplane.kvpool.link import LocalShard
 from memplane.kvpool.messages import Found
 from memplane.kvpool.mover import Chunks, Mover
+from memplane.kvpool.transfer.direct import direct_reader
 
 logger = logging.getLogger(__name__)
 SLOW_LOAD_THREADS = 4
@@ -38,7 +39,8 @@ class WorkerHalf:
         self._before_pass: object = None
         self._on_cpu = cache.description.on_cpu
         self._slices_per_chunk = cache.geometry.slices_per_chunk
-        self._mover = Mover(shard, cache.copier, self._slices_per_chunk)
+        direct = direct_reader(cache.device, cache.copier.block_bytes * self._slices_per_chunk)
+        self._mover = Mover(shard, cache.copier, self._slices_per_chunk, direct)
         self._loader = ThreadPoolExecutor(1, "memplane-load")
         self._storer = ThreadPoolExecutor(1, "memplane-store")
         self._slow_loaders = ThreadPoolExecutor(SLOW_LOAD_THREADS, "memplane-slow-load")

@@ -95,7 +95,7 @@ class NixlReader:
             return None
         nixl, size = self._nixl, self._row_bytes
         try:
-            with ExitStack() as opened:
+            with self._side.running(None), ExitStack() as opened:  # cuFile needs the device to be current.
                 files = {}
                 for path, is_direct in {(place.path, place.is_direct) for place in places}:
                     files[path] = os.open(path, os.O_RDONLY | (os.O_DIRECT if is_direct else 0))

@@ -23,11 +23,10 @@ from vllm.distributed.kv_transfer.kv_connector.utils import get_current_attn_bac
 from vllm.model_executor.layers import rotary_embedding
 
 from memplane.benchmarks.models.families import FAMILIES
-from memplane.engine.connector import paged_cache
 from memplane.engine.connector.groups import Kind
 from memplane.engine.connector.identity import why_not_pooled
 from memplane.engine.connector.paged_cache import PagedCache
-from memplane.engine.connector.pool_connector import PoolConnector, transfer_config
+from memplane.engine.connector.pool_connector import transfer_config
 from memplane.kernels import block_copy
 from memplane.kernels.block_copy_torch import TorchBlockCopier
 from memplane.kernels.token_copy import Placing
@@ -174,7 +173,6 @@ def examine(folder, model, capability, engine_args):
 
 if __name__ == "__main__":
     pretend_cuda.start()
-    PoolConnector.get_required_kvcache_layout = staticmethod(paged_cache.wanted_layout)
     folder, results = Path(sys.argv[1]), []
     for case in json.loads(sys.argv[2]):
         try:
