@@ -202,7 +202,11 @@ def test_a_fault_between_lookup_and_load_costs_only_time(engine, fault, num_load
             shard.stop()
         if fault == "restarts":
             shard.restart()
-        return call(client, method, ticket, keys[:-1] if fault else keys)
+        if fault == "loses a chunk":
+            dram = shard.server.shard.dram
+            with shard.server._lock:
+                dram.remove(dram.chunks[keys[-1]])
+        return call(client, method, ticket, keys)
 
     monkeypatch.setattr(shard.server, "lookup", lookup_that_goes_stale)
     monkeypatch.setattr(BlockingClient, "call", call_with_a_faulty_lease)
