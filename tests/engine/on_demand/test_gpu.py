@@ -52,13 +52,14 @@ def test_a_mixed_batch_agrees_with_transformers(tiny_model, tiny_head):
     ],
     ids=str,
 )
-def test_speculation_and_low_bit_weights_answer_from_the_pool_as_from_their_own_cache(tiny_model, args):
+def test_speculation_and_low_bit_weights_answer_from_the_pool_as_from_their_own_cache(tiny_model, args, request):
     from vllm import LLMEngine, SamplingParams
 
     from memplane.engine.arguments import engine_config, parse_arguments
     from memplane.engine.connector.pool_connector import transfer_config
 
     shard = StandaloneShard(PoolConfig(dram=48 << 20), SHARED_MEMORY)
+    request.addfinalizer(shard.close)
     model = ModelConfig(name=str(tiny_model), engine_args=ARGS | args)
     config = engine_config(model, parse_arguments(model), transfer_config(shard.local))
     llm, prompt = LLMEngine.from_vllm_config(config, disable_log_stats=True), new_tokens(20) * 13
@@ -76,4 +77,3 @@ def test_speculation_and_low_bit_weights_answer_from_the_pool_as_from_their_own_
         assert run() == from_engine == (from_engine[0], 256)
     finally:
         llm.engine_core.shutdown()
-        shard.close()
