@@ -13,8 +13,8 @@ from memplane.engine.config import ModelConfig
 _SUFFIXES = (*SUFFIXES, ".jsonl", ".ndjson")
 
 
-def train_head(model: str, paths: list[Path], out: Path, share: float, **sizes: int | None) -> None:
-    if not 0 < share < 1:
+def train_head(model: str, paths: list[Path], out: Path, share: float | None, **sizes: int | None) -> None:
+    if share is not None and not 0 < share < 1:
         raise CommandError("--share is a fraction of the steps. Give one between 0 and 1, such as 0.5.")
     if os.path.lexists(out):
         raise CommandError(f"{out} exists. Delete it, or give another --out.")
@@ -25,10 +25,12 @@ def train_head(model: str, paths: list[Path], out: Path, share: float, **sizes: 
     text = read_corpus(paths)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        from memplane.engine.on_demand.training.run import Sizes, train
+        from memplane.engine.on_demand.training.run import DEFAULT_SHARE, Sizes, train
 
         with explaining_errors():
-            trained = train(ModelConfig(name=model).name, text, out, Sizes.default(**sizes), share, progress)
+            trained = train(
+                ModelConfig(name=model).name, text, out, Sizes.default(**sizes), share or DEFAULT_SHARE, progress
+            )
     except KeyboardInterrupt:
         raise CommandError("Stopped. Give the same command to resume.") from None
     except OSError as error:

@@ -16,7 +16,7 @@ from memplane.engine.config import ModelConfig
 from memplane.engine.download import model_folder
 from memplane.engine.on_demand.head import load_head
 from memplane.engine.on_demand.offline import OfflineEngine
-from memplane.engine.on_demand.training.run import Sizes, train
+from memplane.engine.on_demand.training.run import DEFAULT_SHARE, Sizes, train
 
 NUM_PASSAGES, SCORED_TOKENS, NUM_LOOKUPS = 32, 96, 48
 TRAINING_PART = 0.7
@@ -41,20 +41,20 @@ def measure(name: str | None, path: Path | None, head: Path, progress: Callable[
     seen, unseen = text[: int(TRAINING_PART * len(text))], text[int(TRAINING_PART * len(text)) :]
     if not tokenizer.chat_template:
         raise BenchmarkError(f"{name} has no chat template. Choose an instruction-tuned model.")
-    longest = max(setting.contexts) + 2 * speed.DECODED_TOKENS
+    longest = max(setting.contexts) + SCORED_TOKENS + 1
     long_texts = spread_cuts(path, unseen, tokenizer.encode, max(setting.batches), longest)
     token_bytes, num_held = kv_shape(name, setting.dtype).token_bytes, max(setting.batches) * (longest + 256)
     if torch.cuda.is_available() and num_held * token_bytes > 0.85 * torch.cuda.mem_get_info()[0]:
         needed = f"{num_held * token_bytes / 1e9:.0f} GB"
         raise BenchmarkError(f"The largest batch has {needed} of KV. Use a larger GPU, or a smaller --model.")
     if not head.exists():
-        train(name, seen, head, Sizes.default(), 0.5, progress)
+        train(name, seen, head, Sizes.default(), DEFAULT_SHARE, progress)
     card = load_head(head)[1]
     length = 4 * card.window
     passages = spread_cuts(path, unseen, tokenizer.encode, NUM_PASSAGES, length)
     lookups = tasks.lookups(tokenizer, path, unseen, NUM_LOOKUPS, 3 * card.window, card.window)
 
-    args = {"dtype": setting.dtype, "max_model_len": max(longest, length + 256), "enable_trace_replay": True}
+    args = {"dtype": setting.dtype, "max_model_len": max(longest, length) + 256, "enable_trace_replay": True}
     args["kv_cache_memory_bytes"] = max(num_held, NUM_LOOKUPS * length) * token_bytes
     model = ModelConfig.model_validate({"name": name, "engine_args": args, "on_demand_attention": {"head": head}})
     progress("Starting the engine")
@@ -73,12 +73,15 @@ def measure(name: str | None, path: Path | None, head: Path, progress: Callable[
                 )
         progress("Speed")
         cells = speed.measure_speeds(engine, long_texts, setting.batches, setting.contexts, progress)
+        progress("Quality: long text")  # Last, while the engine holds those texts.
+        ask = quality.continuing(engine, long_texts, SCORED_TOKENS)
+        scores["long_text"] = quality.compare_gates(ask, card.threshold, progress)
     method = (
         f"{name} in {setting.dtype}, one engine, window {card.window}, cost fallback off unless named. "
         f"The head was given, or saw the first {TRAINING_PART:.0%} of {path.name}; all tasks come from the rest. "
         f"text: log-likelihood of the last {SCORED_TOKENS} of {length} tokens in {NUM_PASSAGES} passages, decoded "
         f"step by step. recall: {NUM_LOOKUPS} RULER-style needles beyond the window, greedy. "
-        "The unprefixed figures are the worse of the two. "
+        "The unprefixed figures are the worse of the two. long_text: as text, after the longest context. "
         f"Speed: {speed.DECODED_TOKENS} tokens a request, median of {speed.ROUNDS} paired rounds; `forced` ignores the "
         f"head's score and makes {speed.FORCED_SHARE:.1%} of the steps full, so it says nothing of quality. "
         "`full` runs in the same engine: on a GPU, with our decode kernel and without asynchronous scheduling."
@@ -91,10 +94,11 @@ def _recovered(scores: dict[str, quality.Score], gate: str) -> float:
 
 
 def _quality_figures(by_kind: dict[str, dict[str, quality.Score]]) -> dict[str, float]:
+    both = by_kind["text"], by_kind["recall"]
     figures = {
-        "gap_recovered": min(_recovered(scores, "learned") for scores in by_kind.values()),
-        "full_step_share": max(scores["learned"].share for scores in by_kind.values()),
-        "random_gap_recovered": max(_recovered(scores, "random") for scores in by_kind.values()),
+        "gap_recovered": min(_recovered(scores, "learned") for scores in both),
+        "full_step_share": max(scores["learned"].share for scores in both),
+        "random_gap_recovered": max(_recovered(scores, "random") for scores in both),
         "local_over_full": by_kind["recall"]["local"].value / by_kind["recall"]["full"].value,
     }
     for kind, scores in by_kind.items():
@@ -109,9 +113,9 @@ def _speed_figures(cells: dict[tuple[int, int], speed.Cell]) -> dict[str, float]
     figures: dict[str, float] = {}
     for (batch, context), cell in sorted(cells.items()):
         figures[f"batch_{batch}.context_{context}.full_tokens_per_s"] = cell.full_tokens_per_s
-        figures |= {
-            f"batch_{batch}.context_{context}.{gate}_over_full": getattr(cell, gate) for gate in cell._fields[1:]
-        }
+        figures[f"batch_{batch}.context_{context}.full_step_share"] = cell.full_step_share
+        for gate in ("learned", "forced", "fallback"):
+            figures[f"batch_{batch}.context_{context}.{gate}_over_full"] = getattr(cell, gate)
     for batch in sorted({batch for batch, _ in cells}):
         for gate in ("learned", "forced"):
             speeds = {context: getattr(cell, gate) for (size, context), cell in cells.items() if size == batch}

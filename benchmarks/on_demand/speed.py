@@ -4,22 +4,25 @@ import statistics
 from collections.abc import Callable
 from typing import NamedTuple
 
+from memplane.benchmarks.on_demand.quality import share_of
 from memplane.engine.on_demand.offline import Job, OfflineEngine
 from memplane.engine.on_demand.steps import Demand
 
 DECODED_TOKENS = 32
 FORCED_SHARE = 0.125
-ROUNDS = 3
+ROUNDS = 5
 
 
 class Cell(NamedTuple):
-    """Each but the first is a multiple of it."""
+    """The speed of each gate is a multiple of the first."""
 
     full_tokens_per_s: float
     learned: float
     forced: float
     fallback: float
     """The learned gate, with the cost fallback on."""
+    full_step_share: float
+    """Of the learned gate."""
 
 
 def measure_speeds(
@@ -45,8 +48,10 @@ def measure_speeds(
                     [Job(text[:context], gate, each) for text, each in zip(texts, sampling, strict=False)]
                     for gate in gates
                 ]
-                full_s, *others_s = (max(reply.decode_s for reply in engine.run(jobs)) for jobs in runs)
-                rounds.append([batch * DECODED_TOKENS / full_s, *(full_s / each_s for each_s in others_s)])
+                replies = [engine.run(jobs) for jobs in runs]
+                full_s, *others_s = (max(reply.decode_s for reply in each) for each in replies)
+                speeds = [full_s / each_s for each_s in others_s]
+                rounds.append([batch * DECODED_TOKENS / full_s, *speeds, share_of(replies[1])])
             cell = cells[batch, context] = Cell(*map(statistics.median, zip(*rounds, strict=True)))
             progress(
                 f"  {batch} x {context} tokens: learned gate {cell.learned:.2f}, forced schedule {cell.forced:.2f}"

@@ -22,6 +22,8 @@ from memplane.engine.on_demand.training.passages import cut_passages, plant_look
 from memplane.engine.on_demand.training.workspace import Workspace, write_whole
 
 MIN_PASSAGES = 10
+SHORT_WINDOWS, LONG_WINDOWS = 4, 16
+DEFAULT_SHARE = 0.25
 REPORTED_SHARES = (0.125, 0.25, 0.4, 0.5, 0.6, 0.75)
 _PROGRESS_PERIOD_S = 10
 
@@ -35,7 +37,7 @@ class Sizes:
     @staticmethod
     def default(**given: int | None) -> "Sizes":
         """On a GPU, the window and the width are those of the method's authors."""
-        sizes = Sizes(2048, 1024, 1 << 22) if torch.cuda.is_available() else Sizes(256, 128, 1 << 17)
+        sizes = Sizes(2048, 1024, 1 << 22) if torch.cuda.is_available() else Sizes(256, 128, 3 << 16)
         return replace(sizes, **{name: value for name, value in given.items() if value is not None})
 
 
@@ -71,30 +73,38 @@ def train(name: str, text: str, out: Path, sizes: Sizes, share: float, progress:
         card = HeadCard(version=2, model=label, weights=weights, threshold=threshold, **shape)
         write_whole(out, head_bytes(head, card))
         work.remove()
-    return Trained(card, points, mean_gain, len(held_out) * (len(passages[0]) - 1 - SINKS - sizes.window))
+    return Trained(card, points, mean_gain, sum(len(passages[n]) - 1 - SINKS - sizes.window for n in held_out))
 
 
 def _passages(folder: Path, text: str, sizes: Sizes) -> tuple[list[list[int]], int]:
-    """And how many of them, from the first, are for training. The last tenth is held out, with nothing planted."""
+    """And how many of them, from the first, are for training. The last tenth is held out, with nothing planted.
+
+    A third of the tokens go to long passages, where the method pays and far more of what echoes is of no use.
+    """
     config = transformers.AutoConfig.from_pretrained(folder)
     if reason := why_unsuited(config):
         raise ModelError(f"On-demand attention cannot serve this model, because {reason}. Choose another.")
-    length = min(4 * sizes.window, getattr(config, "max_position_embeddings", 1 << 30))
+    context = getattr(config, "max_position_embeddings", 1 << 30)
+    length, long_length = (min(count * sizes.window, context) for count in (SHORT_WINDOWS, LONG_WINDOWS))
     if length < 2 * sizes.window:
         raise ModelError(f"The model's context is {length} tokens. Give a --window of at most {length // 2}.")
     if sizes.tokens < MIN_PASSAGES * length:
         raise ModelError(f"--tokens is too low for this window. Give at least {MIN_PASSAGES * length}.")
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    passages = cut_passages(tokenizer, text, sizes.tokens // length, length)
+    passages = cut_passages(tokenizer, text, max(2 * sizes.tokens // 3 // length, MIN_PASSAGES), length)
     if len(passages) < MIN_PASSAGES:
         raise ModelError(
             f"The text fills {len(passages)} passages of {length} tokens. "
             f"Give enough for {MIN_PASSAGES}, or a smaller --window."
         )
-    num_training = len(passages) - len(passages) // 10
-    for index in range(0, num_training, 2):
-        passages[index] = plant_lookups(tokenizer, passages[index], sizes.window, random.Random(index))
-    return passages, num_training
+    long_passages = cut_passages(tokenizer, text, (sizes.tokens - len(passages) * length) // long_length, long_length)
+    training, held_out = list[list[int]](), list[list[int]]()
+    for some in (passages, long_passages):
+        training += some[: len(some) - len(some) // 10]
+        held_out += some[len(some) - len(some) // 10 :]
+    for index in range(0, len(training), 2):
+        training[index] = plant_lookups(tokenizer, training[index], sizes.window, random.Random(index))
+    return training + held_out, len(training)
 
 
 def _measure(

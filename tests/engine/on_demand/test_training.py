@@ -68,7 +68,7 @@ def test_a_run_that_is_stopped_resumes_and_ends_with_the_same_head(tiny_model, t
     with pytest.raises(ModelError, match="another model, text or options"):
         train_head(tiny_model, out, text=TEXT.upper())
     train_head(tiny_model, out, lines.append)
-    assert "12 of 12 passages are done" in lines[0] and "round 3 of" in lines[1]
+    assert "10 of 10 passages are done" in lines[0] and "round 3 of" in lines[1]
     assert out.read_bytes() == tiny_head.read_bytes() and list(tmp_path.iterdir()) == [out]
     card = load_head(out)[1]
     assert (card.version, card.model, card.window) == (2, tiny_model.name, WINDOW)
