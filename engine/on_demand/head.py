@@ -1,7 +1,7 @@
 """The recall head, which scores how much a decode step would gain from full attention, and its file.
 
 It reads the final hidden state of the step before, this step's token, and a clue. In format 2 the clue is the token's
-echoes, so the head decides before the pass. In format 1 it is the final state of a local pass, which may then be wasted.
+echoes, so the head decides before the pass. In format 1 it is the final state of a local pass, which may be wasted.
 
 Shapes: B steps, E the model's hidden size, C the clue's size.
 """
