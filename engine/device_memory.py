@@ -36,3 +36,5 @@ class ConnectorRoom:
         # By default the budget is the whole device, and so more than is free. Lowering that would change nothing.
         within_reach = self.init_snapshot.free_memory - KV_CACHE_MARGIN_FLOOR_BYTES
         self.requested_memory = min(self.requested_memory, within_reach) - connector_bytes(codec)
+        resolve = self._resolve_requested_memory  # vLLM asks again where its cache cannot grow, as under WSL 2.
+        self._resolve_requested_memory = lambda: min(resolve(), within_reach) - connector_bytes(codec)

@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Literal
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
@@ -21,6 +22,7 @@ Method = Literal["dma", "triton"]
 
 _CALIBRATION_BYTES = 32 << 20
 _CALIBRATION_ROUNDS = 4
+_PINNED = WeakValueDictionary[int, PinnedSlab]()  # By address. What one copier pins is pinned for the whole process.
 
 
 class _Lane:
@@ -81,7 +83,7 @@ class CudaBlockCopier:
             logger.warning("A slab of %d bytes could not be pinned, so its copies are slower: %s", len(slab), error)
             return
         with self._loads.lock, self._stores.lock:
-            self._pinned[slab.ctypes.data] = pinned
+            self._pinned[slab.ctypes.data] = _PINNED[slab.ctypes.data] = pinned
             if not self._calibrated:
                 self._calibrated = True
                 self._calibrate(self._loads)
@@ -92,6 +94,7 @@ class CudaBlockCopier:
             pinned = self._pinned.pop(slab.ctypes.data, None)
         self._is_serving = True
         if pinned:
+            _PINNED.pop(slab.ctypes.data, None)
             self._driver.bind_thread()
             pinned.unpin()
 
@@ -112,7 +115,7 @@ class CudaBlockCopier:
         if not len(runs.sizes):
             return
         with lane.lock, lane.running(after):
-            pinned = self._pinned.get(address_of(slab))
+            pinned = _PINNED.get(address_of(slab))
             method = lane.method if pinned else "dma"
             # Runs of different layers may touch and yet belong to two allocations, which no one DMA may span.
             if method == "dma" and len(self._layout.run_sizes) == 1:

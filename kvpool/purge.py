@@ -85,6 +85,7 @@ class Purges:
                         if chunk.is_continued and key != last:
                             break
                         removed.update(each.key for each in tier.remove(chunk))
+        self._shard.dram.void_passing(removed.union(purge.keys, *purge.branches))
         while len(placement.tombstones) > MAX_TOMBSTONES:
             placement.tombstones.popitem(last=False)
         if removed:

@@ -72,6 +72,8 @@ def model_identity(config: VllmConfig) -> dict[str, Any]:
     """Everything about the model that shapes its KV. Its name and its path are no part of that."""
     model = config.model_config
     rope = getattr(model.hf_text_config, "rope_parameters", None) or {}
+    # The rope is built before vLLM fits a context to the memory that happens to be free.
+    length = model.get_and_verify_max_len(-1) if model.original_max_model_len == -1 else model.max_model_len
     load_format = str(config.load_config.load_format)
     return {
         "vllm": vllm.__version__,
@@ -83,7 +85,7 @@ def model_identity(config: VllmConfig) -> dict[str, Any]:
         "cache_dtype": config.cache_config.cache_dtype,
         "sliding_window": model.get_sliding_window(),
         # Dynamic and long rope choose their frequencies by the context length.
-        "rope_length": None if rope.get("rope_type", "default") in _LENGTH_FREE_ROPE else model.max_model_len,
+        "rope_length": None if rope.get("rope_type", "default") in _LENGTH_FREE_ROPE else length,
         "media": _media_identity(config) if model.multimodal_config else None,
     }
 

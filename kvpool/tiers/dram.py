@@ -1,7 +1,7 @@
 """The DRAM tier: chunks in the slots of slabs, whose generations tell other processes what each slot holds."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 
 from memplane.kvpool.index.keys import Key
 from memplane.kvpool.index.tree import Chunk
@@ -48,6 +48,12 @@ class Dram(Tier):
         if chunk in self.passing:
             self._mark(chunk, self.slot(chunk).generation if is_sound else 0)
         super().end_write(chunk, is_sound=is_sound)
+
+    def void_passing(self, keys: Container[Key]) -> None:
+        """No reader will accept these, and no disk will take them."""
+        for chunk in self.passing:
+            if chunk.key in keys:
+                self._mark(chunk, 0)
 
     def generation(self, slot: Slot) -> int:
         return self._slabs[slot.slab].generation(slot.offset)

@@ -65,10 +65,11 @@ class Window:
     def reserve(
         self, disk: Tier, parent: Key | None, keys: Sequence[Key], tenant: str, size: int, now_s: float
     ) -> list[Chunk]:
-        """Begin writes of the first of `keys`, for a disk that has `parent`. All stores share two windows."""
+        """Begin writes of the first of `keys`, for a disk that has `parent`. A tenant's share two windows."""
         self._outgoing = [chunk for chunk in self._outgoing if chunk in self._dram.passing]
         most, chunks = self._most_chunks(tenant, size), []
-        for key in keys[: max(min(most, 2 * most - len(self._outgoing)), 0)]:
+        num_free = 2 * most - sum(chunk.tenant == tenant for chunk in self._outgoing)
+        for key in keys[: max(min(most, num_free), 0)]:
             if key in self._bound or not (chunk := self._placement.add_passing(key, tenant, size, now_s)):
                 break
             self._bound[key], parent = _Bound(chunk, disk, parent), key
@@ -78,7 +79,7 @@ class Window:
 
     def finish_write(self, chunk: Chunk, *, publish: bool) -> None:
         _, disk, parent = self._bound.pop(chunk.key)
-        if publish:
+        if publish and self._dram.slot(chunk).generation:
             self._placement.write_through(chunk, disk, parent)
         self._dram.end_write(chunk, is_sound=publish)
 

@@ -95,7 +95,8 @@ def test_vllm_leaves_room_for_the_connector(pretend_gpu, codec, utilization):
 
     config, free = configure(codec), 79 * GIB
     worker = SimpleNamespace(vllm_config=config, init_device=int, init_snapshot=SimpleNamespace(free_memory=free))
-    worker.requested_memory = int(80 * GIB * utilization)
+    worker._resolve_requested_memory = lambda: int(80 * GIB * utilization)
+    worker.requested_memory = worker._resolve_requested_memory()
 
     def cache_bytes():
         return measure_kv_cache_bytes(
@@ -110,6 +111,7 @@ def test_vllm_leaves_room_for_the_connector(pretend_gpu, codec, utilization):
     extension = resolve_obj_by_qualname(config.parallel_config.worker_extension_cls)
     WorkerWrapperBase.init_device(SimpleNamespace(vllm_config=config, worker=worker, _worker_extension_cls=extension))
     assert without_room - cache_bytes() == connector_bytes(codec)
+    assert worker._resolve_requested_memory() == worker.requested_memory
 
 
 def test_another_extension_does_not_silently_take_that_room(pretend_gpu):

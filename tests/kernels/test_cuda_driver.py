@@ -132,6 +132,7 @@ def driver(header, monkeypatch):
     monkeypatch.setattr(torch.cuda, "Stream", lambda device: mock.Mock(cuda_stream=1))
     monkeypatch.setattr(block_copy_cuda._Lane, "running", lambda lane, after=None: nullcontext())
     monkeypatch.setattr(CudaBlockCopier, "_time", lambda copier, lane, method: float(method != "dma"))
+    monkeypatch.setattr(block_copy_cuda, "_PINNED", {})
     monkeypatch.setattr(pinned_slab, "PIECE_BYTES", PIECE_BYTES)
     return driver
 
@@ -185,6 +186,12 @@ def test_either_way_of_copying_is_given_the_addresses_that_the_device_sees(drive
     assert ("cuMemcpyBatchAsync" in driver.called) == (winner == "dma")
     copier.load(torch.tensor(slab), [8], [4], None)
     assert torch.equal(slots_reference(layers, [4]), slots_reference(layers, [0]))
+
+
+def test_a_splices_own_copier_keeps_within_the_pieces_that_another_has_pinned(driver):
+    (first, _), slab = make_copier(), new_slab(6 * PIECE_BYTES)
+    first.attach(slab)
+    assert_round_trip(*make_copier(), slab)
 
 
 def test_a_restarted_shards_slab_is_pinned_in_pieces_with_pauses_and_holds_up_no_copy(driver, monkeypatch):

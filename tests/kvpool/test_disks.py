@@ -357,3 +357,11 @@ def test_a_manifest_cut_or_damaged_anywhere_opens_and_yields_no_wrong_bytes(pool
     pool.flush()
     pool.restart()
     assert (pool.load(A), pool.load(other)) == (4, 2)
+
+
+def test_one_tenants_long_store_leaves_another_its_window(tmp_path):
+    pool = SteppedPool(64, [disk_config(tmp_path, 100)], dram={"small": 4 * CHUNK})
+    big, small = chain("big", 80), chain("small", 9)
+    pool.store(big[:70])
+    pool.store(small[:6], tenant="small")
+    assert len(pool.reserve(big)[1].slots) == 4 and len(pool.reserve(small, "small")[1].slots) == 1

@@ -54,3 +54,14 @@ def test_the_router_finds_each_image_in_a_prompt_of_vllms():
     places = {"image": [PlaceholderRange(3, 40), PlaceholderRange(90, 8)]}
     prompt = {"mm_placeholders": places, "mm_hashes": {"image": ["cat", "dog"]}}
     assert Generation(prompt, None, "", {}).media == [Media("cat", 3, 40), Media("dog", 90, 8)]
+
+
+def test_a_context_that_is_fitted_to_free_memory_leaves_the_identity_alone(cpu_environment, tiny_model):
+    from vllm import EngineArgs
+
+    from memplane.engine.connector.identity import model_identity
+
+    rope = {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 10000.0}}
+    config = EngineArgs(model=str(tiny_model), max_model_len=-1, hf_overrides=rope).create_engine_config()
+    length, config.model_config.max_model_len = config.model_config.max_model_len, 100
+    assert model_identity(config)["rope_length"] == length
