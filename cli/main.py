@@ -203,7 +203,7 @@ def train_oda(
     ] = None,
     width: Annotated[int | None, typer.Option(min=8, max=4096, help="Of the head. 128; on a GPU, 1024.")] = None,
     tokens: Annotated[
-        int | None, typer.Option(min=1, max=1 << 26, help="The most text to use. 196608; on a GPU, 4194304.")
+        int | None, typer.Option(min=1, max=1 << 26, help="The most text to use. 131072; on a GPU, 4194304.")
     ] = None,
     share: Annotated[
         float | None, typer.Option(help="The share of full steps that the default threshold gives. 0.25.")

@@ -1,4 +1,4 @@
-"""Attention for one new token of each request, over all its past or only its sinks and window. The torch reference.
+"""Attention for one new token of each request, over all its past or only a few of its tokens. The torch reference.
 
 Shapes: R requests, T rows of queries, Q query heads, D head size, B blocks of a request, and the cache as in
 `paged_attention.py`. A new token is the last of its request, and its KV is in the cache already.
@@ -16,7 +16,9 @@ class Gate(NamedTuple):
     window: int
     """A local token sees this many, itself included,"""
     sinks: int
-    """and this many from the start."""
+    """this many from the start,"""
+    recalled_RM: Tensor | None = None
+    """and some from between. Int32: how many, and then their places, each once."""
 
 
 class Batch(NamedTuple):
@@ -45,6 +47,8 @@ def decode_attention(
         seen_S = torch.arange(length, device=cache_PHNC.device)
         if is_local:
             seen_S = seen_S[(seen_S < gate.sinks) | (seen_S >= length - gate.window)]
+            if gate.recalled_RM is not None:
+                seen_S = torch.cat([seen_S, gate.recalled_RM[request, 1 : 1 + int(gate.recalled_RM[request, 0])]])
         kv_SHC = cache_PHNC[batch.blocks_RB[request, seen_S // size].long(), :, seen_S % size].double()
         key_SQD, value_SQD = kv_SHC.repeat_interleave(query_TQD.shape[1] // kv_SHC.shape[1], 1).chunk(2, -1)
         if scales.keys is not None and scales.values is not None:

@@ -14,12 +14,12 @@ import torch
 from torch import Tensor
 
 from memplane.kernels.decode_attention import Batch, Gate, Scales
-from memplane.kernels.launch_numba import arguments, integer, kernel, launch, place, prefetch, scratch
+from memplane.kernels.launch_numba import arguments, integer, kernel, launch, place, prefetch, scratch, set_integer
 from memplane.kernels.vectors_numba import dtype_name, exp2, filled, largest, load, maximum, store, total
 
 _SPLIT_TOKENS = 512
 _TILE_TOKENS = 32
-_TILE_BYTES = 4 * _TILE_TOKENS
+_SCORES_BYTES, _PLACES_BYTES = 4 * _TILE_TOKENS, 8 * _TILE_TOKENS
 _SMALL_BYTES = 1 << 18
 
 
@@ -34,36 +34,48 @@ def decode_attention(
     num_splits, (split, merge) = -(-max(lengths) // _SPLIT_TOKENS), _compiled(dtype_name(cache_PHNC), size, key_bytes)
     # For each split of each query head: its weighted sum of values, its largest score, and its sum of weights.
     parts = torch.empty(len(lengths) * num_splits * num_heads * (size + 2), dtype=torch.float32)
+    recalled = (0, 0) if gate.recalled_RM is None else place(gate.recalled_RM)
     common = (
         batch.starts_R1.data_ptr(), batch.lengths_R.data_ptr(), gate.is_local_R.data_ptr(), gate.window, gate.sinks,
-        only_local, parts.data_ptr(), num_splits, num_heads,
+        only_local, *recalled, parts.data_ptr(), num_splits, num_heads,
     )  # fmt: skip
     scale_bits = int(np.float64(scales.scores * math.log2(math.e)).view(np.int64))
     launch(
         split, len(lengths) * num_splits * num_kv_heads, *common, *place(query_TQD), *place(cache_PHNC),
-        *place(batch.blocks_RB), num_kv_heads, block_tokens, scale_bits,
+        *place(batch.blocks_RB), block_tokens, num_kv_heads, scale_bits,
         is_small=sum(lengths) * num_kv_heads * 2 * key_bytes < _SMALL_BYTES,
     )  # fmt: skip
     launch(merge, len(lengths), *common, *place(out_TQD), is_small=True)
 
 
 @numba.njit(inline="always")
-def _extent(job: Any, request: int) -> tuple[int, int, int]:
-    """The request's row of queries, how many tokens it sees, and how many it skips after the sinks."""
-    starts, lengths, gates, window, sinks, only_local = arguments(job, 0, 6)
+def _extent(job: Any, request: int) -> tuple[int, int, int, int]:
+    """The request's row of queries, and how many tokens it sees, recalls after the sinks, and skips after those."""
+    starts, lengths, gates, window, sinks, only_local, recalled, recalled_row = arguments(job, 0, 8)
     row, length, is_local = integer(starts, request, 32), integer(lengths, request, 32), integer(gates, request, 8)
-    skipped = max(length - window - sinks, 0) if is_local else 0
+    num_recalled = integer(recalled + request * recalled_row, 0, 32) if is_local != 0 and recalled != 0 else 0
+    skipped = max(length - window - sinks, 0) - num_recalled if is_local else 0
     is_ours = integer(starts, request + 1, 32) == row + 1 and (is_local != 0 or only_local == 0)
-    return row, length - skipped if is_ours else 0, skipped
+    return row, length - skipped if is_ours else 0, num_recalled, skipped
 
 
 @numba.njit(inline="always")
-def _tile(job: Any, table: int, first: int, end: int, skipped: int) -> tuple[int, int]:
-    """Where the seen token `first` lies in a head, and how many up to `end` follow it evenly."""
-    sinks, block_stride, token_stride, block_tokens = job[4], job[13], job[15], job[19]
-    block, offset = divmod(first if first < sinks else first + skipped, block_tokens)
-    count = min((min(sinks, end) if skipped and first < sinks else end) - first, block_tokens - offset, _TILE_TOKENS)
-    return integer(table, block, 32) * block_stride + offset * token_stride if count else 0, count
+def _find_tile(job: Any, request: int, head: int, first: int, end: int, places: int) -> int:
+    """Note in `places` the addresses of the tokens that it sees from its `first` on. Returns how many."""
+    sinks, _, recalled, recalled_row = arguments(job, 4, 8)
+    cache, block_stride, head_stride, token_stride, blocks, blocks_row, block_tokens = arguments(job, 14, 21)
+    _, _, num_recalled, skipped = _extent(job, request)
+    count = max(min(end - first, _TILE_TOKENS), 0)
+    for index in range(count):
+        token = first + index
+        if token >= sinks + num_recalled:
+            token += skipped
+        elif token >= sinks:
+            token = integer(recalled + request * recalled_row, 1 + token - sinks, 32)
+        number, offset = divmod(token, block_tokens)
+        block = integer(blocks + request * blocks_row, number, 32)
+        set_integer(places, index, cache + block * block_stride + head * head_stride + offset * token_stride)
+    return count
 
 
 @functools.cache
@@ -72,58 +84,55 @@ def _compiled(dtype: str, size: int, key_bytes: int) -> tuple[Any, Any]:
 
     @kernel
     def split(job: Any, item: int) -> None:
-        parts, num_splits, num_heads, query, query_row, query_head = arguments(job, 6, 12)
-        cache, _, head_stride, token_stride, blocks, blocks_row, num_kv_heads, _, scale_bits = arguments(job, 12, 21)
-        group, scale, scores = num_heads // num_kv_heads, np.int64(scale_bits).view(np.float64), scratch(_TILE_BYTES)
-        place, head = divmod(item, num_kv_heads)
-        request, number = divmod(place, num_splits)
-        row, seen, skipped = _extent(job, request)
+        parts, num_splits, num_heads, query, query_row, query_head = arguments(job, 8, 14)
+        num_kv_heads, scale_bits = arguments(job, 21, 23)
+        group, scale = num_heads // num_kv_heads, np.int64(scale_bits).view(np.float64)
+        row_of_parts, head = divmod(item, num_kv_heads)
+        request, number = divmod(row_of_parts, num_splits)
+        row, seen, _, _ = _extent(job, request)
         first, end = number * _SPLIT_TOKENS, min((number + 1) * _SPLIT_TOKENS, seen)
         if first >= end:
             return
-        heads, table = range(head * group, (head + 1) * group), blocks + request * blocks_row
-        own_parts, own_cache = parts + place * num_heads * part_bytes, cache + head * head_stride
-        for each in heads:
-            store(own_parts + each * part_bytes, "float32", filled(0.0, size))
-            store(own_parts + each * part_bytes + sum_bytes, "float32", filled(-np.inf, 1))
-            store(own_parts + each * part_bytes + sum_bytes + 4, "float32", filled(0.0, 1))
-        start, count = _tile(job, table, first, end, skipped)
+        parts += (row_of_parts * num_heads + head * group) * part_bytes
+        query += row * query_row + head * group * query_head
+        for part in range(parts, parts + group * part_bytes, part_bytes):
+            store(part, "float32", filled(0.0, size))
+            store(part + sum_bytes, "float32", filled(-np.inf, 1))
+            store(part + sum_bytes + 4, "float32", filled(0.0, 1))
+        scores, places, next_places = scratch(_SCORES_BYTES), scratch(_PLACES_BYTES), scratch(_PLACES_BYTES)
+        count = _find_tile(job, request, head, first, end, places)
         while count:
             first += count
-            following, next_count = _tile(job, table, first, end, skipped)
-            keys, ahead = own_cache + start, own_cache + following
-            for each in heads:
-                part, asking = (
-                    own_parts + each * part_bytes,
-                    load(query + row * query_row + each * query_head, dtype, size),
-                )
-                store(scores, "float32", filled(-np.inf, _TILE_TOKENS))
+            next_count = _find_tile(job, request, head, first, end, next_places)
+            for each in range(group):
+                part, asking = parts + each * part_bytes, load(query + each * query_head, dtype, size)
                 # Each query head fetches its share of the next tile, so that memory is never idle.
-                ours = range((each - heads.start) * next_count // group, (each + 1 - heads.start) * next_count // group)
-                for token in ours:
-                    prefetch(ahead + token * token_stride, key_bytes)
+                ahead = range(each * next_count // group, (each + 1) * next_count // group)
+                for token in ahead:
+                    prefetch(integer(next_places, token, 64), key_bytes)
+                store(scores, "float32", filled(-np.inf, _TILE_TOKENS))
                 for token in range(count):
-                    score = total(asking * load(keys + token * token_stride, dtype, size)) * scale
-                    store(scores + 4 * token, "float32", score)
-                for token in ours:
-                    prefetch(ahead + token * token_stride + key_bytes, key_bytes)
+                    keys = load(integer(places, token, 64), dtype, size)
+                    store(scores + 4 * token, "float32", total(asking * keys) * scale)
+                for token in ahead:
+                    prefetch(integer(next_places, token, 64) + key_bytes, key_bytes)
                 tile, old = load(scores, "float32", _TILE_TOKENS), load(part + sum_bytes, "float32", 1)
                 new = maximum(largest(tile), old)
                 weights, kept = exp2(tile - new), exp2(old - new)
                 store(scores, "float32", weights)
-                result = load(part, "float32", size) * kept
+                result, weight = load(part, "float32", size) * kept, load(part + sum_bytes + 4, "float32", 1) * kept
                 for token in range(count):
-                    values = load(keys + token * token_stride + key_bytes, dtype, size)
+                    values = load(integer(places, token, 64) + key_bytes, dtype, size)
                     result = result + values * load(scores + 4 * token, "float32", 1)
                 store(part, "float32", result)
                 store(part + sum_bytes, "float32", new)
-                store(part + sum_bytes + 4, "float32", load(part + sum_bytes + 4, "float32", 1) * kept + total(weights))
-            start, count = following, next_count
+                store(part + sum_bytes + 4, "float32", weight + total(weights))
+            places, next_places, count = next_places, places, next_count
 
     @kernel
     def merge(job: Any, request: int) -> None:
-        parts, num_splits, num_heads, out, out_row, out_head = arguments(job, 6, 12)
-        row, seen, _ = _extent(job, request)
+        parts, num_splits, num_heads, out, out_row, out_head = arguments(job, 8, 14)
+        row, seen, _, _ = _extent(job, request)
         for head in range(num_heads if seen else 0):
             result, most, weight = filled(0.0, size), filled(-np.inf, 1), filled(0.0, 1)
             for number in range(-(-seen // _SPLIT_TOKENS)):

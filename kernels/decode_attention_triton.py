@@ -26,16 +26,22 @@ _MIN_SPLITS = 32
 
 
 @triton.jit
-def _extent(starts_ptr, lengths_ptr, gates_ptr, request, WINDOW, SINKS, ONLY_LOCAL, SPLITS, SPLIT_TOKENS, TILE):
-    """The request's row of queries; how many tokens it sees, and skips after the sinks; and the tokens in a split."""
+def _extent(
+    starts_ptr, lengths_ptr, gates_ptr, recalled_ptr, request,
+    RECALLED_ROW, WINDOW, SINKS, ONLY_LOCAL, SPLITS, SPLIT_TOKENS, TILE,
+):  # fmt: skip
+    """The request's row of queries; how many tokens it sees, recalls, and skips; and the tokens in a split."""
     row, length = tl.load(starts_ptr + request), tl.load(lengths_ptr + request)
     is_local = tl.load(gates_ptr + request) != 0
     is_ours = tl.load(starts_ptr + request + 1) == row + 1
     if ONLY_LOCAL:
         is_ours = is_ours & is_local
-    skipped = tl.where(is_local, tl.maximum(length - WINDOW - SINKS, 0), 0)
+    recalled = length * 0
+    if RECALLED_ROW > 0:
+        recalled = tl.where(is_local, tl.load(recalled_ptr + request * RECALLED_ROW), 0)
+    skipped = tl.where(is_local, tl.maximum(length - WINDOW - SINKS, 0), 0) - recalled
     seen = tl.where(is_ours, length - skipped, 0)
-    return row, seen, skipped, tl.cdiv(tl.maximum(tl.cdiv(seen, SPLITS), SPLIT_TOKENS), TILE) * TILE
+    return row, seen, recalled, skipped, tl.cdiv(tl.maximum(tl.cdiv(seen, SPLITS), SPLIT_TOKENS), TILE) * TILE
 
 
 @triton.jit
@@ -48,16 +54,17 @@ def _widen(tile, like):
 
 @triton.jit
 def _split_kernel(
-    query_ptr, cache_ptr, starts_ptr, lengths_ptr, blocks_ptr, gates_ptr, key_scale_ptr, parts_ptr, sums_ptr,
-    query_row, query_head, cache_block, cache_head, cache_token, blocks_row, scale,
-    G: tl.constexpr, D: tl.constexpr, N: tl.constexpr, WINDOW: tl.constexpr, SINKS: tl.constexpr,
-    ONLY_LOCAL: tl.constexpr, SPLITS: tl.constexpr, SPLIT_TOKENS: tl.constexpr,
+    query_ptr, cache_ptr, starts_ptr, lengths_ptr, blocks_ptr, gates_ptr, recalled_ptr, key_scale_ptr,
+    parts_ptr, sums_ptr, query_row, query_head, cache_block, cache_head, cache_token, blocks_row, scale,
+    G: tl.constexpr, D: tl.constexpr, N: tl.constexpr, RECALLED_ROW: tl.constexpr, WINDOW: tl.constexpr,
+    SINKS: tl.constexpr, ONLY_LOCAL: tl.constexpr, SPLITS: tl.constexpr, SPLIT_TOKENS: tl.constexpr,
     TILE: tl.constexpr, TILE_G: tl.constexpr, TILE_D: tl.constexpr,
 ):  # fmt: skip
     head, split, request = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    row, seen, skipped, per_split = _extent(
-        starts_ptr, lengths_ptr, gates_ptr, request, WINDOW, SINKS, ONLY_LOCAL, SPLITS, SPLIT_TOKENS, TILE
-    )
+    row, seen, recalled, skipped, per_split = _extent(
+        starts_ptr, lengths_ptr, gates_ptr, recalled_ptr, request,
+        RECALLED_ROW, WINDOW, SINKS, ONLY_LOCAL, SPLITS, SPLIT_TOKENS, TILE,
+    )  # fmt: skip
     first = split * per_split
     if first >= seen:
         return
@@ -75,6 +82,10 @@ def _split_kernel(
     for start in range(first, end, TILE):
         places = start + tl.arange(0, TILE)
         tokens, inside = tl.where(places < SINKS, places, places + skipped), places < end
+        if RECALLED_ROW > 0:
+            is_recalled = (places >= SINKS) & (places < SINKS + recalled)
+            listed = tl.load(recalled_ptr + request * RECALLED_ROW + 1 + places - SINKS, mask=is_recalled, other=0)
+            tokens = tl.where(is_recalled, listed, tokens)
         blocks = tl.load(blocks_ptr + request * blocks_row + tokens // N, mask=inside, other=0).to(tl.int64)
         key_ptrs = (
             head_ptr + (blocks * cache_block + (tokens % N).to(tl.int64) * cache_token)[:, None] + channels[None, :]
@@ -95,14 +106,15 @@ def _split_kernel(
 
 @triton.jit
 def _merge_kernel(
-    out_ptr, starts_ptr, lengths_ptr, gates_ptr, value_scale_ptr, parts_ptr, sums_ptr, out_row, out_head,
-    D: tl.constexpr, WINDOW: tl.constexpr, SINKS: tl.constexpr, ONLY_LOCAL: tl.constexpr, SPLITS: tl.constexpr,
-    SPLIT_TOKENS: tl.constexpr, TILE: tl.constexpr, TILE_D: tl.constexpr,
+    out_ptr, starts_ptr, lengths_ptr, gates_ptr, recalled_ptr, value_scale_ptr, parts_ptr, sums_ptr, out_row, out_head,
+    D: tl.constexpr, RECALLED_ROW: tl.constexpr, WINDOW: tl.constexpr, SINKS: tl.constexpr, ONLY_LOCAL: tl.constexpr,
+    SPLITS: tl.constexpr, SPLIT_TOKENS: tl.constexpr, TILE: tl.constexpr, TILE_D: tl.constexpr,
 ):  # fmt: skip
     head, request = tl.program_id(0), tl.program_id(1)
-    row, seen, _, per_split = _extent(
-        starts_ptr, lengths_ptr, gates_ptr, request, WINDOW, SINKS, ONLY_LOCAL, SPLITS, SPLIT_TOKENS, TILE
-    )
+    row, seen, _, _, per_split = _extent(
+        starts_ptr, lengths_ptr, gates_ptr, recalled_ptr, request,
+        RECALLED_ROW, WINDOW, SINKS, ONLY_LOCAL, SPLITS, SPLIT_TOKENS, TILE,
+    )  # fmt: skip
     if seen == 0:
         return
     splits, channels = tl.arange(0, SPLITS), tl.arange(0, TILE_D)
@@ -130,14 +142,15 @@ def decode_attention(
     sums = torch.empty(num_requests, num_heads, num_splits, dtype=torch.float32, device=query_TQD.device)
     parts = sums.new_empty(*sums.shape, size)
     cache = cache_PHNC.view(torch.uint8) if cache_PHNC.dtype == torch.float8_e4m3fn else cache_PHNC
-    division = gate.window, gate.sinks, only_local, num_splits, _MIN_SPLIT_TOKENS, tile
+    recalled_row = 0 if gate.recalled_RM is None else gate.recalled_RM.stride(0)
+    division = recalled_row, gate.window, gate.sinks, only_local, num_splits, _MIN_SPLIT_TOKENS, tile
     _split_kernel[num_kv_heads, num_splits, num_requests](
-        query_TQD, cache, *batch, gate.is_local_R, scales.keys, parts, sums,
+        query_TQD, cache, *batch, gate.is_local_R, gate.recalled_RM, scales.keys, parts, sums,
         *query_TQD.stride()[:2], *cache.stride()[:3], batch.blocks_RB.stride(0), scales.scores * math.log2(math.e),
         group, size, block_tokens, *division, max(triton.next_power_of_2(group), 16), tile_channels, num_stages=3,
     )  # fmt: skip
     _merge_kernel[num_heads, num_requests](
-        out_TQD, *batch[:2], gate.is_local_R, scales.values, parts, sums, *out_TQD.stride()[:2],
+        out_TQD, *batch[:2], gate.is_local_R, gate.recalled_RM, scales.values, parts, sums, *out_TQD.stride()[:2],
         size, *division, tile_channels,
     )  # fmt: skip
 

@@ -55,10 +55,11 @@ def place(tensor: torch.Tensor) -> tuple[int, ...]:
 
 @intrinsic
 def _run_next_item(_, header):
-    """False when none is left."""
+    """False when none is left. Taking an item also makes the last one's streamed stores visible."""
 
     def write(context, builder, signature, values):
         num_items, address, job = (builder.gep(values[0], [_I64(index)]) for index in (1, 2, 3))
+        builder.fence("seq_cst")
         item = builder.atomic_rmw("add", values[0], _I64(1), "monotonic")
         with builder.if_then(is_left := builder.icmp_signed("<", item, builder.load(num_items))):
             kind = ir.FunctionType(ir.VoidType(), [job.type, _I64]).as_pointer()
@@ -92,6 +93,16 @@ def integer(_, address, index, bits):
         return builder.sext(builder.load(builder.gep(start, [values[1]])), _I64)
 
     return types.int64(types.int64, types.int64, bits), write
+
+
+@intrinsic
+def set_integer(_, address, index, value):
+    """In an array of 64-bit integers."""
+
+    def write(context, builder, signature, values):
+        builder.store(values[2], builder.gep(builder.inttoptr(values[0], _I64.as_pointer()), [values[1]]))
+
+    return types.void(types.int64, types.int64, types.int64), write
 
 
 @intrinsic(prefer_literal=True)

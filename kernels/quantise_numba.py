@@ -10,7 +10,17 @@ import torch
 
 from memplane.kernels.launch_numba import arguments, integer, kernel, launch, place, prefetch
 from memplane.kernels.quantise import LARGEST_CODE, SMALLEST_SCALE, Codec
-from memplane.kernels.vectors_numba import absolute, dtype_name, filled, largest, load, maximum, store, up_to_bfloat16
+from memplane.kernels.vectors_numba import (
+    absolute,
+    dtype_name,
+    filled,
+    largest,
+    load,
+    maximum,
+    store,
+    stream,
+    up_to_bfloat16,
+)
 
 _CODE_TYPE = {"fp8": "float8_e4m3fn", "int8": "int8"}
 _AHEAD_BYTES = 2048
@@ -65,7 +75,12 @@ def _compiled(dtype: str, size: int, key_bytes: int, codec: Codec, is_encoding: 
                 for token in range(num_tokens):
                     keys, codes = first + token * token_stride, first_code + token * 2 * size
                     scale = load(scales + 2 * (size + token), "bfloat16", 1)
-                    store(keys, dtype, load(codes, code, size) * key_scales)
-                    store(keys + key_bytes, dtype, load(codes + size, code, size) * scale)
+                    decoded = load(codes, code, size) * key_scales, load(codes + size, code, size) * scale
+                    if (keys | key_bytes) % 64:
+                        store(keys, dtype, decoded[0])
+                        store(keys + key_bytes, dtype, decoded[1])
+                    else:
+                        stream(keys, dtype, decoded[0])
+                        stream(keys + key_bytes, dtype, decoded[1])
 
     return run

@@ -133,6 +133,19 @@ def store(_, address, dtype, vector):
 
 
 @_operation
+def stream(_, address, dtype, vector):
+    """As `store`, of whole aligned cache lines, without reading them first. Other threads see them after a launch."""
+
+    def write(context, builder, signature, values):
+        lanes = _Lanes(builder, vector.width)
+        stored = lanes.narrow(values[2], dtype.literal_value)
+        written = builder.store(stored, lanes.pointer(values[0], dtype.literal_value), align=64)
+        written.set_metadata("nontemporal", builder.module.add_metadata([_I32(1)]))
+
+    return types.void(types.int64, dtype, vector), write
+
+
+@_operation
 def filled(_, number, width):
     def write(context, builder, signature, values):
         one = builder.insert_element(ir.VectorType(_FLOAT, 1)(None), values[0], _I32(0))

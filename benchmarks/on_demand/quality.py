@@ -56,7 +56,8 @@ def compare_gates(ask: Ask, threshold: float, progress: Callable[[str], None]) -
         progress(f"  {name}: {scores[name].value:.3f}, with {scores[name].share:.0%} of the steps full")
 
     run("full", lambda _: None)
-    run("local", lambda _: Demand(forced_share=0))
+    run("local", lambda _: Demand(forced_share=0, recalls=False))
+    run("never_full", lambda _: Demand(forced_share=0))
     run("learned", lambda _: Demand())
     run("random", lambda index: Demand(forced_share=scores["learned"].share, seed=index))
     for name, step in _THRESHOLD_STEPS.items():

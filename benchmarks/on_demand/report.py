@@ -81,6 +81,7 @@ def measure(name: str | None, path: Path | None, head: Path, progress: Callable[
         f"The head was given, or saw the first {TRAINING_PART:.0%} of {path.name}; all tasks come from the rest. "
         f"text: log-likelihood of the last {SCORED_TOKENS} of {length} tokens in {NUM_PASSAGES} passages, decoded "
         f"step by step. recall: {NUM_LOOKUPS} RULER-style needles beyond the window, greedy. "
+        "`local` sees only sinks and window; every other gate's local steps also see what they recall. "
         "The unprefixed figures are the worse of the two. long_text: as text, after the longest context. "
         f"Speed: {speed.DECODED_TOKENS} tokens a request, median of {speed.ROUNDS} paired rounds; `forced` ignores the "
         f"head's score and makes {speed.FORCED_SHARE:.1%} of the steps full, so it says nothing of quality. "

@@ -1,10 +1,11 @@
 """Where the latest tokens have stood before, inside the window and beyond it. It needs only NumPy.
 
-Most of what full attention gains is the copying of what followed them then. The model's local pass cannot know of
-that, and the tokens alone tell it.
+Most of what full attention gains is the copying of what followed them then. So a local step also attends to those
+tokens, and the head is told how well they match.
 """
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,12 +13,18 @@ from numpy.typing import NDArray
 _LENGTHS = 1, 2, 3, 4, 6, 10
 _PER_LENGTH = 7
 NUM_ECHOES = _PER_LENGTH * len(_LENGTHS)
-_MOST_PLACES = 64  # The latest are enough to tell what follows, and bound the time.
+MOST_RECALLED = 64
 
 
-def echoes(tokens: NDArray[np.int64], window: int) -> list[float]:
+class Echoes(NamedTuple):
+    features: list[float]
+    recalled: list[int]
+    """Places between the sinks and the window. Each follows a match: the longest first, and then the latest."""
+
+
+def echoes(tokens: NDArray[np.int64], window: int, sinks: int) -> Echoes:
     """For the step whose input is the last of `tokens`."""
-    found: list[float] = []
+    features, recalled = list[float](), list[int]()
     last, edge = len(tokens) - 1, len(tokens) - window
     ends, matched = np.flatnonzero(tokens[:last] == tokens[last]), 1
     for length in _LENGTHS:
@@ -27,9 +34,11 @@ def echoes(tokens: NDArray[np.int64], window: int) -> list[float]:
         if not len(ends):
             break
         split = int(ends.searchsorted(edge))
-        far, near = (tokens[part[-_MOST_PLACES:] + 1].tolist() for part in (ends[:split], ends[split:]))
-        found += _compare(far, near, tokens[max(edge, 0) :])
-    return found + [0.0] * (NUM_ECHOES - len(found))
+        far, near = (part[-MOST_RECALLED:] + 1 for part in (ends[:split], ends[split:]))
+        features += _compare(tokens[far].tolist(), tokens[near].tolist(), tokens[max(edge, 0) :])
+        recalled = far[::-1].tolist() + recalled
+    recalled = [place for place in dict.fromkeys(recalled) if sinks <= place < edge]
+    return Echoes(features + [0.0] * (NUM_ECHOES - len(features)), recalled[:MOST_RECALLED])
 
 
 def _compare(far: list[int], near: list[int], window: NDArray[np.int64]) -> list[float]:

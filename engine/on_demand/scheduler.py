@@ -19,8 +19,8 @@ from vllm.v1.request import Request
 
 from memplane.engine.connector.options import options_of
 from memplane.engine.on_demand.cost_model import CostModel
-from memplane.engine.on_demand.echoes import echoes
-from memplane.engine.on_demand.settings import Plan, Question, settings_of
+from memplane.engine.on_demand.echoes import Echoes, echoes
+from memplane.engine.on_demand.settings import Plan, Question, Settings, settings_of
 from memplane.engine.on_demand.steps import STEPS_HEADER, Costs, Demand, write_header
 
 
@@ -35,9 +35,12 @@ class _Decoding:
     num_local: int = 0
     tokens: "array[int]" = field(default_factory=lambda: array("q"))
 
-    def hear(self, window: int) -> list[float]:
+    def hear(self, settings: Settings) -> Echoes:
+        if settings.decides_late:
+            return Echoes([], [])
         self.tokens.extend(self.request.all_token_ids[len(self.tokens) :])
-        return echoes(np.frombuffer(self.tokens, np.int64), window)
+        heard = echoes(np.frombuffer(self.tokens, np.int64), settings.window, settings.sinks)
+        return heard if self.demand.recalls else heard._replace(recalled=[])
 
     def threshold(self, default: float) -> float:
         if (share := self.demand.forced_share) is None:
@@ -104,8 +107,7 @@ class OnDemandScheduler(Scheduler):
         for name in far:
             each = asking[name]
             if each.ready_at == each.request.num_preemptions and (wins or not each.demand.costs):
-                heard = [] if self._settings.decides_late else each.hear(self._settings.window)
-                plan[name] = Question(each.threshold(self._settings.threshold), heard)
+                plan[name] = Question(each.threshold(self._settings.threshold), each.hear(self._settings))
         return plan
 
     def _settle(self, each: _Decoding, was_asked: bool, *, is_local: bool, has_token: bool) -> None:

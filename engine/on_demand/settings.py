@@ -13,6 +13,7 @@ from vllm.v1.outputs import ModelRunnerOutput
 from memplane.engine.config import OnDemandConfig
 from memplane.engine.download import ModelError, weight_digests
 from memplane.engine.on_demand.architecture import why_unsuited
+from memplane.engine.on_demand.echoes import Echoes
 from memplane.engine.on_demand.head import load_head
 
 _KEY = "memplane_on_demand"
@@ -25,7 +26,7 @@ class Question(NamedTuple):
     """To the head: may this request's step be local?"""
 
     threshold: float
-    echoes: list[float]
+    echoes: Echoes
 
 
 Plan = dict[str, Question | None]

@@ -25,6 +25,8 @@ class Demand(NamedTuple):
     """For benchmarks: ignore the head's score, and make this share of the steps full, at even intervals."""
     seed: int | None = None
     """With `forced_share`: at random, instead."""
+    recalls: bool = True
+    """For benchmarks: without it, a local step sees only its sinks and window."""
 
 
 class Steps(BaseModel, frozen=True):

@@ -19,7 +19,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, 
 from vllm.v1.outputs import AsyncModelRunnerOutput
 from vllm.v1.worker.worker_base import WorkerBase
 
-from memplane.engine.on_demand.echoes import NUM_ECHOES
+from memplane.engine.on_demand.echoes import MOST_RECALLED, NUM_ECHOES
 from memplane.engine.on_demand.head import load_head
 from memplane.engine.on_demand.settings import AnsweredOutput, Plan, settings_of
 from memplane.kernels.decode_attention import Gate
@@ -53,7 +53,9 @@ class GatedWorker(WorkerBase):
         tables = (each for each in runner.model.modules() if isinstance(each, VocabParallelEmbedding))
         self._embed = next(table for table in tables if not isinstance(table, ParallelLMHead))
         self._previous = torch.zeros(runner.max_num_reqs, card.hidden_size, device=self.device)
-        self._gate = Gate(torch.zeros(runner.max_num_reqs, dtype=torch.int8, device=self.device), *settings[1:3])
+        self._recalled = torch.zeros(runner.max_num_reqs, 1 + MOST_RECALLED, dtype=torch.int32, device=self.device)
+        is_local = torch.zeros(runner.max_num_reqs, dtype=torch.int8, device=self.device)
+        self._gate = Gate(is_local, settings.window, settings.sinks, self._recalled)
         self._asked: _Asked | None = None
         self._layers = list(get_layers_from_vllm_config(self.vllm_config, Attention).values())
         for layer in self._layers:
@@ -77,6 +79,7 @@ class GatedWorker(WorkerBase):
     @torch.inference_mode()
     def measure_costs(self) -> tuple[float, float]:
         """Those of `Costs`. The replica calls this once, by name."""
+        self._gate.is_local_R.zero_()
         attend, num_tokens = self.prepare_attending(self._layers, self.model_runner.kv_cache_config.num_blocks)
         states = self._previous[:8]
         clues = states if self._decides_late else states.new_zeros(len(states), NUM_ECHOES)
@@ -94,7 +97,10 @@ class GatedWorker(WorkerBase):
             if self._decides_late:
                 self._gate.is_local_R.index_fill_(0, self._asked.rows, 1)
             else:
-                self._judge(self._asked, batch, self._send(torch.tensor(echoes)))
+                features, recalled = zip(*echoes, strict=True)
+                listed = [[len(places), *places, *[0] * (MOST_RECALLED - len(places))] for places in recalled]
+                self._recalled[self._asked.rows] = self._send(torch.tensor(listed, dtype=torch.int32))
+                self._judge(self._asked, batch, self._send(torch.tensor(features)))
         return self._prepare_attn(batch)
 
     def _sample_and_remember(self, hidden: Tensor, batch: Any, grammar: Any) -> Any:

@@ -15,14 +15,16 @@ def make_case(requests, heads=(2, 3), size=20, block=7, window=11, sinks=4, dtyp
     width = -(-int(lengths.max()) // block)
     blocks = torch.randperm(len(requests) * width).view(-1, width)
     cache = torch.full((blocks.numel(), 2, block, heads[0], 2 * size), torch.nan)[:, 1].transpose(1, 2)
-    for row, length, is_local in zip(blocks, lengths, gates, strict=True):
-        seen = torch.arange(length)
-        seen = seen[(seen < sinks) | (seen >= length - window)] if is_local else seen
+    recalled = torch.zeros(len(requests), 7, dtype=torch.int32)
+    for row, length, is_local, listed in zip(blocks, lengths, gates, recalled, strict=True):
+        seen, places = torch.arange(length), sinks + torch.randperm(max(length - window - sinks, 0))[:6]
+        listed[0], listed[1 : 1 + len(places)] = len(places), places
+        seen = torch.cat([seen[(seen < sinks) | (seen >= length - window)], places]) if is_local else seen
         cache[row[seen // block], :, seen % block] = torch.randn(len(seen), heads[0], 2 * size)
     query = torch.randn(int(counts.sum()), heads[0] * heads[1] + 1, size).to(device, dtype)[:, 1:]
     starts = torch.cat([counts.new_zeros(1), counts.cumsum(0)])
     batch = Batch(*(each.to(device, torch.int32) for each in (starts, lengths, blocks)))
-    return query, cache.to(device, dtype), batch, Gate(gates.to(device, torch.int8), window, sinks)
+    return query, cache.to(device, dtype), batch, Gate(gates.to(device, torch.int8), window, sinks, recalled.to(device))
 
 
 def attend(kernel, query, cache, batch, gate, scales=None, only_local=False):

@@ -55,19 +55,21 @@ def test_rotation_equals_the_reference(shape, dtype, layout, first, num_pairs, i
     torch.testing.assert_close(*targets)
 
 
-def attention_case(requests, heads, block, window, sinks, dtype, size):
+def attention_case(requests, heads, block, window, sinks, dtype, size, num_recalled=0):
     """Each request is (new tokens, length, is local). All KV that no request may read is NaN."""
     torch.manual_seed(0)
     counts, lengths, gates = map(torch.tensor, zip(*requests, strict=True))
     blocks = torch.randperm(len(requests) * -(-int(lengths.max() + 1) // block)).view(len(requests), -1)
     cache = torch.full((blocks.numel(), 2, block, heads[0], 2 * size), torch.nan)[:, 1].transpose(1, 2)
-    for row, length, is_local in zip(blocks, lengths, gates, strict=True):
-        seen = torch.arange(length)
-        seen = seen[(seen < sinks) | (seen >= length - window)] if is_local else seen
+    recalled = torch.zeros(len(requests), 41, dtype=torch.int32)
+    for row, length, is_local, listed in zip(blocks, lengths, gates, recalled, strict=True):
+        seen, places = torch.arange(length), sinks + torch.randperm(max(length - window - sinks, 0))[:num_recalled]
+        listed[0], listed[1 : 1 + len(places)] = len(places), places
+        seen = torch.cat([seen[(seen < sinks) | (seen >= length - window)], places]) if is_local else seen
         cache[row[seen // block], :, seen % block] = torch.randn(len(seen), heads[0], 2 * size)
     query = 3 * torch.randn(int(counts.sum()), heads[0] * heads[1] + 1, size).to(dtype)[:, 1:]
     batch = Batch(torch.cat([counts.new_zeros(1), counts.cumsum(0)]).int(), lengths.int(), blocks.int())
-    return query, cache.to(dtype), batch, Gate(gates.to(torch.int8), window, sinks)
+    return query, cache.to(dtype), batch, Gate(gates.to(torch.int8), window, sinks, recalled if num_recalled else None)
 
 
 def attend(module, query, cache, batch, gate, only_local=False):
@@ -91,9 +93,10 @@ def attend(module, query, cache, batch, gate, only_local=False):
     sinks=st.sampled_from([0, 4, 9]),
     kind=st.sampled_from([(torch.float32, 21, 1e-5), (torch.bfloat16, 64, 2e-2)]),
     only_local=st.booleans(),
+    num_recalled=st.sampled_from([0, 3, 40]),
 )
-def test_attention_equals_the_reference(requests, heads, block, window, sinks, kind, only_local):
-    case = attention_case(requests, heads, block, window, sinks, *kind[:2])
+def test_attention_equals_the_reference(requests, heads, block, window, sinks, kind, only_local, num_recalled):
+    case = attention_case(requests, heads, block, window, sinks, *kind[:2], num_recalled)
     expected, result = (attend(module, *case, only_local) for module in (attention, decode_attention_numba))
     torch.testing.assert_close(result, expected, atol=kind[2], rtol=0)
 

@@ -41,10 +41,11 @@ def save_first_format(trained, out):
     return out
 
 
-def step(model, cache, token, is_local):
+def step(model, cache, token, is_local, recalled=()):
     """Adds the token's KV to the cache, and returns its final hidden state."""
     places = torch.arange(cache.get_seq_length() + 1)
     seen = (places < 4) | (places > places[-1] - WINDOW) | (not is_local)
+    seen[list(recalled)] = True
     inputs = {"attention_mask": seen[None, None, None], "position_ids": places[None, -1:], "past_key_values": cache}
     return model.base_model(torch.tensor([[token]]), **inputs).last_hidden_state[0, 0]
 
@@ -53,12 +54,13 @@ def step(model, cache, token, is_local):
 def decode_on_demand(model, head, threshold, prompt, given):
     """Follows the `given` tokens. Returns the log-probabilities before each, and how many steps were local."""
     cache, num_local = DynamicCache(), 0
+    decides_late = isinstance(head.inputs[2][0], torch.nn.RMSNorm)
     states = [model.base_model(torch.tensor([prompt]), past_key_values=cache).last_hidden_state[0, -1]]
     for count, token in enumerate(given[:-1], 1):
         is_far = cache.get_seq_length() + 1 > 4 + WINDOW
-        state = step(model, cache, token, is_local=True)
-        heard = torch.tensor(echoes(np.array(prompt + given[:count]), WINDOW))
-        clue = state if isinstance(head.inputs[2][0], torch.nn.RMSNorm) else heard
+        heard = echoes(np.array(prompt + given[:count]), WINDOW, 4)
+        state = step(model, cache, token, is_local=True, recalled=() if decides_late else heard.recalled)
+        clue = state if decides_late else torch.tensor(heard.features)
         if is_far and head(states[-1], model.get_input_embeddings().weight[token], clue) > threshold:
             cache.crop(-1)
             state = step(model, cache, token, is_local=False)

@@ -1,13 +1,14 @@
 """What full attention gains over local attention, at every position of a text, in two passes of a frozen model.
 
-The first pass is ordinary. In the second, each token sees the first pass's KV of the sinks and of its window, and its
-own new KV. So all positions run at once, and each is what a local step would give after a history of full ones.
+The first pass is ordinary. In the second, each token sees the first pass's KV of the sinks, of its window and of
+what it recalls, and its own new KV. So all positions run at once, and each is what a local step would give after a
+history of full ones.
 
 Shapes: S tokens, E the model's hidden size, V its vocabulary, N the positions where the two passes differ,
 C echoes.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -35,8 +36,7 @@ class Examples(NamedTuple):
     """Of the local pass's prediction."""
 
 
-def load_model(folder: Path, device: str) -> Any:
-    dtype = torch.float32 if device == "cpu" else torch.bfloat16
+def load_model(folder: Path, device: str, dtype: torch.dtype = torch.float32) -> Any:
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation="sdpa")
     return model.to(device).eval().requires_grad_(False)
 
@@ -48,10 +48,12 @@ def measure_gains(model: Any, tokens: list[int], window: int) -> Examples:
     full_SE, tiles = full.last_hidden_state[0], []
     predict, known = _predictor(model), np.array(tokens)
     for positions in torch.arange(SINKS + window, len(full_SE), device=model.device).split(_TILE_TOKENS):
-        local = _local_pass(model, full.past_key_values, tokens_S, positions, window)
+        features, recalled = zip(
+            *(echoes(known[: each + 1], window, SINKS) for each in positions.tolist()), strict=True
+        )
+        local = _local_pass(model, full.past_key_values, tokens_S, positions, _seen(positions, window, recalled))
         labels = compare(predict(local), predict(full_SE[positions]), tokens_S[positions + 1])
-        heard = torch.tensor([echoes(known[: position + 1], window) for position in positions.tolist()])
-        tiles.append((full_SE[positions - 1].bfloat16(), tokens_S[positions], heard, *labels))
+        tiles.append((full_SE[positions - 1].bfloat16(), tokens_S[positions], torch.tensor(features), *labels))
     return Examples(*(torch.cat(column).cpu() for column in zip(*tiles, strict=True)))
 
 
@@ -61,14 +63,21 @@ def compare(local_NV: Tensor, full_NV: Tensor, following_N: Tensor) -> tuple[Ten
     return gains_NV.gather(1, following_N[:, None])[:, 0], expected_N, -local_NV.exp().mul_(local_NV).sum(-1)
 
 
-def _local_pass(model: Any, history: Any, tokens_S: Tensor, positions: Tensor, window: int) -> Tensor:
-    seen = torch.arange(int(positions[-1]), device=model.device)
-    seen = seen[(seen < SINKS) | (seen > positions[0] - window)]
-    cache = DynamicCache()
+def _seen(positions: Tensor, window: int, recalled: Sequence[list[int]]) -> Tensor:
+    """For each position, which of the earlier ones its local step attends to."""
+    earlier = torch.arange(int(positions[-1]))
+    ages = positions.cpu()[:, None] - earlier
+    seen = (earlier < SINKS) | ((ages > 0) & (ages < window))
+    for row, places in zip(seen.numpy(), recalled, strict=True):
+        row[places] = True
+    return seen.to(positions.device)
+
+
+def _local_pass(model: Any, history: Any, tokens_S: Tensor, positions: Tensor, seen: Tensor) -> Tensor:
+    cache, (used,) = DynamicCache(), seen.any(0).nonzero(as_tuple=True)
     for index, layer in enumerate(history.layers):
-        cache.update(layer.keys[:, :, seen], layer.values[:, :, seen], index)
-    ages = positions[:, None] - seen
-    mask = torch.cat([(seen < SINKS) | ((ages > 0) & (ages < window)), positions[:, None] == positions], 1)
+        cache.update(layer.keys[:, :, used], layer.values[:, :, used], index)
+    mask = torch.cat([seen[:, used], positions[:, None] == positions], 1)
     inputs = {"attention_mask": mask[None, None], "position_ids": positions[None], "past_key_values": cache}
     return model.base_model(tokens_S[None, positions], **inputs).last_hidden_state[0]
 

@@ -37,7 +37,7 @@ class Sizes:
     @staticmethod
     def default(**given: int | None) -> "Sizes":
         """On a GPU, the window and the width are those of the method's authors."""
-        sizes = Sizes(2048, 1024, 1 << 22) if torch.cuda.is_available() else Sizes(256, 128, 3 << 16)
+        sizes = Sizes(2048, 1024, 1 << 22) if torch.cuda.is_available() else Sizes(256, 128, 1 << 17)
         return replace(sizes, **{name: value for name, value in given.items() if value is not None})
 
 
@@ -59,7 +59,8 @@ def train(name: str, text: str, out: Path, sizes: Sizes, share: float, progress:
     weights = weight_digests(folder)
     job = blake3(repr((weights, astuple(sizes), passages)).encode()).hexdigest(8)
     with closing(Workspace(out.with_name(f"{out.name}.work"), job)) as work:
-        model = load_model(folder, device)
+        is_quick = device == "cuda" or torch.cpu.get_capabilities().get("avx512_bf16")
+        model = load_model(folder, device, torch.bfloat16 if is_quick else torch.float32)
         _measure(model, passages, sizes.window, work, progress)
         torch.manual_seed(0)
         embed = model.get_input_embeddings()

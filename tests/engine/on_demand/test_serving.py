@@ -17,7 +17,7 @@ from memplane.engine.on_demand.training.gains import load_model
 
 pytestmark = pytest.mark.slow
 ARGS = {"dtype": "float32", "max_model_len": 256, "max_num_seqs": 8, "max_num_batched_tokens": 96}
-ARGS["kv_cache_memory_bytes"] = 24 * BLOCK_BYTES
+ARGS |= {"kv_cache_memory_bytes": 24 * BLOCK_BYTES, "enable_trace_replay": True}
 GREEDY = {"max_tokens": 40, "ignore_eos": True, "logprobs": 0}
 SAMPLED = GREEDY | {"temperature": 0.9, "top_p": 0.95, "seed": 3, "frequency_penalty": 0.7, "repetition_penalty": 1.3}
 
@@ -69,7 +69,7 @@ def check(tiny_model, head_file):
         threshold = -torch.inf if not job.demand else card.threshold if job.demand.threshold is None else job.demand[0]
         logprobs, num_local = decode_on_demand(model, head, threshold, job.prompt, reply.tokens)
         assert reply.logprobs == pytest.approx(logprobs[range(len(logprobs)), reply.tokens].tolist(), abs=1e-3)
-        if "temperature" not in job.sampling:
+        if job.sampling.keys() == GREEDY.keys():
             assert reply.tokens == logprobs.argmax(-1).tolist()
         assert reply.steps == (job.demand and Steps(full=len(reply.tokens) - 1 - num_local, local=num_local))
 
@@ -88,7 +88,7 @@ def test_each_request_decides_for_itself_as_in_transformers_batched_and_alone(en
         job(prompt_of(5), Demand()),  # It outgrows the window on the way.
         job(prompt_of(64)),
         job(prompt_of(33), Demand(), SAMPLED),
-        job(prompt_of(50), Demand(threshold=1e30)),
+        job(prompt_of(10) * 5, Demand(threshold=1e30), GREEDY | {"trace_decode_token_ids": prompt_of(10) * 4}),
         job(prompt_of(130), Demand()),  # Prefilled in parts, beside the others' steps.
     ]
     replies = engine.run(jobs)

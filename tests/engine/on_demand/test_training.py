@@ -1,3 +1,4 @@
+import itertools
 import random
 
 import numpy as np
@@ -24,10 +25,10 @@ from memplane.engine.on_demand.training.workspace import Workspace
 @torch.no_grad()
 def test_the_gains_of_one_pass_equal_those_of_a_local_step_after_each_full_history(tiny_model, monkeypatch):
     monkeypatch.setattr(gains, "_TILE_TOKENS", 13)
-    model, tokens = gains.load_model(tiny_model, "cpu"), random.Random(0).choices(range(40000), k=75)
+    model, tokens = gains.load_model(tiny_model, "cpu"), random.Random(0).choices(range(400, 420), k=75)
     examples, cache, expected = gains.measure_gains(model, tokens, WINDOW), DynamicCache(), []
-    for token, following in zip(tokens, tokens[1:], strict=False):  # noqa: RUF007
-        local = step(model, cache, token, is_local=True)
+    for count, (token, following) in enumerate(itertools.pairwise(tokens), 1):
+        local = step(model, cache, token, is_local=True, recalled=echoes(np.array(tokens[:count]), WINDOW, 4).recalled)
         cache.crop(-1)
         full = step(model, cache, token, is_local=False)
         near, far = (torch.distributions.Categorical(logits=model.lm_head(each)) for each in (local, full))
@@ -122,7 +123,9 @@ def test_the_cost_model_follows_the_break_even_rule(base_s, token_s, count, leng
 
 @given(st.lists(st.integers(0, 2), min_size=1, max_size=60), st.integers(1, 20))
 def test_echoes_tell_which_endings_stood_beyond_the_window_and_which_in_it(tokens, window):
-    heard = np.reshape(echoes(np.array(tokens), window), (6, -1))
+    features, recalled = echoes(np.array(tokens), window, 4)
+    assert sorted(recalled) == [place for place in range(4, len(tokens) - window) if tokens[place - 1] == tokens[-1]]
+    heard = np.reshape(features, (6, -1))
     for length, (news, far_count, _, _, has_near, *_) in zip((1, 2, 3, 4, 6, 10), heard, strict=True):
         ends = [end for end in range(length, len(tokens)) if tokens[end - length : end] == tokens[-length:]]
         far = [tokens[end] for end in ends if end <= len(tokens) - window]
