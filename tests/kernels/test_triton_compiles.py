@@ -44,7 +44,9 @@ def launch_all():
     batch, gate = Batch(numbers[0, :3], numbers[1, :2], numbers), Gate(torch.zeros(2, dtype=torch.int8), 2048, 4)
     decode_attention_triton.decode_attention(query, cache[:, 0], batch, gate, Scales(0.1), query, False)
     narrow, scales = cache[:, 0].to(torch.float8_e4m3fn), Scales(0.1, torch.ones(()), torch.ones(()))
-    decode_attention_triton.decode_attention(query, narrow, batch, gate._replace(recalled_RM=numbers), scales, query, True)
+    decode_attention_triton.decode_attention(
+        query, narrow, batch, gate._replace(recalled_RM=numbers), scales, query, True
+    )
 
 
 def entry_points():
