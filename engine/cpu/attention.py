@@ -78,7 +78,8 @@ class TorchAttention(AttentionImpl):
         self._owns_cache = kv_sharing_target_layer_name is None
         self._scoring = Scoring(float(scale), sliding_window, logits_soft_cap, sinks)
         self._is_plain = not logits_soft_cap and sinks is None
-        most_requests = get_current_vllm_config().scheduler_config.max_num_seqs
+        # Chunked attention makes a request of each chunk, so there can be one for each token.
+        most_requests = get_current_vllm_config().scheduler_config.max_num_batched_tokens
         self.gate = Gate(torch.full((most_requests,), bool(sliding_window), dtype=torch.int8), sliding_window or 0, 0)
         """On-demand attention puts its own here."""
 
