@@ -206,7 +206,7 @@ def train_oda(
         int | None, typer.Option(min=1, max=1 << 26, help="The most text to use. 131072; on a GPU, 4194304.")
     ] = None,
     share: Annotated[
-        float | None, typer.Option(help="The share of full steps that the default threshold gives. 0.25.")
+        float | None, typer.Option(help="The share of full steps that the default threshold gives. 0.5.")
     ] = None,
 ) -> None:
     """Train a recall head for a frozen model. The same command resumes a run that was stopped."""

@@ -9,7 +9,7 @@ from memplane.engine.on_demand.offline import Job, OfflineEngine, Reply
 from memplane.engine.on_demand.steps import Demand, Steps
 
 ANSWER_TOKENS = 32
-_THRESHOLD_STEPS = {"lower": -0.02, "higher": 0.05, "highest": 0.2}
+_THRESHOLD_STEPS = {"lower": -0.007, "higher": 0.008, "highest": 0.03}
 
 Ask = Callable[[Callable[[int], Demand | None]], "Score"]
 """Runs one set of tasks. Its argument gives each task's gate."""
