@@ -90,9 +90,10 @@ build/lmcache/installed: | $(BIN)/uv
 		$(@D)/lib/*/site-packages/lmcache/integration/vllm/lmcache_mp_connector.py
 	touch $@
 
-# A published MCP server, for the gate's tests. It needs Node.js.
+# Published MCP servers, for the tests of tools. They need Node.js.
 build/tools/installed:
-	npm install --silent --no-audit --no-fund --prefix $(@D) @modelcontextprotocol/server-filesystem@2026.8.31
+	npm install --silent --no-audit --no-fund --prefix $(@D) \
+		@modelcontextprotocol/server-filesystem@2026.8.31 @modelcontextprotocol/server-everything@2026.8.31
 	touch $@
 
 # mypy and import-linter need the folders under their installed names.
