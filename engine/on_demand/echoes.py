@@ -13,13 +13,19 @@ from numpy.typing import NDArray
 _LENGTHS = 1, 2, 3, 4, 6, 10
 _PER_LENGTH = 7
 NUM_ECHOES = _PER_LENGTH * len(_LENGTHS)
-MOST_RECALLED = 64
+_MOST_MATCHES = 64
+MOST_RECALLED = 128
+# One token is enough to go on with a copy. To begin one, a model must also see what stands around it.
+_NUM_PASSAGES, _AROUND = 2, range(-16, 16)
 
 
 class Echoes(NamedTuple):
     features: list[float]
     recalled: list[int]
-    """Places between the sinks and the window. Each follows a match: the longest first, and then the latest."""
+    """Places between the sinks and the window: around the best matches, and after each of the others.
+
+    The longest match is the best, and then the latest.
+    """
 
 
 def echoes(tokens: NDArray[np.int64], window: int, sinks: int) -> Echoes:
@@ -34,10 +40,12 @@ def echoes(tokens: NDArray[np.int64], window: int, sinks: int) -> Echoes:
         if not len(ends):
             break
         split = int(ends.searchsorted(edge))
-        far, near = (part[-MOST_RECALLED:] + 1 for part in (ends[:split], ends[split:]))
+        far, near = (part[-_MOST_MATCHES:] + 1 for part in (ends[:split], ends[split:]))
         features += _compare(tokens[far].tolist(), tokens[near].tolist(), tokens[max(edge, 0) :])
         recalled = far[::-1].tolist() + recalled
-    recalled = [place for place in dict.fromkeys(recalled) if sinks <= place < edge]
+    recalled = list(dict.fromkeys(recalled))
+    around = [place + offset for place in recalled[:_NUM_PASSAGES] for offset in _AROUND]
+    recalled = [place for place in dict.fromkeys(around + recalled) if sinks <= place < edge]
     return Echoes(features + [0.0] * (NUM_ECHOES - len(features)), recalled[:MOST_RECALLED])
 
 

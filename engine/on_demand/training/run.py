@@ -23,7 +23,7 @@ from memplane.engine.on_demand.training.workspace import Workspace, write_whole
 
 MIN_PASSAGES = 10
 SHORT_WINDOWS, LONG_WINDOWS = 4, 16
-DEFAULT_SHARE = 0.5
+DEFAULT_SHARE = 0.25
 REPORTED_SHARES = (0.125, 0.25, 0.4, 0.5, 0.6, 0.75)
 _PROGRESS_PERIOD_S = 10
 

@@ -124,7 +124,9 @@ def test_the_cost_model_follows_the_break_even_rule(base_s, token_s, count, leng
 @given(st.lists(st.integers(0, 2), min_size=1, max_size=60), st.integers(1, 20))
 def test_echoes_tell_which_endings_stood_beyond_the_window_and_which_in_it(tokens, window):
     features, recalled = echoes(np.array(tokens), window, 4)
-    assert sorted(recalled) == [place for place in range(4, len(tokens) - window) if tokens[place - 1] == tokens[-1]]
+    far = range(4, len(tokens) - window)
+    assert len(set(recalled)) == len(recalled) and set(far) >= set(recalled)
+    assert set(recalled) >= {place for place in far if tokens[place - 1] == tokens[-1]}
     heard = np.reshape(features, (6, -1))
     for length, (news, far_count, _, _, has_near, *_) in zip((1, 2, 3, 4, 6, 10), heard, strict=True):
         ends = [end for end in range(length, len(tokens)) if tokens[end - length : end] == tokens[-length:]]
@@ -132,3 +134,10 @@ def test_echoes_tell_which_endings_stood_beyond_the_window_and_which_in_it(token
         near = [tokens[end] for end in ends[len(far) :]]
         assert (has_near, news > 0) == (bool(near), bool(set(far) - set(near)))
         assert np.exp(2 * far_count) == pytest.approx(max(len(far), 1))
+
+
+def test_the_passages_around_the_two_longest_matches_are_recalled():
+    tokens = np.arange(100, 1100)
+    for end, length in ((100, 3), (300, 4), (500, 1), (999, 4)):
+        tokens[end + 1 - length : end + 1] = [1, 2, 3, 4][-length:]
+    assert echoes(tokens, 50, 4).recalled == [*range(285, 317), *range(85, 117), 501]
