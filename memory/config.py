@@ -12,6 +12,8 @@ DEFAULT_EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 class MemoryConfig(BaseModel, extra="forbid", frozen=True):
     embedding_model: str = Field(default=DEFAULT_EMBEDDING_MODEL, min_length=1)
     summary_model: str | None = None
+    response_days: float = Field(default=30, ge=0, le=3650)
+    """How long a chain of stored responses is kept after its last one. With 0, none is stored."""
     prefetch: Allowance = ByteSize(256 << 20)
     """The most KV that waits in a node's DRAM on a guess."""
 

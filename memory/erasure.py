@@ -13,12 +13,14 @@ from memplane.memory.revision import Revision
 from memplane.memory.sessions import quoting, redaction
 from memplane.memory.sessions.store import no_such_session
 from memplane.memory.store import Store
+from memplane.storage import session_tables
 from memplane.storage.capsule_tables import capsules, erasures, history, links
 from memplane.storage.database import Row, batches, count_up
 from memplane.storage.records import digest_of, key_reused, new_id
 from memplane.wire.errors import ApiError
 
 MAX_DUE = 10_000
+MAX_EXPIRING = 100
 _DRAWN_ID = re.compile(r"cap_[0-9a-f]{24}")
 _RETAINED = ["audit_digests", "ids_and_counts", "backups", "tool_servers_and_endpoints", "process_memory"]
 
@@ -71,6 +73,27 @@ def erase_due(store: Store) -> bool:
     with store.revise(first.tenant) as revision:
         found = revision.db.execute(due.where(capsules.c.tenant + "" == first.tenant).limit(MAX_DUE), now).all()
         _erase(store, revision, _Named(found), {}, dry_run=False)
+    return True
+
+
+def expire_sessions(store: Store) -> bool:
+    """Those of stored responses whose time is up, of one tenant. Returns whether there were any.
+
+    Their KV is left to age, since live conversations may share it. Only summaries take a whole erasure.
+    """
+    due = sql.select(*session_tables.sessions.c["id", "tenant"]).where(chores.SESSION_HAS_EXPIRED)
+    now = {"now_s": time.time()}
+    with store.engine.connect() as db:
+        if not (first := db.execute(due.limit(1), now).first()):
+            return False
+    with store.revise(first.tenant) as revision:
+        db = revision.db
+        own = due.where(session_tables.sessions.c.tenant + "" == first.tenant).limit(MAX_EXPIRING)
+        ids = list(db.scalars(own, now))
+        transcripts = rows.find(db, first.tenant, quoting.own_capsules(db, first.tenant, ids))
+        quoting.delete(db, ids)
+        if transcripts:
+            _erase(store, revision, _Named(transcripts.values()), {}, dry_run=False)
     return True
 
 

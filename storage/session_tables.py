@@ -34,6 +34,8 @@ sessions = sql.Table(
     sql.Column("policies", sql.JSON, nullable=False),
     sql.Column("settings", sql.JSON, nullable=False),
     sql.Column("basis", sql.LargeBinary, nullable=False),  # JSON. It is only a cache.
+    sql.Column("expires_at", sql.Double),
+    sql.Index("sessions_by_expiry", "expires_at"),
     sql.Index("sessions_by_id", "id", unique=True),
     sql.Index("sessions_by_key", "idempotency_key", "tenant", unique=True),
     sql.Index("sessions_by_tenant", "tenant", "number"),
@@ -78,4 +80,28 @@ branches = sql.Table(
     _session(),
     sql.Column("digest", Text, primary_key=True),
     sql.Column("chunk_keys", sql.LargeBinary, nullable=False),  # As `Purge.branches` takes them.
+)
+
+# Of the Responses API. `number` is that of the reply among its session's messages.
+responses = sql.Table(
+    "responses",
+    metadata,
+    sql.Column("id", Text, primary_key=True),
+    sql.Column("session_id", Text, nullable=False),
+    sql.Column("number", sql.Integer, nullable=False),
+    sql.Column("history_digest", Text),  # Finds it for a caller who sends all those messages again.
+    sql.Column("body", sql.JSON, nullable=False),  # Without its output.
+    sql.Index("responses_by_session", "session_id", "number"),
+    sql.Index("responses_by_history", "history_digest"),
+)
+
+output_items = sql.Table(
+    "response_items",
+    metadata,
+    _session(),
+    sql.Column("number", sql.Integer, primary_key=True, autoincrement=False),
+    sql.Column("position", sql.Integer, primary_key=True, autoincrement=False),
+    sql.Column("id", Text, nullable=False),
+    sql.Column("item", sql.JSON, nullable=False),
+    sql.Index("response_items_by_id", "id"),
 )

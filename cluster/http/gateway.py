@@ -17,8 +17,22 @@ from memplane.wire.fair_threads import TENANT
 
 logger = logging.getLogger(__name__)
 MAX_LOGGED_CHARS = 200
-OPEN_PATHS = ("/healthz", "/-/healthz", "/readyz", "/openapi.json", "/console", "/console.js", "/console.css")
-_SUBJECT_IN_QUERY = ("/v1/sessions/", "/v1/workflows/")  # Any other POST would ignore it, and store as shared.
+OPEN_PATHS = (
+    "/health",
+    "/healthz",
+    "/-/healthz",
+    "/readyz",
+    "/openapi.json",
+    "/console",
+    "/console.js",
+    "/console.css",
+)
+_SUBJECT_IN_QUERY = (
+    "/v1/sessions/",
+    "/v1/conversations/",
+    "/v1/workflows/",
+    "/mcp",
+)  # Any other POST would ignore it, and store as shared.
 
 
 class Gateway:

@@ -4,6 +4,7 @@ import asyncio
 import json
 from collections.abc import Awaitable
 from contextlib import suppress
+from copy import deepcopy
 from typing import Any
 
 import sqlalchemy as sql
@@ -19,16 +20,20 @@ from memplane.cluster.config.schema import Config
 from memplane.cluster.console.routes import console_routes
 from memplane.cluster.http.auth import Caller, Keyring
 from memplane.cluster.http.cache_routes import cache_routes
+from memplane.cluster.http.conversation_routes import conversation_routes
 from memplane.cluster.http.errors import as_api_error, error_response
 from memplane.cluster.http.gateway import Gateway
 from memplane.cluster.http.listener import Listener
+from memplane.cluster.http.mcp_routes import mcp_routes
 from memplane.cluster.http.memory_routes import memory_routes
 from memplane.cluster.http.metrics_routes import metrics_routes
 from memplane.cluster.http.model_routes import ModelRoutes, model_list_routes
 from memplane.cluster.http.openapi import document_model_routes
 from memplane.cluster.http.request_routes import request_routes
+from memplane.cluster.http.response_routes import response_routes
 from memplane.cluster.http.session_routes import session_routes
 from memplane.cluster.http.status_routes import status_routes
+from memplane.cluster.http.vllm_routes import vllm_routes
 from memplane.cluster.http.workflow_routes import workflow_routes
 from memplane.cluster.peers import Peers
 from memplane.cluster.routing.shard_watch import ShardWatch
@@ -38,10 +43,14 @@ from memplane.cluster.serving.memory.service import Memory
 from memplane.cluster.serving.pool_switch import PoolSwitch
 from memplane.cluster.serving.replica_set import DESCRIBE_DEADLINE_S, ReplicaSet
 from memplane.cluster.serving.request_log import RequestLog, RequestRecord
+from memplane.cluster.serving.responses.service import Responses
 from memplane.cluster.serving.sessions.service import Sessions
-from memplane.cluster.serving.sessions.turn import CHAT_PATH
+from memplane.engine.parsers import without_thinking
 from memplane.engine.protocols.app import REQUEST_TYPES, Protocols
+from memplane.engine.protocols.paths import CHAT_PATH
 from memplane.engine.protocols.prompter import Prompter
+from memplane.engine.protocols.tokenization import TOKEN_PATHS
+from memplane.engine.protocols.tool_parsing import parse_calls_only_with_tools
 from memplane.memory.access import Viewer
 from memplane.storage.database import OUTAGES, open_database, outage_error
 from memplane.wire.errors import ApiError
@@ -65,6 +74,7 @@ class Ingress:
         self._log = RequestLog()
         self._shards = ShardWatch(peers.shards)
         self._models: list[ReplicaSet] = []
+        self._own_fields: dict[str, dict[str, Any]] = {}
         self._own_calls: set[asyncio.Task[None]] = set()
 
     async def start(self, node_ip: str | None = None) -> None:
@@ -85,6 +95,10 @@ class Ingress:
                 replicas = ReplicaSet(alias, members, self._config, self._shards, own.new_channel, purges.is_caught_up)
                 replicas.on_max_tokens = own.set_max_tokens
                 await own.start(replicas.generate)
+            parse_calls_only_with_tools(own.app.state)
+            if not model.names_reasoning_parser:  # Thoughts would use up the few tokens that the cluster's calls have.
+                fields = without_thinking(own.app.state.args.reasoning_parser)
+                self._own_fields |= dict.fromkeys(model.served_names, fields)
             self._models.append(replicas)
             protocols |= dict.fromkeys(model.served_names, own)
             replica_sets |= dict.fromkeys(model.served_names, replicas)
@@ -95,7 +109,8 @@ class Ingress:
         by_alias = {alias: prompters[own] for alias, own in protocols.items()}
         sessions = Sessions(memory, replica_sets, by_alias, self._shards, self._log)
         switch = PoolSwitch(database, self._models, self._peers.ingresses)
-        self._model_routes = ModelRoutes(protocols, self._log, self._shards, sessions)
+        self._responses = Responses(sessions, self._config.memory.response_days)
+        self._model_routes = ModelRoutes(protocols, self._log, self._shards, sessions, self._responses)
         app = self._other_routes(database, protocols, sessions, switch)
         gateway = Gateway(app, dict.fromkeys(REQUEST_TYPES, self._model_routes), Keyring(self._config.tenants))
         with suppress(TimeoutError):  # In a cluster that runs, its first request should find the replicas.
@@ -110,6 +125,7 @@ class Ingress:
     async def chat(self, tenant: str, body: dict[str, Any]) -> dict[str, Any]:
         """For a workflow or for memory, with where its KV is under `kv`, and the model's `context`. Raises ApiError."""
         TENANT.set(tenant)
+        body = deepcopy(self._own_fields.get(body["model"], {})) | body
         own = {name: body.pop(name, None) for name in ("quoted", "is_upkeep")}
         state: dict[str, Any] = {"caller": Caller(tenant, None, frozenset({"use"})), "json": body, "own": own}
         scope = {"type": "http", "path": CHAT_PATH, "headers": [], "state": state}
@@ -157,9 +173,13 @@ class Ingress:
         shards = self._peers.shards
         for routes in (
             model_list_routes(protocols),
+            vllm_routes(protocols, self._models),
             workflow_routes(self._worker, Reader(database)),
             memory_routes(sessions.memory, self._forget_requests),
+            mcp_routes(sessions.memory),
             session_routes(sessions),
+            response_routes(self._responses),
+            conversation_routes(sessions, self._responses),
             request_routes(self._all_requests),
             status_routes(self._models, shards, self._config.pool, self._worker),
             cache_routes(self._models, shards, switch, bool(self._config.pool.disks)),
@@ -167,7 +187,7 @@ class Ingress:
             console_routes(),
         ):
             app.include_router(routes)
-        document_model_routes(app, next(iter(protocols.values())).app, REQUEST_TYPES)
+        document_model_routes(app, next(iter(protocols.values())).app, [*REQUEST_TYPES, *TOKEN_PATHS])
         return app
 
     async def _forget_requests(self, tenant: str, subject: str) -> None:

@@ -8,23 +8,33 @@ from contextlib import suppress
 from typing import Any
 
 from fastapi import APIRouter
+from starlette.responses import JSONResponse
 from starlette.types import Receive, Scope, Send
 
 from memplane.cluster.http.disconnects import until_disconnect
 from memplane.cluster.routing.shard_watch import ShardWatch
+from memplane.cluster.serving import metrics
+from memplane.cluster.serving.content import anthropic, openai
+from memplane.cluster.serving.context_management import clear_thinking, take_management
 from memplane.cluster.serving.model_call import CURRENT_CALL, ModelCall, Served
 from memplane.cluster.serving.replies import Annotator
-from memplane.cluster.serving.request_fields import check_fields, take_options
+from memplane.cluster.serving.request_fields import check_fields, find_model, take_options
 from memplane.cluster.serving.request_log import RequestLog
+from memplane.cluster.serving.responses.service import Responses
+from memplane.cluster.serving.responses.state import take_state
 from memplane.cluster.serving.sessions.implied_pins import ImpliedPin, find_implied_pin
+from memplane.cluster.serving.sessions.new_messages import check_fields_of_turn
+from memplane.cluster.serving.sessions.readers import ChatReader, MessagesReader
 from memplane.cluster.serving.sessions.service import Sessions
-from memplane.cluster.serving.sessions.turn import take_turn
+from memplane.cluster.serving.sessions.turn import count_turn, take_turn
 from memplane.engine.protocols.app import REQUEST_TYPES, Protocols
+from memplane.engine.protocols.paths import CHAT_PATH, COMPLETIONS_PATH, COUNT_PATH, MESSAGES_PATH, RESPONSES_PATH
 from memplane.engine.protocols.token_cache import SCOPE
 from memplane.kvpool.messages import Pin
+from memplane.memory.sessions.context_edits import ClearThinking
 from memplane.wire.errors import ApiError
 
-_OPTIONAL_USAGE_PATHS = ("/v1/chat/completions", "/v1/completions")
+_OPTIONAL_USAGE_PATHS = (CHAT_PATH, COMPLETIONS_PATH)
 _FIELDS = {path: frozenset(kind.model_fields) for path, kind in REQUEST_TYPES.items()}
 
 
@@ -34,7 +44,7 @@ def model_list_routes(models: Mapping[str, Protocols]) -> APIRouter:
     started = int(time.time())
 
     def card(alias: str) -> dict[str, Any]:
-        length = _find(models, alias).max_tokens
+        length = find_model(models, alias).max_tokens
         return {"id": alias, "object": "model", "created": started, "owned_by": "memplane", "max_model_len": length}
 
     @router.get("/v1/models")
@@ -48,24 +58,22 @@ def model_list_routes(models: Mapping[str, Protocols]) -> APIRouter:
     return router
 
 
-def _find(models: Mapping[str, Protocols], alias: object) -> Protocols:
-    if not isinstance(alias, str):
-        raise ApiError(400, f"`model` must be text. Use one of {list(models)}.", param="model")
-    if alias not in models:
-        raise ApiError(404, f"The model {alias[:200]!r} is not served here. Use one of {list(models)}.", param="model")
-    return models[alias]
-
-
 class ModelRoutes:
     """An ASGI application for every path of REQUEST_TYPES. It raises ApiError before it has sent anything."""
 
     def __init__(
-        self, models: Mapping[str, Protocols], log: RequestLog, shards: ShardWatch, sessions: Sessions
+        self,
+        models: Mapping[str, Protocols],
+        log: RequestLog,
+        shards: ShardWatch,
+        sessions: Sessions,
+        responses: Responses,
     ) -> None:
         self._models = models
         self._log = log
         self._shards = shards
         self._sessions = sessions
+        self._responses = responses
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path = scope["path"]
@@ -81,18 +89,26 @@ class ModelRoutes:
         if call.options.replica is not None:
             caller.require("admin")
         implied = find_implied_pin(call.tenant, call.options.session, body)
-        check_fields(body, _FIELDS[path])
+        asked = take_state(body) if path == RESPONSES_PATH else None
+        await self._admit(call, path, body)
         SCOPE.set(json.dumps([call.tenant, body.get("cache_salt")]) if call.options.cache == "on" else None)
 
         annotator = Annotator(send, call, path, usage_chunk_wanted=_ask_for_usage(path, body))
-        if call.options.session or call.options.directives:
-            async with take_turn(
-                self._sessions, caller.viewer(call.options.subject), call, path, body, annotator
-            ) as recorder:
+        viewer = caller.viewer(call.options.subject)
+        if asked and self._responses.keeps_state(asked, call, body):
+            async with self._responses.take_turn(viewer, call, asked, body, annotator) as recorder:
+                await self._answer(scope, receive, recorder, call, annotator)
+        elif call.options.session or call.options.directives or call.context_edits:
+            check_fields_of_turn(path, body, is_kept=bool(call.options.session))
+            if path == COUNT_PATH:
+                count = await count_turn(self._sessions, viewer, call, path, body)
+                return await JSONResponse({"input_tokens": count})(scope, receive, annotator)
+            reader = ChatReader if path == CHAT_PATH else MessagesReader
+            async with take_turn(self._sessions, viewer, call, path, body, annotator, reader) as recorder:
                 await self._answer(scope, receive, recorder, call, annotator)
         else:
             body["model"] = body.get("model") or next(iter(self._models))
-            tokenizer = _find(self._models, body["model"]).tokenizer
+            tokenizer = find_model(self._models, body["model"]).tokenizer
             await self._sessions.memory.prepare(call, path, body, tokenizer, state.get("own", {}))
             await self._answer(scope, receive, annotator, call, annotator)
         await annotator.finish()
@@ -101,13 +117,39 @@ class ModelRoutes:
         if implied and call.served and call.options.cache == "on" and not call.spliced:
             self._sessions.spawn(self._pin(implied, call.served[0]))
 
+    async def _admit(self, call: ModelCall, path: str, body: dict[str, Any]) -> None:
+        """Afterwards, vLLM passes over nothing in `body`."""
+        is_anthropic = path in (MESSAGES_PATH, COUNT_PATH)
+        management = take_management(body) if is_anthropic else None
+        ignored = check_fields(body, _FIELDS[path])
+        if path == CHAT_PATH:
+            openai.admit_messages(body)
+        elif path == RESPONSES_PATH:
+            openai.admit_items(body)
+            ignored += openai.admit_tools(body)
+        elif is_anthropic:
+            anthropic.admit_blocks(body)
+            model = body.get("model") or next(iter(self._models))
+            if self._sessions.translator(model).needs_system_first:
+                anthropic.keep_reminders_in_place(body)
+        if management:
+            ignored += management.ignored
+            call.applied_edits = []
+            for edit in management.edits:
+                if isinstance(edit, ClearThinking):
+                    call.applied_edits += await clear_thinking(body, edit, self._models[model].tokenizer)
+                else:
+                    call.context_edits.append(edit)
+        if ignored:
+            call.ignored = metrics.note_ignored(ignored)
+
     async def _answer(self, scope: Scope, receive: Receive, send: Send, call: ModelCall, annotator: Annotator) -> None:
         body = scope["state"]["json"]
         model = body["model"]
         CURRENT_CALL.set(call)
         try:
             async with until_disconnect(receive):
-                outlet = scope.get("outlet") if send is annotator else None  # A session must read its own reply.
+                outlet = scope.get("outlet") if call.generated is None else None  # Or a session reads each token.
                 await self._models[model].answer(scope, body, send, outlet)
         except ApiError as error:
             call.refusal = call.refusal or error
@@ -115,7 +157,7 @@ class ModelRoutes:
             if not call.refusal:
                 raise
         finally:
-            if not scope["path"].endswith("/count_tokens"):
+            if scope["path"] != COUNT_PATH:
                 self._log.add(call, model, annotator.status)
 
     async def _pin(self, implied: ImpliedPin, served: Served) -> None:

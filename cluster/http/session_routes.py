@@ -1,4 +1,4 @@
-"""The routes under /v1/sessions. A turn is a chat completion that names its session."""
+"""The routes under /v1/sessions. A turn is a model request that names its session."""
 
 import asyncio
 from typing import Annotated
@@ -8,9 +8,7 @@ from fastapi import APIRouter, Query
 from memplane.cluster.http.fair_route import FairRoute
 from memplane.cluster.http.parameters import IdempotencyKey, Limit, User, Viewing
 from memplane.cluster.serving.sessions.editor import need_splices
-from memplane.cluster.serving.sessions.pinner import pin_names
 from memplane.cluster.serving.sessions.service import Sessions
-from memplane.memory import erasure
 from memplane.memory.capsule import Erasure
 from memplane.memory.sessions.conversation import Conversation, Message
 from memplane.memory.sessions.schema import (
@@ -28,11 +26,8 @@ from memplane.storage.records import digest_of
 
 def session_routes(sessions: Sessions) -> APIRouter:
     """A route that is not `async` blocks, and gets a thread."""
-    router, store, memory = (
-        APIRouter(prefix="/v1/sessions", tags=["sessions"], route_class=FairRoute),
-        sessions.store,
-        sessions.memory,
-    )
+    router = APIRouter(prefix="/v1/sessions", tags=["sessions"], route_class=FairRoute)
+    store = sessions.store
 
     @router.post("", status_code=201)
     async def create_session(
@@ -68,11 +63,7 @@ def session_routes(sessions: Sessions) -> APIRouter:
     @router.delete("/{session_id}")
     async def erase_session(session_id: str, viewer: Viewing, dry_run: bool = False) -> Erasure:
         """With its summaries and its KV. Its forks stay."""
-        stored = await asyncio.to_thread(store.read, viewer, session_id)
-        entry = await memory.write(erasure.erase_session, memory.store, viewer.tenant, session_id, dry_run)
-        if not dry_run:
-            await sessions.release(pin_names(stored.conversation))
-        return await memory.report(entry, waits=True)
+        return await sessions.memory.report(await sessions.erase(viewer, session_id, dry_run), waits=True)
 
     @router.post("/{session_id}/directives")
     async def direct_session(session_id: str, request: SessionDirectives, viewer: Viewing) -> AppliedPage:

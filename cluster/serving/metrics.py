@@ -1,7 +1,9 @@
 """What an ingress counts of its model requests."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import islice
+from urllib.parse import quote
 
 import numpy as np
 from prometheus_client import Counter, Gauge, Histogram
@@ -12,6 +14,8 @@ from memplane.kvpool.index.keys import KEY_BYTES, Key
 from memplane.wire.metrics import observe
 
 REMEMBERED_CHUNKS = 1 << 21
+MAX_IGNORED = 16
+MAX_IGNORED_SERIES = 100
 _FIRST_S = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120)
 _GAP_S = (0.0025, 0.005, 0.01, 0.02, 0.04, 0.08, 0.16, 0.32, 0.64, 1.28, 2.56)
 
@@ -23,6 +27,8 @@ _PROMPT = Counter("memplane_prompt_tokens", "Prompt tokens, reused or not.", ["m
 _REUSED = Counter("memplane_reused_tokens", "Prompt tokens that were not computed, by source.", ["model", "tier"])
 _ATTAINABLE = Counter("memplane_attainable_tokens", "Prompt tokens that a cache without limit would reuse.", ["model"])
 _MISSES = Counter("memplane_misses", "Prompts, by why their reuse stopped.", ["model", "cause"])
+_IGNORED = Counter("memplane_ignored_fields", "Fields of model requests that had no effect.", ["field"])
+_IGNORED_NAMES: set[str] = set()
 _QUEUED = Gauge("memplane_queued_prompts", "Prompts that wait in the ingress for a replica.", ["model"])
 
 
@@ -91,6 +97,16 @@ class Pace:
             observe(self._gaps, (now_s - self._last_s) / num_tokens)
         self._last_s = now_s
         self._num_counted = 0
+
+
+def note_ignored(fields: Iterable[str]) -> list[str]:
+    """Returns the first few, spelt so that a header can hold them."""
+    names = [quote(field[:64], safe="", errors="replace") for field in islice(dict.fromkeys(fields), MAX_IGNORED)]
+    for name in names:
+        if len(_IGNORED_NAMES) < MAX_IGNORED_SERIES:
+            _IGNORED_NAMES.add(name)
+        _IGNORED.labels(name if name in _IGNORED_NAMES else "other").inc()
+    return names
 
 
 def note_end(model: str, status: int | None, times_s: Mapping[str, float]) -> None:

@@ -17,6 +17,7 @@ from memplane.engine.on_demand.steps import Steps
 from memplane.engine.reuse import Miss, Report, Reused
 from memplane.kvpool.index.keys import Key
 from memplane.memory.capsule import Ref
+from memplane.memory.sessions.context_edits import ContextEdit
 from memplane.memory.sessions.schema import Applied
 from memplane.wire.errors import ApiError
 
@@ -79,6 +80,11 @@ class ModelCall:
     """Takes the replica."""
     spliced: Spliced | None = None
     directives: list[Applied] = field(default_factory=list)
+    context_edits: list[ContextEdit] = field(default_factory=list)
+    applied_edits: list[dict[str, Any]] | None = None
+    """None if it has no `context_management`."""
+    ignored: list[str] = field(default_factory=list)
+    """The fields that have no effect."""
     message_index: int | None = None
     generated: list[int] | None = None
     """If it is a list, the reply's tokens are added to it."""

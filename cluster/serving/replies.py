@@ -9,8 +9,10 @@ from starlette.types import Message, Send
 
 from memplane.cluster.http.errors import error_response
 from memplane.cluster.serving.model_call import ModelCall
+from memplane.engine.protocols.paths import RESPONSES_PATH
 from memplane.wire.errors import ApiError
 
+IGNORED_HEADER = "x-memplane-ignored-fields"
 # Inside a JSON string every quote is escaped, and so is a line break, so a model's text can match none of these.
 _FINISHED_CHOICE, _USAGE_CHUNK = b'"finish_reason":"', b'"choices":[]'
 _TOOL_CALL = re.compile(rb'"tool_calls":\[\{|"type":"(?:tool_use|function_call)"')
@@ -78,6 +80,8 @@ class Annotator:
     async def _pass_on(self, message: Message) -> None:
         self._call.called_tool |= bool(_TOOL_CALL.search(message.get("body", b"")))
         if message["type"] == "http.response.start":
+            if self._call.ignored:
+                MutableHeaders(scope=message)[IGNORED_HEADER] = ", ".join(self._call.ignored)
             if MutableHeaders(scope=message).get("content-type", "").startswith("application/json"):
                 self._start = message  # Its length is about to change.
                 return
@@ -119,6 +123,10 @@ class Annotator:
         return held + event
 
     def _annotate(self, reply: dict[str, Any]) -> dict[str, Any]:
+        if self._call.applied_edits is not None and reply.get("type") in ("message", "message_delta"):
+            reply["context_management"] = {"applied_edits": self._call.applied_edits}
+        if self._path == RESPONSES_PATH:
+            reply.get("response", reply).setdefault("store", False)
         if field := self._call.reply_field():
             reply["memplane"] = field.model_dump(mode="json")
             if "response" in reply:

@@ -1,8 +1,7 @@
-"""The fields of a model request: each works as in `vllm serve`, or is refused."""
+"""The fields of a model request: each works as in `vllm serve`, is refused, or is named as ignored."""
 
-import difflib
-from collections.abc import Collection
-from typing import Any, Literal
+from collections.abc import Collection, Mapping
+from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, Field, ValidationError
 
@@ -12,27 +11,25 @@ from memplane.memory.sessions.schema import MAX_MESSAGES, Directive, Directives
 from memplane.storage.records import Name
 from memplane.wire.errors import ApiError
 
-_CONTROL = "it would reach the engine's control channel"
-_STORE = "no response is kept on the server; send the earlier turns in `input`"
+T = TypeVar("T")
+_CONTROL = "it would reach the engine's control channel. Leave it out"
+_GUIDED = "the answer would not follow it. Use `structured_outputs`"
+_FUNCTIONS = "the model would not see it. Use `tools` and `tool_choice`"
+_HOSTED = "no tool runs on this route. Let your client run it"
+_STATE = "only /v1/responses continues from it. Send the request there, or name a session in `memplane`"
+# Whatever else vLLM does not know is ignored, since clients add fields all the time.
 _REFUSED = {
-    "kv_transfer_params": _CONTROL,
-    "ec_transfer_params": _CONTROL,
-    "vllm_xargs": _CONTROL,
-    "mm_payload": _CONTROL,
-    "store": _STORE,
-    "background": _STORE,
-    "previous_response_id": _STORE,
-    "use_beam_search": "beam search would cross the cluster once for every token of every beam",
+    **dict.fromkeys(["kv_transfer_params", "ec_transfer_params", "vllm_xargs", "mm_payload"], _CONTROL),
+    **dict.fromkeys(["guided_json", "guided_regex", "guided_choice", "guided_grammar", "structural_tag"], _GUIDED),
+    **dict.fromkeys(["functions", "function_call"], _FUNCTIONS),
+    **dict.fromkeys(["web_search_options", "mcp_servers"], _HOSTED),
+    **dict.fromkeys(["previous_response_id", "conversation"], _STATE),
+    "output_format": "the answer would not follow it. Use `output_config.format`",
+    "audio": "models here answer in text. Leave it out",
+    "background": "a response is computed only while its client waits. Leave it out, or stream",
+    "use_beam_search": "beam search would cross the cluster once for every token of every beam. Leave it out",
 }
-# Clients send these as a matter of course, and by their own definition they never change an answer.
-_HINTS = {
-    "cache_control",
-    "metadata",
-    "prompt_cache_key",
-    "prompt_cache_retention",
-    "safety_identifier",
-    "service_tier",
-}
+_PIN_HINTS = ("cache_control", "prompt_cache_key", "prompt_cache_retention")
 
 
 class Options(BaseModel, extra="forbid"):
@@ -76,17 +73,22 @@ def take_options(body: dict[str, Any]) -> Options:
     return options
 
 
-def check_fields(body: dict[str, Any], known: Collection[str]) -> None:
-    """Refuse what would be unsafe or ignored, and drop what asks for nothing."""
+def check_fields(body: dict[str, Any], known: Collection[str]) -> list[str]:
+    """Takes out the fields that vLLM does not know. Returns those of them that have no effect."""
+    ignored = []
     for field, value in list(body.items()):
-        if field in _REFUSED and value:
-            raise ApiError(400, f"`{field}` is refused, because {_REFUSED[field]}. Leave it out.", param=field)
+        if field in _REFUSED and (value or (field == "web_search_options" and value is not None)):
+            raise ApiError(400, f"`{field}` is refused, because {_REFUSED[field]}.", param=field)
         if field in ("messages", "input") and isinstance(value, list) and len(value) > MAX_MESSAGES:
             raise ApiError(413, f"A request takes at most {MAX_MESSAGES:,} messages. Join or drop some.", param=field)
-        if field in known:
-            continue
-        if field not in _HINTS and field not in _REFUSED and value is not None:
-            nearest = difflib.get_close_matches(field[:80], known, 1, 0)[0]
-            message = f"`{field[:80]}` is not a field of this request. Leave it out; the nearest is `{nearest}`."
-            raise ApiError(400, message, param=field[:80])
-        del body[field]
+        if field not in known and body.pop(field) is not None and field not in _PIN_HINTS:
+            ignored.append(field)
+    return ignored
+
+
+def find_model(models: Mapping[str, T], alias: object) -> T:
+    if not isinstance(alias, str):
+        raise ApiError(400, f"`model` must be text. Use one of {list(models)}.", param="model")
+    if alias not in models:
+        raise ApiError(404, f"The model {alias[:200]!r} is not served here. Use one of {list(models)}.", param="model")
+    return models[alias]

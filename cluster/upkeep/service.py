@@ -92,6 +92,7 @@ class Upkeep:
             "expiry": (due.expiry, partial(asyncio.to_thread, self._store.expire_due)),
             "embedding": (due.embedding, partial(asyncio.to_thread, self._store.embed_due)),
             "erasure": (due.erasure, partial(asyncio.to_thread, erasure.erase_due, self._store)),
+            "session expiry": (due.session_expiry, partial(asyncio.to_thread, erasure.expire_sessions, self._store)),
             "compaction": (due.compaction, self.compact),
             "rebuild": (due.rebuild, self._rebuild_one),
             "warming": (self._warmer.cold or self._warmed_through < due.latest_purge, self._warm_one),

@@ -10,6 +10,7 @@ import logging
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import aclosing
 from contextvars import ContextVar
+from dataclasses import replace
 from http import HTTPStatus
 from typing import Any, Self
 
@@ -29,10 +30,12 @@ from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
 from vllm.entrypoints.serve.exception_handling.handlers.validation import validation_exception_handler
 from vllm.exceptions import GracefulHTTPError, VLLMValidationError
+from vllm.inputs import tokens_input
 from vllm.outputs import RequestOutput
 from vllm.parser.abstract_parser import DelegatingParser
 from vllm.renderers import renderer_from_config
 from vllm.renderers.hf import HfRenderer
+from vllm.renderers.online_renderer import ResponsesRenderResult
 from vllm.sampling_params import SamplingParams
 from vllm.utils.async_utils import make_async
 from vllm.v1.engine.input_processor import InputProcessor
@@ -44,6 +47,7 @@ from memplane.engine.channel.codec import api_error
 from memplane.engine.channel.messages import Generation
 from memplane.engine.config import ModelConfig
 from memplane.engine.protocols.grammars import check_grammar
+from memplane.engine.protocols.paths import CHAT_PATH, COMPLETIONS_PATH, COUNT_PATH, MESSAGES_PATH, RESPONSES_PATH
 from memplane.engine.protocols.shortcut import Outlet, TextShortcut
 from memplane.engine.protocols.token_cache import SCOPE, TokenCache
 from memplane.wire.errors import ApiError
@@ -59,11 +63,11 @@ _SHORTCUT: ContextVar[TextShortcut | None] = ContextVar("shortcut")
 
 # vLLM has other routes, which control the engine. Only these may be reached.
 REQUEST_TYPES: dict[str, type[BaseModel]] = {
-    "/v1/chat/completions": ChatCompletionRequest,
-    "/v1/completions": CompletionRequest,
-    "/v1/responses": ResponsesRequest,
-    "/v1/messages": AnthropicMessagesRequest,
-    "/v1/messages/count_tokens": AnthropicCountTokensRequest,
+    CHAT_PATH: ChatCompletionRequest,
+    COMPLETIONS_PATH: CompletionRequest,
+    RESPONSES_PATH: ResponsesRequest,
+    MESSAGES_PATH: AnthropicMessagesRequest,
+    COUNT_PATH: AnthropicCountTokensRequest,
 }
 
 
@@ -89,6 +93,7 @@ class Protocols:
     async def start(self, generate: Generate) -> Self:
         self._engine.send = generate
         await init_app_state(self._engine, self.app.state, self._args, ("generate",))
+        _take_given_tokens(self.app.state.online_renderer)
         return self
 
     def new_channel(self) -> ReplicaChannel:
@@ -139,7 +144,7 @@ class Protocols:
         """Whether it is a stream of one prompt, each of whose tokens vLLM would only pass on."""
         if not body.get("stream") or (self._args.stream_interval or 1) > 1 or self._args.sse_keep_alive_interval:
             return False
-        if path == "/v1/completions":
+        if path == COMPLETIONS_PATH:
             prompt = body.get("prompt")
             is_one = isinstance(prompt, str) or (isinstance(prompt, list) and prompt[:1] and type(prompt[0]) is int)
             return bool(is_one) and not body.get("prompt_embeds")
@@ -151,7 +156,24 @@ class Protocols:
         # With no tools, OpenAI's protocols choose none, and then a tool parser of the usual kind is not consulted.
         is_usual = parser.parse_delta is DelegatingParser.parse_delta and parser.reasoning_parser_cls is None
         is_passive = is_usual and not parser.tool_parser_cls.engine_based_streaming
-        return is_passive and path != "/v1/messages" and not body.get("tools") and "tool_choice" not in body
+        return is_passive and path != MESSAGES_PATH and not body.get("tools") and "tool_choice" not in body
+
+
+def _take_given_tokens(renderer: Any) -> None:
+    """A session gives vLLM its tokens. For gpt-oss, the Responses API would render the new items in their place."""
+    render = renderer.render_responses
+
+    async def render_responses(request: Any, **options: Any) -> Any:
+        tokens = (request.kv_transfer_params or {}).get("prompt_token_ids")
+        if not tokens:
+            return await render(request, **options)
+        request.input = ""
+        result = await render(request, **options)
+        if isinstance(result, ResponsesRenderResult):
+            return replace(result, engine_input=tokens_input(tokens, cache_salt=request.cache_salt))
+        return result
+
+    renderer.render_responses = render_responses
 
 
 def _share_threads(renderer: Any) -> None:

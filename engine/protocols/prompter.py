@@ -16,12 +16,14 @@ from vllm.sampling_params import SamplingParams
 
 from memplane.engine.channel.messages import Generation
 from memplane.engine.protocols.app import Protocols
+from memplane.engine.protocols.translator import Translator
 
 
 class Prompter:
     def __init__(self, protocols: Protocols) -> None:
         self._protocols = protocols
         self._state = protocols.app.state
+        self.translator = Translator(protocols)
         self.tokenizer = protocols.tokenizer
         self.parses_reasoning = bool(self._state.args.structured_outputs_config.reasoning_parser)
 

@@ -34,6 +34,8 @@ class Logged(Applied):
     transcripts: list[str] = []  # noqa: RUF012 - pydantic copies it.
     cut_to: dict[int, int] = {}  # noqa: RUF012 - pydantic copies it.
     """Characters, by index."""
+    emptied_calls: list[str] = []  # noqa: RUF012 - pydantic copies it.
+    """The ids of the tool calls whose arguments a cut takes too."""
 
     def shown(self) -> Applied:
         return Applied(**{name: getattr(self, name) for name in Applied.model_fields})
@@ -93,6 +95,9 @@ class Conversation:
     log: list[Logged] = field(default_factory=list)
     reads: dict[Ref, Read] = field(default_factory=dict)
     basis: Basis = field(default_factory=Basis)
+    metadata: dict[str, str] = field(default_factory=dict)
+    expires_at: float | None = None
+    """Only a session that holds a chain of stored responses expires."""
 
     def note(self, op: Any, messages: tuple[int, int] | None, **fields: Any) -> Logged:
         fields |= {"number": len(self.log), "created_at": time.time(), "num_messages": len(self.messages)}
@@ -102,6 +107,10 @@ class Conversation:
     def capsule_ids(self) -> set[str]:
         lists = [list(self.capsules), *(each.capsules for each in self.messages), *(each.capsules for each in self.log)]
         return {capsule_id for ids in lists for capsule_id in ids}
+
+    def edits(self) -> list[Logged]:
+        """Those in force."""
+        return [entry for entry in self.log if entry.op in EDITS and not entry.is_undone]
 
     def pins(self) -> list[Logged]:
         """Those in force."""
@@ -117,15 +126,17 @@ class Conversation:
         """In order. Each message is in one."""
         stale = {index for ref in memory.outdated for index in range(self.reads[ref].first, self.reads[ref].end)}
         owners = [_first_slot(index, each, index in stale) for index, each in enumerate(self.messages)]
-        edits = [
-            (edit, *edit.messages) for edit in self.log if edit.op in EDITS and edit.messages and not edit.is_undone
-        ]
+        edits = [(edit, *edit.messages) for edit in self.edits() if edit.messages]
         for number, (edit, first, end) in enumerate(edits):
             if edit.op == "cut":
                 for index, length in edit.cut_to.items():
                     if (slot := owners[index]).status == "active" and slot.body:
                         body = slot.body | {"content": text_of(slot.body)[:length] + CUT_MARK}
                         owners[index] = slot._replace(status="cut", body=body)
+                emptied = set(edit.emptied_calls)
+                for index in range(first, end) if emptied else ():
+                    if (slot := owners[index]).body and slot.body.get("tool_calls"):
+                        owners[index] = slot._replace(body=without_arguments(slot.body, emptied))
             elif edit.op == "drop":
                 owners[first:end] = [Slot(index, index + 1, "dropped", None) for index in range(first, end)]
             elif edit.op == "replace":
@@ -183,15 +194,19 @@ class Conversation:
 
     def note_reads(self, entries: Sequence[Entry], reply: int | None = None) -> None:
         for entry in entries:
-            read = self.reads.get(entry.ref, Read(0, 0))
-            if reply is not None:
-                read = read._replace(first=read.first if read.first < read.end else reply, end=reply + 1)
-            self.reads[entry.ref] = read
+            self.note_read(entry.ref, reply)
+
+    def note_read(self, ref: Ref, reply: int | None) -> None:
+        read = self.reads.get(ref, Read(0, 0))
+        if reply is not None:
+            read = read._replace(first=read.first if read.first < read.end else reply, end=reply + 1)
+        self.reads[ref] = read
 
     def fork(self, count: int) -> "Conversation":
         """It has nothing of what came after that many messages, but for its basis, which the caller must cut."""
         child = replace(self, tag=new_tag(), messages=list(self.messages), log=[each.model_copy() for each in self.log])
         child.roll_back(count)
+        child.expires_at = None
         for entry in child.log:
             if entry.is_undone:
                 entry.content, entry.capsules, entry.transcripts = None, [], []
@@ -224,7 +239,8 @@ def _first_slot(index: int, message: Message, is_stale: bool) -> Slot:
     if message.origin == "erased":
         return Slot(index, index + 1, "erased", message.body)
     if is_stale and message.origin == "model":
-        return Slot(index, index + 1, "stale", message.body | {"content": WITHDRAWN})
+        kept = {name: value for name, value in message.body.items() if name != "reasoning"}
+        return Slot(index, index + 1, "stale", kept | {"content": WITHDRAWN})
     return Slot(index, index + 1, "active", message.body)
 
 
@@ -237,9 +253,12 @@ def opening(conversation: Conversation, memory: Recollected) -> list[Entry]:
     return [*_entries(list(conversation.capsules), memory), *([memory.seal] if memory.seal else [])]
 
 
-def bodies_of(top: Sequence[Entry], slots: Sequence[Slot]) -> list[Body]:
+def bodies_of(top: Sequence[Entry], instructions: str | None, slots: Sequence[Slot]) -> list[Body]:
     """The messages of a prompt, each after its capsules."""
     bodies = [_after(slot.entries, slot.body) for slot in slots if slot.body]
+    if instructions:
+        first = bodies.pop(0) if bodies and bodies[0]["role"] == "system" else {"role": "system"}
+        bodies.insert(0, first | {"content": prompt.before(instructions, first.get("content"))})
     if bodies and bodies[0]["role"] == "system":
         return [_after(top, bodies[0]), *bodies[1:]]
     return [{"role": "system", "content": text}, *bodies] if (text := prompt.render(top)) else bodies
@@ -247,6 +266,15 @@ def bodies_of(top: Sequence[Entry], slots: Sequence[Slot]) -> list[Body]:
 
 def _after(entries: Sequence[Entry], body: Body) -> Body:
     return body | {"content": prompt.before(text, body.get("content"))} if (text := prompt.render(entries)) else body
+
+
+def without_arguments(reply: Body, call_ids: Collection[str]) -> Body:
+    """Those calls keep their ids and names, since the tools' own messages answer to them."""
+    calls = [
+        call | {"function": call["function"] | {"arguments": "{}"}} if call.get("id") in call_ids else call
+        for call in reply["tool_calls"]
+    ]
+    return reply | {"tool_calls": calls}
 
 
 def text_of(body: Body) -> str:

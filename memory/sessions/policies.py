@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 from itertools import groupby
+from typing import NamedTuple
 
-from memplane.memory.sessions.conversation import CUT_MARK, Logged, Slot, overlap, text_of
+from memplane.memory.sessions.context_edits import ClearToolUses
+from memplane.memory.sessions.conversation import CUT_MARK, Body, Logged, Slot, overlap, text_of
 from memplane.memory.sessions.schema import CutToolOutput, Summarize
 
 INSTRUCTING_ROLES = ("system", "developer")
@@ -18,6 +20,30 @@ def tool_output_to_cut(policy: CutToolOutput, slots: Sequence[Slot], pins: Seque
         if slot.first < end and slot.status == "active" and slot.body and slot.body["role"] == "tool"
         and len(text_of(slot.body)) > policy.keep_chars + len(CUT_MARK) and not _is_pinned(slot, pins)
     ]  # fmt: skip
+
+
+class ToolUse(NamedTuple):
+    call: Body
+    call_index: int
+    result: Slot
+
+
+def tool_uses(slots: Sequence[Slot]) -> list[ToolUse]:
+    """Those that have their result, in its order."""
+    calls: dict[str, tuple[Body, int]] = {}
+    uses = []
+    for slot in slots:
+        body = slot.body or {}
+        calls |= {str(call.get("id")): (call, slot.first) for call in body.get("tool_calls") or ()}
+        if body.get("role") == "tool" and (found := calls.get(str(body.get("tool_call_id")))):
+            uses.append(ToolUse(*found, slot))
+    return uses
+
+
+def tool_uses_to_clear(edit: ClearToolUses, uses: Sequence[ToolUse], pins: Sequence[Logged]) -> list[ToolUse]:
+    uses = [use for use in uses if use.call["function"].get("name") not in (edit.exclude_tools or ())]
+    older = uses[: max(len(uses) - edit.keep.value, 0)]
+    return [use for use in older if use.result.status == "active" and not _is_pinned(use.result, pins)]
 
 
 def ranges_to_summarize(

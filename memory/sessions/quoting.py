@@ -11,6 +11,14 @@ from memplane.storage.database import Row, batches
 from memplane.storage.session_tables import reads, sessions
 
 _HEADS = sql.select(*sessions.c["id", "tag", "family", "ancestors", "created_at"])
+_OWN_ROWS = (
+    session_tables.messages,
+    session_tables.directives,
+    session_tables.responses,
+    session_tables.output_items,
+    session_tables.branches,
+    reads,
+)
 
 
 def readers_of(db: sql.Connection, tenant: str, refs: Collection[Ref]) -> set[str]:
@@ -52,6 +60,6 @@ def take_branches(db: sql.Connection, found: dict[str, Row]) -> Branches:
 
 def delete(db: sql.Connection, ids: Collection[str]) -> None:
     for some in batches(ids):
-        for table in (session_tables.messages, session_tables.directives, reads):
+        for table in _OWN_ROWS:
             db.execute(table.delete().where(table.c.session_id.in_(some)))
         db.execute(sessions.delete().where(sessions.c.id.in_(some)))

@@ -5,8 +5,9 @@ from collections.abc import Collection
 import sqlalchemy as sql
 
 from memplane.memory.capsule import Ref
+from memplane.memory.sessions import responses
 from memplane.memory.sessions.basis import Basis
-from memplane.memory.sessions.conversation import Body, new_tag
+from memplane.memory.sessions.conversation import Body, new_tag, without_arguments
 from memplane.storage.session_tables import directives, messages, reads, sessions
 
 ERASED = "[This reply rested on memory that has since been erased.]"
@@ -25,6 +26,7 @@ def redact(db: sql.Connection, session_id: str, refs: Collection[Ref], gone: Col
             db.execute(one.values(body=_emptied(message.body), origin="erased"))
         if (kept := [each for each in message.capsules if each not in gone]) != message.capsules:
             db.execute(one.values(capsules=kept))
+    responses.drop_output(db, session_id, replies)
     for number, entry in db.execute(sql.select(*directives.c["number", "entry"]).filter_by(**own)).all():
         if any(each in gone for each in entry["capsules"]):  # The messages stand for themselves again.
             undone = entry | {"is_undone": True, "capsules": [], "transcripts": []}
@@ -46,6 +48,7 @@ def redact(db: sql.Connection, session_id: str, refs: Collection[Ref], gone: Col
 
 
 def _emptied(reply: Body) -> Body:
-    """Its calls keep their ids and names, since the tools' own messages answer to those."""
-    calls = [call | {"function": call["function"] | {"arguments": "{}"}} for call in reply.get("tool_calls", ())]
-    return {"role": reply["role"], "content": ERASED, **({"tool_calls": calls} if calls else {})}
+    emptied = {"role": reply["role"], "content": ERASED}
+    if calls := reply.get("tool_calls"):
+        return without_arguments(emptied | {"tool_calls": calls}, [call.get("id") for call in calls])
+    return emptied

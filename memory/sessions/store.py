@@ -12,6 +12,7 @@ from memplane.kvpool.index.keys import Key
 from memplane.memory import prompt, purge_log, rows
 from memplane.memory.access import Viewer
 from memplane.memory.capsule import Ref
+from memplane.memory.sessions import responses
 from memplane.memory.sessions.basis import Basis
 from memplane.memory.sessions.conversation import Conversation, Logged, Message, Read, Recollected
 from memplane.memory.sessions.schema import (
@@ -44,6 +45,9 @@ class Stored:
     branches: set[str] = field(default_factory=set)
     pins: Sequence[Logged] = ()
     new_branches: list[bytes] = field(default_factory=list)
+    response: responses.NewResponse | None = None
+    rewritten: int | None = None
+    """The number of an earlier message that has lost some of its words."""
 
 
 def no_such_session() -> ApiError:
@@ -144,7 +148,7 @@ class SessionStore:
 
     def page(self, viewer: Viewer, after: str | None, limit: int) -> SessionPage:
         """Newest first."""
-        query = _HEADS.filter_by(tenant=viewer.tenant).where(viewer.listing(sessions.c.subject))
+        query = _HEADS.filter_by(tenant=viewer.tenant, expires_at=None).where(viewer.listing(sessions.c.subject))
         with self._engine.connect() as db:
             if after is not None:
                 query = query.where(sessions.c.number < _find(db, viewer, after, _HEADS).number)
@@ -221,7 +225,7 @@ def _read(db: sql.Connection, row: Row) -> Stored:
     found = own(session_tables.reads, "id", "version", "first_reply", "end_reply", "is_own")
     reads = {Ref(id=capsule_id, version=version): Read(*read) for capsule_id, version, *read in found}
     conversation = Conversation(
-        **{name: getattr(row, name) for name in ("tenant", "model", "subject", "id", "family", "tag")},
+        **{name: getattr(row, name) for name in ("tenant", "model", "subject", "id", "family", "tag", "expires_at")},
         **row.settings,
         policies=Policies.model_validate(row.policies),
         messages=[Message(*each) for each in own(session_tables.messages, "body", "capsules", "origin")],
@@ -238,9 +242,10 @@ def _changing(conversation: Conversation, num_chars: int) -> dict[str, Any]:
         "updated_at": time.time(),
         "model": conversation.model,
         "held_until": 0,
+        "expires_at": conversation.expires_at,
         "num_messages": len(conversation.messages),
         "num_chars": num_chars,
-        "settings": {name: getattr(conversation, name) for name in ("tools", "fields", "capsules")},
+        "settings": {name: getattr(conversation, name) for name in ("tools", "fields", "capsules", "metadata")},
         "basis": conversation.basis.model_dump_json().encode(),
     }
 
@@ -255,10 +260,17 @@ def _write(db: sql.Connection, stored: Stored) -> None:
             .filter_by(**own)
             .where(session_tables.messages.c.number >= len(conversation.messages))
         )
+        responses.delete_from(db, row.id, len(conversation.messages))
     elif new := list(enumerate(conversation.messages))[row.num_messages :]:
         db.execute(
             session_tables.messages.insert(), [own | {"number": number, **message._asdict()} for number, message in new]
         )
+    if stored.rewritten is not None:
+        message = conversation.messages[stored.rewritten]
+        db.execute(session_tables.messages.update().filter_by(**own, number=stored.rewritten).values(message._asdict()))
+        responses.drop_output(db, row.id, [stored.rewritten])
+    if stored.response:
+        responses.write(db, row.id, stored.response)
     _write_log(db, stored)
     changed = {ref: read for ref, read in conversation.reads.items() if stored.reads.get(ref) != read}
     if {ref.id for ref in changed} - rows.find(db, row.tenant, {ref.id for ref in changed}).keys():

@@ -90,7 +90,9 @@ class World:
         )
         top, slots = opening(chat, memory := self.sessions.recollect(chat)), chat.slots(memory)
         chat.note_reads([*top, *(entry for slot in slots for entry in slot.entries)], len(chat.messages))
-        chat.messages.append(Message({"role": "assistant", "content": self.show(bodies_of(top, slots))}, (), "model"))
+        chat.messages.append(
+            Message({"role": "assistant", "content": self.show(bodies_of(top, None, slots))}, (), "model")
+        )
         self.sessions.save(stored)
 
     async def run_workflow(self):

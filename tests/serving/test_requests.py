@@ -4,6 +4,7 @@ import httpx
 import pytest
 from live_cluster import new_tokens
 from openai.types.chat.completion_create_params import CompletionCreateParamsBase
+from prometheus_client import REGISTRY
 from waiting import until
 
 CHAT = "/v1/chat/completions"
@@ -40,10 +41,10 @@ def test_a_key_opens_what_its_roles_allow_and_every_reply_has_an_id(cluster, key
         ({"messages": [{"role": "user", "content": "word " * 3000}]}, "maximum context length is 2048"),
         ({"messages": "Hello"}, "messages"),
         ({"temperature": -1}, "temperature"),
-        ({"temprature": 1}, "the nearest is `temperature`"),
+        ({"guided_json": {"type": "object"}}, "Use `structured_outputs`"),
         ({"kv_transfer_params": {"cache": "on"}}, "control channel"),
         ({"vllm_xargs": {"a": 1}}, "control channel"),
-        ({"store": True}, "no response is kept"),
+        ({"previous_response_id": "resp_1"}, "only /v1/responses"),
         ({"memplane": {"cache": "maybe"}}, "memplane.cache"),
         ({"logit_bias": {"999999": 1}}, "vocab"),
         ({"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": {"type": 5}}}}, "Grammar"),
@@ -85,21 +86,39 @@ WORKS = {
     "temperature": (2, lambda reply, plain: text(reply) != text(plain)),
     "response_format": ({"type": "json_object"}, lambda reply, plain: text(reply).startswith("{")),
 }
-REFUSED = {"n": 2, "top_logprobs": 2, "tools": [TOOL], "tool_choice": "required", "store": True, "top_p": 7}
+REFUSED = {"n": 2, "top_logprobs": 2, "tools": [TOOL], "tool_choice": "required", "top_p": 7}
 REFUSED |= {"seed": "x", "stream_options": {"include_usage": True}, "reasoning_effort": "some"}
 REFUSED |= {"parallel_tool_calls": "x", "model": ["tiny"], "messages": 1, "user": 1}
-HINTS = {"metadata", "prompt_cache_key", "prompt_cache_retention", "safety_identifier", "service_tier"}
+PINS = {"prompt_cache_key", "prompt_cache_retention"}
+MUST_BE_REFUSED = {"audio", "functions", "function_call", "web_search_options", *REFUSED}
 
 
 @pytest.mark.parametrize("field", sorted(CompletionCreateParamsBase.__annotations__))
-def test_every_field_of_the_official_client_works_is_checked_or_is_refused(cluster, field):
+def test_every_field_of_the_official_client_works_is_refused_or_is_named(cluster, field):
     body = BODY | {"max_tokens": 24}
     if field in WORKS:
         value, shows = WORKS[field]
         assert shows(*(cluster.http.post(CHAT, json=body | change).json() for change in ({field: value}, {})))
     else:
         reply = cluster.http.post(CHAT, json=body | {field: REFUSED.get(field, "x")})
-        assert reply.status_code == (200 if field in HINTS else 400)
+        is_named = reply.headers.get("x-memplane-ignored-fields") == field
+        assert reply.status_code == 400 or (field not in MUST_BE_REFUSED and (is_named or field in PINS))
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("path", "body"), [(CHAT, BODY), ("/v1/messages", BODY), ("/v1/responses", {"input": "Hi", "max_output_tokens": 2})]
+)
+def test_a_field_of_next_month_is_served_named_and_counted(cluster, path, body, stream):
+    def counted():
+        return REGISTRY.get_sample_value("memplane_ignored_fields_total", {"field": "client_metadata"}) or 0
+
+    before = counted()
+    news = {"client_metadata": {"installation": "7"}, "é\r\nx: y": 1, "nothing": None}
+    reply = cluster.http.post(path, json={"model": "tiny", "stream": stream} | body | news)
+    assert reply.status_code == 200
+    assert reply.headers["x-memplane-ignored-fields"] == "client_metadata, %C3%A9%0D%0Ax%3A%20y"
+    assert counted() == before + 1
 
 
 def test_openapi_describes_every_route(cluster):

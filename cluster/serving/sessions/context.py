@@ -20,6 +20,8 @@ from memplane.wire.errors import ApiError
 if TYPE_CHECKING:
     from memplane.engine.protocols.prompter import Prompter
 
+INSTRUCTIONS = "instructions"
+"""Among a context's fields: system text that came beside the messages."""
 _UNLIKE_ANY_TEXT = "\ue000"
 
 
@@ -48,7 +50,8 @@ class Context:
         return self.conversation.slots(self.memory)
 
     def bodies(self, slots: Sequence[Slot] | None = None) -> list[Body]:
-        return bodies_of(opening(self.conversation, self.memory), self.slots() if slots is None else slots)
+        slots = self.slots() if slots is None else slots
+        return bodies_of(opening(self.conversation, self.memory), self.fields.get(INSTRUCTIONS), slots)
 
     def entries(self, end: int | None = None) -> list[Entry]:
         """In the prompt's order, as far as that message."""

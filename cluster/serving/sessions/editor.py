@@ -13,8 +13,9 @@ from memplane.memory import prompt, summaries
 from memplane.memory.capsule import Author, NewCapsule
 from memplane.memory.sessions import policies, transcripts
 from memplane.memory.sessions.basis import Basis
-from memplane.memory.sessions.conversation import overlap
-from memplane.memory.sessions.schema import EDITS, Directive, Mode
+from memplane.memory.sessions.context_edits import ClearToolUses, Compact, ContextEdit
+from memplane.memory.sessions.conversation import Body, overlap, text_of
+from memplane.memory.sessions.schema import EDITS, Directive, Mode, Summarize
 from memplane.memory.sessions.store import SessionStore
 from memplane.wire.errors import ApiError
 
@@ -56,6 +57,43 @@ class Editor:
                     if refusal.status != 502:
                         raise
                     logger.warning("The session %s keeps its messages. %s", conversation.id, refusal.message)
+
+    async def manage(self, context: Context, edits: Sequence[ContextEdit]) -> list[Body]:
+        """Anthropic's edits. Returns the `applied_edits` of its reply."""
+        applied = []
+        for edit in edits:
+            if isinstance(edit, ClearToolUses):
+                applied += await self._clear_tool_uses(context, edit)
+            elif isinstance(edit, Compact) and len(await context.render()) > edit.trigger_tokens:
+                conversation = context.conversation
+                end = len(conversation.messages)
+                for span in policies.ranges_to_summarize(Summarize(), context.slots(), conversation.pins(), end):
+                    await self._edit(context, "summarize", span, "recompute")
+        return applied
+
+    async def _clear_tool_uses(self, context: Context, edit: ClearToolUses) -> list[Body]:
+        uses = policies.tool_uses(context.slots())
+        size = len(uses) if edit.trigger.type == "tool_uses" else len(await context.render())
+        cleared = policies.tool_uses_to_clear(edit, uses, context.conversation.pins())
+        if size <= edit.trigger.value or not cleared:
+            return []
+        emptied = [use.call for use in cleared if edit.clears_input_of(use.call["function"].get("name"))]
+        if edit.clear_at_least:
+            texts = [text_of(use.result.body or {}) for use in cleared]
+            texts += [str(call["function"].get("arguments")) for call in emptied]
+            if (
+                len(await asyncio.to_thread(context.prompter.tokenizer.encode, "".join(texts)))
+                < edit.clear_at_least.value
+            ):
+                return []
+        before = len(await context.render())
+        span = min(use.call_index for use in cleared), cleared[-1].result.end
+        cut_to = {use.result.first: 0 for use in cleared}
+        await self._edit(
+            context, "cut", span, "recompute", cut_to=cut_to, emptied_calls=[str(call.get("id")) for call in emptied]
+        )
+        num_tokens = max(before - len(await context.render()), 0)
+        return [{"type": edit.type, "cleared_tool_uses": len(cleared), "cleared_input_tokens": num_tokens}]
 
     async def _edit(self, context: Context, op: str, span: tuple[int, int], mode: Mode, **fields: Any) -> None:
         conversation, before = context.conversation, await context.render()

@@ -11,12 +11,14 @@ from typing import TYPE_CHECKING, Any
 from memplane.cluster.routing.shard_watch import ShardWatch
 from memplane.cluster.serving.memory.service import Memory
 from memplane.cluster.serving.replica_set import ReplicaSet
+from memplane.cluster.serving.request_fields import find_model
 from memplane.cluster.serving.request_log import RequestLog
 from memplane.cluster.serving.sessions.context import Context
 from memplane.cluster.serving.sessions.editor import Editor
 from memplane.cluster.serving.sessions.pinner import Pinner, pin_names
 from memplane.cluster.serving.sessions.sender import Sender, Sending
 from memplane.cluster.serving.sessions.splicer import Splicer, tail_of
+from memplane.memory import erasure
 from memplane.memory.access import Viewer
 from memplane.memory.sessions.conversation import Body, Conversation, Logged
 from memplane.memory.sessions.schema import DEFAULT_TTL_S, EDITS, Directive, SessionDirectives
@@ -26,6 +28,7 @@ from memplane.wire.errors import ApiError
 
 if TYPE_CHECKING:
     from memplane.engine.protocols.prompter import Prompter
+    from memplane.engine.protocols.translator import Translator
 
 logger = logging.getLogger(__name__)
 LAST_STORE_S = 1.0  # A prompt's last chunks reach the pool within this of its end.
@@ -49,6 +52,9 @@ class Sessions:
         self._warming: dict[str, tuple[asyncio.Task[None], bool]] = {}  # With whether a turn should wait for it.
         self._tasks: set[asyncio.Task[None]] = set()
 
+    def translator(self, model: object) -> "Translator":
+        return find_model(self._prompters, model).translator
+
     async def context(
         self, conversation: Conversation, stored: Stored | None, fields: Body | None = None, **more: Any
     ) -> Context:
@@ -56,13 +62,11 @@ class Sessions:
         if fields is None:
             tools = {"tools": conversation.tools} if conversation.tools else {}
             fields = (conversation.fields or {"model": conversation.model, **tools}) | {"add_generation_prompt": False}
-        if (model := fields["model"]) not in self.models:
-            raise ApiError(
-                404, f"The model {model[:200]!r} is not served here. Use one of {list(self.models)}.", param="model"
-            )
+        model = fields["model"]
+        prompter = find_model(self._prompters, model)
         more.setdefault("request_id", conversation.id or uuid.uuid4().hex)
         memory = await asyncio.to_thread(self.store.recollect, conversation)
-        return Context(conversation, stored, fields, self._prompters[model], self.models[model], memory=memory, **more)
+        return Context(conversation, stored, fields, prompter, self.models[model], memory=memory, **more)
 
     @asynccontextmanager
     async def holding(self, viewer: Viewer, session_id: str) -> AsyncIterator[Stored]:
@@ -88,6 +92,13 @@ class Sessions:
             earlier, _ = self._warming.get(name, (None, False))
             task = self.spawn(self._warm(name, stored.row.tenant, stored.row.id, earlier))
             self._warming[name] = task, conversation.basis.is_behind
+
+    async def erase(self, viewer: Viewer, session_id: str, dry_run: bool = False) -> erasure.Record:
+        stored = await asyncio.to_thread(self.store.read, viewer, session_id)
+        record = await self.memory.write(erasure.erase_session, self.memory.store, viewer.tenant, session_id, dry_run)
+        if not dry_run:
+            await self.release(pin_names(stored.conversation))
+        return record
 
     async def release(self, names: set[str]) -> None:
         await asyncio.gather(*map(self._shards.unpin, names))

@@ -1,90 +1,167 @@
-"""One chat request that has a session or directives, from its body to its saved reply."""
+"""One model request that has a session or directives, from its body to its saved reply."""
 
 import asyncio
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager
 from copy import deepcopy
 from functools import cache
 from typing import TYPE_CHECKING
 
-from pydantic import TypeAdapter, ValidationError
 from starlette.types import Send
 
 from memplane.cluster.serving.memory import bodies
 from memplane.cluster.serving.memory.prompts import assemble
 from memplane.cluster.serving.model_call import ModelCall
-from memplane.cluster.serving.sessions.context import Context
+from memplane.cluster.serving.sessions.context import INSTRUCTIONS, Context
+from memplane.cluster.serving.sessions.new_messages import as_sent, check_turn, renumbered
+from memplane.cluster.serving.sessions.readers import Reader
 from memplane.cluster.serving.sessions.recorder import Recorder
 from memplane.cluster.serving.sessions.sender import Sending, note_served
 from memplane.cluster.serving.sessions.service import Sessions
 from memplane.cluster.serving.sessions.splicer import holds_for, tail_of
 from memplane.engine.connector.options import Openers
+from memplane.engine.protocols.translator import Chat, with_tools
 from memplane.memory import prompt
 from memplane.memory.access import Viewer
+from memplane.memory.capsule import Ref
 from memplane.memory.sessions.basis import Basis
-from memplane.memory.sessions.conversation import Body, Conversation, Message
-from memplane.memory.sessions.schema import Messages
+from memplane.memory.sessions.conversation import Body, Conversation, Logged, Message
+from memplane.memory.sessions.schema import EDITS, Directive
 from memplane.memory.sessions.scopes import Scopes, find_openers
+from memplane.memory.sessions.store import Stored
 from memplane.storage.database import OUTAGES, outage_error
 from memplane.wire.errors import ApiError
 
 if TYPE_CHECKING:
     from memplane.engine.protocols.prompter import Prompter
 
-CHAT_PATH = "/v1/chat/completions"
 _SHAPING = {"model", "tools", "tool_choice", "documents", "cache_salt", "reasoning_effort", "add_special_tokens"}
-_SHAPING |= {"chat_template", "chat_template_kwargs"}
-_NEVER = ("echo", "return_prompt_text", "truncate_prompt_tokens")
-_MESSAGES: TypeAdapter[list[Body]] = TypeAdapter(Messages)
+_SHAPING |= {"chat_template", "chat_template_kwargs", INSTRUCTIONS}
+NewReader = Callable[[Scopes | None], Reader]
 
 
 @asynccontextmanager
 async def take_turn(
-    sessions: Sessions, viewer: Viewer, call: ModelCall, path: str, body: Body, send: Send
+    sessions: Sessions, viewer: Viewer, call: ModelCall, path: str, body: Body, send: Send, new_reader: NewReader
 ) -> AsyncIterator[Send]:
-    """Makes `body` the whole request, with its tokens. Yields where to send vLLM's answer to that."""
-    options, new = call.options, _check(call, path, body)
-    async with AsyncExitStack() as stack:
-        if options.session:
-            stored = await stack.enter_async_context(sessions.holding(viewer, options.session))
-            conversation = stored.conversation
-            body["model"] = body.get("model") or conversation.model
-            if conversation.tools and "tools" not in body:
-                body["tools"] = conversation.tools
-        else:
-            body["model"] = body.get("model") or next(iter(sessions.models))
-            stored, conversation = None, Conversation(call.tenant, body["model"], options.subject or "")
-        fields = {name: value for name, value in body.items() if name != "messages"}
-        about = {"request_id": call.id, "options": options, "may_be_refused": call.may_be_refused}
-        turn = _Turn(sessions, await sessions.context(conversation, stored, fields, **about), call)
-        sending = await turn.prepare(new)
-        body |= deepcopy({**body, "messages": turn.context.bodies()})  # vLLM changes what it is given.
-        body["kv_transfer_params"] = {"prompt_token_ids": list(sending.basis.tokens)}
-        yield await turn.recorder(sending, send) if stored else send
-        if not call.served:
-            await sessions.release(turn.new_pins)
+    """Gives `body` the tokens of the whole prompt. Yields where to send vLLM's answer to that."""
+    async with _opened(sessions, viewer, call) as (conversation, stored):
+        turn = await Turn.begin(
+            sessions, call, conversation, stored, await read_chat(sessions, path, body, conversation)
+        )
+        async with turn.running(body):
+            yield await turn.recorder(send, new_reader) if stored else send
 
 
-class _Turn:
-    def __init__(self, sessions: Sessions, context: Context, call: ModelCall) -> None:
-        self._sessions, self.context, self._call, self._conversation = sessions, context, call, context.conversation
-        self.new_pins: set[str] = set()
-        """Of a request without a session."""
+async def count_turn(sessions: Sessions, viewer: Viewer, call: ModelCall, path: str, body: Body) -> int:
+    """The tokens of its prompt. The session stays as it is."""
+    conversation = _own_conversation(sessions, call)
+    if call.options.session:
+        conversation = (await asyncio.to_thread(sessions.store.read, viewer, call.options.session)).conversation
+        conversation.id = None
+    turn = await Turn.begin(sessions, call, conversation, None, await read_chat(sessions, path, body, conversation))
+    return await turn.count()
 
-    async def prepare(self, new: list[Body]) -> Sending:
-        sessions, context, conversation, call = self._sessions, self.context, self._conversation, self._call
-        first_new, first_entry = len(conversation.messages), len(conversation.log)
+
+async def read_chat(sessions: Sessions, path: str, body: Body, conversation: Conversation) -> Chat:
+    """`body` gets the conversation's model and tools, if it has none."""
+    body["model"] = body.get("model") or conversation.model
+    if conversation.tools and "tools" not in body:
+        body["tools"] = with_tools(path, conversation.tools)
+    chat = await sessions.translator(body["model"]).read(path, body)
+    return chat._replace(messages=check_turn(chat))
+
+
+@asynccontextmanager
+async def _opened(
+    sessions: Sessions, viewer: Viewer, call: ModelCall
+) -> AsyncIterator[tuple[Conversation, Stored | None]]:
+    if not call.options.session:
+        yield _own_conversation(sessions, call), None
+        return
+    async with sessions.holding(viewer, call.options.session) as stored:
+        yield stored.conversation, stored
+
+
+def _own_conversation(sessions: Sessions, call: ModelCall) -> Conversation:
+    return Conversation(call.tenant, next(iter(sessions.models)), call.options.subject or "")
+
+
+class Turn:
+    _sending: Sending
+
+    def __init__(self, sessions: Sessions, context: Context, call: ModelCall, chat: Chat) -> None:
+        self._sessions = sessions
+        self._context = context
+        self._call = call
+        self._chat = chat
+        self._conversation = context.conversation
+        self._first_new = len(self._conversation.messages)
+        self._new_pins: set[str] = set()  # Of a request without a session.
+        self.new = list(map(Message, chat.messages))
+        self.counts_own_messages = not call.options.session
+        """Its directives count the request's own messages or items, and not the conversation's."""
+
+    @classmethod
+    async def begin(
+        cls, sessions: Sessions, call: ModelCall, conversation: Conversation, stored: Stored | None, chat: Chat
+    ) -> "Turn":
+        fields = {name: value for name, value in chat.fields.items() if name != INSTRUCTIONS}
+        earlier = conversation.fields.get(INSTRUCTIONS) if call.options.session else None
+        if instructions := earlier if chat.instructions is None else chat.instructions:
+            fields[INSTRUCTIONS] = instructions
+        about = {"request_id": call.id, "options": call.options, "may_be_refused": call.may_be_refused}
+        return cls(sessions, await sessions.context(conversation, stored, fields, **about), call, chat)
+
+    async def take_over(self, replies: Mapping[int, Sequence[Ref]]) -> None:
+        """These new messages were copied from other sessions, where a model wrote them from those capsules."""
+        for index, refs in sorted(replies.items()):
+            self.new[index] = self.new[index]._replace(origin="model")
+            for ref in refs:
+                self._conversation.note_read(ref, self._first_new + index)
+        if any(replies.values()):
+            self._context.memory = await asyncio.to_thread(self._sessions.store.recollect, self._conversation)
+
+    @asynccontextmanager
+    async def running(self, body: Body) -> AsyncIterator[None]:
+        self._sending = await self._prepare()
+        if self._chat.starts is None:
+            body |= deepcopy({**body, "messages": self._context.bodies()})  # vLLM changes what it is given.
+        body["kv_transfer_params"] = {"prompt_token_ids": list(self._sending.basis.tokens)}
+        yield
+        if not self._call.served:
+            await self._sessions.release(self._new_pins)
+
+    async def count(self) -> int:
+        await self._edit([each for each in self._directives() if each.op in EDITS])
+        return len(await self._context.render())
+
+    def _directives(self) -> Sequence[Directive]:
+        directives = self._call.options.directives
+        return renumbered(directives, self._chat, self._first_new) if self.counts_own_messages else directives
+
+    async def _edit(self, directives: Sequence[Directive]) -> list[Logged]:
+        """Adds the new messages, and returns the directives that are no edits."""
+        sessions, context, conversation = self._sessions, self._context, self._conversation
         if context.fields["model"] != conversation.model:
-            conversation.model, conversation.basis = context.fields["model"], Basis(splices=conversation.basis.splices)
-        conversation.messages += map(Message, new)
-        await self._add_capsules(new)
+            conversation.model = context.fields["model"]
+            conversation.basis = Basis(splices=conversation.basis.splices)
+        conversation.messages += self.new
+        await self._add_capsules()
         if not context.stored:
             conversation.basis = Basis(holds_for=holds_for(context), tokens=await context.render())
-        others = await sessions.edit(context, call.options.directives, first_new)
-        await sessions.editor.follow_policies(context, first_new)
+        others = await sessions.edit(context, directives, self._first_new)
+        await sessions.editor.follow_policies(context, self._first_new)
+        if self._call.applied_edits is not None:
+            self._call.applied_edits += await sessions.editor.manage(context, self._call.context_edits)
         if not any(slot.body for slot in context.slots()):
             raise ApiError(400, "No message is left to answer. Add one.", param="messages")
+        return others
 
+    async def _prepare(self) -> Sending:
+        sessions, context, conversation, call = self._sessions, self._context, self._conversation, self._call
+        first_entry = len(conversation.log)
+        others = await self._edit(self._directives())
         scratches = [entry for entry in others if entry.op == "scratch" and entry.messages]
         basis, scratch_from = await sessions.splicer.advance(
             context, min((each.messages[0] for each in scratches if each.messages), default=None)
@@ -95,7 +172,7 @@ class _Turn:
         if pins := [entry for entry in others if entry in conversation.pins()]:
             await sessions.pinner.pin(context, basis, pins, end)
         if not context.stored:
-            self.new_pins = await sessions.pinner.names(context, basis, pins, end)
+            self._new_pins = await sessions.pinner.names(context, basis, pins, end)
             ended = await sessions.pinner.names(context, basis, [each for each in others if each.op == "release"], end)
             call.on_first_token = lambda replica: sessions.spawn(sessions.release(ended))
 
@@ -108,11 +185,34 @@ class _Turn:
         )
         call.capsules = prompt.public_refs(sending.entries)
         call.directives = [entry.shown() for entry in conversation.log[first_entry:]]
+        if self.counts_own_messages:
+            call.directives = as_sent(call.directives, self._chat, self._first_new)
         sessions.sender.ready(context, call, sending)
         return sending
 
-    async def recorder(self, sending: Sending, send: Send) -> Send:
-        prompter, fields = self.context.prompter, self.context.fields
+    async def recorder(self, send: Send, new_reader: NewReader, *, is_verbatim: bool = False) -> Send:
+        """A verbatim reply keeps its thoughts, and may pass by the recorder as plain text."""
+        scopes = None if is_verbatim else await self._find_scopes()
+        if not is_verbatim:
+            self._call.generated = []
+        if not self.counts_own_messages:
+            self._call.message_index = len(self._conversation.messages)
+        reader = new_reader(scopes)
+
+        async def save(reply: Body) -> bool:
+            try:
+                if self._context.stored:
+                    await self._save(reply, reader, has_hidden=bool(scopes and scopes.has_hidden))
+            except ApiError as refusal:
+                self._call.refusal = refusal
+            except OUTAGES as error:
+                self._call.refusal = ApiError(503, f"{outage_error(error).message} Read the session first.")
+            return not self._call.refusal
+
+        return Recorder(send, reader, save)
+
+    async def _find_scopes(self) -> Scopes | None:
+        prompter, fields, sending = self._context.prompter, self._context.fields, self._sending
         # In JSON, a tag can only be part of a string.
         is_json = (fields.get("response_format") or {}).get("type") in ("json_object", "json_schema")
         is_json |= any((fields.get("structured_outputs") or {}).get(name) for name in ("json", "json_object"))
@@ -123,40 +223,31 @@ class _Turn:
             sending.scratch_from = sending.length if sending.scratch_from is None else sending.scratch_from
         elif scopes:
             sending.openers = await asyncio.to_thread(_openers, prompter)
-        self._call.generated, self._call.message_index = [], len(self._conversation.messages)
+        return scopes
 
-        async def save(reply: Body) -> bool:
-            try:
-                await self._save(sending, reply, has_hidden=bool(scopes and scopes.has_hidden))
-            except ApiError as refusal:
-                self._call.refusal = refusal
-            except OUTAGES as error:
-                self._call.refusal = ApiError(503, f"{outage_error(error).message} Read the session first.")
-            return not self._call.refusal
-
-        return Recorder(send, scopes, save)
-
-    async def _save(self, sending: Sending, reply: Body, *, has_hidden: bool) -> None:
-        conversation, call, basis = self._conversation, self._call, sending.basis
+    async def _save(self, reply: Body, reader: Reader, *, has_hidden: bool) -> None:
+        conversation, call, sending = self._conversation, self._call, self._sending
+        basis = sending.basis
         note_served(sending, call.served[0])
         if sending.scratch_from is not None:
             basis.tokens = basis.tokens[: sending.scratch_from]
         elif not has_hidden:
             basis.tokens = [*basis.tokens, *(call.generated or ())]
-        for entry in call.directives:
+        for entry in conversation.log[len(conversation.log) - len(call.directives) :]:
             for index in range(*entry.messages) if entry.op == "scratch" and entry.messages else ():
                 body, capsules, _ = conversation.messages[index]
                 conversation.messages[index] = Message({"role": body["role"]}, capsules, "scratch")
         conversation.note_reads(sending.entries, len(conversation.messages))
         conversation.messages.append(Message(reply, (), "model"))
-        conversation.fields = {name: value for name, value in self.context.fields.items() if name in _SHAPING}
-        assert self.context.stored
-        await self._sessions.save(self.context.stored, warms=bool(conversation.pins()) and call.options.cache == "on")
+        conversation.fields = {name: value for name, value in self._context.fields.items() if name in _SHAPING}
+        assert self._context.stored
+        await asyncio.to_thread(reader.before_saving, self._context.stored)
+        await self._sessions.save(self._context.stored, warms=bool(conversation.pins()) and call.options.cache == "on")
 
-    async def _add_capsules(self, new: list[Body]) -> None:
+    async def _add_capsules(self) -> None:
         """After the first turn they stand with its last message, so that the tokens before that stay as they were."""
         context, conversation, options, prompts = (
-            self.context,
+            self._context,
             self._conversation,
             self._call.options,
             self._sessions.memory.prompts,
@@ -177,7 +268,7 @@ class _Turn:
         )
         present = {entry.ref.id for entry in context.entries()}
         ids = [ref.id for ref in prompt.public_refs(entries) if ref.id not in present]
-        if new and any(message.origin == "model" for message in conversation.messages):
+        if self.new and any(message.origin == "model" for message in conversation.messages):
             conversation.messages[-1] = conversation.messages[-1]._replace(capsules=ids)
         else:
             conversation.capsules |= dict.fromkeys(ids, len(conversation.messages))
@@ -187,22 +278,3 @@ class _Turn:
 @cache
 def _openers(prompter: "Prompter") -> Openers:
     return find_openers(prompter.vocabulary())
-
-
-def _check(call: ModelCall, path: str, body: Body) -> list[Body]:
-    if path != CHAT_PATH:
-        raise ApiError(400, f"Sessions and directives need {CHAT_PATH}. Send the request there.", param="memplane")
-    refused = [name for name in _NEVER if body.get(name)]
-    if call.options.session:
-        refused += ["n"] * (body.get("n") not in (None, 1)) + ["continue_final_message"] * bool(
-            body.get("continue_final_message")
-        )
-    if refused:
-        raise ApiError(400, f"`{refused[0]}` does not go with a session or directives. Leave it out.", param=refused[0])
-    if not isinstance(body.get("model") or "", str):
-        raise ApiError(400, "`model` must be text. Take a name from /v1/models.", param="model")
-    try:
-        return _MESSAGES.validate_python(body.get("messages"))
-    except ValidationError as error:
-        where = ".".join(map(str, ("messages", *error.errors()[0]["loc"])))
-        raise ApiError(400, f"{where}: {error.errors()[0]['msg']}.", param=where) from None
