@@ -38,8 +38,8 @@ class Responses:
 
     def keeps_state(self, state: State, call: ModelCall, body: Body) -> bool:
         """Settles `state.store`. Like OpenAI it stores unless told not to, but then only what it can."""
-        continues = state.previous_response_id or state.conversation or call.options.session
-        continues = bool(continues or any(map(reference_in, items_of(body))))
+        has_references = any(map(reference_in, items_of(body)))
+        continues = has_references or bool(state.previous_response_id or state.conversation or call.options.session)
         reason = why_not_kept(body)
         if reason and (state.store or continues):
             fix = 'Send "store": false, and all earlier items in full'
@@ -86,7 +86,7 @@ class Responses:
             del turn.new[:num_known]
             await turn.take_over(_replies_in(chat, referenced, num_known))
             body["request_id"] = new_id("resp")
-            about = {"store": bool(state.store), "previous_response_id": state.previous_response_id}
+            about: Body = {"store": bool(state.store), "previous_response_id": state.previous_response_id}
             about |= {"conversation": {"id": state.conversation_id}} if state.conversation else {}
             is_verbatim = not options.session and not conversation.policies.scopes
             keep = partial(self._keep, bool(state.store))
@@ -155,7 +155,7 @@ class Responses:
             return None
         digest = await asyncio.to_thread(_digest, options.subject or "", chat.messages[: replies[-1] + 1])
         last = await asyncio.to_thread(self.store.find_by_history, call.tenant, digest)
-        return last and await self._hold_end(stack, viewer, last)
+        return await self._hold_end(stack, viewer, last) if last else None
 
     async def _hold_end(self, stack: AsyncExitStack, viewer: Viewer, response: Row) -> Stored | None:
         """None if another turn follows that response, or is under way."""
