@@ -78,6 +78,12 @@ class ModelConfig(BaseModel, extra="forbid", frozen=True):
         return None if revision is None else str(revision)
 
     @property
+    def names_reasoning_parser(self) -> bool:
+        """Or turns it off. vLLM takes it in two places."""
+        nested = str(self.engine_args.get("structured_outputs_config"))
+        return "reasoning_parser" in self.engine_args or "reasoning_parser" in nested
+
+    @property
     def num_workers(self) -> int:
         """Of one replica. Each takes a GPU."""
         sizes = (str(self.engine_args.get(key)) for key in _PARALLEL_SIZES)  # ${VARIABLE} gives text.
@@ -138,7 +144,9 @@ def count_gpus() -> int:
 
 def default_model(name: str | None = None, replicas: int = 1, *, on_gpu: bool = False) -> ModelConfig:
     """Small enough to start anywhere, and good enough to fill in a tool's arguments. `on_gpu`: if other nodes are."""
-    args: dict[str, JsonValue] = {"tool_call_parser": "hermes"}
+    args: dict[str, JsonValue] = {}
+    if name in (None, CPU_MODEL, GPU_MODEL):  # The CPU's has no parser by family, and nor has any in `vllm serve`.
+        args["tool_call_parser"] = "hermes"
     if not (on_gpu or count_gpus()):
         # Only the newest CPUs compute in bfloat16; the rest emulate it slowly.
         args |= {"dtype": "float32", "max_model_len": 4096, "kv_cache_memory_bytes": 512 << 20}
