@@ -16,7 +16,8 @@ def test_no_generated_request_gets_a_5xx(cluster, tmp_path, num_examples):
     command += ["--checks=not_a_server_error", f"--max-examples={num_examples}", "--request-timeout=120", "--no-color"]
     command += [f"--header=x-api-key:{cluster.key}", "--suppress-health-check=all", "--generation-database=none"]
     if num_examples < 100:  # vLLM's own schemas take minutes to draw from, and these two take seconds for each call.
-        command += ["--phases=fuzzing", "--exclude-path-regex=completions|responses|messages|cluster/(pool|verify)"]
+        slow = "completions|responses|messages|/tokenize|cluster/(pool|verify)"
+        command += ["--phases=fuzzing", f"--exclude-path-regex={slow}"]
     try:
         run = subprocess.run(command, cwd=tmp_path, env=os.environ | {"NO_PROXY": "*"}, capture_output=True, text=True)
     finally:
