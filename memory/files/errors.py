@@ -1,0 +1,2 @@
+class UnreadableFile(Exception):
+    """The message follows the file's name, and gives the cause and the fix."""
