@@ -32,7 +32,13 @@ TOOL_CALL_FORMS = {
     "granite": r"<\|tool_call\|> followed by a JSON list",  # Its template only asks for that form.
 }
 # By the start of `model_type`. Each takes `enable_thinking` to mean that the reply opens with thoughts.
-SWITCHED_REASONING = {"qwen3": "qwen3", "glm4": "glm47", "nemotron_h": "nemotron_v3", "gemma4": "gemma4"}
+SWITCHED_REASONING = {
+    "qwen3": "qwen3",
+    "glm4": "glm47",
+    "glm_moe": "glm47",
+    "nemotron_h": "nemotron_v3",
+    "gemma4": "gemma4",
+}
 CONSTANT_REASONING = "deepseek_r1"
 
 

@@ -47,10 +47,10 @@ from memplane.cluster.serving.responses.service import Responses
 from memplane.cluster.serving.sessions.service import Sessions
 from memplane.engine.parsers import without_thinking
 from memplane.engine.protocols.app import REQUEST_TYPES, Protocols
+from memplane.engine.protocols.parsing import chosen_reasoning_parser, confine_parsers
 from memplane.engine.protocols.paths import CHAT_PATH
 from memplane.engine.protocols.prompter import Prompter
 from memplane.engine.protocols.tokenization import TOKEN_PATHS
-from memplane.engine.protocols.tool_parsing import parse_calls_only_with_tools
 from memplane.memory.access import Viewer
 from memplane.storage.database import OUTAGES, open_database, outage_error
 from memplane.wire.errors import ApiError
@@ -95,10 +95,10 @@ class Ingress:
                 replicas = ReplicaSet(alias, members, self._config, self._shards, own.new_channel, purges.is_caught_up)
                 replicas.on_max_tokens = own.set_max_tokens
                 await own.start(replicas.generate)
-            parse_calls_only_with_tools(own.app.state)
-            if not model.names_reasoning_parser:  # Thoughts would use up the few tokens that the cluster's calls have.
-                fields = without_thinking(own.app.state.args.reasoning_parser)
-                self._own_fields |= dict.fromkeys(model.served_names, fields)
+            confine_parsers(model, own.app.state)
+            # Thoughts would use up the few tokens that the cluster's own calls have.
+            own_fields = without_thinking(chosen_reasoning_parser(model, own.app.state))
+            self._own_fields |= dict.fromkeys(model.served_names, own_fields)
             self._models.append(replicas)
             protocols |= dict.fromkeys(model.served_names, own)
             replica_sets |= dict.fromkeys(model.served_names, replicas)

@@ -54,8 +54,8 @@ PARSED = [name for name, (_, *chosen) in FAMILIES.items() if any(chosen)]
 TOOL = {"name": "look_up", "parameters": {"type": "object", "properties": {"key": {"type": "string"}}}}
 
 
-def choose(folder, **defaults):
-    chat = ChatFormat(folder, folder, None, defaults)
+def choose(folder):
+    chat = ChatFormat(folder, folder, None, {})
     return parsers.choose_tool_parser(chat), parsers.choose_reasoning(chat)
 
 
@@ -65,6 +65,7 @@ def test_the_chat_template_tells_apart_models_of_one_type(tmp_path, family):
     assert list(choose(form.save(tmp_path))) == chosen
 
 
+@pytest.mark.slow
 def test_a_real_model_whose_template_shows_no_tools_gets_no_parser(cpu_environment):
     assert choose(model_folder(SMALL)) == (None, None)
     assert default_model().engine_args["tool_call_parser"] == "hermes"
@@ -147,7 +148,7 @@ def read(tokenizer, family, reply, tools):
     from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
     from vllm.parser.parser_manager import ParserManager
 
-    from memplane.engine.protocols.tool_parsing import only_with_tools
+    from memplane.engine.protocols.parsing import only_with_tools
 
     _, tool_parser, reasoning = FAMILIES[family]
     kind = only_with_tools(ParserManager.get_parser(tool_parser, reasoning and reasoning.parser, True))
