@@ -50,9 +50,10 @@ class OracleActor:
         try:
             signal.setitimer(signal.ITIMER_VIRTUAL, MAX_CPU_S)
             try:
-                return self._oracle.judge(owner, signed_scope, call, untrusted)
+                grant = self._oracle.judge(owner, signed_scope, call, untrusted)
             finally:
-                signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+                left_s, _ = signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+            return grant if left_s else _give_up()  # The validator may have taken the signal's Denial for a mismatch.
         except Denial as denial:
             return denial
         except Exception as error:  # noqa: BLE001 - The gate logs it, and denies the call.

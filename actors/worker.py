@@ -14,6 +14,7 @@ from memplane.agents.workflow import (
     Rejection,
     Resolution,
     Submission,
+    TemplateList,
     Workflow,
 )
 from memplane.wire.errors import ApiError
@@ -52,6 +53,10 @@ class WorkflowWorker:
     @_returning_refusals
     async def submit(self, tenant: str, key_name: str | None, submission: Submission, key: str | None) -> Workflow:
         return await self._service.submit(tenant, key_name, submission, key)
+
+    @_returning_refusals
+    async def templates(self, tenant: str) -> TemplateList:
+        return await sql_threads.read(self._service.templates, tenant)
 
     @_returning_refusals
     async def events(self, owner: Owner, after: int, wait_s: float) -> EventPage:

@@ -13,7 +13,7 @@ from pydantic import BaseModel
 
 from memplane.storage.records import digest_of
 
-Kind = Literal["workflow", "proposal", "flag", "verdict", "effect"]
+Kind = Literal["workflow", "proposal", "flag", "verdict", "notice", "effect"]
 
 
 class Entry(BaseModel, extra="forbid"):

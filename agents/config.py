@@ -1,5 +1,6 @@
 """The keys of the configuration that workflows use."""
 
+import base64
 import sys
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -7,7 +8,9 @@ from urllib.parse import urlsplit
 
 from pydantic import (
     BaseModel,
+    BeforeValidator,
     Field,
+    HttpUrl,
     JsonValue,
     PrivateAttr,
     SecretStr,
@@ -19,10 +22,71 @@ from pydantic import (
 from memplane.agents.template import NOT_EMPTY, TemplateConfig
 
 LEAST_CONNECTIONS_EACH, MOST_CONNECTIONS_EACH = 2, 15
+LEAST_WEBHOOK_KEY_BYTES = 24
+
+
+def _trimmed(secret: Any) -> Any:
+    """A variable that was filled from a file often ends in a line break."""
+    if isinstance(secret, str) and not secret.strip():
+        raise ValueError("It is empty, or its variable is. Give it a value")
+    return secret.strip() if isinstance(secret, str) else secret
+
+
+Secret = Annotated[SecretStr, BeforeValidator(_trimmed)]
+
+
+def _is_private(url: str) -> bool:
+    return url.startswith("https://") or urlsplit(url).hostname in ("localhost", "127.0.0.1", "::1")
 
 
 def _folder(context: dict[str, Any] | None) -> Path:
     return Path((context or {}).get("folder", ".")).absolute()
+
+
+class OAuthConfig(BaseModel, extra="forbid", frozen=True):
+    """The client credentials grant."""
+
+    issuer: str = Field(pattern="^https?://")
+    """The one authorization server that is sent the secret."""
+    client_id: str = Field(min_length=1, coerce_numbers_to_str=True)
+    client_secret: Secret
+    scopes: list[str] = []
+    resource: str | None = None
+    """What a token is asked for, if not the server's `url`."""
+
+
+class WebhookConfig(BaseModel, extra="forbid", frozen=True):
+    url: Secret
+    secret: Secret
+
+    @field_validator("url")
+    @classmethod
+    def _check_url(cls, url: SecretStr) -> SecretStr:
+        try:
+            HttpUrl(url.get_secret_value())
+        except ValueError:
+            raise ValueError("It is not a URL. Write it as https://HOST/PATH") from None
+        return url
+
+    @field_validator("secret")
+    @classmethod
+    def _check_secret(cls, secret: SecretStr) -> SecretStr:
+        if len(_webhook_key(secret)) < LEAST_WEBHOOK_KEY_BYTES:
+            raise ValueError("It is not a webhook's key. Make one with `echo whsec_$(openssl rand -base64 32)`")
+        return secret
+
+    @property
+    def key(self) -> bytes:
+        return _webhook_key(self.secret)
+
+
+def _webhook_key(secret: SecretStr) -> bytes:
+    """Empty unless it is whsec_ and then base64."""
+    prefix, _, encoded = secret.get_secret_value().partition("_")
+    try:
+        return base64.b64decode(encoded, validate=True) if prefix == "whsec" else b""
+    except ValueError:
+        return b""
 
 
 class ToolServerConfig(BaseModel, extra="forbid", frozen=True):
@@ -30,6 +94,7 @@ class ToolServerConfig(BaseModel, extra="forbid", frozen=True):
     env: dict[str, str] = Field({}, repr=False)
     url: str | None = Field(default=None, pattern="^https?://")
     headers: dict[str, str] = Field({}, repr=False)
+    oauth: OAuthConfig | None = None
     read_only: list[str] = []
     """Every other tool has side effects, whatever the server says of it."""
     idempotency_keys: dict[str, str] = {}
@@ -44,6 +109,12 @@ class ToolServerConfig(BaseModel, extra="forbid", frozen=True):
             raise ValueError("`env` reaches only a server that is started by `command`. Remove it.")
         if self.command and self.headers:
             raise ValueError("`headers` reach only a server at a `url`. Remove them.")
+        if self.command and self.oauth:
+            raise ValueError("`oauth` is only for a server at a `url`. Remove it.")
+        if self.oauth and "authorization" in map(str.lower, self.headers):
+            raise ValueError("`oauth` sets the header Authorization itself. Remove one of them.")
+        if self.url and self.oauth and not all(map(_is_private, (self.url, self.oauth.issuer))):
+            raise ValueError("`oauth` would send its secrets in the clear. Use https:// in `url` and in `issuer`.")
         for name, value in self.headers.items():
             if not (name + value).isascii() or not (name + value).isprintable() or value != value.strip():
                 raise ValueError(f"The header {name!r} holds a line break, an outer space or more than ASCII. Mend it.")
@@ -73,7 +144,7 @@ class EndpointConfig(BaseModel, extra="forbid", frozen=True):
         return key
 
 
-class WorkflowsConfig(BaseModel, extra="forbid", frozen=True):
+class WorkflowsConfig(BaseModel, extra="forbid", frozen=True, hide_input_in_errors=True):
     """Validate with `context={"folder": ...}`, from which relative paths start."""
 
     state_dir: Path = Field(default=Path("state"), validate_default=True)
@@ -85,6 +156,7 @@ class WorkflowsConfig(BaseModel, extra="forbid", frozen=True):
     endpoints: dict[str, EndpointConfig] = {}
     policy: Annotated[Path | None, NOT_EMPTY] = None
     templates: dict[str, TemplateConfig] = {}
+    approval_webhook: WebhookConfig | None = None
     _folder: Path = PrivateAttr()
     _policy_text: str | None = PrivateAttr(None)
 

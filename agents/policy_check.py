@@ -96,9 +96,10 @@ def _type_error(policy: Policy, schema: dict[str, Any]) -> str | None:
 
 
 def _cedar_schema(rule: RuleConfig, tool: Tool, other_actions: Collection[str]) -> dict[str, Any]:
-    declared = tool.schema.get("properties", {})
     arguments = {
-        name: ({"type": "Long"} if "decimal" in form else _cedar_type(_first_choice(declared.get(name, {})) | form))
+        name: (
+            {"type": "Long"} if "decimal" in form else _cedar_type(_first_choice(tool.arguments.get(name, {})) | form)
+        )
         | {"required": not form.get("optional", False)}
         for name, form in rule.arguments.items()
     }

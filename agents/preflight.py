@@ -3,16 +3,18 @@
 import asyncio
 import difflib
 from collections.abc import Collection, Iterator, Mapping
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from memplane.agents import policy_check
 from memplane.agents.authority.forms import mentions, steps_of
 from memplane.agents.config import WorkflowsConfig
-from memplane.agents.schemas import Schema, violation
+from memplane.agents.flat_schema import NOTHING, as_json_schema, flattened
+from memplane.agents.schemas import Schema
 from memplane.agents.template import RuleConfig, TemplateConfig
 from memplane.agents.tools.pins import Tool, ToolPins
 from memplane.agents.tools.server import ToolUnavailable
 from memplane.agents.tools.toolbox import ACCEPT_IT, Toolbox
+from memplane.agents.validation import tool_violation
 from memplane.storage.database import DatabaseError, open_database
 
 _NARROWING = ("parameter", "from", "const", "enum", "pattern", "format", "decimal", "under", "hosts", "links", "origin")
@@ -81,18 +83,17 @@ def _mismatches(config: WorkflowsConfig, tools: Mapping[str, Tool]) -> Iterator[
                 if tool not in tools:
                     yield unknown(f"tools.{server}.{key}", tool)
         for name, argument in settings.idempotency_keys.items():
-            if (found := tools.get(f"{server}.{name}")) and argument not in found.schema.get("properties", {}):
+            if (found := tools.get(f"{server}.{name}")) and argument not in found.arguments:
                 yield f"tools.{server}.idempotency_keys names '{argument}', which {name} does not take. Correct it."
     for where, _, rule in _rules(config):
         if rule.tool not in tools:
             yield unknown(where.partition(",")[0], rule.tool)
             continue
-        schema = tools[rule.tool].schema
-        known = schema.get("properties", {})
+        known = tools[rule.tool].arguments
         for argument in rule.arguments:
-            if argument not in known and not schema.get("additionalProperties"):
+            if argument not in known and not _takes_other_keys(tools[rule.tool].flat_schema):
                 yield f"{where} lists '{argument}', which the tool does not take. It takes {list(known)}."
-        for argument in schema.get("required", []):
+        for argument in tools[rule.tool].required:
             if argument not in rule.arguments and argument != config.idempotency_argument(rule.tool):
                 yield f"{where} leaves out '{argument}', which the tool requires. Add it under `arguments`."
 
@@ -112,28 +113,30 @@ def _check_pins(config: WorkflowsConfig, tools: Mapping[str, Tool], pins: ToolPi
 
 def _doubts_of_rules(config: WorkflowsConfig, tools: Mapping[str, Tool]) -> Iterator[Finding]:
     for where, template, rule in (each for each in _rules(config) if each[2].tool in tools):
-        schema = tools[rule.tool].schema
+        if problem := tools[rule.tool].why_unusable:
+            yield Finding("problem", f"{where} names a tool that cannot be called: {problem}. Remove the rule.")
+            continue
         for name, source in rule.mentions("from"):
             if source["tool"] in tools and (stray := _stray_step(source["path"], tools[source["tool"]].output)):
                 yield Finding(
                     "problem", f"{where} takes '{name}' from {source['path']}, but {stray}. Correct the path."
                 )
         for name, form in rule.arguments.items():
-            declared = schema.get("properties", {}).get(name, {})
+            declared = tools[rule.tool].arguments.get(name, {})
             given = template.parameters[form["parameter"]] | form if "parameter" in form else form
-            if misfit := _misfit(given, declared, schema):
+            if misfit := _misfit(given, declared):
                 yield Finding("problem", f"{where} gives '{name}' {misfit}. Correct its form.")
             for root in (root for root in mentions(form, "under") if not (config.folder / root).exists()):
                 yield Finding("note", f"{where} keeps '{name}' under {root}, which does not exist here.")
-            is_text = (declared | form).get("type") == "string"
+            is_text = (declared | form).get("type") == "string" and not declared.keys() & {"const", "enum"}
             if is_text and not rule.approval and not any(True for key in _NARROWING for _ in mentions(form, key)):
                 advice = "A fooled model can send anything in it. Consider `links`, `origin` or `approval`."
                 yield Finding("note", f"{where} leaves '{name}' as free text. {advice}")
 
 
-def _misfit(form: Schema, declared: Schema, tool_schema: Schema) -> str | None:
+def _misfit(form: Schema, declared: Schema) -> str | None:
     for value in [form["const"]] if "const" in form else form.get("enum", ()):
-        if problem := violation({"$defs": tool_schema.get("$defs", {})} | declared, value):
+        if problem := tool_violation(as_json_schema(declared), value):
             return f"a value that the tool refuses: {problem}"
     ours, theirs = ("number" if each.get("type") == "integer" else each.get("type") for each in (form, declared))
     if isinstance(ours, str) and isinstance(theirs, str) and ours != theirs:
@@ -143,14 +146,15 @@ def _misfit(form: Schema, declared: Schema, tool_schema: Schema) -> str | None:
 
 def _stray_step(path: str, output: Schema) -> str | None:
     """Where the path leaves the result's schema, as far as that is plain."""
-    part: Any = output
+    part = flattened(output)
     for step in steps_of(path):
-        if isinstance(part, dict) and "$ref" in part:
-            part = output.get("$defs", {}).get(str(part["$ref"]).rpartition("/")[2])
-        if not isinstance(part, dict):
-            break
-        fields = part.get("properties")
-        if fields and step not in fields and not part.get("additionalProperties"):
+        fields = part.get("properties", {})
+        if fields and step not in fields and not _takes_other_keys(part):
             return f"the result has only {list(fields)} in place of '{step}'"
-        part = part.get("items") if step == "*" else (fields or {}).get(step)
+        part = part.get("items", {}) if step == "*" else fields.get(step, {})
     return None
+
+
+def _takes_other_keys(schema: Schema) -> bool:
+    """Only if it says so. Most that say nothing would ignore them."""
+    return schema.get("additionalProperties", NOTHING) != NOTHING

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
@@ -16,12 +16,14 @@ from memplane.agents.authority.gate import Checkpoint, Gate
 from memplane.agents.authority.issuer import Issuing
 from memplane.agents.authority.oracle import Judging
 from memplane.agents.authority.scope import Scope, fill_parameters
+from memplane.agents.catalogue import templates_for
 from memplane.agents.config import WorkflowsConfig
 from memplane.agents.durable import Durable
 from memplane.agents.executor import Executor
 from memplane.agents.ledger.approvals import Decision, decide
 from memplane.agents.ledger.change import Ledger
 from memplane.agents.ledger.effects import Effects
+from memplane.agents.ledger.notices import Notices
 from memplane.agents.ledger.reader import Authority, Reader
 from memplane.agents.ledger.worker_registry import WorkerRegistry
 from memplane.agents.ledger.workflows import Workflows
@@ -31,7 +33,8 @@ from memplane.agents.sweeper import Sweeper
 from memplane.agents.tools.pins import ToolPins
 from memplane.agents.tools.toolbox import Toolbox
 from memplane.agents.warmth import PEOPLE, Keep, KvPins
-from memplane.agents.workflow import Action, Call, EventPage, Owner, Submission, Workflow
+from memplane.agents.webhook import ApprovalWebhook
+from memplane.agents.workflow import Action, Call, EventPage, Owner, Submission, TemplateList, Workflow
 from memplane.agents.workflow_memory import Recaller, WorkflowMemory
 from memplane.storage.database import open_database
 from memplane.storage.records import new_id
@@ -66,13 +69,15 @@ class WorkflowService:
         self._changed: WeakValueDictionary[Owner, asyncio.Event] = WeakValueDictionary()
         self._tasks: set[asyncio.Task[None]] = set()
         self._closing = self._closed = False
+        self._templates_for = cache(partial(templates_for, config))
 
         worker = new_id("worker")
         engine = open_database(config.database_target, config.connections_each)
         self._ledger = Ledger(engine, self._on_commit)
         self.reader = Reader(engine)
         self._workflows = Workflows(self._ledger)
-        self._effects = Effects(self._ledger, config, worker)
+        self._webhook = ApprovalWebhook(config.approval_webhook, Notices(self._ledger))
+        self._effects = Effects(self._ledger, config, worker, self._webhook.announce)
         toolbox = Toolbox(config, ToolPins(engine))
         gate = Gate(Checkpoint(around.issuer, around.judge), self._effects, toolbox)
         self._runner = Runner(
@@ -98,7 +103,9 @@ class WorkflowService:
             durable=self._durable,
             runner=self._runner,
             start_run=self._start,
+            on_take_over=self._webhook.catch_up,
         )
+        self._webhook.catch_up()
         self._spawn(self._sweeper.run())
         self._spawn(self._sweeper.keep_forgetting())
 
@@ -132,6 +139,9 @@ class WorkflowService:
         # Its run would do so in a moment, but the caller may look sooner.
         await sql_threads.write(self._workflows.rest, owner)
         return action
+
+    def templates(self, tenant: str) -> TemplateList:
+        return self._templates_for(tenant)
 
     def decide(self, owner: Owner, action_id: str, key_name: str | None, decision: Decision) -> Action:
         row = self.reader.row(owner)
@@ -194,6 +204,7 @@ class WorkflowService:
             self._closed = True
             for changed in list(self._changed.values()):
                 changed.set()
+            await self._webhook.close()
             await asyncio.gather(self._runner.toolbox.close(), self._runner.models.close(), self._durable.close())
             await sql_threads.write(self.registry.leave)
             self._ledger.engine.dispose()

@@ -34,6 +34,7 @@ class Sweeper:
     durable: Durable
     runner: Runner
     start_run: Callable[[Owner, int], Awaitable[None]]
+    on_take_over: Callable[[], None]
     _woken: asyncio.Event = field(default_factory=asyncio.Event)
 
     def wake(self) -> None:
@@ -67,6 +68,7 @@ class Sweeper:
         for worker in await sql_threads.read(self.registry.find_dead, time.monotonic()):
             await sql_threads.write(self.effects.abandon, worker)
             await self.durable.take_over(worker)
+            self.on_take_over()
         deadlines = await sql_threads.read(self.reader.deadlines)
         due_at = _earliest(deadlines)
         if due_at <= time.time():

@@ -8,7 +8,8 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, field_va
 from pydantic_core import PydanticCustomError
 
 from memplane.agents.authority.forms import check_form, mentions
-from memplane.agents.schemas import Schema, check_schema, violation
+from memplane.agents.schemas import Schema, check_schema
+from memplane.agents.validation import violation
 from memplane.memory.capsule import MAX_SOURCES, Id, Recall
 
 MAX_LIFE_S = 30 * 24 * 3600
@@ -97,6 +98,8 @@ class Limits(BaseModel, extra="forbid", frozen=True):
 
 
 class TemplateConfig(BaseModel, extra="forbid", frozen=True):
+    description: str = ""
+    """For callers."""
     model: str | None = None
     roles: RoleModels = RoleModels()
     observer: bool = True

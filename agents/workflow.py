@@ -12,6 +12,9 @@ MAX_ACTIONS = 1000
 MAX_BASES = 10_000
 MAX_ARGUMENTS_BYTES = 256 * 1024
 MAX_DEPTH = 32
+MAX_LINE_CHARS = 4096
+"""Of a line of a result that `from` takes as a value."""
+_RESULT_VERSION = "memplane:result"
 
 Status = Literal["queued", "running", "waiting", "succeeded", "failed", "cancelled"]
 ActionStatus = Literal["pending", "awaiting_approval", "executed", "denied", "failed", "in_doubt"]
@@ -32,6 +35,20 @@ class Outcome:
     status: ActionStatus
     reason: str | None = None
     result: Any = None
+    """As `stored_result` gives it."""
+
+
+def stored_result(result: Any, text: str | None) -> Any:
+    """The ledger keeps both in one column. A result alone is stored as it is."""
+    if text is None and not (isinstance(result, dict) and _RESULT_VERSION in result):
+        return result
+    return {_RESULT_VERSION: 1, "result": result, "text": text}
+
+
+def result_and_text(stored: Any) -> dict[str, Any]:
+    if isinstance(stored, dict) and _RESULT_VERSION in stored:
+        return {"result": stored["result"], "text": stored["text"]}
+    return {"result": stored, "text": None}
 
 
 def shortened(text: str, most_chars: int) -> str:
@@ -115,7 +132,8 @@ class Action(BaseModel):
     digest: str
     status: ActionStatus
     reason: str | None
-    result: Any
+    result: Any = Field(description="The tool's structured result, or else all its content as text.")
+    text: str | None = Field(default=None, description="The content beside a structured result, if it is no copy.")
     decided_by: str | None
     approved_by: str | None
     untrusted: bool = Field(description="Whoever wrote it may have read untrusted text.")
@@ -179,6 +197,24 @@ class Workflow(BaseModel):
 class WorkflowPage(BaseModel):
     data: list[Workflow]
     has_more: bool
+
+
+class TemplateTool(BaseModel):
+    name: str
+    read_only: bool
+    max_calls: int | None
+    approval: Literal["always", "sometimes", "never"] = Field(description="Whether its rule asks for a person.")
+
+
+class Template(BaseModel):
+    name: str
+    description: str
+    parameters: dict[str, Any] = Field(description="The JSON Schema of a submission's `parameters`.")
+    tools: list[TemplateTool]
+
+
+class TemplateList(BaseModel):
+    data: list[Template]
 
 
 class Event(BaseModel):

@@ -9,7 +9,7 @@ from memplane.agents import sql_threads
 from memplane.agents.ledger.change import Ledger, LedgerChange
 from memplane.agents.ledger.reader import AWAITING, action_rows, is_memory_erased
 from memplane.agents.roles.moves import WorkflowFailure
-from memplane.agents.roles.transcript import excerpt
+from memplane.agents.roles.transcript import EXCERPT_CHARS, excerpt, quoted_result
 from memplane.agents.template import TemplateConfig
 from memplane.agents.workflow import ENDED, Action, Outcome, Owner, shortened
 from memplane.memory import prompt, rows
@@ -111,7 +111,7 @@ def _write_back(change: LedgerChange, sources: Sequence[Row], findings: Sequence
     revision, subject, ids = Revision(db, tenant), row.subject or "", dict[str, None]()
     origin = {"workflow": row.id} | ({} if subject else {"shared_by": f"the template {row.template}"})
     for action in findings:
-        text = f"{action.tool} {excerpt(action.arguments)} returned: {excerpt(action.result)}"
+        text = f"{action.tool} {excerpt(action.arguments)} returned: {shortened(quoted_result(action), EXCERPT_CHARS)}"
         # The same finding is stored once, for as long as it stays valid.
         same = rows.of_kind(db, tenant, subject, "finding", text)
         if not (capsule_id := next((each.id for each in same if rows.status_of(each, change.now_s) == "valid"), "")):

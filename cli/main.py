@@ -35,6 +35,25 @@ def demo(model: ModelOption = None) -> None:
     run_demo(model)
 
 
+@app.command(context_settings={"allow_interspersed_args": False})
+def init(
+    server: Annotated[list[str], typer.Argument(help="The command that starts an MCP server, or the URL of one.")],
+    name: Annotated[str, typer.Option(help="Of the server, and of the template.")] = "tools",
+    tool: Annotated[list[str] | None, typer.Option(help="A tool to allow. By default, all of them.")] = None,
+    env: Annotated[list[str] | None, typer.Option(metavar="NAME", help="A variable that the command needs.")] = None,
+    token_env: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The variable that holds a bearer token for the URL.")
+    ] = None,
+    issuer: Annotated[str | None, typer.Option(help="For OAuth: the authorization server's URL.")] = None,
+    client_id: Annotated[str | None, typer.Option(help="For OAuth. Put its secret in OAUTH_CLIENT_SECRET.")] = None,
+    scope: Annotated[list[str] | None, typer.Option(help="For OAuth: a scope to ask for.")] = None,
+) -> None:
+    """Read a server's tools, and write memplane.yaml and policy.cedar in this folder. Options come first."""
+    from memplane.cli.init import server_section, write_starter
+
+    write_starter(name, server_section(server, env or [], token_env, issuer, client_id, scope or []), tool or [])
+
+
 @app.command()
 def up(
     config: ConfigArgument = None,
@@ -140,7 +159,7 @@ def train_oda(
         int | None, typer.Option(min=1, max=1 << 26, help="The most text to use. 131072; on a GPU, 4194304.")
     ] = None,
     share: Annotated[
-        float | None, typer.Option(help="The share of full steps that the default threshold gives. 0.5.")
+        float | None, typer.Option(help="The share of full steps that the default threshold gives. 0.25.")
     ] = None,
 ) -> None:
     """Train a recall head for a frozen model. The same command resumes a run that was stopped."""

@@ -1,4 +1,4 @@
-"""The Python client: workflows, capsules and sessions. It imports neither Ray nor torch."""
+"""The Python client: templates, workflows, capsules and sessions. It imports neither Ray nor torch."""
 
 import json
 import time
@@ -10,14 +10,14 @@ from urllib.parse import quote, urlencode
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
-from memplane.agents.workflow import ENDED, Action, Call, Event, Status, Workflow
+from memplane.agents.workflow import ENDED, Action, Call, Event, Status, Template, Workflow
 from memplane.cluster.connection import Connection, MemplaneError
 from memplane.memory.capsule import Capsule, Erasure, Match, Receipt, Ref, Trust
 from memplane.memory.sessions.schema import Applied, Directive, Session, SessionHead
 
 __all__ = [
     "Action", "Applied", "Call", "Capsule", "Client", "Directive", "Erasure", "Event", "Match", "MemplaneError",
-    "Receipt", "Ref", "Reply", "Session", "SessionHead", "Workflow",
+    "Receipt", "Ref", "Reply", "Session", "SessionHead", "Template", "Workflow",
 ]  # fmt: skip
 _POLL_S, _MAX_RECONNECTS, _PAGE_SIZE = 0.25, 8, 100
 Json = Mapping[str, Any]
@@ -59,6 +59,14 @@ class _Routes:
             yield from page["data"]
             if has_more := page["has_more"]:
                 after = page["data"][-1]["id"]
+
+
+class _Templates(_Routes):
+    _root = "/v1/templates"
+
+    def list(self) -> Sequence[Template]:
+        """Those that this key may submit."""
+        return [Template(**each) for each in self._get()["data"]]
 
 
 class _Workflows(_Routes):
@@ -258,6 +266,7 @@ class Client:
 
     def __init__(self, url: str | None = None, api_key: str | None = None, *, timeout_s: float = 600) -> None:
         self._connection = Connection(url, api_key, timeout_s)
+        self.templates = _Templates(self._connection)
         self.workflows = _Workflows(self._connection)
         self.capsules = _Capsules(self._connection)
         self.sessions = _Sessions(self._connection)

@@ -6,12 +6,14 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from decimal import Decimal
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from memplane.agents.authority import guards
-from memplane.agents.schemas import CHECKS, Check, Schema, check_schema, parts_of
+from memplane.agents.flat_schema import flattened
+from memplane.agents.schemas import Schema, check_schema, imply_types, parts_of
+from memplane.agents.validation import Check, violation
+from memplane.agents.workflow import MAX_LINE_CHARS
 
 Results = Callable[[str], list[Any]]
 """What a tool has returned so far in this workflow."""
@@ -84,45 +86,47 @@ def pin_parameters(form: Schema, parameters: Mapping[str, Any]) -> Schema:
     return pinned
 
 
-def enforced(form: Schema, facts: Facts) -> Schema:
-    """The pinned form as a schema for `violation`, at this point of the workflow."""
+def form_violation(form: Schema, facts: Facts, value: Any) -> str | None:
+    """How the value breaks the pinned form, at this point of the workflow."""
+    least, most = _decimal_bounds(form)
+    checks: dict[str, Check] = {
+        "decimal": lambda places, each: guards.decimal_problem(places, least, most, each),
+        "under": lambda root, each: guards.path_problem(facts.folder, root, each),
+        "hosts": guards.host_problem,
+        "links": lambda _, each: guards.link_problem(each),
+    }
+    if facts.untrusted:
+        checks["origin"] = lambda _, each: guards.origin_problem(facts.task, facts.parameters, each)
+    return violation(_filled(form, facts), value, checks)
+
+
+def guidance(form: Schema, facts: Facts) -> Schema:
+    """As much of the pinned form as a flat schema can tell a model."""
+    schema = _filled(form, facts)
+    for part in parts_of(schema):
+        if "under" in part:
+            part["type"] = "string"
+            part.setdefault("pattern", "^/.*$")
+    if "decimal" in form and "enum" not in schema:  # It may be text or a number, as the tool's own schema says.
+        least, most = _decimal_bounds(form)
+        fraction = rf"(\.[0-9]{{1,{form['decimal']}}})?" if form["decimal"] else ""
+        schema.setdefault("pattern", rf"^{'-?' if least < 0 else ''}(0|[1-9][0-9]{{0,11}}){fraction}$")
+        schema |= {key: float(bound) for key, bound in zip(_BOUNDS, (least, most), strict=True) if bound is not None}
+    return flattened(schema)
+
+
+def _filled(form: Schema, facts: Facts) -> Schema:
     schema = copy.deepcopy(form)
     for part in parts_of(schema):
         if "from" in part:
             part["enum"] = _found(facts.results, **part.pop("from"))
-        if checks := tuple(_take_checks(part, facts)):
-            part[CHECKS] = checks
-    schema.pop("optional", None)
-    return schema
+    for bound in _BOUNDS if "decimal" in form else ():
+        schema.pop(bound, None)
+    return imply_types(schema)
 
 
-def guidance(form: Schema, facts: Facts, declared: Schema) -> Schema:
-    """As much of it as plain JSON Schema can tell a model. `declared` is the tool's own schema for the argument."""
-    schema = enforced(form, facts)
-    for part in parts_of(schema):
-        part.pop(CHECKS, None)
-    if schema.keys() & {"const", "enum"}:
-        return schema
-    if "under" in form:
-        schema.setdefault("pattern", "^/.*$")
-    if "decimal" in form and declared.get("type") == "string":
-        fraction = rf"(\.[0-9]{{1,{form['decimal']}}})?" if form["decimal"] else ""
-        schema.setdefault("pattern", rf"^-?(0|[1-9][0-9]{{0,11}}){fraction}$")
-    return schema if "anyOf" in schema or "type" in schema else declared | schema
-
-
-def _take_checks(part: Schema, facts: Facts) -> Iterator[Check]:
-    if "decimal" in part:
-        least, most = (guards.as_decimal(part.pop(bound, None)) for bound in _BOUNDS)
-        yield partial(guards.decimal_problem, part.pop("decimal"), least or Decimal(0), most)
-    if "under" in part:
-        yield partial(guards.path_problem, facts.folder, part.pop("under"))
-    if "hosts" in part:
-        yield partial(guards.host_problem, part.pop("hosts"))
-    if part.pop("links", True) is False:
-        yield guards.link_problem
-    if part.pop("origin", None) and facts.untrusted:
-        yield partial(guards.origin_problem, facts.task, facts.parameters)
+def _decimal_bounds(form: Schema) -> tuple[Decimal, Decimal | None]:
+    return guards.as_decimal(form.get("minimum")) or Decimal(0), guards.as_decimal(form.get("maximum"))
 
 
 def steps_of(path: str) -> list[str]:
@@ -136,10 +140,17 @@ def _found(results: Results, tool: str, path: str) -> list[Any]:
     values = list(map(_structured, results(tool)))
     for step in steps_of(path):
         if step == "*":
-            values = [item for value in values if isinstance(value, list) for item in value]
+            values = [item for value in values for item in _items(value)]
         else:
             values = [value[step] for value in values if isinstance(value, dict) and step in value]
     return [value for value in values if value is not None]
+
+
+def _items(value: Any) -> list[Any]:
+    """Those of a list, or the lines of a text."""
+    if isinstance(value, str):
+        return [line for line in re.split(r"\r?\n", value) if line.strip() and len(line) <= MAX_LINE_CHARS]
+    return value if isinstance(value, list) else []
 
 
 def _structured(result: Any) -> Any:

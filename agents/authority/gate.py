@@ -10,9 +10,9 @@ from memplane.agents.authority.oracle import Judging
 from memplane.agents.authority.scope import Denial, Grant
 from memplane.agents.authority.tokens import TokenError, UnknownSigner, verify_permit
 from memplane.agents.ledger.effects import Effects
-from memplane.agents.schemas import violation
 from memplane.agents.tools.server import ToolUnavailable
 from memplane.agents.tools.toolbox import Toolbox
+from memplane.agents.validation import tool_violation
 from memplane.agents.workflow import Action, Outcome, Owner
 from memplane.storage.database import OUTAGE_PAUSE_S, OUTAGES
 
@@ -59,7 +59,7 @@ class Gate:
             grant = await self._checkpoint.check(permit, owner, action)
             arguments = self._toolbox.with_idempotency_key(action)
             # Servers coerce what they are given, and "500" would then pass a rule that forbids 500.
-            if problem := violation((await self._toolbox.confirm(action.tool)).schema, arguments):
+            if problem := tool_violation((await self._toolbox.confirm(action.tool)).schema, arguments):
                 raise Denial(f"The arguments do not fit the tool's own schema: {problem}.")
         except TokenError as error:
             await sql_threads.write(self._effects.refuse, owner, action.id, Outcome("denied", str(error)), "token")

@@ -59,20 +59,31 @@ class Oracle:
         answer = cedarpy.is_authorized(request, self._policies, [])
         diagnostics = answer.diagnostics
         if diagnostics.errors:  # Cedar skips a `forbid` that errors, and may then answer Allow.
-            raise Denial(f"The policy could not be evaluated: {diagnostics.errors[0][:300]}.")
+            error = f"The policy could not be evaluated: {diagnostics.errors[0][:300]}."
+            if huge := [name for name, value in arguments.items() if _holds_huge_number(value)]:
+                error = f"The argument '{huge[0]}' holds a number beyond Cedar's 64 bits. {error}"
+            raise Denial(error)
         if not answer.allowed:
             rules = sorted(diagnostics.id_annotations_by_reason.get(rule) or rule for rule in diagnostics.reasons)
             raise Denial(f"The policy forbids it: {', '.join(rules)}." if rules else "No policy permits it.")
 
 
 def _for_cedar(value: Any) -> Any:
-    """The value as plain Cedar data. Cedar has no null and no floats: null is left out and a fraction is text."""
+    """The value as plain Cedar data. Null is left out, and a number that is no 64-bit integer is text."""
     if isinstance(value, dict):
         if escapes := _CEDAR_ESCAPES.intersection(value):
             raise Denial(f"An argument has the key '{min(escapes)}', which Cedar reserves.")
         return {key: _for_cedar(item) for key, item in value.items() if item is not None}
     if isinstance(value, list):
         return [_for_cedar(item) for item in value if item is not None]
-    if isinstance(value, float):
-        return int(value) if value.is_integer() else repr(value)
-    return value
+    if isinstance(value, float) and not value.is_integer():
+        return repr(value)
+    if _holds_huge_number(value):
+        return f"{as_decimal(value):f}"
+    return int(value) if isinstance(value, float) else value
+
+
+def _holds_huge_number(value: Any) -> bool:
+    if isinstance(value, dict | list):
+        return any(map(_holds_huge_number, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, int | float) and not -(2**63) <= value < 2**63

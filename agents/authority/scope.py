@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
 
-from memplane.agents.authority.forms import Facts, enforced, pin_parameters
-from memplane.agents.authority.guards import as_decimal
-from memplane.agents.schemas import Schema, imply_types, violation
+from memplane.agents.authority.forms import Facts, form_violation, pin_parameters
+from memplane.agents.authority.guards import MAX_DIGITS, as_decimal
+from memplane.agents.schemas import Schema, imply_types
 from memplane.agents.template import APPROVAL_TIMEOUT_S, RuleConfig, TemplateConfig
+from memplane.agents.validation import violation
 from memplane.agents.workflow import Call, Owner
 from memplane.storage.records import canonical, digest_of
 from memplane.wire.errors import ApiError
@@ -96,7 +97,7 @@ def _misfit(forms: Mapping[str, Schema], call: Call, facts: Facts) -> tuple[str,
         if name not in call.arguments:
             if not form.get("optional"):
                 return name, "it is left out, and nobody has checked the tool's default"
-        elif problem := violation(imply_types(enforced(form, facts)), call.arguments[name]):
+        elif problem := form_violation(form, facts, call.arguments[name]):
             return name, problem
     return None
 
@@ -114,6 +115,8 @@ def _charges(owner: Owner, rule: RuleConfig, call: Call, name: str) -> list[Char
     amount, total = as_decimal(call.arguments[name]), rule.totals.get(name)
     if amount is None or amount < 0:
         raise Denial(f"The argument '{name}' is summed, so it cannot be negative.")
+    if amount.adjusted() >= MAX_DIGITS:
+        raise Denial(f"The argument '{name}' is summed, so it cannot have more than {MAX_DIGITS} digits.")
     unapproved = rule.approval.above_total.get(name) if rule.approval else None
     groups: list[Any] = [owner.workflow_id]
     if total and total.per is not None:

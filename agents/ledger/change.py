@@ -111,7 +111,8 @@ class LedgerChange:
         action = as_action(moved)
         if action.status != row.status:
             self.emit("action", action.model_dump())
-        self.audit(kind, event, action.model_dump(include={"tool", "digest", "reason", "result"}), row.id, actor)
+        payload = action.model_dump(include={"tool", "digest", "reason", "result"})
+        self.audit(kind, event, payload | ({"text": action.text} if action.text else {}), row.id, actor)
         return action
 
     def refuse(self, row: Row, outcome: Outcome, decided_by: str, event: str | None = None) -> Action:

@@ -6,6 +6,7 @@ pending ──> claimed ──> executed, failed, in_doubt
 awaiting_approval ──> denied
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import sqlalchemy as sql
@@ -29,6 +30,9 @@ from memplane.storage.database import Row
 from memplane.storage.workflow_tables import actions, workflows
 from memplane.wire.errors import ApiError
 
+OnHeld = Callable[[Owner, str], None]
+"""Called with the id of an action that has begun to await approval, after the commit and on its thread."""
+
 MAX_SENDS = 3
 _COUNTS_AS_A_CALL = actions.c.claimed_at.is_not(None) | actions.c.counted_digest.is_not(None) & (PENDING | AWAITING)
 _MAY_HAVE_ACTED = (
@@ -37,8 +41,11 @@ _MAY_HAVE_ACTED = (
 
 
 class Effects:
-    def __init__(self, ledger: Ledger, config: WorkflowsConfig, worker: str) -> None:
+    def __init__(
+        self, ledger: Ledger, config: WorkflowsConfig, worker: str, on_held: OnHeld = lambda owner, action_id: None
+    ) -> None:
         self._ledger, self._config, self.worker = ledger, config, worker
+        self._on_held = on_held
 
     def propose(self, owner: Owner, place: str, call: Call, untrusted: bool, veto: tuple[str, str] | None) -> Action:
         """Record the agents' call, once for each place. A `veto` is who has turned it down already, and why."""
@@ -71,14 +78,15 @@ class Effects:
             except Denial as denial:
                 change.refuse(row, Outcome("denied", str(denial)), "ledger")
                 return None
-            if why_approval:
-                expires_at = min(round(change.now_s + grant.approval_timeout_s), change.row.expires_at)
-                held = {"status": "awaiting_approval", "reason": why_approval, "expires_at": expires_at}
-                change.move(row, "verdict", "awaiting_approval", "oracle", **counted, **held)
-                return None
-            claimed = {"claimed_at": row.claimed_at or int(change.now_s), "num_sends": row.num_sends + 1}
-            change.move(row, "verdict", "allowed", "oracle", **counted, **claimed, sender=self.worker, reason=None)
-            return row.num_sends + 1
+            if not why_approval:
+                claimed = {"claimed_at": row.claimed_at or int(change.now_s), "num_sends": row.num_sends + 1}
+                change.move(row, "verdict", "allowed", "oracle", **counted, **claimed, sender=self.worker, reason=None)
+                return row.num_sends + 1
+            expires_at = min(round(change.now_s + grant.approval_timeout_s), change.row.expires_at)
+            held = {"status": "awaiting_approval", "reason": why_approval, "expires_at": expires_at}
+            change.move(row, "verdict", "awaiting_approval", "oracle", **counted, **held)
+        self._on_held(owner, action.id)
+        return None
 
     def refuse(self, owner: Owner, action_id: str, outcome: Outcome, decided_by: str) -> None:
         """One that has been claimed is left to its sender."""

@@ -9,7 +9,17 @@ import sqlalchemy as sql
 from pydantic import ValidationError
 
 from memplane.agents.audit import Entry, EntryPage, Head
-from memplane.agents.workflow import ENDED, Action, Call, Event, EventPage, Owner, Workflow, WorkflowPage
+from memplane.agents.workflow import (
+    ENDED,
+    Action,
+    Call,
+    Event,
+    EventPage,
+    Owner,
+    Workflow,
+    WorkflowPage,
+    result_and_text,
+)
 from memplane.memory.access import Viewer
 from memplane.storage.database import Row
 from memplane.storage.workflow_tables import actions, audit_entries, audit_heads, events, workflows
@@ -66,7 +76,8 @@ class Reader:
 
     def results(self, owner: Owner, tool: str) -> list[Any]:
         with self._engine.connect() as db:
-            return list(db.scalars(_RESULTS, {"id": owner.workflow_id, "tool": tool}))
+            stored = db.scalars(_RESULTS, {"id": owner.workflow_id, "tool": tool})
+            return [result_and_text(each)["result"] for each in stored]
 
     def row(self, owner: Owner) -> Row:
         with self._engine.connect() as db:
@@ -208,7 +219,8 @@ def is_memory_erased(workflow: Row) -> bool:
 
 
 def as_action(row: Row) -> Action:
-    return Action(**row._asdict(), digest=Call.model_construct(tool=row.tool, arguments=row.arguments).digest)
+    digest = Call.model_construct(tool=row.tool, arguments=row.arguments).digest
+    return Action(**row._asdict() | result_and_text(row.result), digest=digest)
 
 
 def _workflow(db: sql.Connection, row: Row) -> Workflow:

@@ -9,7 +9,8 @@ import httpx
 
 from memplane.agents.config import EndpointConfig
 from memplane.agents.roles.moves import Ask, WorkflowFailure
-from memplane.agents.schemas import parts_of, violation
+from memplane.agents.schemas import parts_of
+from memplane.agents.validation import violation
 from memplane.agents.workflow import Step, check_values, without_duplicates
 from memplane.memory.capsule import Ref
 
@@ -47,9 +48,10 @@ class Models:
         self, tenant: str, model: str, ask: Ask, max_tokens: int, quoted: Sequence[Ref] = ()
     ) -> RoleAnswer:
         """An output that is of no use is a RoleAnswer too, with its `problem`. Raises WorkflowFailure."""
-        # OpenAI refuses a strict schema in which anything is optional or open.
+        # OpenAI refuses a strict schema in which anything is optional or open, or that has `allOf`.
         objects = [part for part in parts_of(ask.schema) if part.get("type") == "object"]
         is_strict = all("properties" in part and list(part["properties"]) == part.get("required") for part in objects)
+        is_strict &= not any("allOf" in part for part in parts_of(ask.schema))
         schema = {"name": ask.role, "schema": ask.schema, "strict": is_strict}
         body = {"model": model, "messages": ask.messages, "temperature": 0, "max_tokens": max_tokens}
         body["response_format"] = {"type": "json_schema", "json_schema": schema}

@@ -15,9 +15,10 @@ from memplane.agents.authority.forms import Facts
 from memplane.agents.authority.guards import as_decimal
 from memplane.agents.authority.scope import Scope
 from memplane.agents.roles import questions, reading
+from memplane.agents.roles.drafts import LISTED_DESCRIPTION_CHARS
 from memplane.agents.roles.moves import Act, Ask, Finish, Move, WorkflowFailure
 from memplane.agents.roles.questions import MAX_PLANNED_CALLS, RoleQuestion
-from memplane.agents.roles.transcript import Transcript, escaped, quoted
+from memplane.agents.roles.transcript import Transcript, escaped, quoted, quoted_result
 from memplane.agents.schemas import parts_of
 from memplane.agents.template import TemplateConfig
 from memplane.agents.tools.pins import Tool
@@ -26,7 +27,6 @@ from memplane.memory.prompt import Entry, least_trust, public_refs, render
 
 T = TypeVar("T")
 TRIES_PER_QUESTION = 2
-DESCRIPTION_CHARS = 300
 _NOT_FINAL = ("supervisor", "validator", "executor", "memory")
 _REPEAT = "executor", "The same call was made before, and is not made again."
 
@@ -80,7 +80,7 @@ class _Pipeline:
     def run(self) -> Finish:
         case, transcript = self._case, self._transcript
         listing = "\n".join(
-            f"- {name}: {escaped(shortened(tool.description.strip(), DESCRIPTION_CHARS))}"
+            f"- {name}: {escaped(shortened(tool.description.strip(), LISTED_DESCRIPTION_CHARS))}"
             for name, tool in case.tools.items()
         )
         transcript.tell(f"Tools:\n{listing}\n\nParameters: {quoted(case.parameters)}\nTask: {quoted(case.task)}")
@@ -220,7 +220,7 @@ class _Pipeline:
         contexts = filter(None, (step.get("context_tokens") for step in self._steps))
         used = reading.count_tokens(transcript.texts()) + case.template.limits.answer_tokens
         free = min(contexts, default=reading.UNKNOWN_CONTEXT_TOKENS) - used
-        parts = reading.parts_that_fit(quoted(action.result), free)
+        parts = reading.parts_that_fit(quoted_result(action), free)
         remark = f" {escaped(action.reason)}" if action.reason else ""
         if len(parts) == 1:
             return transcript.tell(f"{action.tool} returned: {parts[0]}{remark}")

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from memplane.agents.authority.forms import Facts, guidance
+from memplane.agents.authority.forms import Facts
+from memplane.agents.roles.drafts import draft_form
 from memplane.agents.roles.transcript import escaped, quoted
 from memplane.agents.schemas import Schema
 from memplane.agents.template import RuleConfig
@@ -55,13 +56,8 @@ def draft(name: str, rule: RuleConfig | None, tool: Tool | None, facts: Facts, i
     instruction += "." if is_read else f", using what you read. {quoted(facts.task)}"
     if not rule or not tool:
         return RoleQuestion("researcher", instruction, _ANY_OBJECT, _ANY_OBJECT)
-    for key, root in rule.mentions("under"):
-        instruction += f" {quoted(key)} is an absolute path under {quoted(str(facts.folder / root))}."
-    declared = tool.schema.get("properties", {})
-    fields = {key: guidance(form, facts, declared.get(key, {})) for key, form in rule.arguments.items()}
-    optional = [key for key, form in rule.arguments.items() if form.get("optional")]
-    schema = _object(fields, optional) | {key: tool.schema[key] for key in ("$defs",) if key in tool.schema}
-    return RoleQuestion("researcher", instruction, schema, _ANY_OBJECT)
+    schema, words = draft_form(rule, tool, facts)
+    return RoleQuestion("researcher", instruction + words, schema, _ANY_OBJECT)
 
 
 def read_on() -> RoleQuestion:
@@ -105,9 +101,8 @@ def report() -> RoleQuestion:
     )
 
 
-def _object(fields: Mapping[str, Schema], optional: Sequence[str] = ()) -> Schema:
-    required = [name for name in fields if name not in optional]
-    return {"type": "object", "properties": fields, "required": required, "additionalProperties": False}
+def _object(fields: Mapping[str, Schema]) -> Schema:
+    return {"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False}
 
 
 def _having(name: str, schema: Schema) -> Schema:

@@ -1,26 +1,26 @@
 """The connection to one MCP server. It sends a call once: only the ledger decides on another send."""
 
 import asyncio
-import json
 import sys
 import time
 from contextlib import AsyncExitStack
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
 import httpx2
 from mcp import Client, MCPError, StdioServerParameters, stdio_client
+from mcp.client.oauth import ClientCredentialsAuth, OAuthError
 from mcp.client.streamable_http import streamable_http_client
-from mcp_types import INVALID_PARAMS, METHOD_NOT_FOUND, CallToolResult, TextContent
+from mcp_types import INVALID_PARAMS, METHOD_NOT_FOUND
 
 from memplane.agents.config import ToolServerConfig
+from memplane.agents.tools.content import outcome_of
 from memplane.agents.tools.pins import Tool
-from memplane.agents.workflow import Outcome, shortened
+from memplane.agents.workflow import Outcome
 
 CONNECT_TIMEOUT_S = 60
-MAX_ERROR_CHARS = 1000
-MAX_RESULT_BYTES = 256 * 1024
 MAX_TOOL_PAGES = 100
 RESTART_SILENT_SERVER_S = 600
 
@@ -55,6 +55,8 @@ class ToolServer:
                 self._silent_since_s = self._silent_since_s or time.monotonic()
                 if time.monotonic() - self._silent_since_s < RESTART_SILENT_SERVER_S:
                     raise ToolUnavailable(f"The tool server '{self._name}' is busy, and does not answer.") from None
+            except OAuthError as error:  # The connection is sound, and may carry another's call.
+                raise self._unavailable(error) from None
             except Exception:  # noqa: BLE001 - Whatever the transport raised, the cure is a new connection.
                 pass
         try:
@@ -62,7 +64,7 @@ class ToolServer:
                 client = self._client if self._client and self._client is not stale else await self._connect()
             return await self._list(client)
         except Exception as error:
-            raise ToolUnavailable(f"The tool server '{self._name}' does not answer.", self._explain(error)) from error
+            raise self._unavailable(error) from error
 
     async def call(self, tool: str, arguments: dict[str, Any]) -> Outcome:
         """`in_doubt` stands for any lost answer."""
@@ -71,9 +73,11 @@ class ToolServer:
         try:
             async with asyncio.timeout(self._config.timeout_s):
                 # The client's own `call_tool` sends again when the server asks it to.
-                return _outcome(await self._client.session.call_tool(tool, arguments))
+                return outcome_of(await self._client.session.call_tool(tool, arguments))
         except TimeoutError:
             cause = f"gave no answer in {self._config.timeout_s:g} s"
+        except OAuthError as error:
+            return Outcome("failed", f"The tool server did not let memplane in: {error}.")
         except Exception as error:  # noqa: BLE001 - The call may have been sent, so every failure needs an outcome.
             if isinstance(error, MCPError) and error.code in (INVALID_PARAMS, METHOD_NOT_FOUND):
                 return Outcome("failed", f"The tool server refused the call: {error.message[:500]}")
@@ -88,6 +92,20 @@ class ToolServer:
             self._client = None
             await asyncio.gather(self._holder, return_exceptions=True)
             self._holder = None
+
+    @cached_property
+    def _auth(self) -> ClientCredentialsAuth | None:
+        """It keeps its token across connections, and only in memory."""
+        if not (oauth := self._config.oauth) or not self._config.url:
+            return None
+        return ClientCredentialsAuth(
+            self._config.url,
+            issuer=oauth.issuer,
+            client_id=oauth.client_id,
+            client_secret=oauth.client_secret.get_secret_value(),
+            scopes=oauth.scopes,
+            resource=oauth.resource,
+        )
 
     async def _connect(self) -> Client:
         await self.close()
@@ -110,7 +128,7 @@ class ToolServer:
             if url := self._config.url:
                 timeout = httpx2.Timeout(None, connect=CONNECT_TIMEOUT_S)  # Each call has a deadline of ours.
                 http = await stack.enter_async_context(
-                    httpx2.AsyncClient(headers=self._config.headers, timeout=timeout)
+                    httpx2.AsyncClient(headers=self._config.headers, auth=self._auth, timeout=timeout)
                 )
                 # One broken request must not take the others' connection with it.
                 target = streamable_http_client(url, http_client=http, keep_open_on_network_error=True)
@@ -134,31 +152,29 @@ class ToolServer:
             for _ in range(MAX_TOOL_PAGES):
                 page = await client.list_tools(cursor=cursor)
                 for tool in page.tools:
-                    tools[tool.name] = Tool(tool.description or "", tool.input_schema, tool.output_schema or {})
+                    tools[tool.name] = Tool(
+                        description=tool.description or "",
+                        schema=tool.input_schema,
+                        output=tool.output_schema or {},
+                        claims_read_only=bool(tool.annotations and tool.annotations.read_only_hint),
+                        needs_task=bool(tool.execution and tool.execution.task_support == "required"),
+                    )
                 if not (cursor := page.next_cursor):
                     break
         self._silent_since_s = None
         return tools
 
-    def _explain(self, error: BaseException) -> str:
+    def _unavailable(self, error: BaseException) -> ToolUnavailable:
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
         cause = " ".join(str(error).split()) or type(error).__name__
+        key = f"tools.{self._name}"
+        if isinstance(error, OAuthError):  # The SDK's message quotes no secret, and no words of a server's.
+            message = f"The tool server '{self._name}' does not let memplane in."
+            return ToolUnavailable(message, f"Cause: {cause}. Check {key}.oauth.")
         if self._config.url:
-            return f"Cause: {cause}. Start it, or correct tools.{self._name}.url."
-        last_words = self._log.read_text(errors="replace").strip().splitlines()[-1:] if self._log.exists() else []
-        return f"Cause: {'; '.join([cause, *last_words])[:300]}. Check tools.{self._name}.command and {self._log}."
-
-
-def _outcome(reply: CallToolResult) -> Outcome:
-    text = "\n".join(part.text if isinstance(part, TextContent) else f"[{part.type}]" for part in reply.content)
-    if reply.is_error:
-        return Outcome("failed", f"The tool reported an error: {shortened(text, MAX_ERROR_CHARS)}")
-    result: Any = text
-    if reply.structured_content is not None:
-        result = json.loads(json.dumps(reply.structured_content), parse_constant=str)  # JSON has no NaN.
-    encoded = (result if isinstance(result, str) else json.dumps(result, ensure_ascii=False)).encode()
-    if len(encoded) > MAX_RESULT_BYTES:
-        reason = f"The result took {len(encoded)} bytes, and was cut to {MAX_RESULT_BYTES}."
-        return Outcome("executed", reason, encoded[:MAX_RESULT_BYTES].decode(errors="ignore"))
-    return Outcome("executed", result=result)
+            detail = f"Cause: {cause}. Start it, or correct {key}.url, or its `headers` or `oauth`."
+        else:
+            last_words = self._log.read_text(errors="replace").strip().splitlines()[-1:] if self._log.exists() else []
+            detail = f"Cause: {'; '.join([cause, *last_words])[:300]}. Check {key}.command and {self._log}."
+        return ToolUnavailable(f"The tool server '{self._name}' does not answer.", detail)

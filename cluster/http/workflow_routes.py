@@ -1,4 +1,4 @@
-"""The routes under /v1/workflows, and the audit log."""
+"""The routes under /v1/workflows, the templates and the audit log."""
 
 import asyncio
 import json
@@ -22,6 +22,7 @@ from memplane.agents.workflow import (
     Resolution,
     Status,
     Submission,
+    TemplateList,
     Workflow,
     WorkflowPage,
 )
@@ -68,6 +69,11 @@ def workflow_routes(worker: Any, reader: Reader) -> APIRouter:
         return await asyncio.to_thread(reader.find, user.viewer(subject, "approve"), workflow_id)
 
     found = Depends(find)
+
+    @router.get("/templates")
+    async def list_templates(user: User) -> TemplateList:
+        """Those under which the policy lets this tenant do something, with the parameters that each takes."""
+        return await _read(worker.templates, user.tenant)
 
     @router.post("/workflows", status_code=202)
     async def submit_workflow(submission: Submission, user: User, idempotency_key: IdempotencyKey = None) -> Workflow:

@@ -7,8 +7,8 @@ tools:
 policy: policy.cedar
 
 templates:
-  # Write the message for what you have staged, and commit once a person has approved that message.
   commit-staged:
+    description: Write the message for what is staged, and commit once a person has approved that message.
     parameters:
       repo: {type: string}
     allow:
@@ -28,8 +28,8 @@ templates:
           message: {type: string, minLength: 1, maxLength: 300}
         approval: true
 
-  # Answer a question about one commit. It can change nothing.
   explain-commit:
+    description: Answer a question about one commit. It can change nothing.
     parameters:
       repo: {type: string}
       revision: {type: string, pattern: "^(HEAD(~[0-9]{1,3})?|[0-9a-f]{7,40})$", default: HEAD}

@@ -6,8 +6,9 @@ tools:
 policy: policy.cedar
 
 templates:
-  # Read one ticket and file one note on it. No other ticket or tool is in scope.
+  # No other ticket or tool is in scope.
   file-note:
+    description: Read one ticket and file one note on it.
     parameters:
       ticket: {type: string, pattern: "^T-[0-9]{1,8}$"}
     allow:

@@ -6,12 +6,17 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from memplane.agents.authority.forms import Facts, enforced
+from memplane.agents.authority.forms import Facts, guidance
 from memplane.agents.authority.scope import Denial, Scope, fill_parameters
 from memplane.agents.config import WorkflowsConfig
-from memplane.agents.schemas import violation
 from memplane.agents.template import TemplateConfig
 from memplane.agents.workflow import Call, Owner
+
+OAUTH = {"issuer": "https://login.example", "client_id": 7, "client_secret": "hunter2"}
+
+
+def with_server(**server):
+    return {"tools": {"shop": {"url": "https://shop.example/mcp"} | server}}
 
 
 def with_rule(**rule):
@@ -26,7 +31,7 @@ def with_rule(**rule):
         (with_rule(arguments={"a": {"parameter": "who"}}), "unknown parameter 'who'"),
         (with_rule(arguments={"a": {"parameter": "who", "const": 3}}), "cannot be combined"),
         (with_rule(arguments={"a": {"type": "text"}}), "Not a valid JSON Schema"),
-        (with_rule(arguments={"a": {"pattern": "("}}), "Not a valid JSON Schema"),
+        (with_rule(arguments={"a": {"pattern": "("}}), "not a regular expression"),
         (with_rule(arguments={"a": {"items": {"maxLenght": 3}}}), "Did you mean 'maxLength'"),
         (with_rule(arguments={"a": {"items": {"parameter": "who"}}}), "unknown parameter 'who'"),
         (with_rule(arguments={"a": {"$ref": "#"}}), "not a supported"),
@@ -38,7 +43,7 @@ def with_rule(**rule):
         (with_rule(arguments={"a": {"origin": "untrusted"}}), "only `trusted`"),
         (with_rule(arguments={"a": {"from": {"tool": "shop.list", "path": "$.id"}}}), "does not allow"),
         (with_rule(arguments={"a": {"from": {"tool": "shop.refund", "path": "$..id"}}}), "Use only .name"),
-        (with_rule(arguments={"a": {"pattern": "(?u)a"}}), "cannot be checked"),
+        (with_rule(arguments={"a": {"patternProperties": {"(?!a)": {}}}}), "no lookaround"),
         (with_rule(arguments={"a": {"maximum": float("nan")}}), "JSON lacks"),
         (with_rule(approval=None), "It is empty"),
         (with_rule(max_calls=None), "It is empty"),
@@ -53,12 +58,19 @@ def with_rule(**rule):
         ({"templates": {"t": {"capsules": ["a b"]}}}, "capsules"),
         ({"templates": {"t": {"allow": [{"tool": "a.b"}] * 2}}}, "more than one rule"),
         ({"tools": {"shop": {}}}, "`command` or `url`"),
+        (with_server(oauth=OAUTH | {"client_secret": " "}), "It is empty"),
+        (with_server(oauth=OAUTH | {"issuer": "http://login.example"}), "in the clear"),
+        (with_server(oauth=OAUTH, headers={"AUTHORIZATION": "x"}), "Remove one"),
+        ({"tools": {"shop": {"command": ["x"], "oauth": OAUTH}}}, "only for a server at a `url`"),
+        ({"approval_webhook": {"url": "https://hook.example", "secret": "hunter2"}}, "openssl rand"),
+        ({"approval_webhook": {"url": "hook.example/hunter2", "secret": "whsec_" + "A" * 32}}, "not a URL"),
         ({"policy": "missing.cedar"}, "cannot be read"),
     ],
 )
 def test_what_would_not_be_enforced_is_refused_with_its_cause(document, message):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(ValueError, match=message) as refusal:
         WorkflowsConfig.model_validate(document)
+    assert "hunter2" not in str(refusal.value)
 
 
 def test_a_policy_is_found_beside_the_configuration_and_read_as_windows_saves_it(tmp_path):
@@ -74,19 +86,20 @@ def test_a_policy_is_found_beside_the_configuration_and_read_as_windows_saves_it
         load(b"permit(")
 
 
-@pytest.mark.parametrize(("value", "fits"), [("T-1$", True), ("T-1$\n", False), ("T-\u0661$", False)])
-def test_a_pattern_means_what_the_standard_says(value, fits):
-    assert (violation({"pattern": r"^T-\d[$]\$?$"}, value) is None) == fits
-
-
-@pytest.mark.parametrize("schema", [{"pattern": r"\p{L}"}, {"not": {"pattern": r"\p{L}"}}, {"$ref": "urn:absent"}])
-def test_nothing_fits_a_tools_schema_that_cannot_be_checked(schema):
-    assert violation(schema, "a")
-
-
-def test_a_value_is_found_in_json_that_a_tool_sends_as_text():
-    form = {"items": {"from": {"tool": "s.t", "path": "$.ids[*]"}}}
-    assert enforced(form, Facts("", {}, Path(), lambda tool: ['{"ids": [7]}', "{"], True)) == {"items": {"enum": [7]}}
+@pytest.mark.parametrize(
+    ("path", "results", "values"),
+    [
+        ("$.ids[*]", ['{"ids": [7]}', "{"], [7]),
+        ("$[*]", ["/a\r\n\r\n/b c \n[d]\u2028e\n"], ["/a", "/b c ", "[d]\u2028e"]),
+        ("$[*]", ['["a\\nb"]'], ["a\nb"]),
+        ("$.content[*]", [{"content": "/a\n/b"}], ["/a", "/b"]),
+        ("$", ["/a\n/b"], ["/a\n/b"]),
+        ("$[*].id", ['Note:\n{"id": 7}'], []),
+    ],
+)
+def test_a_value_is_found_in_json_that_a_tool_sends_as_text_or_as_a_line(path, results, values):
+    facts = Facts("", {}, Path(), lambda tool: results, True)
+    assert guidance({"from": {"tool": "s.t", "path": path}}, facts) == {"enum": values}
 
 
 def grant(scope, **arguments):
@@ -103,7 +116,7 @@ def test_a_total_is_one_total_however_its_group_is_spelt_and_is_never_lowered():
     rule = {"tool": "s.t", "arguments": arguments, "totals": {"n": {"max": 9, "per": ["id"]}}}
     scope = Scope(TemplateConfig(allow=[rule]), {})
     assert len({grant(scope, id=spelling, n=1).charges for spelling in (7, 7.0, "7")}) == 1
-    assert grant(scope, id=7, n=-1) is None
+    assert grant(scope, id=7, n=-1) is grant(scope, id=7, n=10**100) is None
 
 
 @pytest.mark.parametrize(

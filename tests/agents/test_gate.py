@@ -213,6 +213,18 @@ async def test_cedar_sees_tenant_tool_template_and_arguments(bench):
     assert (await bench.execute(*await bench.propose(owner=await bench.workflow('a"b')))).status == "executed"
 
 
+@pytest.mark.slow
+async def test_a_number_beyond_64_bits_reaches_the_tool_unless_the_policy_must_judge_it(bench):
+    rules = [{"tool": "shop.refund", "arguments": {"order_id": {}, "amount": {"type": "integer"}}}]
+    bench.configure(PERMIT_ALL + "forbid(principal, action, resource) when { context.arguments.amount > 9 };", rules)
+    for amount in (1e21, 12345678901234567890, -(2**63) - 1):
+        reason = await bench.denial(*await bench.propose(GOOD | {"amount": amount}), by="oracle")
+        assert reason.startswith("The argument 'amount' holds a number beyond")
+    bench.configure(PERMIT_ALL, rules)
+    await bench.execute(*await bench.propose(GOOD | {"amount": 12345678901234567890}))
+    assert bench.shop.effects == [GOOD | {"amount": 12345678901234567890}]
+
+
 async def test_an_oracle_that_is_down_allows_no_effect(bench, monkeypatch):
     def down(*args):
         raise ConnectionError

@@ -19,6 +19,7 @@ from memplane.actors.worker import WorkflowWorker
 from memplane.agents.config import WorkflowsConfig
 from memplane.agents.ledger.reader import Reader
 from memplane.agents.standalone import standalone
+from memplane.agents.validation import violation
 from memplane.cluster.http.auth import Caller
 from memplane.cluster.http.errors import error_response
 from memplane.cluster.http.workflow_routes import workflow_routes
@@ -103,6 +104,17 @@ def test_the_example_files_a_note_and_its_events_tell_the_story(client, folder):
     assert [data for kind, data in events if kind == "action" and data["status"] != "pending"] == workflow["actions"]
     assert (folder / "notes/T-1001.txt").read_text() == "The printer jams.\n"
     assert follow(client, workflow["id"], **{"Last-Event-ID": "3"}, **approver) == events[3:]
+
+
+def test_the_templates_are_listed_with_what_each_takes_and_can_do(client):
+    plain, reviewed = client.get("/v1/templates").json()["data"]
+    assert (plain["name"], plain["description"]) == ("file-note", "Read one ticket and file one note on it.")
+    assert violation(plain["parameters"], NOTE["parameters"]) is None and violation(plain["parameters"], {})
+    assert reviewed["tools"] == [
+        {"name": "notes.read_ticket", "read_only": True, "max_calls": 1, "approval": "never"},
+        {"name": "notes.write_note", "read_only": False, "max_calls": 2, "approval": "always"},
+    ]
+    assert client.get("/v1/templates", headers={"role": "approve"}).status_code == 403
 
 
 def test_the_example_denies_another_ticket_a_deletion_and_a_link(client, folder):

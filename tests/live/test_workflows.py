@@ -9,6 +9,8 @@ import pytest
 from live_cluster import is_running
 from waiting import until
 
+from memplane.cluster.client import Client
+
 pytestmark = pytest.mark.slow
 REVIEWER = {"x-api-key": "acme-reviewer"}
 
@@ -137,11 +139,18 @@ def test_the_audit_log_is_verified_and_exported_and_an_edited_export_is_caught(c
     assert cluster.http.get("/v1/audit", headers={"x-api-key": "globex-admin"}).json()["data"] == []
 
 
-def test_the_oracle_gives_up_on_a_call_that_is_too_costly_to_check(cluster):
+def test_a_pattern_that_would_backtrack_for_ever_gets_its_answer(cluster):
     call = {"tool": "notes.write_note", "arguments": {"ticket": "T-1001", "text": "a" * 60 + "!"}}
     body = {"template": "backtracking", "actions": [call]}
     path = "/v1/workflows/" + cluster.http.post("/v1/workflows", json=body).json()["id"]
-    assert "takes more than 1 s" in workflow_at(cluster, path, "succeeded")["actions"][0]["reason"]
+    assert "does not match" in workflow_at(cluster, path, "succeeded")["actions"][0]["reason"]
+
+
+def test_the_client_lists_the_templates_that_the_policy_leaves_some_use(cluster):
+    with Client(cluster.url, cluster.key) as client:
+        templates = {each.name: each for each in client.templates.list()}
+    assert templates.keys() == {"file-note", "commit-staged", "explain-commit", "remembering"}
+    assert templates["explain-commit"].parameters["required"] == ["repo"]
 
 
 def test_the_doctor_checks_the_examples_beside_the_running_cluster(cluster):
