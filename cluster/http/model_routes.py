@@ -14,7 +14,7 @@ from starlette.types import Receive, Scope, Send
 from memplane.cluster.http.disconnects import until_disconnect
 from memplane.cluster.routing.shard_watch import ShardWatch
 from memplane.cluster.serving import metrics
-from memplane.cluster.serving.content import anthropic, openai
+from memplane.cluster.serving.content import anthropic, openai, responses_settings
 from memplane.cluster.serving.context_management import clear_thinking, take_management
 from memplane.cluster.serving.model_call import CURRENT_CALL, ModelCall, Served
 from memplane.cluster.serving.replies import Annotator
@@ -122,14 +122,19 @@ class ModelRoutes:
         is_anthropic = path in (MESSAGES_PATH, COUNT_PATH)
         management = take_management(body) if is_anthropic else None
         ignored = check_fields(body, _FIELDS[path])
+        model = body.get("model") or next(iter(self._models))
         if path == CHAT_PATH:
             openai.admit_messages(body)
         elif path == RESPONSES_PATH:
+            responses_settings.apply_updates(body)
             openai.admit_items(body)
-            ignored += openai.admit_tools(body)
+            if not self._sessions.translator(model).knows_developer:
+                openai.keep_developer_in_place(body)
+            tools = responses_settings.admit_tools(body)
+            ignored += tools.ignored
+            call.namespaces = tools.namespaces
         elif is_anthropic:
             anthropic.admit_blocks(body)
-            model = body.get("model") or next(iter(self._models))
             if self._sessions.translator(model).needs_system_first:
                 anthropic.keep_reminders_in_place(body)
         if management:

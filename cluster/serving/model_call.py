@@ -83,6 +83,8 @@ class ModelCall:
     context_edits: list[ContextEdit] = field(default_factory=list)
     applied_edits: list[dict[str, Any]] | None = None
     """None if it has no `context_management`."""
+    namespaces: dict[str, str] = field(default_factory=dict)
+    """Of its custom tools, by name. vLLM does not know them."""
     ignored: list[str] = field(default_factory=list)
     """The fields that have no effect."""
     message_index: int | None = None

@@ -15,7 +15,7 @@ from memplane.wire.errors import ApiError
 IGNORED_HEADER = "x-memplane-ignored-fields"
 # Inside a JSON string every quote is escaped, and so is a line break, so a model's text can match none of these.
 _FINISHED_CHOICE, _USAGE_CHUNK = b'"finish_reason":"', b'"choices":[]'
-_TOOL_CALL = re.compile(rb'"tool_calls":\[\{|"type":"(?:tool_use|function_call)"')
+_TOOL_CALL = re.compile(rb'"tool_calls":\[\{|"type":"(?:tool_use|function_call|custom_tool_call)"')
 _NOTABLE = re.compile(b"|".join([re.escape(_FINISHED_CHOICE), re.escape(_USAGE_CHUNK), _TOOL_CALL.pattern]))
 _LAST_EVENTS = (
     b"event: message_delta",
@@ -108,7 +108,9 @@ class Annotator:
 
     def _event(self, event: bytes) -> bytes:
         held, self._held = self._held, b""
-        if event.startswith(_LAST_EVENTS):
+        if event.startswith(_LAST_EVENTS) or (
+            self._call.namespaces and event.startswith(b"event: response.output_item")
+        ):
             head, _, data = event.partition(b"\ndata: ")
             return b"%s\ndata: %s\n\n" % (head, dump(self._annotate(json.loads(data))))
         if event.startswith(b"data: {") and _USAGE_CHUNK in event:
@@ -125,8 +127,14 @@ class Annotator:
     def _annotate(self, reply: dict[str, Any]) -> dict[str, Any]:
         if self._call.applied_edits is not None and reply.get("type") in ("message", "message_delta"):
             reply["context_management"] = {"applied_edits": self._call.applied_edits}
+        if "item" in reply:
+            self._name_namespace(reply["item"])
+            return reply
         if self._path == RESPONSES_PATH:
-            reply.get("response", reply).setdefault("store", False)
+            response = reply.get("response", reply)
+            response.setdefault("store", False)
+            for item in response.get("output", ()):
+                self._name_namespace(item)
         if field := self._call.reply_field():
             reply["memplane"] = field.model_dump(mode="json")
             if "response" in reply:
@@ -134,6 +142,10 @@ class Annotator:
             if details := (reply.get("usage") or {}).get("prompt_tokens_details"):
                 details["cached_tokens"] = field.reused.total  # vLLM counts only one prompt of a batch.
         return reply
+
+    def _name_namespace(self, item: dict[str, Any]) -> None:
+        if item["type"] == "custom_tool_call" and item["name"] in self._call.namespaces:
+            item["namespace"] = self._call.namespaces[item["name"]]
 
 
 def dump(value: Any) -> bytes:

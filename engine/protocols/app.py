@@ -10,7 +10,6 @@ import logging
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import aclosing
 from contextvars import ContextVar
-from dataclasses import replace
 from http import HTTPStatus
 from typing import Any, Self
 
@@ -30,14 +29,11 @@ from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
 from vllm.entrypoints.serve.exception_handling.handlers.validation import validation_exception_handler
 from vllm.exceptions import GracefulHTTPError, VLLMValidationError
-from vllm.inputs import tokens_input
 from vllm.outputs import RequestOutput
 from vllm.parser.abstract_parser import DelegatingParser
 from vllm.renderers import renderer_from_config
 from vllm.renderers.hf import HfRenderer
-from vllm.renderers.online_renderer import ResponsesRenderResult
 from vllm.sampling_params import SamplingParams
-from vllm.utils.async_utils import make_async
 from vllm.v1.engine.input_processor import InputProcessor
 from vllm.v1.engine.output_processor import OutputProcessor
 
@@ -46,18 +42,16 @@ from memplane.engine.channel.client import ReplicaChannel
 from memplane.engine.channel.codec import api_error
 from memplane.engine.channel.messages import Generation
 from memplane.engine.config import ModelConfig
+from memplane.engine.protocols import patches
 from memplane.engine.protocols.grammars import check_grammar
 from memplane.engine.protocols.paths import CHAT_PATH, COMPLETIONS_PATH, COUNT_PATH, MESSAGES_PATH, RESPONSES_PATH
 from memplane.engine.protocols.shortcut import Outlet, TextShortcut
-from memplane.engine.protocols.token_cache import SCOPE, TokenCache
 from memplane.wire.errors import ApiError
-from memplane.wire.fair_threads import FairThreads
 
 logger = logging.getLogger(__name__)
 Generate = Callable[[Generation], AsyncGenerator[RequestOutput, None]]
 """Raises ApiError."""
 
-SHORT_PROMPT_CHARS = 1024  # It takes less to tokenise than to hand to a thread.
 MAX_PROBLEMS = 2000  # Describing each takes time.
 _SHORTCUT: ContextVar[TextShortcut | None] = ContextVar("shortcut")
 
@@ -93,7 +87,8 @@ class Protocols:
     async def start(self, generate: Generate) -> Self:
         self._engine.send = generate
         await init_app_state(self._engine, self.app.state, self._args, ("generate",))
-        _take_given_tokens(self.app.state.online_renderer)
+        patches.take_given_tokens(self.app.state.online_renderer)
+        patches.let_max_tokens_pass_the_context(self.app.state.anthropic_serving_messages)
         return self
 
     def new_channel(self) -> ReplicaChannel:
@@ -159,50 +154,6 @@ class Protocols:
         return is_passive and path != MESSAGES_PATH and not body.get("tools") and "tool_choice" not in body
 
 
-def _take_given_tokens(renderer: Any) -> None:
-    """A session gives vLLM its tokens. For gpt-oss, the Responses API would render the new items in their place."""
-    render = renderer.render_responses
-
-    async def render_responses(request: Any, **options: Any) -> Any:
-        tokens = (request.kv_transfer_params or {}).get("prompt_token_ids")
-        if not tokens:
-            return await render(request, **options)
-        request.input = ""
-        result = await render(request, **options)
-        if isinstance(result, ResponsesRenderResult):
-            return replace(result, engine_input=tokens_input(tokens, cache_salt=request.cache_salt))
-        return result
-
-    renderer.render_responses = render_responses
-
-
-def _share_threads(renderer: Any) -> None:
-    """vLLM renders and tokenises in one queue, and makes its threads anew after a template that never ends."""
-
-    def renew() -> None:
-        renderer._executor._inner = FairThreads("prompts", renderer.model_config.renderer_num_workers)
-
-    renderer._executor.replace_inner = renew
-    renew()
-
-
-def _cache_tokens(renderer: HfRenderer) -> None:
-    """vLLM has no hook for this."""
-    tokenize_whole = renderer._tokenize_text_prompt_async
-    encode = TokenCache(renderer.tokenizer).encode
-    encode_on_thread = make_async(encode, executor=renderer._executor)
-
-    async def tokenize(prompt: Any, params: Any) -> Any:
-        is_plain = not params.add_special_tokens and params.truncate_prompt_tokens is None
-        if (scope := SCOPE.get()) is None or not is_plain or renderer._wants_offsets(prompt, params):
-            return await tokenize_whole(prompt, params)
-        text = prompt["prompt"]
-        tokens = encode(scope, text) if len(text) < SHORT_PROMPT_CHARS else await encode_on_thread(scope, text)
-        return renderer._build_tokens_prompt(tokens[: params.get_encode_kwargs()["max_length"]], prompt), False
-
-    renderer._tokenize_text_prompt_async = tokenize
-
-
 @config(config=ConfigDict(arbitrary_types_allowed=True))
 class _RenderingConfig(VllmConfig):
     """Whether a model can run is for its replicas to say, which may have other hardware."""
@@ -228,9 +179,9 @@ class _RemoteEngine:
             structured_outputs_config=args.create_structured_outputs_config(),
         )
         self.renderer = renderer_from_config(self.vllm_config)
-        _share_threads(self.renderer)
+        patches.share_threads(self.renderer)
         if type(self.renderer) is HfRenderer and self.renderer.tokenizer:
-            _cache_tokens(self.renderer)
+            patches.cache_tokens(self.renderer)
         self.input_processor = InputProcessor(self.vllm_config, self.renderer)
 
     def check_admission(self, n: int = 1, request_id: str | None = None) -> None:

@@ -36,6 +36,8 @@ class Translator:
     def __init__(self, protocols: Protocols) -> None:
         self._anthropic = protocols.app.state.anthropic_serving_messages
         self._renderer = protocols.app.state.online_renderer
+        template = self._renderer.chat_template or getattr(protocols.tokenizer, "chat_template", None)
+        self.knows_developer = not template or "developer" in str(template)
 
     @property
     def needs_system_first(self) -> bool:

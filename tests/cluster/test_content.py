@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from memplane.cluster.serving.content import anthropic, openai
+from memplane.cluster.serving.content import anthropic, openai, responses_settings
 from memplane.cluster.serving.context_management import take_management
 from memplane.wire.errors import ApiError
 
@@ -72,10 +72,22 @@ def test_every_part_of_an_earlier_reply_and_every_text_file_is_kept():
         openai.admit_messages(user({"type": "file", "file": {"file_id": "1"}}))
 
 
-def test_a_hosted_tool_is_named_and_a_grammar_is_shown_to_the_model():
+def test_a_hosted_tool_is_named_and_a_custom_one_is_shown_with_its_grammar():
     patch = {"type": "custom", "name": "patch", "format": {"type": "grammar", "syntax": "lark", "definition": "a: b"}}
-    assert openai.admit_tools({"tools": [{"type": "web_search"}, patch]}) == ["tools.web_search", "tools.format"]
+    body = {"tools": [{"type": "web_search"}, {"type": "namespace", "name": "files", "tools": [patch]}]}
+    assert responses_settings.admit_tools(body) == (["tools.web_search", "tools.format"], {"patch": "files"})
+    assert body["tools"][1:] == [patch]
     assert patch["description"].endswith("lark grammar:\na: b") and patch["format"] == {"type": "text"}
+
+
+def test_the_last_update_of_a_setting_holds_and_a_later_developer_stays_in_place():
+    updates = [{"type": "configuration_update", "reasoning": {"effort": effort}} for effort in ("low", "high")]
+    said = [{"role": role, "content": "Hi"} for role in ("developer", "user", "developer")]
+    body = {"reasoning": {"effort": "none", "summary": "auto"}, "input": said + updates}
+    responses_settings.apply_updates(body)
+    openai.keep_developer_in_place(body)
+    assert body["reasoning"] == {"effort": "high", "summary": "auto"}
+    assert [item["role"] for item in body["input"]] == ["developer", "user", "user"]
 
 
 WORDS = ["type", "role", "content", "source", "text", "data", "output", "document", "tool_result", "search_result"]
@@ -98,7 +110,7 @@ def test_whatever_a_block_holds_it_stays_json_or_gets_a_400(role, kind, fields):
         anthropic.admit_blocks,
         openai.admit_messages,
         openai.admit_items,
-        openai.admit_tools,
+        responses_settings.admit_tools,
         take_management,
     ):
         body = json.loads(whole)

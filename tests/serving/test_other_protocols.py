@@ -125,3 +125,8 @@ def test_a_document_in_a_tool_result_reaches_the_prompt(cluster):
     assert replies[0]["content"] == replies[1]["content"]
     records = cluster.http.get("/v1/requests?limit=2").json()["data"]
     assert records[0]["prompt_tokens"] == records[1]["prompt_tokens"]
+
+
+def test_a_reply_ends_with_the_context_however_many_tokens_it_asks_for(cluster):
+    reply = say(cluster, "/v1/messages", [user("red " * 2000)], 128_000)
+    assert (reply["stop_reason"], reply["usage"]["output_tokens"]) == ("max_tokens", 2048 - prompt_tokens(cluster))

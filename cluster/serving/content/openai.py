@@ -10,11 +10,10 @@ from memplane.cluster.serving.content.files import Block, decode_text, refusal, 
 
 _TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 _THOUGHT_KEYS = {"reasoning_text": "text", "summary_text": "text"}
-_SHOWN_TOOLS = ("function", "custom", "namespace", "tool_search")
 
 
 def admit_messages(body: dict[str, Any]) -> None:
-    for where, message in _objects(body, "messages"):
+    for where, message in objects(body, "messages"):
         for name, fix in (("function_call", "Send it in `tool_calls`"), ("audio", "Send its transcript")):
             if message.get(name):
                 raise refusal(f"{where}.{name}", f"an earlier reply's `{name}`", fix)
@@ -22,7 +21,7 @@ def admit_messages(body: dict[str, Any]) -> None:
 
 
 def admit_items(body: dict[str, Any], field: str = "input") -> None:
-    for where, item in _objects(body, field):
+    for where, item in objects(body, field):
         if item.get("type") == "reasoning":
             _join_parts(item, "content", where, _THOUGHT_KEYS, "reasoning_text")
             _join_parts(item, "summary", where, _THOUGHT_KEYS, "summary_text")
@@ -33,22 +32,19 @@ def admit_items(body: dict[str, Any], field: str = "input") -> None:
             _admit_parts(item, "output", where, "input_text")
 
 
-def admit_tools(body: dict[str, Any]) -> list[str]:
-    """Of a Responses request. Returns what is not honoured: tools that their maker would run, and grammars."""
-    ignored = []
-    lists = [body, *(item for _, item in _objects(body, "input") if item.get("type") == "additional_tools")]
-    for _, tool in (each for holder in lists for each in _objects(holder, "tools")):
-        form = tool.get("format")
-        if tool.get("type") not in _SHOWN_TOOLS:
-            ignored.append(f"tools.{tool.get('type')}")
-        elif isinstance(form, dict) and form.get("type") == "grammar":  # vLLM cannot enforce it, so the model reads it.
-            rule = f"The input must follow this {form.get('syntax')} grammar:\n{form.get('definition')}"
-            tool |= {"description": f"{tool.get('description') or ''}\n\n{rule}".lstrip(), "format": {"type": "text"}}
-            ignored.append("tools.format")
-    return ignored
+def keep_developer_in_place(body: dict[str, Any]) -> None:
+    """For a template that has no such role, the user says what a developer adds later on.
+
+    vLLM would add it to the start, and so no token after that could be reused.
+    """
+    has_begun = False
+    for _, item in objects(body, "input"):
+        if has_begun and item.get("role") == "developer" and "content" in item:
+            item["role"] = "user"
+        has_begun |= item.get("role") in ("user", "assistant")
 
 
-def _objects(holder: Block, field: str, where: str = "") -> Iterator[tuple[str, Block]]:
+def objects(holder: Block, field: str, where: str = "") -> Iterator[tuple[str, Block]]:
     values = holder.get(field)
     for index, value in enumerate(values if isinstance(values, list) else ()):
         if isinstance(value, dict):
@@ -56,7 +52,7 @@ def _objects(holder: Block, field: str, where: str = "") -> Iterator[tuple[str, 
 
 
 def _admit_parts(holder: Block, field: str, where: str, text_kind: str) -> None:
-    for place, part in _objects(holder, field, f"{where}."):
+    for place, part in objects(holder, field, f"{where}."):
         kind = str(part.get("type"))
         if kind in ("file", "input_file"):
             text = _file_text(part.get("file", part), place)

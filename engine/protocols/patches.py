@@ -1,0 +1,70 @@
+"""Changes to vLLM's protocol objects, for which it has no hooks."""
+
+from dataclasses import replace
+from typing import Any
+
+from vllm.inputs import tokens_input
+from vllm.renderers.hf import HfRenderer
+from vllm.renderers.online_renderer import ResponsesRenderResult
+from vllm.utils.async_utils import make_async
+
+from memplane.engine.protocols.token_cache import SCOPE, TokenCache
+from memplane.wire.fair_threads import FairThreads
+
+SHORT_PROMPT_CHARS = 1024  # It takes less to tokenise than to hand to a thread.
+
+
+def let_max_tokens_pass_the_context(serving: Any) -> None:
+    """Of /v1/messages. As at Anthropic, the reply ends where the context does. Claude Code always asks for 128,000."""
+    render = serving.render_chat_request
+
+    async def render_chat_request(request: Any, tok_params: Any = None) -> Any:
+        if tok_params is None and request.max_completion_tokens:
+            shortest = request.model_copy(update={"max_completion_tokens": 1})
+            tok_params = shortest.build_tok_params(serving.model_config)
+        return await render(request, tok_params)
+
+    serving.render_chat_request = render_chat_request
+
+
+def take_given_tokens(renderer: Any) -> None:
+    """A session gives vLLM its tokens. For gpt-oss, the Responses API would render the new items in their place."""
+    render = renderer.render_responses
+
+    async def render_responses(request: Any, **options: Any) -> Any:
+        tokens = (request.kv_transfer_params or {}).get("prompt_token_ids")
+        if not tokens:
+            return await render(request, **options)
+        request.input = ""
+        result = await render(request, **options)
+        if isinstance(result, ResponsesRenderResult):
+            return replace(result, engine_input=tokens_input(tokens, cache_salt=request.cache_salt))
+        return result
+
+    renderer.render_responses = render_responses
+
+
+def share_threads(renderer: Any) -> None:
+    """vLLM renders and tokenises in one queue, and makes its threads anew after a template that never ends."""
+
+    def renew() -> None:
+        renderer._executor._inner = FairThreads("prompts", renderer.model_config.renderer_num_workers)
+
+    renderer._executor.replace_inner = renew
+    renew()
+
+
+def cache_tokens(renderer: HfRenderer) -> None:
+    tokenize_whole = renderer._tokenize_text_prompt_async
+    encode = TokenCache(renderer.tokenizer).encode
+    encode_on_thread = make_async(encode, executor=renderer._executor)
+
+    async def tokenize(prompt: Any, params: Any) -> Any:
+        is_plain = not params.add_special_tokens and params.truncate_prompt_tokens is None
+        if (scope := SCOPE.get()) is None or not is_plain or renderer._wants_offsets(prompt, params):
+            return await tokenize_whole(prompt, params)
+        text = prompt["prompt"]
+        tokens = encode(scope, text) if len(text) < SHORT_PROMPT_CHARS else await encode_on_thread(scope, text)
+        return renderer._build_tokens_prompt(tokens[: params.get_encode_kwargs()["max_length"]], prompt), False
+
+    renderer._tokenize_text_prompt_async = tokenize
