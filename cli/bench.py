@@ -13,6 +13,7 @@ from memplane.cli.output import CommandError, progress
 from memplane.cli.up import cluster
 from memplane.cluster.launch.environment import prepare_process
 from memplane.engine.download import model_folder
+from memplane.memory.config import DEFAULT_EMBEDDING_MODEL, MemoryConfig
 
 
 def bench_reuse(
@@ -77,16 +78,32 @@ def bench_codec(json_file: Path | None, model: str | None, prompts: Path | None,
         report(codec.measure(model, prompts, rounds, progress), json_file)
 
 
-def bench_memory(json_file: Path | None, model: str | None, rounds: int) -> None:
-    from memplane.benchmarks.memory import report as memory
+def bench_memory(
+    json_file: Path | None, model: str | None, rounds: int, encoder: str | None, *, only_recall: bool
+) -> None:
+    from memplane.benchmarks.memory import recall
+    from memplane.memory.recall.embedder import SentenceEncoder
 
     with benchmarking(json_file), tempfile.TemporaryDirectory(prefix="memplane-bench-") as folder, ExitStack() as stack:
-        config, nodes = memory.cluster_config(model, Path(folder), 2 if namespaces.is_inside() else 1), None
-        model_folder(config.memory.embedding_model)
+        questions = recall.load_questions()
+        manuals = recall.find_manuals(questions)
+        settings = MemoryConfig(embedding_model=encoder or DEFAULT_EMBEDDING_MODEL)
+        model_folder(settings.embedding_model)
+        found = recall.measure(questions, manuals, SentenceEncoder(settings.embedding_model), Path(folder), progress)
+        if only_recall:
+            return report(found, json_file)
+        from memplane.benchmarks.memory import report as memory
+
+        config = memory.cluster_config(model, Path(folder), 2 if namespaces.is_inside() else 1)
+        config = config.model_copy(update={"memory": settings})
+        nodes = None
         if namespaces.is_inside():
             nodes = stack.enter_context(namespace_nodes(config.pool.dram, config.pool.disks))
         stack.enter_context(cluster(config, nodes.address if nodes else None))
-        report(memory.measure(config, nodes, rounds, progress), json_file)
+        result = memory.measure(config, nodes, rounds, progress)
+        result.figures |= found.figures
+        result.method += f" {found.method}"
+        report(result, json_file)
 
 
 def bench_directives(json_file: Path | None, model: str | None, rounds: int) -> None:

@@ -139,11 +139,17 @@ def bench_kernels(json_file: JsonOption = None) -> None:
 
 
 @bench.command("memory")
-def bench_memory(json_file: JsonOption = None, model: ModelOption = None, rounds: RoundsOption = 15) -> None:
-    """Stale answers and time to first token around corrections; prefetch; and 100,000 capsules."""
+def bench_memory(
+    json_file: JsonOption = None,
+    model: ModelOption = None,
+    rounds: RoundsOption = 15,
+    encoder: Annotated[str | None, typer.Option(help="In place of the default memory.embedding_model.")] = None,
+    only_recall: Annotated[bool, typer.Option("--only-recall", help="Just the questions, with no cluster.")] = False,
+) -> None:
+    """Recall over real manuals; stale answers and time to first token around corrections; prefetch; scale."""
     from memplane.cli.bench import bench_memory
 
-    bench_memory(json_file, model, rounds)
+    bench_memory(json_file, model, rounds, encoder, only_recall=only_recall)
 
 
 @bench.command("directives")

@@ -12,7 +12,9 @@ ParquetArgument = Annotated[Path, typer.Argument(help="A Parquet file.")]
 
 @memory.command("add")
 def add_memory(
-    items: Annotated[list[str], typer.Argument(help="Text, Markdown or PDF files; folders; or notes, in quotes.")],
+    items: Annotated[
+        list[str], typer.Argument(help="Documents, tables or source files; folders; or notes, in quotes.")
+    ],
     subject: SubjectOption = None,
     trusted: Annotated[bool, typer.Option("--trusted", help="You vouch for every word of it.")] = False,
 ) -> None:
@@ -22,11 +24,23 @@ def add_memory(
     add(items, subject, trusted)
 
 
+@memory.command("list")
+def list_memory(
+    subject: SubjectOption = None,
+    kind: Annotated[list[str] | None, typer.Option(help="note, document, passage, summary or finding.")] = None,
+    limit: Annotated[int, typer.Option(min=1, max=100_000)] = 100,
+) -> None:
+    """List capsules, newest first. A document stands for its passages."""
+    from memplane.cli.memory import list_capsules
+
+    list_capsules(subject, kind or [], limit)
+
+
 @memory.command("search")
 def search_memory(
     query: str, subject: SubjectOption = None, limit: Annotated[int, typer.Option(min=1, max=100)] = 10
 ) -> None:
-    """List the valid capsules that match best, by words and by meaning."""
+    """List the valid capsules that bear on a query, by words and by meaning, with their sources."""
     from memplane.cli.memory import search
 
     search(query, subject, limit)
@@ -47,15 +61,17 @@ def correct_memory(
 
 @memory.command("forget")
 def forget_memory(
-    ids: Annotated[list[str] | None, typer.Argument()] = None,
+    items: Annotated[
+        list[str] | None, typer.Argument(help="Ids, or the paths of files or folders that were added.")
+    ] = None,
     subject: SubjectOption = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show what it would take.")] = False,
     yes: Annotated[bool, typer.Option("--yes", help="Do not ask when it reaches beyond what you named.")] = False,
 ) -> None:
-    """Erase capsules, or all of a subject's, with all that was derived from them. It cannot be undone."""
+    """Erase capsules, documents, or all of a subject's, with all that was derived from them. It cannot be undone."""
     from memplane.cli.memory import forget
 
-    forget(ids or [], subject, dry_run=dry_run, is_confirmed=yes)
+    forget(items or [], subject, dry_run=dry_run, is_confirmed=yes)
 
 
 @memory.command("export")

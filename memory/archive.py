@@ -52,7 +52,8 @@ def import_records(store: Store, author: Author, records: Sequence[Record]) -> I
         present = rows.find(db, author.tenant, by_id)
     latest = [each[-1] for each in by_id.values() if each[-1].id not in present]
     indexed = [each for each in latest if each.kind not in rows.NOT_RECALLED and each.status in ("valid", "upcoming")]
-    embedded = dict(zip((each.id for each in indexed), store.embedded([each.text for each in indexed]), strict=True))
+    vectors = store.embedded([(each.text, each.kind) for each in indexed])
+    embedded = dict(zip((each.id for each in indexed), vectors, strict=True))
     with store.revise(author.tenant) as revision:
         present = rows.find(revision.db, author.tenant, by_id)
         for capsule_id, (*earlier, record) in by_id.items():

@@ -12,6 +12,7 @@ MAX_TEXT_CHARS = 100_000
 MAX_DOCUMENT_CHARS = 2_000_000
 MAX_SOURCES = 2000
 MAX_ENTITIES = 64
+ID_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_.:-]{0,127}$"
 
 Trust = Literal["trusted", "untrusted"]
 Status = Literal["valid", "stale", "expired", "upcoming", "unshared"]
@@ -29,7 +30,7 @@ def _with_zone(moment: datetime) -> datetime:
     return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
 
 
-Id = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.:-]{0,127}$")]
+Id = Annotated[str, Field(pattern=ID_PATTERN)]
 Version = Annotated[int, Field(ge=1, lt=1 << 31, strict=True)]
 Text = Annotated[str, Field(max_length=MAX_TEXT_CHARS), AfterValidator(_has_words)]
 DocumentText = Annotated[str, Field(max_length=MAX_DOCUMENT_CHARS), AfterValidator(_has_words)]
@@ -131,6 +132,15 @@ class NewDocument(BaseModel, extra="forbid", frozen=True):
     text: DocumentText
     subject: Name | None = None
     trust: Trust = "untrusted"
+
+
+class Listing(BaseModel, extra="forbid", frozen=True):
+    subject: Name | None = Field(default=None, description="The end user whom it concerns.")
+    depends_on: str | None = None
+    kind: list[Kind] = Field(default=[], description="Any of these.")
+    trust: Trust | None = None
+    limit: int = Field(default=20, ge=1, le=100)
+    after: str | None = None
 
 
 class Search(BaseModel, extra="forbid", frozen=True):

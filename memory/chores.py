@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import sqlalchemy as sql
 
+from memplane.memory.recall.embedder import signature
 from memplane.storage.capsule_tables import capsules, counters, erasures
 from memplane.storage.session_tables import sessions
 
@@ -40,4 +41,4 @@ class Due(NamedTuple):
 
 def find_due(engine: sql.Engine, embedder_name: str, now_s: float) -> Due:
     with engine.connect() as db:
-        return Due._make(db.execute(_DUE, {"now_s": now_s, "embedder_name": embedder_name}).one())
+        return Due._make(db.execute(_DUE, {"now_s": now_s, "embedder_name": signature(embedder_name)}).one())

@@ -6,7 +6,7 @@ from pydantic import BaseModel, ByteSize, Field, ValidationInfo, field_validator
 
 from memplane.kvpool.config import Allowance
 
-DEFAULT_EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+DEFAULT_EMBEDDING_MODEL = "ibm-granite/granite-embedding-97m-multilingual-r2"
 
 
 class MemoryConfig(BaseModel, extra="forbid", frozen=True):

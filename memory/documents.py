@@ -8,7 +8,7 @@ import sqlalchemy as sql
 
 from memplane.memory import rows
 from memplane.memory.capsule import Author, Correction, NewDocument, PassageCounts, Trust
-from memplane.memory.passages import MAX_PASSAGES, split
+from memplane.memory.passages import MAX_PASSAGES, Passage, split
 from memplane.memory.revision import Draft, Revised, Revision
 from memplane.memory.store import Store, label, need_curator, need_same_subject
 from memplane.storage.database import Row
@@ -50,15 +50,18 @@ def _known_id(db: sql.Connection, tenant: str, new: NewDocument) -> str | None:
 def _put(
     store: Store, author: Author, document_id: str, new: NewDocument, trust: Trust, version: int | None
 ) -> Revised:
-    if len(texts := split(new.text)) > MAX_PASSAGES:
-        raise ApiError(400, f"It has {len(texts)} passages, and the most is {MAX_PASSAGES}. Split the document.")
     with store.engine.connect() as db:
-        plan = _plan(db, author.tenant, document_id, texts, trust)
-    embedded = dict(
-        zip(plan.written, store.embedded([_words(texts[at], old) for at, old in plan.written.items()]), strict=True)
-    )
+        known = rows.passages(db, author.tenant, document_id)
+    corrected = {row.provenance.get("digest") for row in known if row.position is not None and _is_corrected(row)}
+    passages = split(new.text, lambda passage: not corrected.isdisjoint(_digests(passage)))
+    if len(passages) > MAX_PASSAGES:
+        raise ApiError(400, f"It has more than {MAX_PASSAGES:,} passages. Split the document.")
+    with store.engine.connect() as db:
+        plan = _plan(db, author.tenant, document_id, passages, trust)
+    texts = [_words(passages[at], old) for at, old in plan.written.items()]
+    embedded = dict(zip(texts, store.embedded([(text, "passage") for text in texts]), strict=True))
     with store.revise(author.tenant) as revision:
-        earlier, plan = plan, _plan(revision.db, author.tenant, document_id, texts, trust)
+        earlier, plan = plan, _plan(revision.db, author.tenant, document_id, passages, trust)
         versions = {each.version if each else None for each in (earlier.document, plan.document)}
         has_twin = not plan.document and _known_id(revision.db, author.tenant, new)
         if has_twin or len(versions | ({version} if version else set())) > 1:
@@ -79,12 +82,12 @@ def _put(
                         id=old.id if old else new_id("cap"),
                         kind="passage",
                         subject=document.subject,
-                        text=_words(texts[at], old),
+                        text=_words(passages[at], old),
                         trust=trust,
-                        provenance=provenance | {"digest": digest_of(texts[at])},
+                        provenance=provenance | _origin(passages[at]),
                         sources=[document],
                         position=at,
-                        embedded=embedded.get(at),
+                        embedded=embedded.get(_words(passages[at], old)),
                         replaces=old,
                     )
                     for at, old in plan.written.items()
@@ -98,9 +101,25 @@ def _put(
     return revised
 
 
-def _words(text: str, old: Row | None) -> str:
-    """A passage that is only relabelled or revived keeps any correction."""
-    return old.text if old and old.provenance.get("digest") == digest_of(text) else text
+def _origin(passage: Passage) -> dict[str, str]:
+    return {"digest": digest_of(passage.body), "heading_chars": str(len(passage.headings))}
+
+
+def _is_corrected(row: Row) -> bool:
+    start = row.provenance.get("heading_chars", "")  # An import may have put anything there.
+    return digest_of(row.text[int(start) if start.isdecimal() else 0 :]) != row.provenance.get("digest")
+
+
+def _digests(passage: Passage) -> tuple[str, str]:
+    """Version 0.1 took a section's first passage together with its headings."""
+    return digest_of(passage.body), digest_of(passage.text)
+
+
+def _words(passage: Passage, old: Row | None) -> str:
+    """A passage keeps a correction for as long as its document gives it the same body."""
+    if old and old.provenance.get("digest") in _digests(passage) and _is_corrected(old):
+        return old.text
+    return passage.text
 
 
 def _write(revision: Revision, draft: Draft, plan: _Plan) -> Row:
@@ -109,14 +128,17 @@ def _write(revision: Revision, draft: Draft, plan: _Plan) -> Row:
     return rows.find(revision.db, revision.tenant, [draft.id])[draft.id]
 
 
-def _plan(db: sql.Connection, tenant: str, document_id: str, texts: Sequence[str], trust: Trust) -> _Plan:
+def _plan(db: sql.Connection, tenant: str, document_id: str, passages: Sequence[Passage], trust: Trust) -> _Plan:
     """A passage is known by the words that its document gave it, so one that was corrected by hand stays so."""
     plan = _Plan(rows.find(db, tenant, [document_id]).get(document_id), {}, {}, [])
     old = [row for row in rows.passages(db, tenant, document_id) if row.position is not None]
     by_digest: dict[str | None, deque[Row]] = defaultdict(deque)
     for row in old:
         by_digest[row.provenance.get("digest")].append(row)
-    same = {at: found.popleft() for at, text in enumerate(texts) if (found := by_digest[digest_of(text)])}
+    same = {}
+    for at, passage in enumerate(passages):
+        if found := next(filter(None, map(by_digest.get, _digests(passage))), None):
+            same[at] = found.popleft()
     # A changed passage takes the place of one that followed the same unchanged passage.
     matched, gaps, anchor = {row.id for row in same.values()}, defaultdict[str, deque[Row]](deque), ""
     for row in old:
@@ -125,12 +147,16 @@ def _plan(db: sql.Connection, tenant: str, document_id: str, texts: Sequence[str
         else:
             gaps[anchor].append(row)
     anchor, is_relabelled = "", plan.document is not None and plan.document.trust != trust
-    for at in range(len(texts)):
+    for at, passage in enumerate(passages):
         if at not in same:
             plan.written[at] = gaps[anchor].popleft() if gaps[anchor] else None
-        elif (anchor := same[at].id) and (same[at].status == "stale" or (is_relabelled and same[at].status == "valid")):
-            plan.written[at] = same[at]
+            continue
+        row = same[at]
+        anchor = row.id
+        is_changed = is_relabelled or _words(passage, row) != row.text
+        if row.status == "stale" or (row.status == "valid" and is_changed):
+            plan.written[at] = row
         else:
-            plan.kept[at] = same[at]
+            plan.kept[at] = row
     plan.removed.extend(row for gap in gaps.values() for row in gap)
     return plan

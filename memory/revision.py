@@ -52,7 +52,7 @@ class Draft:
     entities: list[str] | None = None
     position: int | None = None
     embedded: tuple[str, Embedding] | None = None
-    """With the model's name. Without it, that is done in the background."""
+    """With the model's signature. Without it, that is done in the background."""
     replaces: Row | None = None
     columns: dict[str, Any] = field(default_factory=dict)
 

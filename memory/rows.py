@@ -1,12 +1,12 @@
 """Reads capsules, and says which of them may be used, and by whom."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 import sqlalchemy as sql
 from prometheus_client import Counter
 
 from memplane.memory.access import Viewer
-from memplane.memory.capsule import Author, Capsule, CapsulePage, Ref, Status
+from memplane.memory.capsule import Author, Capsule, CapsulePage, Ref, Status, Trust
 from memplane.storage.capsule_tables import capsules, history, links
 from memplane.storage.database import Row, batches
 from memplane.wire.errors import ApiError
@@ -136,11 +136,17 @@ def page(
     after: str | None,
     limit: int,
     now_s: float,
+    kinds: Collection[str] = (),
+    trust: Trust | None = None,
 ) -> CapsulePage:
     """Newest first."""
     query = LIGHT.where(capsules.c.tenant == (tenant := author.tenant), capsules.c.kind != SEAL)
     if not author.may_curate:
         query = query.where(~capsules.c.is_unshared)
+    if kinds:
+        query = query.where(capsules.c.kind.in_(set(kinds)))
+    if trust:
+        query = query.where(capsules.c.trust == trust)
     if source is not None:
         query = query.join(links, IS_CURRENT).where(links.c.source_id == source, links.c.tenant == tenant)
     if after is not None:

@@ -6,12 +6,14 @@ from contextlib import contextmanager
 from datetime import datetime
 from typing import NamedTuple
 
+import numpy as np
 import sqlalchemy as sql
 
 from memplane.memory import chores, rows
 from memplane.memory.capsule import MAX_TEXT_CHARS, Author, Capsule, Correction, NewCapsule, Ref, Trust, Withdrawal
 from memplane.memory.prompt import Entry, least_trust
-from memplane.memory.recall.embedder import Embedder
+from memplane.memory.recall.embedder import Embedder, signature
+from memplane.memory.recall.windows import embedded_texts
 from memplane.memory.revision import Draft, Readers, Revised, Revision, redraft
 from memplane.storage.capsule_tables import Embedding, capsules
 from memplane.storage.database import Row, lock_tenant
@@ -47,8 +49,13 @@ class Store:
             lock_tenant(db, tenant)
             yield Revision(db, tenant)
 
-    def embedded(self, texts: Sequence[str]) -> list[tuple[str, Embedding]]:
-        return [(self.embedder.name, vector) for vector in self.embedder.embed(texts)]
+    def embedded(self, texts_and_kinds: Sequence[tuple[str, str]]) -> list[tuple[str, Embedding]]:
+        """For each, the model's signature, and the vectors of its windows, end to end."""
+        windows = [embedded_texts(text, kind) for text, kind in texts_and_kinds]
+        distinct = list(dict.fromkeys(window for each in windows for window in each))
+        vectors = dict(zip(distinct, self.embedder.embed(distinct), strict=True))
+        name = signature(self.embedder.name)
+        return [(name, np.concatenate([vectors[window] for window in each])) for each in windows]
 
     def get(self, author: Author, capsule_id: str, subject: str | None) -> Row:
         with self.engine.connect() as db:
@@ -62,7 +69,7 @@ class Store:
     def add(self, author: Author, new: NewCapsule, key: str | None = None, summary: Summary | None = None) -> Capsule:
         text = summary.text if summary else new.text
         assert text
-        (embedded,) = self.embedded([text])
+        (embedded,) = self.embedded([(text, "note")])
         with self.revise(author.tenant) as revision:
             if isinstance(checked := _check_new(revision.db, author, new, key), Capsule):
                 return checked
@@ -95,7 +102,7 @@ class Store:
             raise ApiError(409, "Its document no longer has this passage. Correct the document, or add a note.")
         if seen.kind == "passage" and correction.depends_on is not None:
             raise ApiError(400, "A passage depends on its document alone. Leave out `depends_on`.")
-        (embedded,) = self.embedded([correction.text])
+        (embedded,) = self.embedded([(correction.text, seen.kind)])
         with self.revise(author.tenant) as revision:
             row = changeable(revision, author, seen.id, correction.subject, correction.if_version or seen.version)
             wanted = correction.depends_on
@@ -115,7 +122,7 @@ class Store:
                 trust=label(author, correction.trust, row.trust),
                 provenance={
                     "key": author.key_name,
-                    "source": correction.source,
+                    "source": correction.source or (row.provenance.get("source") if row.kind == "passage" else None),
                     "digest": row.provenance.get("digest"),
                 },
                 sources=sources,
@@ -180,14 +187,15 @@ class Store:
 
     def embed_due(self, limit: int = 64) -> bool:
         """Embed capsules that were written without, or under another model. Returns whether there were any."""
-        name, by_tenant = self.embedder.name, dict[str, list[Row]]()
+        name = signature(self.embedder.name)
+        by_tenant: dict[str, list[Row]] = {}
         with self.engine.connect() as db:
             for row in db.execute(rows.LIGHT.where(chores.LACKS_EMBEDDING).limit(limit), {"embedder_name": name}):
                 by_tenant.setdefault(row.tenant, []).append(row)
         for tenant, found in by_tenant.items():
-            vectors = self.embedder.embed([row.text for row in found])
+            embedded = self.embedded([(row.text, row.kind) for row in found])
             with self.revise(tenant) as revision:
-                for row, vector in zip(found, vectors, strict=True):
+                for row, (_, vector) in zip(found, embedded, strict=True):
                     same = capsules.update().filter_by(number=row.number, tag=row.tag, status="valid")
                     revision.db.execute(same.values(embedding=vector, embedder=name, serial=revision.serial))
         return bool(by_tenant)

@@ -63,7 +63,8 @@ def put_off(store: Store, summary: Row, delay_s: float | None, if_due_at: float 
 
 def finish_rebuild(store: Store, rebuild: Rebuild, summary: Summary) -> None:
     """Raises ApiError if a source has changed meanwhile."""
-    (embedded,), old = store.embedded([summary.text]), rebuild.summary
+    (embedded,) = store.embedded([(summary.text, "summary")])
+    old = rebuild.summary
     with store.revise(old.tenant) as revision:
         row = rows.find(revision.db, old.tenant, [old.id]).get(old.id)
         if row and (row.tag, row.status) == (old.tag, "stale"):

@@ -16,7 +16,7 @@ from memplane.cluster.config.schema import Config
 from memplane.cluster.http.auth import OPEN_TENANT
 from memplane.memory import prompt, purge_log, rows
 from memplane.memory.purge_log import Mark, Place
-from memplane.memory.recall.embedder import SentenceEncoder
+from memplane.memory.recall.embedder import SentenceEncoder, signature
 from memplane.memory.recall.index import Index
 from memplane.memory.recall.utility import utility
 from memplane.memory.revision import Draft
@@ -76,7 +76,7 @@ class _Filler:
         for _ in range(count):
             vector = self._rng.choice(self._vectors)
             vector = vector + self._noise.normal(0, 0.02, len(vector)).astype(np.float32)
-            embedded = self.store.embedder.name, vector / np.linalg.norm(vector)
+            embedded = signature(self.store.embedder.name), vector / np.linalg.norm(vector)
             drafts.append(Draft(new_id("cap"), "note", SUBJECT, self.text(), "trusted", {}, sources, embedded=embedded))
         with self.store.revise(OPEN_TENANT) as revision:
             revision.write(drafts)

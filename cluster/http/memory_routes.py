@@ -10,7 +10,7 @@ from pydantic import BaseModel
 
 from memplane.cluster.http.auth import Caller
 from memplane.cluster.http.fair_route import FairRoute
-from memplane.cluster.http.parameters import IdempotencyKey, Limit, Subject
+from memplane.cluster.http.parameters import IdempotencyKey, Subject
 from memplane.cluster.serving.memory.service import Memory
 from memplane.memory import archive, documents, erasure, rows
 from memplane.memory.archive_format import Import, Imported
@@ -21,6 +21,7 @@ from memplane.memory.capsule import (
     Correction,
     Erasure,
     ErasureRequest,
+    Listing,
     Match,
     MatchPage,
     NewCapsule,
@@ -61,20 +62,15 @@ def memory_routes(memory: Memory, forget_requests: Callable[[str, str], Awaitabl
         return await memory.add(author, new, idempotency_key)
 
     @router.get("/capsules")
-    def list_capsules(
-        author: Writer,
-        subject: Subject = None,
-        depends_on: str | None = None,
-        limit: Limit = 20,
-        after: str | None = None,
-    ) -> CapsulePage:
+    def list_capsules(author: Writer, wanted: Annotated[Listing, Query()]) -> CapsulePage:
         """The shared ones and the subject's, newest first. For the next page, pass the last id as `after`."""
         with store.engine.connect() as db:
-            return rows.page(db, author, subject, depends_on, after, limit, time.time())
+            place = wanted.subject, wanted.depends_on, wanted.after, wanted.limit
+            return rows.page(db, author, *place, time.time(), wanted.kind, wanted.trust)
 
     @router.post("/capsules/search")
     async def search_capsules(search: Search, author: Writer) -> MatchPage:
-        """Valid capsules, the most relevant first."""
+        """Valid capsules that bear on the query, the most relevant first. Copies count once."""
         wanted = author.tenant, search.subject or "", search.query, search.limit + 1
         found, now_s = await asyncio.to_thread(memory.prompts.search, *wanted), time.time()
         data = [Match(**dict(rows.as_capsule(row, now_s)), relevance=relevance) for row, relevance in found]

@@ -128,6 +128,8 @@ def _table(content: list[Any]) -> str:
     cells = [cell[4] for _, row in rows for cell in row]
     if any(node["t"] in ("Table", "Header") for cell in cells for node in cell):  # It only lays the page out.
         return markdown.joined(map(_blocks, [caption, *cells]))
+    if not head and len(columns) == 2 and rows and any(cell[2] == len(rows) > 1 for cell in rows[0][1]):  # A side note.
+        return markdown.joined([_blocks(caption), "\n".join(filter(None, map(_blocks, cells)))])
     if len(columns) > MAX_COLUMNS:
         raise UnreadableFile(f"has a table of more than {MAX_COLUMNS} columns. Split it.")
     grid = list(_grid(rows, len(columns)))

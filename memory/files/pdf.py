@@ -111,7 +111,9 @@ def _written(lines: Sequence[_Line]) -> str:
     levels = {size: level for level, size in enumerate(large, 1)}
     runs = list(_runs(lines, body_size))
     texts = ["\n".join(line.text.strip() for line in run) for run in runs]
-    is_heading = [run[0].size in levels and len(text) <= MAX_HEADING_CHARS for run, text in zip(runs, texts, strict=True)]
+    is_heading = [
+        run[0].size in levels and len(text) <= MAX_HEADING_CHARS for run, text in zip(runs, texts, strict=True)
+    ]
     headings = {"".join(text.split()) for text, is_one in zip(texts, is_heading, strict=True) if is_one}
     return markdown.joined(
         markdown.heading(levels[run[0].size], text) if is_one else markdown.paragraph(_without_contents(text, headings))

@@ -4,6 +4,7 @@ import math
 import threading
 import time
 from collections import OrderedDict
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,14 +12,16 @@ import sqlalchemy as sql
 
 from memplane.memory import rows
 from memplane.memory.recall import pgvector
-from memplane.memory.recall.shelf import Shelf, words_of
+from memplane.memory.recall.embedder import signature
+from memplane.memory.recall.shelf import Scores, Shelf
+from memplane.memory.recall.terms import asked_terms, terms_of
+from memplane.memory.recall.windows import embedded_texts, entries
 from memplane.storage.capsule_tables import Embedding, capsules
-from memplane.storage.database import Row, read_counter
+from memplane.storage.database import Row, batches, read_counter
 
-MEANING_SHARE = 0.6
-MAX_QUERY_WORDS = 32
-MAX_QUERY_CHARS = 20_000
+MEANING_SHARE = 0.7
 MAX_SHELVES = 4096
+SPARE_CANDIDATES = 25
 _INDEXED = capsules.c.kind.not_in(rows.NOT_RECALLED)
 _ON_SHELF = (capsules.c.subject == sql.bindparam("subject")) & (capsules.c.tenant == sql.bindparam("tenant"))
 _WHOLE = capsules.select().where(
@@ -26,89 +29,152 @@ _WHOLE = capsules.select().where(
 )
 
 
+class Query(NamedTuple):
+    """One window of what is asked."""
+
+    text: str
+    vector: Embedding
+    background: float = 0.0
+    """Its cosine to texts that have nothing to do with it."""
+
+
 class Found(NamedTuple):
     row: Row
     relevance: float
 
 
+class _Proposal(NamedTuple):
+    serial: int
+    words: Scores
+    """For each window of the query, and each entry of the capsule as it was at that serial."""
+
+
+def content_of(text: str) -> str:
+    """It is the same for copies."""
+    return " ".join(text.casefold().split()).rstrip(".!\u3002")
+
+
 class Index:
     """Its calls block, and may come on any thread."""
 
-    def __init__(self, engine: sql.Engine, embedder: str) -> None:
-        self._engine, self._embedder = engine, embedder
+    def __init__(self, engine: sql.Engine, model_name: str, meaning_share: float = MEANING_SHARE) -> None:
+        self._engine = engine
+        self._embedder = signature(model_name)
+        self._meaning_share = meaning_share
         self._preparing = threading.Lock()
         self._locks: dict[str, threading.Lock] = {}  # By tenant, since loading a large shelf takes seconds.
         self._shelves: OrderedDict[tuple[str, str], Shelf] = OrderedDict()
         self.uses_pgvector: bool | None = None
 
     def search(self, tenant: str, subject: str, query: str, vector: Embedding, limit: int) -> list[Found]:
-        """The most relevant first, among the shared capsules and the subject's."""
-        subjects, now_s, ids = {"", subject}, time.time(), []
+        return self.rank(tenant, subject, [Query(query, vector)], limit)
+
+    def rank(self, tenant: str, subject: str, queries: Sequence[Query], limit: int) -> list[Found]:
+        """The shared capsules and the subject's, by their best match to any of these. Copies count once."""
+        subjects = {"", subject}
         with self._preparing:
             if self.uses_pgvector is None:
-                self.uses_pgvector = pgvector.prepare(self._engine, len(vector))
-        with self._locks.setdefault(tenant, threading.Lock()):
-            with self._engine.connect() as db:
-                shelves = [self._shelf(db, tenant, each) for each in subjects]
-            weights = _weigh(words_of(query[:MAX_QUERY_CHARS]), shelves)
-            for shelf in shelves:
-                ids += shelf.best(
-                    weights, np.float32(MEANING_SHARE) * vector, limit * (4 if self.uses_pgvector else 1), now_s
-                )
+                self.uses_pgvector = pgvector.prepare(self._engine, len(queries[0].vector))
+        proposals = self._propose(tenant, subjects, queries, limit + SPARE_CANDIDATES)
         with self._engine.connect() as db:
-            if self.uses_pgvector:
-                ids += pgvector.nearest(db, tenant, subjects, self._embedder, vector, 4 * limit, now_s)
-            candidates = db.execute(_WHOLE, {"tenant": tenant, "ids": ids}).all()
-        found, now_s = [], time.time()
-        for row in candidates:
+            found = [row for ids in batches(proposals) for row in db.execute(_WHOLE, {"tenant": tenant, "ids": ids})]
+        now_s = time.time()
+        distinct: dict[str, Found] = {}
+        for row in sorted(found, key=lambda row: (row.trust != "trusted", row.number)):
             if row.subject in subjects and rows.status_of(row, now_s) == "valid":
-                meaning = float(row.embedding @ vector) if row.embedder == self._embedder else 0.0
-                words = words_of(row.text, row.entities).intersection(weights) if weights else ()
-                found.append(Found(row, MEANING_SHARE * meaning + sum(weights[word] for word in words)))
-        return sorted(found, key=lambda each: (-each.relevance, each.row.number))[:limit]
+                distinct.setdefault(content_of(row.text), Found(row, self._relevance(row, proposals[row.id], queries)))
+        return sorted(distinct.values(), key=lambda each: (-each.relevance, each.row.number))[:limit]
 
     def embedding(self, tenant: str, capsule_id: str) -> Embedding | None:
-        query = sql.select(capsules.c.embedding).filter_by(tenant=tenant, id=capsule_id)
+        """Of its first entry."""
         with self._engine.connect() as db:
-            return db.scalar(query.where(capsules.c.embedder + "" == self._embedder))
+            row = db.execute(_WHOLE, {"tenant": tenant, "ids": [capsule_id]}).first()
+        if row is None or row.embedder != self._embedder:
+            return None
+        return row.embedding.reshape(len(embedded_texts(row.text, row.kind)), -1)[0]
 
-    def _shelf(self, db: sql.Connection, tenant: str, subject: str) -> Shelf:
+    def _propose(
+        self, tenant: str, subjects: Collection[str], queries: Sequence[Query], limit: int
+    ) -> dict[str, _Proposal]:
+        now_s = time.time()
+        nearest: set[str] = set()
+        if self.uses_pgvector:
+            with self._engine.connect() as db:
+                for query in queries:
+                    nearest.update(pgvector.nearest(db, tenant, subjects, self._embedder, query.vector, limit, now_s))
+        proposals = {}
+        with self._locks.setdefault(tenant, threading.Lock()):
+            with self._engine.connect() as db:
+                shelves = [self._shelf(db, tenant, each, len(queries[0].vector)) for each in subjects]
+            weights = [_weigh(asked_terms(query.text), shelves) for query in queries]
+            usual_length = sum(each.num_terms for each in shelves) / max(sum(each.num_slots for each in shelves), 1)
+            for shelf in (each for each in shelves if each.slots):
+                words = np.stack([shelf.bm25(each, usual_length) for each in weights])
+                cosines = np.stack([shelf.cosines(query.vector) for query in queries])
+                best = shelf.best(self._mixed(words, cosines, queries).max(0), limit, now_s)
+                for capsule_id in (*best, *(each for each in nearest if each in shelf.slots)):
+                    proposals[capsule_id] = _Proposal(shelf.serial, words[:, shelf.slots[capsule_id]])
+        return proposals
+
+    def _relevance(self, row: Row, proposal: _Proposal, queries: Sequence[Query]) -> float:
+        cosines = np.full((len(queries), 1), np.nan, np.float32)
+        if row.embedder == self._embedder:
+            vectors = np.stack([query.vector for query in queries])
+            cosines = vectors @ row.embedding.reshape(-1, vectors.shape[1]).T
+        if row.kind == "passage" and cosines.shape[1] > 1:  # Half as a whole, and half by its best window.
+            cosines = (cosines[:, :1] + cosines[:, 1:].max(1, keepdims=True)) / 2
+        words = proposal.words if row.serial <= proposal.serial else np.zeros_like(cosines)
+        return float(self._mixed(words, cosines, queries).max())
+
+    def _mixed(self, words: Scores, cosines: Scores, queries: Sequence[Query]) -> Scores:
+        """Words stand in for an embedding that has yet to be made."""
+        backgrounds = np.array([[query.background] for query in queries], np.float32)
+        meanings = np.where(np.isnan(cosines), words, (cosines - backgrounds) / (1 - backgrounds))
+        return (self._meaning_share * meanings + (1 - self._meaning_share) * words).astype(np.float32)
+
+    def _shelf(self, db: sql.Connection, tenant: str, subject: str, size: int) -> Shelf:
         """Up to date with every revision so far."""
-        shelf, which = self._shelves.pop((tenant, subject), None), {"tenant": tenant, "subject": subject}
-        if shelf is None or shelf.num_slots > 2 * len(shelf.slots) + 1000:
+        shelf = self._shelves.pop((tenant, subject), None)
+        which = {"tenant": tenant, "subject": subject}
+        if shelf is None or 2 * shelf.num_dropped > shelf.num_slots + 1000:
             shelf = Shelf()
-        serial, num_erasures = (read_counter(db, f"{name}/{tenant}") for name in ("revisions", "erasures"))
+        serial = read_counter(db, f"revisions/{tenant}")
+        num_erasures = read_counter(db, f"erasures/{tenant}")
         if num_erasures != shelf.num_erasures and shelf.slots:
             for erased in shelf.slots.keys() - db.scalars(sql.select(capsules.c.id).where(_ON_SHELF), which):
                 shelf.drop(erased)
         if serial != shelf.serial:
-            columns = capsules.c["id", "status", "valid_from", "expires_at", "text", "entities", "embedder"]
-            embedding = sql.null() if self.uses_pgvector else capsules.c.embedding
-            changes: sql.Executable = sql.select(*columns, embedding).where(
-                _ON_SHELF, _INDEXED, capsules.c.serial > shelf.serial
-            )
-            for capsule_id, status, opens_s, closes_s, text, entities, embedder, vector in db.execute(changes, which):
-                shelf.drop(capsule_id)
-                if status == "valid" and embedder is not None:
-                    window = -math.inf if opens_s is None else opens_s, math.inf if closes_s is None else closes_s
-                    shelf.add(
-                        capsule_id, words_of(text, entities), vector if embedder == self._embedder else None, window
-                    )
-        shelf.serial, shelf.num_erasures = serial, num_erasures
+            names = "id", "kind", "status", "trust", "valid_from", "expires_at", "text", "entities", "embedder"
+            embedding = pgvector.unindexed(size) if self.uses_pgvector else capsules.c.embedding
+            changes = sql.select(*capsules.c[names], embedding.label("embedding"))
+            for row in db.execute(changes.where(_ON_SHELF, _INDEXED, capsules.c.serial > shelf.serial), which):
+                shelf.drop(row.id)
+                if row.status == "valid" and row.embedder is not None:
+                    self._put(shelf, row, size)
+        shelf.serial = serial
+        shelf.num_erasures = num_erasures
         self._shelves[tenant, subject] = shelf
         if len(self._shelves) > MAX_SHELVES:
             self._shelves.popitem(last=False)
         return shelf
 
+    def _put(self, shelf: Shelf, row: Row, size: int) -> None:
+        terms = [terms_of(entry) for entry in entries(row.text, row.kind)]
+        terms[0] |= terms_of(" ".join(entity for entity in row.entities if entity not in row.text))
+        opens_s = -math.inf if row.valid_from is None else row.valid_from
+        closes_s = math.inf if row.expires_at is None else row.expires_at
+        has_vectors = row.embedder == self._embedder and row.embedding is not None
+        vectors = row.embedding.reshape(-1, size)[: len(terms)] if has_vectors else None
+        shelf.add(row.id, hash((content_of(row.text), row.trust)), terms, vectors, (opens_s, closes_s))
 
-def _weigh(words: set[str], shelves: list[Shelf]) -> dict[str, float]:
-    """The rarest words that any capsule has, by BM25's inverse frequency. Together they weigh what meaning does not."""
-    total = sum(shelf.num_slots for shelf in shelves)
-    counts = {word: sum(shelf.count(word) for shelf in shelves) for word in words}
-    rarity = {word: math.log(1 + (total - count + 0.5) / (count + 0.5)) for word, count in counts.items()}
-    known = sorted((word for word in words if counts[word]), key=lambda word: (counts[word], word))[:MAX_QUERY_WORDS]
-    # Words that no capsule has count too, or a match on "the" alone would look like a whole one.
-    whole = sum(rarity[word] for word in known) + min(len(words) - len(known), MAX_QUERY_WORDS // 4) * math.log(
-        1 + total
-    )
-    return {word: (1 - MEANING_SHARE) * rarity[word] / whole for word in known}
+
+def _weigh(terms: Mapping[str, float], shelves: Sequence[Shelf]) -> Mapping[str, float]:
+    """By BM25's inverse frequency, as shares of 1.
+
+    A term that no capsule has counts as the rarest can, or a match on "the" alone would look like a whole one.
+    """
+    total = max(sum(shelf.num_slots for shelf in shelves), 1)
+    counts = {term: max(sum(shelf.count(term) for shelf in shelves), 1) for term in terms}
+    rarity = {term: terms[term] * math.log(1 + (total - count + 0.5) / (count + 0.5)) for term, count in counts.items()}
+    whole = sum(rarity.values())
+    return {term: each / whole for term, each in rarity.items()}

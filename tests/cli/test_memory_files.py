@@ -54,7 +54,7 @@ def test_a_pdf_and_a_file_with_a_bom_are_read(tmp_path):
         ("empty.pdf", b"", "is empty"),
         ("wide.txt", "hello".encode("utf-16"), "not UTF-8"),
         ("long.md", b"word " * 400_001, "more than 2,000,000 characters"),
-        ("many.md", b"word\n\n" * 10_001, "10001 passages"),
+        ("many.md", b"word\n\n" * 10_001, "more than 10,000 passages"),
         ("broken.pdf", b"%PDF-1.4 and no more", "not a readable PDF"),
         ("scan.pdf", None, "may be a scan"),
     ],
@@ -68,7 +68,52 @@ def test_one_bad_file_in_a_folder_is_named_and_nothing_is_sent(tmp_path, sent, n
     assert sent == []
 
 
-@pytest.mark.parametrize("typo", ["ntoes", "my notes.md", "./my notes"])
+def test_every_file_of_a_folder_is_read_or_named(tmp_path, monkeypatch, capsys):
+    files = {"a.html": "<p>Hi <b>there</b></p>", "b.csv": "a,b\n1,2", "c.py": "x = 1"}
+    others = {"__init__.py": "", "d.docx": "damaged", "e.png": "?", ".env": "KEY=1", "node_modules": None}
+    for name, text in (files | others).items():
+        (tmp_path / name).mkdir() if text is None else (tmp_path / name).write_text(text)
+    bodies = []
+    receipt = dict.fromkeys(["id", "stale", "chunks_purged", "pending_nodes", "claimed_actions"], "") | {"passages": {}}
+    monkeypatch.setattr(Api, "call", lambda api, path, body: bodies.append(body) or receipt)
+    memory.add([str(tmp_path)], None, False)
+    assert [body["name"] for body in bodies] == [str(tmp_path / name) for name in files]
+    assert bodies[0]["text"] == "Hi there"
+    named = {line.split()[2] for line in capsys.readouterr().err.splitlines() if line.startswith("Left out: ")}
+    assert named == {str(tmp_path / name) for name in others}
+
+
+@pytest.mark.parametrize(
+    ("items", "subject", "expected"),
+    [
+        (["notes/a.pdf", "cap_1"], None, ["doc_a", "cap_1"]),
+        (["./notes"], None, ["doc_a", "doc_b"]),
+        (["notes/a.pdf"], "ann", ["doc_ann"]),
+        (["notes/c.pdf"], None, "No document was added from"),
+        (["cap_1"], "ann", "Give an id without it"),
+        (["notes"], None, "could be an id or a path"),
+        ([""], None, "No document"),
+    ],
+)
+def test_forget_takes_paths_whose_files_may_be_gone(tmp_path, monkeypatch, items, subject, expected):
+    stored = [
+        ("a", "notes/a.pdf", None),
+        ("b", "notes/b.md", None),
+        ("ann", "notes/a.pdf", "ann"),
+        ("x", "notes2/a", None),
+    ]
+    page = [{"id": f"doc_{id}", "text": str(tmp_path / name), "subject": whose} for id, name, whose in stored]
+    bodies = []
+    reply = {"data": page, "has_more": False, "erased": [], "derived": [], "redacted": []}
+    monkeypatch.setattr(Api, "call", lambda api, path, body=None: bodies.append(body) or reply)
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "notes").mkdir()
+    with pytest.raises(CommandError, match=expected) if isinstance(expected, str) else nullcontext():
+        forget(items, subject, dry_run=True, is_confirmed=False)
+        assert bodies[-1] == {"ids": expected, "dry_run": True}
+
+
+@pytest.mark.parametrize("typo", ["ntoes", "笔记.html", "my notes.md", "./my notes"])
 def test_a_mistyped_file_does_not_become_a_note(sent, typo):
     with pytest.raises(CommandError, match="no file or folder"):
         memory.add([typo], None, False)

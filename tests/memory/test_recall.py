@@ -1,21 +1,26 @@
 import json
 import os
-import random
 import time
+from functools import cache
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from notes import CURATOR, Notes
+from notes import CURATOR, Notes, WordEmbedder
 
 from memplane.cluster.serving.memory.quoting import locate
 from memplane.memory import prompt
 from memplane.memory.capsule import Ref
 from memplane.memory.config import DEFAULT_EMBEDDING_MODEL
-from memplane.memory.passages import MAX_CHARS, split
 from memplane.memory.recall.embedder import SentenceEncoder
 from memplane.memory.recall.habits import Habits
+from memplane.memory.recall.search import Searcher
 from memplane.memory.recall.utility import Replay, utility
+from memplane.storage.capsule_tables import capsules
+
+FILLER = "The shop opens at nine and closes at five. Staff park behind the building. " * 20
 
 
 @pytest.fixture(scope="module")
@@ -23,33 +28,94 @@ def encoder():
     return SentenceEncoder(DEFAULT_EMBEDDING_MODEL)
 
 
+@pytest.fixture(scope="module")
+def remembering(encoder):
+    """The real model, which embeds each text only once for all the databases."""
+    one = cache(lambda text: encoder.embed([text])[0])
+
+    def embed(texts):
+        return list(map(one, texts))
+
+    return SimpleNamespace(name=encoder.name, embed=embed, embed_queries=embed)
+
+
+def finder(notes):
+    searcher = Searcher(notes.index, notes.store.embedder)
+    return lambda query, limit=1: [each.row.id for each in searcher.search("acme", "", query, limit)]
+
+
 @pytest.mark.parametrize("kind", ["sqlite", "pgvector", "postgresql without the right to install it"])
-def test_the_real_model_finds_by_meaning_and_words_find_an_identifier(kind, encoder, request, tmp_path):
+def test_the_real_model_finds_by_meaning_and_words_find_an_identifier(kind, remembering, request, tmp_path):
     target = (
         tmp_path / "db" if kind == "sqlite" else request.getfixturevalue("postgres").new_database(kind == "pgvector")
     )
-    notes = Notes(target, encoder)
+    notes = Notes(target, remembering)
     pet, car = notes.add("Her dog is allergic to chicken."), notes.add("The van needs new tyres before winter.")
     orders = [notes.add(f"Order ZX{number} was shipped.") for number in range(4410, 4420)]
     notes.add("Her puppy cannot eat poultry.", subject="bob")
+    long = notes.add(f"{FILLER}The spare key is under the blue flowerpot.")
+    passage = notes.passages(notes.document(f"# Shop\n\n{FILLER[:700]}\n\nSmoking is forbidden.").id)[-1].id
 
-    assert notes.search("what food upsets my puppy?", limit=1) == [pet]
-    assert notes.search("vehicle maintenance", limit=1) == [car]
-    assert notes.search("zx4417", limit=1) == [orders[7]]
+    find = finder(notes)
+    assert find("what food upsets my puppy?") == [pet]
+    assert find("vehicle maintenance") == [car]
+    assert find("zx4417") == [orders[7]]
+    assert find("Where is a second key hidden?") == [long]
+    assert find("Can customers smoke there?") == [passage]
     notes.correct(pet, "The invoice is due in March.")
-    assert notes.search("when must we pay?", limit=1) == [pet]
+    assert find("when must we pay?") == [pet]
     if kind == "pgvector" and not notes.index.uses_pgvector and not os.environ.get("MEMPLANE_NEEDS_PGVECTOR"):
         pytest.skip("this PostgreSQL has no pgvector")
     assert notes.index.uses_pgvector == (kind == "pgvector")
 
 
-def test_another_embedding_model_takes_over_in_the_background(encoder, tmp_path):
+def test_notes_are_found_in_any_script_and_from_the_end_of_a_message_and_only_if_they_bear_on_it(remembering, tmp_path):
+    notes = Notes(tmp_path / "db", remembering)
+    texts = ["王先生对花生过敏。", "退款需要九个工作日。", "我的车下个月要换轮胎。", "Отпуск начинается пятого июля."]
+    nuts, refund, _, holiday = map(notes.add, texts)
+    find = finder(notes)
+    assert [find(each) for each in ("他不能吃什么坚果", "钱多久能退回来", "Когда я иду отдыхать?")] == [
+        [nuts],
+        [refund],
+        [holiday],
+    ]
+    assert find(f"{FILLER}How long does a refund take?") == [refund]
+    assert find("Who won the 2018 World Cup?") == find("唐朝是哪一年建立的") == []
+
+
+def test_the_encoder_pools_and_prefixes_as_its_files_say(encoder, monkeypatch):
+    (plain,) = encoder.embed(["query: tea"])
+    assert encoder._loaded.pooling["pooling_mode_cls_token"] and np.linalg.norm(plain) == pytest.approx(1)
+    monkeypatch.setattr(encoder, "_loaded", encoder._loaded._replace(prompts={"query": "query: ", "passage": "query:"}))
+    assert np.allclose(encoder.embed_queries(["tea"]), [plain]) and np.allclose(encoder.embed([" tea"]), [plain])
+
+
+def test_copies_count_once_and_a_trusted_one_stands_for_them(notes):
+    for number in range(40):
+        notes.add("tea is hot" if number % 2 else "Tea is  hot.", trust="untrusted")
+    trusted = notes.add("tea is hot")
+    others = [notes.add("tea is green"), notes.add("tea comes from India")]
+    assert notes.search("hot tea", limit=3) == [trusted, *others]
+
+
+def test_what_the_release_embedded_is_found_by_its_words_until_it_is_embedded_again(notes):
+    car = notes.add(f"{FILLER}The van needs new tyres.")
+    notes.add("Her dog is allergic to chicken.")
+    with notes.store.engine.begin() as db:
+        db.execute(capsules.update().values(embedder=WordEmbedder.name, embedding=np.ones(32, np.float32)))
+    assert notes.search("tyres", limit=1) == [car]
+    assert notes.store.embed_due() and not notes.store.embed_due()
+    assert notes.search("tyres", limit=1) == [car] and notes.index.embedding("acme", car).std() > 0
+
+
+def test_another_embedding_model_takes_over_in_the_background(remembering, tmp_path):
     before = Notes(tmp_path / "db")
     car, _ = before.add("The van needs new tyres."), before.add("Her dog is allergic to chicken.")
-    after = Notes(tmp_path / "db", encoder)
-    assert after.search("tyres", limit=1) == [car]
+    after = Notes(tmp_path / "db", remembering)
+    find = finder(after)
+    assert find("tyres") == [car] and find("vehicle maintenance") == []
     assert after.store.embed_due() and not after.store.embed_due()
-    assert after.search("vehicle maintenance", limit=1) == [car]
+    assert find("vehicle maintenance") == [car]
 
 
 def test_the_order_of_a_prompt_does_not_depend_on_how_it_was_asked_for(tmp_path):
@@ -75,24 +141,6 @@ def test_each_header_is_located_at_the_token_that_completes_it(gaps, token_chars
     tokens = [text[start : start + token_chars] for start in range(0, len(text), token_chars)]
     assert locate(headers, tokens, "".join) == [(text.index(header) + 9) // token_chars for header in headers]
     assert locate(["[missing]"], tokens, "".join) is None
-
-
-@given(st.lists(st.sampled_from(["word", "x" * 700, " ", ". ", "\n", "\n\n", "# Title\n", "\u3002"]), max_size=60))
-def test_passages_lose_no_word_and_ignore_how_lines_end(pieces):
-    passages = split(text := "".join(pieces))
-    assert "".join("".join(passages).split()) == "".join(text.split())
-    assert all(0 < len(passage) <= MAX_CHARS for passage in passages)
-    assert split(text.replace("\n", " \r\n")) == passages
-
-
-def test_an_edit_in_one_long_paragraph_changes_few_passages():
-    rng = random.Random(0)
-    sentences = [" ".join(f"w{rng.randrange(999)}" for _ in range(rng.randrange(5, 25))) + "." for _ in range(500)]
-    before, after = (
-        split(" ".join(sentences)),
-        split(" ".join([*sentences[:3], "A new sentence here.", *sentences[3:]])),
-    )
-    assert len(before) > 40 and len(set(after) - set(before)) <= 3
 
 
 def test_each_term_of_the_utility_breaks_a_tie_and_none_outweighs_relevance(tmp_path):

@@ -94,7 +94,7 @@ def test_an_idempotency_key_makes_one_capsule(notes):
 
 
 def test_a_subject_sees_its_own_and_the_shared(notes):
-    shared, ann, bob = notes.add("tea"), notes.add("tea", subject="ann"), notes.add("tea", subject="bob", author=APP)
+    shared, ann, bob = notes.add("tea 1"), notes.add("tea", subject="ann"), notes.add("tea", subject="bob", author=APP)
     assert [set(notes.search("tea", each)) for each in ("", "ann")] == [{shared}, {shared, ann}]
     assert notes.search("tea", "ann", tenant="globex") == []
     assert notes.get(notes.add("derived", shared, ann)).subject == "ann"
@@ -107,6 +107,8 @@ def test_a_subject_sees_its_own_and_the_shared(notes):
     with notes.store.engine.connect() as db:
         first = rows.page(db, APP, "bob", None, None, 1, 0)
         second = rows.page(db, APP, "bob", None, bob, 1, 0)
+        assert [each.id for each in rows.page(db, APP, "bob", None, None, 9, 0, ["note"], "trusted").data] == [shared]
+        assert rows.page(db, APP, "bob", None, None, 9, 0, ["document"]).data == []
     assert [(each.data[0].id, each.has_more) for each in (first, second)] == [(bob, True), (shared, False)]
 
 
@@ -252,20 +254,30 @@ def test_the_log_drops_old_purges_but_none_that_a_disk_is_awaited_for(notes, mon
 
 
 def test_adding_a_document_again_corrects_only_what_changed(notes):
-    document = notes.document("# Fees\n\nA is 1.\n\nB is 2.\n\nC is 3.\n\nD is 4.").id
+    document = notes.document("# Fees\n\nA is 1.\n# B\nB is 2.\n# C\nC is 3.\n# D\nD is 4.").id
     a, b, c, d = (row.id for row in notes.passages(document))
     on_a, on_b, on_all = notes.add("of A", a), notes.add("of B", b), notes.add("of all", document)
     notes.correct(d, "D is 40.")
 
-    receipt = notes.document("New.\r\n\r\n# Fees\r\n\r\nA is 1.  \r\n\r\n\r\nB is 20.\r\n\r\nD is 4.\r\n")
+    receipt = notes.document("New.\r\n\r\n# Fees\r\n\r\nA is 1.  \r\n\r\n# B\r\nB is 20.\r\n# E\r\nD is 4.\r\n")
 
     assert dict(receipt.passages) == {"added": 1, "corrected": 1, "removed": 1, "unchanged": 2}
     found = [(row.text, row.version) for row in notes.passages(document)]
-    assert found == [("New.", 1), ("# Fees\nA is 1.", 1), ("B is 20.", 2), ("D is 40.", 2)]
+    assert found == [("New.", 1), ("# Fees\nA is 1.", 1), ("# B\nB is 20.", 2), ("D is 40.", 2)]
     assert notes.statuses(on_a, on_b, on_all, c) == ["valid", "stale", "stale", "stale"]
-    assert notes.document("New.\n\n# Fees\n\nA is 1.\n\nB is 20.\n\nD is 4.").version == receipt.version
+    assert notes.document("New.\n\n# Fees\n\nA is 1.\n# B\nB is 20.\n# E\nD is 4.").version == receipt.version
     assert set(notes.store.expire(CURATOR, document, Withdrawal()).receipt.stale) >= {a, b, d, on_a}
     assert notes.document("# Fees\n\nA is 1.").passages.corrected == 1 and notes.statuses(document, a) == ["valid"] * 2
+
+
+def test_a_new_heading_reaches_its_passages_and_a_paragraph_that_was_corrected_before_joins_no_other(notes):
+    document = notes.document("A is 1.\n\nB is 2.\n\nC is 3.").id
+    notes.correct(notes.passages(document)[1].id, "B is 20.")
+    notes.document("# Fees\n\nA is 1.\n\nB is 2.\n\nC is 3.")
+    assert notes.document("# Prices\n\nA is 1.\n\nB is 2.\n\nC is 3.").passages.corrected == 2
+    found = notes.passages(document)
+    assert [row.text for row in found] == ["# Prices\nA is 1.", "B is 20.", "# Prices\nC is 3."]
+    assert {row.provenance["source"] for row in found} == {"a.md"}
 
 
 def test_erasure_takes_every_version_and_what_was_derived_from_any(notes, tmp_path):
@@ -346,12 +358,12 @@ def test_in_any_history_a_capsule_is_valid_exactly_while_all_that_it_came_from_i
     for step, picks in steps:
         chosen = sorted({valid[pick % len(valid)] for pick in picks}) if valid else []
         if step == "add":
-            valid.append(new := notes.add("word", *chosen, subject=subject))
+            valid.append(new := notes.add(f"word {len(ancestors)}", *chosen, subject=subject))
             ancestors[new] = set(chosen).union(*(ancestors[each] for each in chosen))
         elif chosen:
             target = chosen[0]
             receipt = (
-                notes.correct(target, "word")
+                notes.correct(target, f"word {target}")
                 if step == "correct"
                 else notes.store.expire(CURATOR, target, Withdrawal())[0]
             )

@@ -130,13 +130,13 @@ def test_files_are_added_searched_corrected_exported_and_imported_from_the_comma
         assert done.returncode == 0, done.stderr
         return done.stdout
 
-    (tmp_path / "rules.md").write_text("# Rules\n\nParcels leave on Mondays.\n\nReturns are free.\n")
+    (tmp_path / "rules.md").write_text("# Rules\n\nParcels leave on Mondays.\n\n# Returns\n\nReturns are free.\n")
     save_pdf(tmp_path / "fees.pdf", "A refund takes nine days.")
     assert "passages 2 added" in memory("add", tmp_path, "--subject", subject)
-    (tmp_path / "rules.md").write_text("# Rules\n\nParcels leave on Fridays.\n\nReturns are free.\n")
+    (tmp_path / "rules.md").write_text("# Rules\n\nParcels leave on Fridays.\n\n# Returns\n\nReturns are free.\n")
     assert "0 added, 1 corrected, 0 removed, 1 unchanged" in memory("add", tmp_path, "--subject", subject)
-    best = memory("search", "when do I get my money back?", "--subject", subject, "--limit", 1).splitlines()[-1]
-    assert "nine days" in best
+    best = memory("search", "when do I get my money back?", "--subject", subject, "--limit", 1).splitlines()[2]
+    assert "refund takes" in best and str(tmp_path)[:10] in best
     capsule_id = best.split()[0]
     assert "version 2" in memory("correct", capsule_id, "A refund takes two days.")
 
@@ -147,3 +147,9 @@ def test_files_are_added_searched_corrected_exported_and_imported_from_the_comma
     assert "Added 5 capsules" in memory("import", tmp_path / "own.parquet")
     versions = cluster.http.get(f"/v1/capsules/{capsule_id}/versions").json()["data"]
     assert [each["text"] for each in versions] == ["A refund takes nine days.", "A refund takes two days."]
+
+    assert memory("list", "--subject", subject).count(" document ") >= 2
+    assert "is completed" in memory("forget", tmp_path / "fees.pdf", "--subject", subject)
+    documents = cluster.http.get("/v1/capsules", params={"subject": subject, "kind": "document"}).json()["data"]
+    assert [each["text"] for each in documents if each["subject"]] == [str(tmp_path / "rules.md")]
+    assert [cluster.http.get(f"/v1/capsules?{each}").status_code for each in ("kind=file", "colour=red")] == [400] * 2

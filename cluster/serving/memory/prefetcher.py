@@ -13,7 +13,8 @@ from memplane.kvpool.index.keys import part_keys
 from memplane.memory import purge_log
 from memplane.memory.purge_log import Place
 from memplane.memory.recall.habits import Habits
-from memplane.memory.recall.index import MEANING_SHARE, Index
+from memplane.memory.recall.index import MEANING_SHARE
+from memplane.memory.recall.search import Searcher
 
 NUM_NEIGHBOURS = NUM_GUESSES = 4
 SEEDS_PER_PROMPT = 2
@@ -24,8 +25,13 @@ REMEMBERED_NEIGHBOURS = 10_000
 
 
 class Prefetcher:
-    def __init__(self, engine: sql.Engine, index: Index, habits: Habits, shards: ShardWatch, budget_bytes: int) -> None:
-        self._engine, self._index, self._habits, self._shards = engine, index, habits, shards
+    def __init__(
+        self, engine: sql.Engine, searcher: Searcher, habits: Habits, shards: ShardWatch, budget_bytes: int
+    ) -> None:
+        self._engine = engine
+        self._searcher = searcher
+        self._habits = habits
+        self._shards = shards
         self._budget_bytes = budget_bytes
         self._neighbours: OrderedDict[tuple[str, str, str], tuple[float, dict[str, float]]] = OrderedDict()
 
@@ -60,9 +66,7 @@ class Prefetcher:
         return scores
 
     def _search(self, tenant: str, subject: str, capsule_id: str) -> dict[str, float]:
-        if (vector := self._index.embedding(tenant, capsule_id)) is None:
-            return {}
-        found = self._index.search(tenant, subject, "", vector, NUM_NEIGHBOURS + 1)
+        found = self._searcher.neighbours(tenant, subject, capsule_id, NUM_NEIGHBOURS + 1)
         return {each.row.id: MEANING_WEIGHT * each.relevance / MEANING_SHARE for each in found}
 
     def _places(self, tenant: str, ids: Sequence[str], root: str) -> dict[str, Place]:

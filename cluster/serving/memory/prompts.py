@@ -12,7 +12,8 @@ from memplane.memory.capsule import Ref
 from memplane.memory.prompt import Entry
 from memplane.memory.purge_log import Place
 from memplane.memory.recall.habits import Habits
-from memplane.memory.recall.index import Found, Index
+from memplane.memory.recall.index import Found, content_of
+from memplane.memory.recall.search import Searcher
 from memplane.memory.recall.utility import Replay, utility
 from memplane.memory.store import Store
 
@@ -23,12 +24,14 @@ CANDIDATES_PER_PLACE = 3
 
 
 class Prompts:
-    def __init__(self, store: Store, index: Index, habits: Habits) -> None:
-        self._store, self._engine, self._index, self._habits = store, store.engine, index, habits
+    def __init__(self, store: Store, searcher: Searcher, habits: Habits) -> None:
+        self._engine = store.engine
+        self._searcher = searcher
+        self._habits = habits
 
     def search(self, tenant: str, subject: str, query: str, limit: int) -> list[Found]:
         """It blocks."""
-        return self._index.search(tenant, subject, query, self._store.embedder.embed([query])[0], limit)
+        return self._searcher.search(tenant, subject, query, limit)
 
     async def recall(self, model: "ReplicaSet", tenant: str, subject: str, query: str, limit: int) -> list[str]:
         """The most useful first. It gives more than `limit`, in case some are in the prompt already."""
@@ -61,8 +64,8 @@ def assemble(
     with engine.connect() as db:
         found, now_s = rows.find(db, tenant, recalled), time.time()
         entries = prompt.select(db, tenant, subject, named, [], now_s)
-        present = {entry.ref.id for entry in entries}
-        more = [found[each] for each in recalled if each in found and each not in present]
+        present = {content_of(entry.text) for entry in entries}
+        more = [found[each] for each in recalled if each in found and content_of(found[each].text) not in present]
         if more := [row for row in more if rows.status_of(row, now_s) == "valid"][:limit]:
             entries += prompt.select(db, tenant, subject, [], more, now_s)
     return [*entries, prompt.ensure_seal(engine, tenant, subject)] if subject else entries

@@ -32,6 +32,7 @@ from memplane.memory.prompt import Entry
 from memplane.memory.recall.embedder import SentenceEncoder
 from memplane.memory.recall.habits import Habits
 from memplane.memory.recall.index import Index
+from memplane.memory.recall.search import Searcher
 from memplane.memory.revision import Revised
 from memplane.memory.store import Store
 from memplane.storage.database import OUTAGES
@@ -63,18 +64,19 @@ class Memory:
     ) -> None:
         """`models` is by alias. Call on the ingress's event loop."""
         settings = config.memory
-        index = Index(engine, settings.embedding_model)
+        encoder = SentenceEncoder(settings.embedding_model)
+        searcher = Searcher(Index(engine, encoder.name), encoder)
         self._habits = Habits()
-        self.store = Store(engine, SentenceEncoder(settings.embedding_model), QuotingWorkflows())
+        self.store = Store(engine, encoder, QuotingWorkflows())
         self.log = purges.log
-        self.prompts = Prompts(self.store, index, self._habits)
+        self.prompts = Prompts(self.store, searcher, self._habits)
         self.marks = Marks(engine)
         self.summary_model = config.summary_model
         self._models = models
         self._purges = purges
         self._upkeep = upkeep
         self._summariser = Summariser(self.store, chat, self.summary_model)
-        self._prefetcher = Prefetcher(engine, index, self._habits, shards, int(settings.prefetch))
+        self._prefetcher = Prefetcher(engine, searcher, self._habits, shards, int(settings.prefetch))
         # Writes wait for locks and embed at length. On threads of their own, they hold up no prompt.
         num_threads = min(WRITING_THREADS_EACH, config.connections_per_tenant)
         self._writing = FairThreads("memory", num_threads, MAX_WAITING_WRITES)
