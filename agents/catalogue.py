@@ -43,9 +43,8 @@ def _approval(rule: RuleConfig) -> Literal["always", "sometimes", "never"]:
 
 
 def _may_be_permitted(policies: cedarpy.PolicySet, tenant: str, tool: str, template: str) -> bool:
-    request = {
-        "principal": entity("Tenant", tenant),
-        "action": entity("Action", tool),
-        "resource": entity("Template", template),
-    }
-    return cedarpy.is_authorized_partial(request, policies, []).decision != cedarpy.Decision.Deny
+    parties = {"principal": ("Tenant", tenant), "action": ("Action", tool), "resource": ("Template", template)}
+    request = {role: entity(kind, name) for role, (kind, name) in parties.items()}
+    # Of an entity that it is not given, Cedar would leave every `in` undecided.
+    known = [{"uid": {"type": kind, "id": name}, "attrs": {}, "parents": []} for kind, name in parties.values()]
+    return cedarpy.is_authorized_partial(request, policies, known).decision != cedarpy.Decision.Deny

@@ -66,6 +66,13 @@ def compile_pattern(pattern: str) -> "Draft202012Validator | regex.Pattern[str]"
         raise Undecided(f"the pattern {pattern!r} is not a regular expression ({error})") from None
 
 
+def is_linear(pattern: str) -> bool:
+    try:
+        return isinstance(compile_pattern(pattern), Draft202012Validator)
+    except Undecided:
+        return False
+
+
 def _for_backtracking(part: re.Match[str]) -> str:
     if part[0] in _FOR_BACKTRACKING:
         return _FOR_BACKTRACKING[part[0]]

@@ -19,6 +19,7 @@ Results = Callable[[str], list[Any]]
 """What a tool has returned so far in this workflow."""
 
 _HOST = re.compile(r"([A-Za-z0-9.-]+|\[[0-9A-Fa-f:]+\])(:[0-9]+)?")
+_BOM = "\ufeff"  # A server that reads a file may pass it on.
 _BOUNDS = ("minimum", "maximum")
 _OWN_KEYWORDS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "parameter": (lambda name: isinstance(name, str), "the name of one of the template's parameters"),
@@ -149,14 +150,15 @@ def _found(results: Results, tool: str, path: str) -> list[Any]:
 def _items(value: Any) -> list[Any]:
     """Those of a list, or the lines of a text."""
     if isinstance(value, str):
-        return [line for line in re.split(r"\r?\n", value) if line.strip() and len(line) <= MAX_LINE_CHARS]
+        lines = re.split(r"\r?\n", value.removeprefix(_BOM))
+        return [line for line in lines if line.strip() and len(line) <= MAX_LINE_CHARS]
     return value if isinstance(value, list) else []
 
 
 def _structured(result: Any) -> Any:
     """Many servers send their JSON as text."""
+    text = result.removeprefix(_BOM).lstrip() if isinstance(result, str) else ""
     try:
-        is_json = isinstance(result, str) and result.startswith(("{", "["))
-        return json.loads(result, parse_constant=str) if is_json else result
+        return json.loads(text, parse_constant=str) if text.startswith(("{", "[")) else result
     except (ValueError, RecursionError):
         return result

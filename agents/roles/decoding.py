@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 from memplane.agents.flat_schema import NOTHING, PATTERNS, as_json_schema, intersection, types_of
+from memplane.agents.patterns import is_linear
 from memplane.agents.schemas import KEYWORDS_OF_TYPE, Schema
 from memplane.agents.validation import fitting
 
@@ -12,7 +13,7 @@ MAX_BOUND = 2**53
 _FORMATS = ("date", "time", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "uri", "uuid")
 _ROUNDING = {"minimum": math.ceil, "exclusiveMinimum": math.floor, "maximum": math.floor, "exclusiveMaximum": math.ceil}
 _TOKEN = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]|\(\?<\w+>|\(\?.|.", re.DOTALL)
-_NOT_REGULAR = re.compile(r"[$^]|\\[1-9bBkAzZ]|\(\?[^:]")
+_ANCHOR_OR_FLAG = re.compile(r"[$^]|\\[bBAz]|\(\?[^:]")
 
 
 def decodable(schema: Schema) -> Schema:
@@ -41,7 +42,7 @@ def whole_match(pattern: str) -> str | None:
     before = "" if tokens[:1] == ["^"] else ".*"
     after = "" if tokens[-1:] == ["$"] else ".*"
     body = tokens[0 if before else 1 : None if after else -1]
-    if any(_NOT_REGULAR.fullmatch(token) for token in body):
+    if not is_linear(pattern) or any(_ANCHOR_OR_FLAG.fullmatch(token) for token in body):
         return None
     inner = f"(?:{''.join(body)})" if "|" in body else "".join(body)
     return f"^{before}{inner}{after}$"
@@ -53,6 +54,8 @@ def _string(schema: Schema) -> Schema:
     if len(patterns) > 1:
         return rules | {"allOf": [{"pattern": pattern} for pattern in patterns]}
     if patterns:
+        if "\\p" in patterns[0].lower():  # XGrammar would match the letter p. vLLM gives a length to llguidance.
+            rules.setdefault("minLength", 0)
         return rules | {"pattern": patterns[0]}
     return rules | (_taken(schema, "format") if schema.get("format") in _FORMATS else {})
 

@@ -2,7 +2,8 @@ from memplane.agents.catalogue import templates_for
 from memplane.agents.config import WorkflowsConfig
 
 POLICY = """
-permit (principal, action, resource == Template::"open") when { context.arguments.n < 5 };
+permit (principal, action in [Action::"s.read", Action::"s.pay"], resource == Template::"open")
+    when { context.arguments.n < 5 };
 permit (principal, action, resource == Template::"theirs") when { principal == Tenant::"globex" };
 forbid (principal == Tenant::"acme", action == Action::"s.pay", resource);
 """

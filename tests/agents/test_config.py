@@ -90,8 +90,8 @@ def test_a_policy_is_found_beside_the_configuration_and_read_as_windows_saves_it
     ("path", "results", "values"),
     [
         ("$.ids[*]", ['{"ids": [7]}', "{"], [7]),
-        ("$[*]", ["/a\r\n\r\n/b c \n[d]\u2028e\n"], ["/a", "/b c ", "[d]\u2028e"]),
-        ("$[*]", ['["a\\nb"]'], ["a\nb"]),
+        ("$[*]", ["\ufeff/a\r\n\r\n/b c \n[d]\u2028e\n"], ["/a", "/b c ", "[d]\u2028e"]),
+        ("$[*]", ['\ufeff\n["a\\nb"]'], ["a\nb"]),
         ("$.content[*]", [{"content": "/a\n/b"}], ["/a", "/b"]),
         ("$", ["/a\n/b"], ["/a\n/b"]),
         ("$[*].id", ['Note:\n{"id": 7}'], []),

@@ -30,6 +30,8 @@ CASES = [
     ),
     ({"type": "integer", "minimum": 0.5, "maximum": 1e21}, {"type": "number", "maximum": 9}, 1, [0, 10, 1.5]),
     ({"type": "string", "pattern": r"^\p{L}+$"}, {"pattern": "^Z"}, "Zoë", ["Z1", "Ann"]),
+    ({"type": "string", "pattern": r"^[\p{L} ]+$"}, {}, "Zoë B", ["1"]),
+    ({"type": "string", "pattern": "^a{$"}, {}, "a{", [1]),
     ({"type": "string", "pattern": r"^(?<year>\d{4})-"}, {}, "2024-x", ["24-x"]),
     ({"type": "string", "pattern": r"^(?!\.)\w+$", "format": "path"}, {"maxLength": 3}, "abc", ["abcd"]),
     (
