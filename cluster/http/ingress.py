@@ -21,6 +21,7 @@ from memplane.cluster.console.routes import console_routes
 from memplane.cluster.http.auth import Caller, Keyring
 from memplane.cluster.http.cache_routes import cache_routes
 from memplane.cluster.http.conversation_routes import conversation_routes
+from memplane.cluster.http.embedding_routes import embedding_routes
 from memplane.cluster.http.errors import as_api_error, error_response
 from memplane.cluster.http.gateway import Gateway
 from memplane.cluster.http.listener import Listener
@@ -37,6 +38,7 @@ from memplane.cluster.http.vllm_routes import vllm_routes
 from memplane.cluster.http.workflow_routes import workflow_routes
 from memplane.cluster.peers import Peers
 from memplane.cluster.routing.shard_watch import ShardWatch
+from memplane.cluster.serving.embeddings import Embeddings
 from memplane.cluster.serving.internal import IngressService
 from memplane.cluster.serving.memory.purges import PurgeStatus
 from memplane.cluster.serving.memory.service import Memory
@@ -177,6 +179,7 @@ class Ingress:
             workflow_routes(self._worker, Reader(database)),
             memory_routes(sessions.memory, self._forget_requests),
             mcp_routes(sessions.memory),
+            embedding_routes(Embeddings(sessions.memory.store.embedder)),
             session_routes(sessions),
             response_routes(self._responses),
             conversation_routes(sessions, self._responses),
