@@ -27,7 +27,8 @@ class Block(NamedTuple):
 
 
 def blocks_of(text: str) -> Iterator[Block]:
-    lines = [line.rstrip() for line in unicodedata.normalize("NFC", text.removeprefix("\ufeff")).splitlines()]
+    text = unicodedata.normalize("NFC", text.removeprefix("\ufeff")).replace("\xa0", " ")
+    lines = [line.rstrip() for line in text.splitlines()]
     start = _end_of_front_matter(lines)
     for line in lines[:start]:
         field = _METADATA.fullmatch(line)

@@ -172,7 +172,7 @@ def _inline(node: Node) -> str:
     content: Any = node.get("c")
     match node["t"]:
         case "Str":
-            return content.replace("\xa0", " ")
+            return content
         case "Space" | "SoftBreak":
             return " "
         case "LineBreak":

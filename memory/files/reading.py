@@ -65,7 +65,7 @@ def _convert(path: Path, content: bytes) -> Document:
 def _decode(content: bytes) -> str:
     try:
         if "\0" not in (text := content.decode("utf-8-sig")):
-            return text
+            return text.replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeDecodeError:
         pass
     raise UnreadableFile("is not UTF-8 text. Save it as UTF-8.")

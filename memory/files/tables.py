@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import statistics
 from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
@@ -16,7 +17,7 @@ SAMPLED_ROWS = 50
 
 
 def to_markdown(text: str) -> str:
-    """Rows with one cell that stand above the header are paragraphs."""
+    """The header is the first row that fills most columns. Rows above it are paragraphs."""
     declared = _DECLARED.match(text)
     text = text[declared.end() :] if declared else text
     try:
@@ -24,11 +25,13 @@ def to_markdown(text: str) -> str:
         rows = list(_rows(text, delimiter))
     except csv.Error as error:
         raise UnreadableFile(f"is not readable CSV ({error}). Look for a quote that is never closed.") from None
-    wide = [at for at, row in enumerate(rows) if sum(map(bool, row)) > 1]
-    if not wide:
-        return markdown.table(rows[0], rows[1:]) if rows else ""
-    titles = [markdown.paragraph("".join(row)) for row in rows[: wide[0]]]
-    return markdown.joined([*titles, markdown.table(rows[wide[0]], rows[wide[0] + 1 :])])
+    if not rows:
+        return ""
+    widths = [sum(map(bool, row)) for row in rows[:SAMPLED_ROWS]]
+    usual = max(statistics.multimode(widths))
+    header = next(at for at, width in enumerate(widths) if 2 * width > usual)
+    titles = [markdown.paragraph(" ".join(filter(None, row)).lstrip("# ")) for row in rows[:header]]
+    return markdown.joined([*titles, markdown.table(rows[header], rows[header + 1 :])])
 
 
 def _rows(text: str, delimiter: str) -> Iterator[list[str]]:

@@ -42,7 +42,7 @@ def test_markup_becomes_headings_words_and_rows(tmp_path, name):
     if name == "a.docx":
         page = PAGE.replace("<title>Shop</title>", "").replace('<a href="/">Home</a>', "")
         subprocess.run([pypandoc.get_pandoc_path(), "-fhtml", "-o", tmp_path / name], input=page.encode(), check=True)
-    found = passages(tmp_path / name, {"a.HTML": PAGE, "a.rst": "\ufeff" + REST.replace("\n", "\r\n")}.get(name))
+    found = passages(tmp_path / name, {"a.HTML": PAGE, "a.rst": "\ufeff" + REST.replace("\n", "\r")}.get(name))
     assert [each.body for each in found] == [f"Refunds take nine days.\n{row}" for row in ROWS]
     assert all(each.headings.endswith("# Fees\n") for each in found)
 
@@ -57,6 +57,11 @@ def test_markup_becomes_headings_words_and_rows(tmp_path, name):
 )
 def test_each_row_of_a_csv_has_the_names_of_its_columns(tmp_path, content):
     assert [each.text for each in passages(tmp_path / "fees.csv", content)] == [f"# fees.csv\n{row}" for row in ROWS]
+
+
+def test_rows_above_the_header_of_a_csv_introduce_it(tmp_path):
+    found = passages(tmp_path / "a.csv", "Fees,,,\nAuthor,Bo,,\n,Plan,Term,Price\n,Pro,month,5\n" + "1,a,b,c\n" * 2)
+    assert [each.body for each in found[:2]] == ["Fees", f"Author Bo\n{ROWS[0]}"]
 
 
 def test_source_stays_code(tmp_path):
