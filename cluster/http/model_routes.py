@@ -135,8 +135,11 @@ class ModelRoutes:
             call.namespaces = tools.namespaces
         elif is_anthropic:
             anthropic.admit_blocks(body)
-            if self._sessions.translator(model).needs_system_first:
+            translator = self._sessions.translator(model)
+            if translator.needs_system_first:
                 anthropic.keep_reminders_in_place(body)
+            if not translator.knows_tool_references:
+                anthropic.load_tools_in_place(body)
         if management:
             ignored += management.ignored
             call.applied_edits = []

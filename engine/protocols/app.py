@@ -88,6 +88,7 @@ class Protocols:
         self._engine.send = generate
         await init_app_state(self._engine, self.app.state, self._args, ("generate",))
         patches.take_given_tokens(self.app.state.online_renderer)
+        patches.omit_deferred_tools(self.app.state.online_renderer)
         patches.let_max_tokens_pass_the_context(self.app.state.anthropic_serving_messages)
         return self
 

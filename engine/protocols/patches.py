@@ -11,6 +11,7 @@ from vllm.utils.async_utils import make_async
 from memplane.engine.protocols.token_cache import SCOPE, TokenCache
 from memplane.wire.fair_threads import FairThreads
 
+OMIT_DEFERRED = "omit_deferred_tools"  # Among `chat_template_kwargs`.
 SHORT_PROMPT_CHARS = 1024  # It takes less to tokenise than to hand to a thread.
 
 
@@ -18,13 +19,25 @@ def let_max_tokens_pass_the_context(serving: Any) -> None:
     """Of /v1/messages. As at Anthropic, the reply ends where the context does. Claude Code always asks for 128,000."""
     render = serving.render_chat_request
 
-    async def render_chat_request(request: Any, tok_params: Any = None) -> Any:
+    async def render_chat_request(request: Any, tok_params: Any = None, **options: Any) -> Any:
         if tok_params is None and request.max_completion_tokens:
             shortest = request.model_copy(update={"max_completion_tokens": 1})
             tok_params = shortest.build_tok_params(serving.model_config)
-        return await render(request, tok_params)
+        return await render(request, tok_params, **options)
 
     serving.render_chat_request = render_chat_request
+
+
+def omit_deferred_tools(renderer: Any) -> None:
+    """From the template's list, in a request that asks for it. The parser and the grammar still know them."""
+    preprocess = renderer.preprocess_chat
+
+    async def preprocess_chat(request: Any, *arguments: Any, tool_dicts: Any = None, **options: Any) -> Any:
+        if tool_dicts and (request.chat_template_kwargs or {}).get(OMIT_DEFERRED):
+            tool_dicts = [tool for tool in tool_dicts if not tool["function"].get("defer_loading")]
+        return await preprocess(request, *arguments, tool_dicts=tool_dicts, **options)
+
+    renderer.preprocess_chat = preprocess_chat
 
 
 def take_given_tokens(renderer: Any) -> None:

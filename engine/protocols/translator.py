@@ -38,6 +38,7 @@ class Translator:
         self._renderer = protocols.app.state.online_renderer
         template = self._renderer.chat_template or getattr(protocols.tokenizer, "chat_template", None)
         self.knows_developer = not template or "developer" in str(template)
+        self.knows_tool_references = "tool_reference" in str(template)
 
     @property
     def needs_system_first(self) -> bool:

@@ -61,6 +61,15 @@ def test_a_reminder_stays_where_it_was_said():
     assert [[block["text"] for block in each["content"]] for each in body["messages"]] == [["Hi", "Be brief."], []]
 
 
+def test_a_deferred_tool_is_shown_where_it_is_first_found():
+    reference = {"type": "tool_reference", "tool_name": "f"}
+    body = user({"type": "tool_result", "content": [dict(reference), dict(reference)]})
+    body["tools"] = [{"name": "f", "input_schema": {}, "defer_loading": True}]
+    anthropic.load_tools_in_place(body)
+    shown = [json.loads(block["text"]) for block in body["messages"][0]["content"][0]["content"]]
+    assert shown == [{"name": "f", "input_schema": {}}, {"name": "f"}]
+
+
 def test_every_part_of_an_earlier_reply_and_every_text_file_is_kept():
     file = {"type": "input_file", "filename": "a.txt", "file_data": f"data:text/plain;base64,{ENCODED}"}
     parts = [{"type": "output_text", "text": "one"}, {"type": "refusal", "refusal": "two"}]

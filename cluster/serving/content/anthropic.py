@@ -3,9 +3,11 @@
 What has the wrong shape is left for vLLM to describe.
 """
 
+import json
 from typing import Any
 
-from memplane.cluster.serving.content.files import Block, decode_text, refusal, titled
+from memplane.cluster.serving.content.blocks import Block, decode_text, objects, refusal, titled
+from memplane.engine.protocols.patches import OMIT_DEFERRED
 
 # vLLM passes over any other kind in these places.
 _KINDS = {
@@ -41,6 +43,25 @@ def keep_reminders_in_place(body: dict[str, Any]) -> None:
             texts = [block for block in blocks if block.get("type") == "text"]
             speaker["content"] = _as_blocks(speaker.get("content")) + texts
             message["content"] = [block for block in blocks if block.get("type") != "text"]
+
+
+def load_tools_in_place(body: dict[str, Any]) -> None:
+    """For a template that knows no deferred tools, each stands only where a tool result refers to it.
+
+    In the list at the prompt's start, each tool that is found would change all tokens after it.
+    """
+    tools = {str(tool.get("name")): tool for _, tool in objects(body, "tools") if tool.get("defer_loading")}
+    kwargs = body.get("chat_template_kwargs") or {}
+    if tools and isinstance(kwargs, dict):
+        body["chat_template_kwargs"] = kwargs | {OMIT_DEFERRED: True}
+    results = (block for message in _messages(body) for _, block in objects(message, "content"))
+    for block in (block for result in results for _, block in objects(result, "content")):
+        if block.get("type") == "tool_reference":
+            name = str(block.get("tool_name") or block.get("name"))
+            tool = tools.pop(name, {"name": name})  # Only once, or a short body could make a vast prompt.
+            shown = {key: tool[key] for key in ("name", "description", "input_schema") if key in tool}
+            block.clear()
+            block |= _text(json.dumps(shown, ensure_ascii=False))
 
 
 def _messages(body: dict[str, Any]) -> list[Block]:

@@ -3,10 +3,9 @@
 What has the wrong shape is left for vLLM to describe, and so is a kind that it refuses itself.
 """
 
-from collections.abc import Iterator
 from typing import Any
 
-from memplane.cluster.serving.content.files import Block, decode_text, refusal, titled
+from memplane.cluster.serving.content.blocks import Block, decode_text, objects, refusal, titled
 
 _TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 _THOUGHT_KEYS = {"reasoning_text": "text", "summary_text": "text"}
@@ -42,13 +41,6 @@ def keep_developer_in_place(body: dict[str, Any]) -> None:
         if has_begun and item.get("role") == "developer" and "content" in item:
             item["role"] = "user"
         has_begun |= item.get("role") in ("user", "assistant")
-
-
-def objects(holder: Block, field: str, where: str = "") -> Iterator[tuple[str, Block]]:
-    values = holder.get(field)
-    for index, value in enumerate(values if isinstance(values, list) else ()):
-        if isinstance(value, dict):
-            yield f"{where}{field}.{index}", value
 
 
 def _admit_parts(holder: Block, field: str, where: str, text_kind: str) -> None:

@@ -2,8 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from memplane.cluster.serving.content.files import Block, refusal
-from memplane.cluster.serving.content.openai import objects
+from memplane.cluster.serving.content.blocks import Block, objects, refusal
 
 _SHOWN_TOOLS = ("function", "custom", "namespace", "tool_search")
 _TOOL_ITEMS = ("additional_tools", "tool_search_output")

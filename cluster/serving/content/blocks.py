@@ -1,12 +1,20 @@
-"""Files that a message holds. Text goes into the prompt, and any other kind is refused by name."""
+"""What the protocols' content blocks have in common: finding them, refusing them, and reading a file in one."""
 
 import base64
+from collections.abc import Iterator
 from typing import Any
 
 from memplane.wire.errors import ApiError
 
 Block = dict[str, Any]
 _TEXT_TYPES = ("text/", "application/json", "application/xml", "application/yaml", "application/x-yaml")
+
+
+def objects(holder: Block, field: str, where: str = "") -> Iterator[tuple[str, Block]]:
+    values = holder.get(field)
+    for index, value in enumerate(values if isinstance(values, list) else ()):
+        if isinstance(value, dict):
+            yield f"{where}{field}.{index}", value
 
 
 def refusal(where: str, what: object, fix: str = "Send it as text, or leave it out") -> ApiError:
