@@ -138,6 +138,7 @@ function drawAction(workflow, action) {
   return el("article", {},
     el("p", {}, el("b", {}, visible(action.tool)), " ", badge(action.status), action.decided_by && ` by ${action.decided_by}`),
     pre(action.arguments), action.reason && dim(visible(action.reason)), action.result != null && pre(action.result),
+    action.text && pre(action.text),
     action.status === "awaiting_approval" && [
       action.untrusted && dim("Its author may have read untrusted text."),
       el("p", {}, el("button", { onclick: decide("approve", () => ({ digest: action.digest })) }, "Approve"),
