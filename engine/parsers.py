@@ -64,7 +64,7 @@ WITHOUT_TEMPLATE = {
 def choose_tool_parser(chat: ChatFormat) -> str | None:
     if chat.model_type in WITHOUT_TEMPLATE:
         return WITHOUT_TEMPLATE[chat.model_type].tool_parser
-    messages = [_QUESTION, {"role": "assistant", "content": "", "tool_calls": [_CALL]}]
+    messages: list[dict[str, Any]] = [_QUESTION, {"role": "assistant", "content": "", "tool_calls": [_CALL]}]
     text = chat.render(messages, tools=[{"type": "function", "function": _TOOL}])
     if not text and chat.has_mistral_tokenizer:
         return "mistral"
