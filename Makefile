@@ -7,9 +7,9 @@ PYTEST := $(BIN)/pytest -n 2 --dist loadgroup --no-loadscope-reorder
 ENGINE_TESTS := tests/engine tests/slow/test_hybrid_cluster.py
 BENCH ?= replay
 TEST_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
-EMBEDDING_MODEL := sentence-transformers/all-MiniLM-L6-v2
+EMBEDDING_MODEL := ibm-granite/granite-embedding-97m-multilingual-r2
 
-.PHONY: setup setup-tools demo test test-slow test-soak test-cluster test-k8s test-rdma test-gpu bench-cluster lmcache check lock
+.PHONY: setup setup-tools demo test test-slow test-soak test-cluster test-clients test-k8s test-rdma test-gpu bench-cluster lmcache check lock
 
 setup: .venv/test-model .venv/demo-model
 
@@ -19,7 +19,7 @@ demo: .venv/installed
 	$(BIN)/memplane demo
 
 test: .venv/test-model
-	$(PYTEST) -m "not slow and not nodes and not kubernetes"
+	$(PYTEST) -m "not slow and not nodes and not kubernetes and not clients"
 
 # In two runs, so that a cluster which lasts until its run ends never shares the memory with the tests of many engines.
 test-slow: setup
@@ -31,6 +31,9 @@ test-soak: .venv/test-model
 
 test-cluster: .venv/test-model
 	$(IN_NAMESPACE) $(BIN)/pytest -m "nodes and not soak"
+
+test-clients: .venv/test-model build/clients/node-installed build/clients/python-installed
+	$(IN_NAMESPACE) $(BIN)/pytest -m clients tests/clients
 
 test-k8s: .venv/installed
 	$(BIN)/pytest -m kubernetes
@@ -58,6 +61,8 @@ check: .venv/installed build/typecheck/memplane
 lock: $(BIN)/uv
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate --extra dev \
 		pyproject.toml -o requirements.lock
+	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \
+		tests/clients/requirements.in -o tests/clients/requirements.lock
 
 $(BIN)/uv:
 	@test -n "$(PYTHON)" || { echo "memplane needs Python 3.11 or 3.12. Name one: make PYTHON=/path/to/python"; exit 1; }
@@ -94,6 +99,19 @@ build/lmcache/installed: | $(BIN)/uv
 build/tools/installed:
 	npm install --silent --no-audit --no-fund --prefix $(@D) \
 		@modelcontextprotocol/server-filesystem@2026.8.31 @modelcontextprotocol/server-everything@2026.8.31
+	touch $@
+
+# Agents' clients. They call their makers, so none may start here. The one install script that runs only makes a link.
+build/clients/node-installed: tests/clients/package.json tests/clients/package-lock.json
+	mkdir -p $(@D)
+	cp $^ $(@D)
+	npm ci --silent --no-audit --no-fund --ignore-scripts --prefix $(@D)
+	node $(@D)/node_modules/@anthropic-ai/claude-code/install.cjs
+	touch $@
+
+build/clients/python-installed: tests/clients/requirements.lock | $(BIN)/uv
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)/python
+	$(BIN)/uv pip install --quiet --python $(@D)/python/bin/python --compile-bytecode -r $<
 	touch $@
 
 # mypy and import-linter need the folders under their installed names.
