@@ -1,6 +1,7 @@
 """The official clients, against a real model."""
 
 import json
+import re
 import socket
 import uuid
 
@@ -144,7 +145,14 @@ def test_messages_fail_in_anthropics_shape(claude):
     with pytest.raises(anthropic.BadRequestError) as caught:
         claude.messages.create(model="small", max_tokens=5, messages=[{"role": "user", "content": "word " * 3000}])
     assert caught.value.body["type"] == "error"
-    assert "2048" in caught.value.body["error"]["message"]
+    assert re.match(r"prompt is too long: \d+ tokens > 2048 maximum", caught.value.body["error"]["message"])
+
+
+@pytest.mark.parametrize("store", [True, False])
+def test_a_response_says_that_the_context_is_full_as_agents_expect(gpt, store):
+    with pytest.raises(openai.BadRequestError) as caught:
+        gpt.responses.create(model="tiny", input="word " * 3000, stream=True, store=store)
+    assert caught.value.code == "context_length_exceeded"
 
 
 @pytest.mark.parametrize("stream", [True, False])
