@@ -15,6 +15,8 @@ from memplane.storage.database import Row
 from memplane.storage.records import digest_of, new_id
 from memplane.wire.errors import ApiError
 
+CUT_FORMAT = "2"
+
 
 class _Plan(NamedTuple):
     """By position in the new text."""
@@ -52,8 +54,8 @@ def _put(
 ) -> Revised:
     with store.engine.connect() as db:
         known = rows.passages(db, author.tenant, document_id)
-    corrected = {row.provenance.get("digest") for row in known if row.position is not None and _is_corrected(row)}
-    passages = split(new.text, lambda passage: not corrected.isdisjoint(_digests(passage)))
+    kept = {row.provenance.get("digest") for row in known if row.position is not None and _keeps_its_words(row)}
+    passages = split(new.text, lambda passage: not kept.isdisjoint(_digests(passage)))
     if len(passages) > MAX_PASSAGES:
         raise ApiError(400, f"It has more than {MAX_PASSAGES:,} passages. Split the document.")
     with store.engine.connect() as db:
@@ -84,7 +86,7 @@ def _put(
                         subject=document.subject,
                         text=_words(passages[at], old),
                         trust=trust,
-                        provenance=provenance | _origin(passages[at]),
+                        provenance=provenance | _origin(passages[at], old),
                         sources=[document],
                         position=at,
                         embedded=embedded.get(_words(passages[at], old)),
@@ -101,13 +103,13 @@ def _put(
     return revised
 
 
-def _origin(passage: Passage) -> dict[str, str]:
-    return {"digest": digest_of(passage.body), "heading_chars": str(len(passage.headings))}
+def _origin(passage: Passage, old: Row | None) -> dict[str, str | None]:
+    return {"digest": digest_of(passage.body), "cut": CUT_FORMAT if _words(passage, old) == passage.text else None}
 
 
-def _is_corrected(row: Row) -> bool:
-    start = row.provenance.get("heading_chars", "")  # An import may have put anything there.
-    return digest_of(row.text[int(start) if start.isdecimal() else 0 :]) != row.provenance.get("digest")
+def _keeps_its_words(row: Row) -> bool:
+    """It was corrected, or cut by an earlier version. Cutting it again would outdate what was made from it."""
+    return row.provenance.get("cut") != CUT_FORMAT
 
 
 def _digests(passage: Passage) -> tuple[str, str]:
@@ -116,8 +118,8 @@ def _digests(passage: Passage) -> tuple[str, str]:
 
 
 def _words(passage: Passage, old: Row | None) -> str:
-    """A passage keeps a correction for as long as its document gives it the same body."""
-    if old and old.provenance.get("digest") in _digests(passage) and _is_corrected(old):
+    """Its own words last only as long as its document gives it the same body."""
+    if old and old.provenance.get("digest") in _digests(passage) and _keeps_its_words(old):
         return old.text
     return passage.text
 

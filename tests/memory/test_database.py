@@ -35,8 +35,8 @@ def test_a_released_database_opens_whole_and_can_be_read_and_written(released):
     before = rows_of(released)
     notes = Notes(released)
     for table, rows in rows_of(released).items():
-        kept = [{name: row[name] for name in old} for row, old in zip(rows, before[table], strict=True)]
-        assert kept == before[table] or table == "alembic_version"
+        kept = [{name: row[name] for name in old} for row, old in zip(rows, before.get(table, []), strict=True)]
+        assert kept == before.get(table, []) or table == "alembic_version"
     with notes.store.engine.connect() as db:
         assert compare_metadata(MigrationContext.configure(db), metadata) == []
 
