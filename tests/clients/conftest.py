@@ -66,7 +66,6 @@ def served(tmp_path_factory, cpu_context):
     config["pool"] = {"dram": "512MiB"}
     with cpu_context() as patch:
         patch.setenv("MEMPLANE_API_KEY", KEY)
-        patch.setenv("PYTHONPATH", str(HERE.parent / "support"))  # Or the fork server finds nothing to preload.
         tokenizer = save_model(folder / "model", args["max_model_len"])
         with LocalCluster(folder, config, key=KEY) as cluster:
             yield cluster, ScriptedEngines(cluster, tokenizer)
