@@ -81,16 +81,24 @@ def bench_codec(json_file: Path | None, model: str | None, prompts: Path | None,
 def bench_memory(
     json_file: Path | None, model: str | None, rounds: int, encoder: str | None, *, only_recall: bool
 ) -> None:
+    from memplane.benchmarks.data import BenchmarkError
     from memplane.benchmarks.memory import recall
     from memplane.memory.recall.embedder import SentenceEncoder
 
     with benchmarking(json_file), tempfile.TemporaryDirectory(prefix="memplane-bench-") as folder, ExitStack() as stack:
         questions = recall.load_questions()
-        manuals = recall.find_manuals(questions)
+        try:
+            manuals = recall.find_manuals(questions)
+        except BenchmarkError as error:
+            if only_recall:
+                raise
+            progress(f"Leaving out recall: {error}")
+            manuals = []
         settings = MemoryConfig(embedding_model=encoder or DEFAULT_EMBEDDING_MODEL)
         model_folder(settings.embedding_model)
-        found = recall.measure(questions, manuals, SentenceEncoder(settings.embedding_model), Path(folder), progress)
-        if only_recall:
+        embedder = SentenceEncoder(settings.embedding_model)
+        found = recall.measure(questions, manuals, embedder, Path(folder), progress) if manuals else None
+        if found and only_recall:
             return report(found, json_file)
         from memplane.benchmarks.memory import report as memory
 
@@ -101,8 +109,9 @@ def bench_memory(
             nodes = stack.enter_context(namespace_nodes(config.pool.dram, config.pool.disks))
         stack.enter_context(cluster(config, nodes.address if nodes else None))
         result = memory.measure(config, nodes, rounds, progress)
-        result.figures |= found.figures
-        result.method += f" {found.method}"
+        if found:
+            result.figures |= found.figures
+            result.method += f" {found.method}"
         report(result, json_file)
 
 

@@ -11,7 +11,7 @@ from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntry
 from memplane.engine.config import default_model
 
 _WANTED = ["*.safetensors", "*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py"]
-_UNWANTED = ["*/*", "consolidated*"]  # Other runtimes' copies of the weights.
+_UNWANTED = ["[!1]*/*", "consolidated*"]  # Other runtimes' copies of the weights. An encoder needs its 1_Pooling/.
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".gguf")
 
 

@@ -3,7 +3,7 @@
 FROM python:3.11-slim-bookworm
 
 # Triton compiles its launchers with gcc, and nvcc needs g++. NIXL needs the system's verbs for RDMA.
-RUN apt-get update && apt-get install -y --no-install-recommends gcc g++ git libibverbs1 ibverbs-providers ibverbs-utils librdmacm1 libnuma1 && rm -rf /var/lib/apt/lists/*
+RUN apt-get update && apt-get install -y --no-install-recommends gcc g++ git pandoc libibverbs1 ibverbs-providers ibverbs-utils librdmacm1 libnuma1 && rm -rf /var/lib/apt/lists/*
 RUN useradd --uid 1000 --no-create-home --home-dir /home/memplane memplane
 
 ARG ROOT=

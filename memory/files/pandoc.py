@@ -52,12 +52,12 @@ def _check_archive(content: bytes) -> None:
 
 def _parse(content: bytes, source_format: str) -> bytes:
     """In its sandbox Pandoc reads no other file and no address, whatever the document includes."""
-    import pypandoc
-
     limits = ["+RTS", f"-M{MAX_HEAP_MIB}m", "-RTS", "--sandbox"]
-    command = [pypandoc.get_pandoc_path(), *limits, "--quiet", "--from", source_format, "--to", "json"]
+    command = ["pandoc", *limits, "--quiet", "--from", source_format, "--to", "json"]
     try:
         done = subprocess.run(command, input=content, capture_output=True, timeout=TIMEOUT_S, check=False)
+    except FileNotFoundError:
+        raise UnreadableFile("needs Pandoc to be read. Install it, as with `apt-get install pandoc`.") from None
     except subprocess.TimeoutExpired:
         raise UnreadableFile(f"takes more than {TIMEOUT_S} s to read. Split it.") from None
     if done.returncode == _OUT_OF_MEMORY:

@@ -4,6 +4,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from pdfs import save_pdf
+from programs import program
 
 from memplane.cli import memory, memory_archive
 from memplane.cli.api import Api
@@ -69,6 +70,7 @@ def test_one_bad_file_in_a_folder_is_named_and_nothing_is_sent(tmp_path, sent, n
 
 
 def test_every_file_of_a_folder_is_read_or_named(tmp_path, monkeypatch, capsys):
+    program("pandoc")
     files = {"a.html": "<p>Hi <b>there</b></p>", "b.csv": "a,b\n1,2", "c.py": "x = 1"}
     others = {"__init__.py": "", "d.docx": "damaged", "e.png": "?", ".env": "KEY=1", "node_modules": None}
     for name, text in (files | others).items():

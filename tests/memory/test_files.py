@@ -2,10 +2,10 @@ import socket
 import subprocess
 import zipfile
 
-import pypandoc
 import pytest
 from matplotlib.backends.backend_pdf import PdfPages
 from matplotlib.figure import Figure
+from programs import program
 
 from memplane.memory.files import pandoc
 from memplane.memory.files.errors import UnreadableFile
@@ -39,9 +39,10 @@ def passages(path, content=None):
 
 @pytest.mark.parametrize("name", ["a.HTML", "a.rst", "a.docx"])
 def test_markup_becomes_headings_words_and_rows(tmp_path, name):
+    program("pandoc")
     if name == "a.docx":
         page = PAGE.replace("<title>Shop</title>", "").replace('<a href="/">Home</a>', "")
-        subprocess.run([pypandoc.get_pandoc_path(), "-fhtml", "-o", tmp_path / name], input=page.encode(), check=True)
+        subprocess.run(["pandoc", "-fhtml", "-o", tmp_path / name], input=page.encode(), check=True)
     found = passages(tmp_path / name, {"a.HTML": PAGE, "a.rst": "\ufeff" + REST.replace("\n", "\r")}.get(name))
     assert [each.body for each in found] == [f"Refunds take nine days.\n{row}" for row in ROWS]
     assert all(each.headings.endswith("# Fees\n") for each in found)
@@ -83,6 +84,7 @@ def test_a_pdf_keeps_its_headings_and_loses_its_running_lines(tmp_path):
 
 
 def test_a_document_brings_in_no_other_file_and_no_address(tmp_path):
+    program("pandoc")
     (tmp_path / "secret").write_text("zanzibar")
     with socket.create_server(("127.0.0.1", 0)) as server:
         url = f"http://127.0.0.1:{server.getsockname()[1]}/"
@@ -95,6 +97,7 @@ def test_a_document_brings_in_no_other_file_and_no_address(tmp_path):
 
 
 def test_a_file_that_swells_as_it_is_read_is_refused(tmp_path, monkeypatch):
+    program("pandoc")
     monkeypatch.setattr(pandoc, "MAX_UNPACKED_BYTES", 1 << 20)
     monkeypatch.setattr(pandoc, "MAX_HEAP_MIB", 24)
     with zipfile.ZipFile(tmp_path / "a.docx", "w", zipfile.ZIP_DEFLATED) as archive:
