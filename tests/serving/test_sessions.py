@@ -335,7 +335,8 @@ def test_a_summary_is_a_capsule_and_a_correction_reaches_it_and_the_replies_and_
     summary = cluster.http.get(f"/v1/capsules/{reply['memplane']['directives'][0]['capsules'][0]}").json()
     transcript = cluster.http.get(f"/v1/capsules/{summary['depends_on'][0]}").json()
     assert (transcript["kind"], transcript["depends_on"]) == ("transcript", [fact]) and "Ada" in transcript["text"]
-    assert [each["id"] for each in post(cluster, "/v1/capsules/search", query="Ada", subject=subject)["data"]] == [fact]
+    found = post(cluster, "/v1/capsules/search", query="Her name is Ada. What is the door code?", subject=subject)
+    assert [each["id"] for each in found["data"]] == [fact]
 
     receipt = post(cluster, f"/v1/capsules/{fact}/correct", text="The door code is 9000.")
 
