@@ -13,7 +13,10 @@ from jsonschema_rs import Draft202012Validator, RegexOptions
 
 MAX_MATCHING_S = 0.25
 LINEAR = RegexOptions(size_limit=32 << 20)  # \p{L}{1,255} takes more than the library's own 10 MiB.
+LONG_TEXT_CHARS = 4096  # The linear engine takes the text's length times a repetition's count, and cannot be stopped.
 
+_COUNTED = re.compile(r"\{(?:\d*,)?\d{2}")
+_SPACES = r" \t\n\r\f\v"
 _ESCAPE_CLASS_OR_END = re.compile(r"\\k<\w+>|\\.|\[(?:\\.|[^\]\\])*\]|\$", re.DOTALL)
 # Where an engine's own reading is not the standard's.
 _FOR_LINEAR = {r"\b": r"(?-u:\b)", r"\B": r"(?-u:\B)", r"\<": "<", r"\>": ">"}
@@ -38,7 +41,8 @@ class Matcher:
 
     def matches(self, pattern: str, text: str) -> bool:
         """Raises Undecided."""
-        engine = compile_pattern(pattern)
+        is_costly = len(text) > LONG_TEXT_CHARS and _COUNTED.search(pattern)
+        engine = _compile_backtracking(pattern) if is_costly else compile_pattern(pattern)
         began_s = time.thread_time()
         try:
             if self._left_s <= 0:
@@ -59,11 +63,25 @@ def compile_pattern(pattern: str) -> "Draft202012Validator | regex.Pattern[str]"
         linear = _ESCAPE_CLASS_OR_END.sub(lambda part: _FOR_LINEAR.get(part[0], part[0]), pattern)
         return Draft202012Validator({"pattern": linear}, pattern_options=LINEAR)
     except ValueError:
-        pass
+        return _compile_backtracking(pattern)
+
+
+@lru_cache(256)
+def _compile_backtracking(pattern: str) -> "regex.Pattern[str]":
     try:
         return regex.compile(_ESCAPE_CLASS_OR_END.sub(_for_backtracking, pattern))
     except (regex.error, ValueError) as error:
         raise Undecided(f"the pattern {pattern!r} is not a regular expression ({error})") from None
+
+
+def with_ascii_spaces(pattern: str) -> str:
+    """The standard's \\s also admits spaces and line breaks that a person cannot see."""
+
+    def in_part(part: re.Match[str]) -> str:
+        spaces = _SPACES if part[0].startswith("[") else f"[{_SPACES}]"
+        return re.sub(r"\\.", lambda escape: spaces if escape[0] == r"\s" else escape[0], part[0])
+
+    return _ESCAPE_CLASS_OR_END.sub(in_part, pattern)
 
 
 def is_linear(pattern: str) -> bool:

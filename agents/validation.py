@@ -6,7 +6,7 @@ from typing import Any
 import jsonschema_rs
 from jsonschema_rs import ValidationError, ValidationErrorKind
 
-from memplane.agents.patterns import LINEAR, Matcher, Undecided
+from memplane.agents.patterns import LINEAR, Matcher, Undecided, with_ascii_spaces
 from memplane.agents.schemas import Schema, path_of
 
 Check = Callable[[Any, Any], str | None]
@@ -21,8 +21,8 @@ _UNNAMED_DRAFTS = (
 
 
 def violation(schema: Schema, value: Any, keywords: Mapping[str, Check] | None = None) -> str | None:
-    """How the value breaks a schema of ours or the operator's, or None if it fits. Formats are enforced."""
-    return _Validator(schema, keywords or {}, validate_formats=True).violation(value)
+    """How the value breaks a schema of ours or the operator's, or None if it fits. Formats bind, and \\s is ASCII."""
+    return _Validator(schema, keywords or {}, is_ours=True).violation(value)
 
 
 def tool_violation(schema: Schema, value: Any) -> str | None:
@@ -42,7 +42,8 @@ def why_unusable(schema: Schema) -> str | None:
 
 
 class _Validator:
-    def __init__(self, schema: Schema, keywords: Mapping[str, Check], *, validate_formats: bool | None = None) -> None:
+    def __init__(self, schema: Schema, keywords: Mapping[str, Check], *, is_ours: bool = False) -> None:
+        self._is_ours = is_ours
         self.problem: str | None = None
         self._validator: jsonschema_rs.Validator | None = None
         self._failures: list[BaseException] = []
@@ -54,7 +55,7 @@ class _Validator:
         for build in builders:
             try:
                 self._validator = build(
-                    schema, offline=True, keywords=classes, pattern_options=LINEAR, validate_formats=validate_formats
+                    schema, offline=True, keywords=classes, pattern_options=LINEAR, validate_formats=is_ours or None
                 )
                 return
             except (ValueError, jsonschema_rs.ReferencingError) as error:
@@ -84,7 +85,8 @@ class _Validator:
         return self._validator is not None and not self._validator.is_valid(value) and not self._failures
 
     def _mismatch(self, pattern: str, value: Any) -> str | None:
-        fits = not isinstance(value, str) or self._matcher.matches(pattern, value)
+        meant = with_ascii_spaces(pattern) if self._is_ours else pattern
+        fits = not isinstance(value, str) or self._matcher.matches(meant, value)
         return None if fits else f"does not match {pattern!r}"
 
 

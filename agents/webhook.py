@@ -24,6 +24,7 @@ from memplane.agents.workflow import Owner
 from memplane.storage.database import OUTAGE_PAUSE_S, OUTAGES
 
 logger = logging.getLogger(__name__)
+logging.getLogger("httpx").setLevel(logging.WARNING)  # Or it logs each URL, and a webhook's may be a secret.
 DEADLINE_S = 10.0
 RETRY_PAUSES_S = (5, 30, 120, 600)
 SENDS_PER_TENANT = 4

@@ -75,8 +75,9 @@ def write_starter(name: str, section: Mapping[str, Any], wanted: Sequence[str]) 
 
 
 def _reference(variable: str) -> str:
-    if not re.fullmatch(r"[A-Za-z_]\w*", variable, re.ASCII):  # It is not shown, since it may be a secret.
-        raise CommandError("--env and --token-env take the name of a variable, and not its value. Export it first.")
+    is_name = re.fullmatch(r"[A-Za-z_]\w*", variable, re.ASCII) and variable in os.environ
+    if not is_name:  # It is not shown, since it may be a secret.
+        raise CommandError("--env and --token-env take the name of a variable that is set, not its value. Export it.")
     return f"${{{variable}}}"
 
 

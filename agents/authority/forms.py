@@ -21,13 +21,12 @@ Results = Callable[[str], list[Any]]
 _HOST = re.compile(r"([A-Za-z0-9.-]+|\[[0-9A-Fa-f:]+\])(:[0-9]+)?")
 _BOM = "\ufeff"  # A server that reads a file may pass it on.
 _BOUNDS = ("minimum", "maximum")
+_SOURCES = ({"tool": str, "path": str}, {"tool": str, "path": str, "lines": bool})
 _OWN_KEYWORDS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "parameter": (lambda name: isinstance(name, str), "the name of one of the template's parameters"),
     "from": (
-        lambda source: (
-            isinstance(source, dict) and {key: type(item) for key, item in source.items()} == {"tool": str, "path": str}
-        ),
-        "a tool and a path, as in {tool: SERVER.TOOL, path: $.name}",
+        lambda source: isinstance(source, dict) and {key: type(item) for key, item in source.items()} in _SOURCES,
+        "a tool and a path, as in {tool: SERVER.TOOL, path: $.name}, and perhaps `lines: true`",
     ),
     "under": (lambda root: isinstance(root, str) and root.isprintable() and root != "", "a folder"),
     "hosts": (
@@ -137,22 +136,21 @@ def steps_of(path: str) -> list[str]:
     return steps
 
 
-def _found(results: Results, tool: str, path: str) -> list[Any]:
+def _found(results: Results, tool: str, path: str, lines: bool = False) -> list[Any]:
     values = list(map(_structured, results(tool)))
     for step in steps_of(path):
         if step == "*":
-            values = [item for value in values for item in _items(value)]
+            values = [item for value in values if isinstance(value, list) for item in value]
         else:
             values = [value[step] for value in values if isinstance(value, dict) and step in value]
+    if lines:
+        return [line for value in values if isinstance(value, str) for line in _lines(value)]
     return [value for value in values if value is not None]
 
 
-def _items(value: Any) -> list[Any]:
-    """Those of a list, or the lines of a text."""
-    if isinstance(value, str):
-        lines = re.split(r"\r?\n", value.removeprefix(_BOM))
-        return [line for line in lines if line.strip() and len(line) <= MAX_LINE_CHARS]
-    return value if isinstance(value, list) else []
+def _lines(text: str) -> list[str]:
+    lines = re.split(r"\r?\n", text.removeprefix(_BOM))
+    return [line for line in lines if line.strip() and len(line) <= MAX_LINE_CHARS]
 
 
 def _structured(result: Any) -> Any:

@@ -59,7 +59,8 @@ class Gate:
             grant = await self._checkpoint.check(permit, owner, action)
             arguments = self._toolbox.with_idempotency_key(action)
             # Servers coerce what they are given, and "500" would then pass a rule that forbids 500.
-            if problem := tool_violation((await self._toolbox.confirm(action.tool)).schema, arguments):
+            tool = await self._toolbox.confirm(action.tool)
+            if problem := await asyncio.to_thread(tool_violation, tool.schema, arguments):
                 raise Denial(f"The arguments do not fit the tool's own schema: {problem}.")
         except TokenError as error:
             await sql_threads.write(self._effects.refuse, owner, action.id, Outcome("denied", str(error)), "token")

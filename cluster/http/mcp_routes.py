@@ -27,7 +27,7 @@ class Connection(BaseModel, extra="forbid"):
     @field_validator("subject")
     @classmethod
     def _is_filled_in(cls, subject: str | None) -> str | None:
-        if subject and re.fullmatch(r"\$\{.*\}|\$[A-Z_][A-Z0-9_]*|\{\w+\}", subject):
+        if subject and re.search(r"\$[{(A-Za-z_]|\{+\s*[\w.:]+\s*\}|%\w+%", subject):
             raise ValueError("It is a variable that was not filled in. Set it where the client starts")
         return subject
 

@@ -15,6 +15,7 @@ from memplane.cluster.http.disconnects import until_disconnect
 from memplane.cluster.routing.shard_watch import ShardWatch
 from memplane.cluster.serving import metrics
 from memplane.cluster.serving.content import anthropic, openai, responses_settings
+from memplane.cluster.serving.content.templates import fit_to_template
 from memplane.cluster.serving.context_management import clear_thinking, take_management
 from memplane.cluster.serving.model_call import CURRENT_CALL, ModelCall, Served
 from memplane.cluster.serving.replies import Annotator
@@ -109,6 +110,7 @@ class ModelRoutes:
         else:
             body["model"] = body.get("model") or next(iter(self._models))
             tokenizer = find_model(self._models, body["model"]).tokenizer
+            fit_to_template(path, body, self._sessions.translator(body["model"]))
             await self._sessions.memory.prepare(call, path, body, tokenizer, state.get("own", {}))
             await self._answer(scope, receive, annotator, call, annotator)
         await annotator.finish()
@@ -122,30 +124,23 @@ class ModelRoutes:
         is_anthropic = path in (MESSAGES_PATH, COUNT_PATH)
         management = take_management(body) if is_anthropic else None
         ignored = check_fields(body, _FIELDS[path])
-        model = body.get("model") or next(iter(self._models))
         if path == CHAT_PATH:
             openai.admit_messages(body)
         elif path == RESPONSES_PATH:
             responses_settings.apply_updates(body)
             openai.admit_items(body)
-            if not self._sessions.translator(model).knows_developer:
-                openai.keep_developer_in_place(body)
             tools = responses_settings.admit_tools(body)
             ignored += tools.ignored
             call.namespaces = tools.namespaces
         elif is_anthropic:
             anthropic.admit_blocks(body)
-            translator = self._sessions.translator(model)
-            if translator.needs_system_first:
-                anthropic.keep_reminders_in_place(body)
-            if not translator.knows_tool_references:
-                anthropic.load_tools_in_place(body)
         if management:
             ignored += management.ignored
             call.applied_edits = []
+            tokenizer = find_model(self._models, body.get("model") or next(iter(self._models))).tokenizer
             for edit in management.edits:
                 if isinstance(edit, ClearThinking):
-                    call.applied_edits += await clear_thinking(body, edit, self._models[model].tokenizer)
+                    call.applied_edits += await clear_thinking(body, edit, tokenizer)
                 else:
                     call.context_edits.append(edit)
         if ignored:

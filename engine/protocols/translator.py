@@ -10,12 +10,14 @@ from pydantic_core import to_jsonable_python
 from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
 from vllm.entrypoints.openai.responses.utils import _construct_message_from_response_item, construct_tool_dicts
 from vllm.exceptions import VLLMError
+from vllm.renderers.chat_utils.chat_message import MM_PARSER_MAP
 
-from memplane.engine.protocols.app import REQUEST_TYPES, Protocols
+from memplane.engine.protocols.app import MAX_PROBLEMS, REQUEST_TYPES, Protocols
 from memplane.engine.protocols.paths import CHAT_PATH, RESPONSES_PATH
 from memplane.wire.errors import ApiError
 
 Body = dict[str, Any]
+PART_KINDS = frozenset(MM_PARSER_MAP)
 Request = TypeVar("Request", bound=BaseModel)
 _SHAPING = {"model", "tools", "tool_choice", "reasoning_effort", "response_format"}
 _SHAPING |= {"cache_salt", "chat_template_kwargs"}
@@ -128,8 +130,27 @@ def _validated(kind: type[Request], body: Body) -> Request:
     try:
         return kind.model_validate(deepcopy(body))
     except ValidationError as error:
-        problem = error.errors()[0]
-        where = ".".join(map(str, problem["loc"][:1]))
-        raise ApiError(400, f"{where}: {problem['msg']}. See /openapi.json.", param=where) from None
+        raise _described(error) from None
     except VLLMError as error:
         raise ApiError(400, str(error)[:1000]) from None
+
+
+def _described(error: ValidationError) -> ApiError:
+    """An item fails against each of some thirty kinds. The kind that it comes nearest to says why."""
+    if error.error_count() > MAX_PROBLEMS:
+        return ApiError(400, "Very many of the body's values are of the wrong kind. See /openapi.json.")
+    problems = error.errors(include_input=False)
+    field = problems[0]["loc"][:1]
+    by_kind: dict[tuple[Any, ...], list[Any]] = {}
+    for problem in problems:
+        loc = problem["loc"]
+        if field == ("input",) == loc[:1] and loc[3:] and isinstance(loc[2], int):
+            by_kind.setdefault(loc[2:4], []).append(problem)
+    if not by_kind:
+        where = ".".join(map(str, problems[0]["loc"][:4]))
+        return ApiError(400, f"{where}: {problems[0]['msg']}. See /openapi.json.", param=where)
+    index = min(by_kind)[0]
+    kinds = [each for key, each in by_kind.items() if key[0] == index]
+    nearest = min(kinds, key=lambda each: (any(one["loc"][4:] in ((), ("type",)) for one in each), len(each)))[0]
+    where = ".".join(map(str, ("input", index, *nearest["loc"][4:5])))
+    return ApiError(400, f"{where}: {nearest['msg']}. See /openapi.json.", param=where)

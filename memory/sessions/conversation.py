@@ -192,6 +192,11 @@ class Conversation:
         }
         self.basis.splices = [number for number in self.basis.splices if not self.log[number].is_undone]
 
+    def forget_undone(self) -> None:
+        for entry in self.log:
+            if entry.is_undone:
+                entry.content, entry.capsules, entry.transcripts = None, [], []
+
     def note_reads(self, entries: Sequence[Entry], reply: int | None = None) -> None:
         for entry in entries:
             self.note_read(entry.ref, reply)
@@ -207,9 +212,7 @@ class Conversation:
         child = replace(self, tag=new_tag(), messages=list(self.messages), log=[each.model_copy() for each in self.log])
         child.roll_back(count)
         child.expires_at = None
-        for entry in child.log:
-            if entry.is_undone:
-                entry.content, entry.capsules, entry.transcripts = None, [], []
+        child.forget_undone()
         ids = child.capsule_ids().union(*(entry.transcripts for entry in child.log))
         child.reads = {ref: read for ref, read in child.reads.items() if read.first < read.end or ref.id in ids}
         return child

@@ -1,6 +1,8 @@
 """Stored responses in SQL. Each is a reply in a session, and goes when that does. Its calls block."""
 
+import json
 import time
+from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -9,9 +11,12 @@ import sqlalchemy as sql
 from memplane.memory.access import Viewer
 from memplane.memory.capsule import Ref
 from memplane.memory.sessions.conversation import Body, Read
+from memplane.memory.sessions.schema import MAX_SESSION_CHARS
 from memplane.storage.database import Row, batches
 from memplane.storage.session_tables import output_items, reads, responses, sessions
 from memplane.wire.errors import ApiError
+
+ITEMS_PER_QUERY = 100
 
 
 class NewResponse(NamedTuple):
@@ -31,7 +36,14 @@ def write(db: sql.Connection, session_id: str, new: NewResponse) -> None:
     body = {name: value for name, value in new.response.items() if name != "output"}
     db.execute(responses.insert(), place | {"id": body["id"], "history_digest": new.history_digest, "body": body})
     for position, item in enumerate(new.response["output"]):
-        db.execute(output_items.insert(), place | {"position": position, "id": item["id"], "item": item})
+        db.execute(output_items.insert(), place | {"position": position, "id": item["id"], "item": _light(item)})
+
+
+def _light(item: Body) -> Body:
+    """Log-probabilities are a hundred times the size of their text."""
+    if item["type"] != "message":
+        return item
+    return item | {"content": [part | {"logprobs": None} for part in item["content"]]}
 
 
 def delete_from(db: sql.Connection, session_id: str, first: int) -> None:
@@ -65,10 +77,19 @@ class ResponseStore:
         with self._engine.connect() as db:
             return db.execute(query.where(responses.c.number + 1 == sessions.c.num_messages).limit(1)).first()
 
-    def referenced(self, tenant: str, subject: str, ids: Collection[str]) -> dict[str, Referenced]:
+    def referenced(self, tenant: str, subject: str, ids: Sequence[str]) -> dict[str, Referenced]:
+        """Raises ApiError."""
+        counts = Counter(ids)
+        num_chars = 0
+        found = []
         query = _of_tenant(output_items, tenant).where(sessions.c.subject == subject)
         with self._engine.connect() as db:
-            found = [row for some in batches(ids) for row in db.execute(query.where(output_items.c.id.in_(some)))]
+            for some in batches(counts, ITEMS_PER_QUERY):
+                for row in db.execute(query.where(output_items.c.id.in_(some))):
+                    num_chars += counts[row.id] * len(json.dumps(row.item, ensure_ascii=False))
+                    found.append(row)
+                if num_chars > MAX_SESSION_CHARS:
+                    raise ApiError(413, f"The referenced items pass {MAX_SESSION_CHARS:,} characters. Send fewer.")
             by_session = {session_id: _reads(db, session_id) for session_id in {row.session_id for row in found}}
         return {
             row.id: Referenced(
@@ -93,9 +114,16 @@ class ResponseStore:
             return db.scalar(sql.select(sql.func.max(responses.c.number)).where(others))
 
     def delete(self, response: Row) -> None:
+        """A conversation keeps its items."""
         with self._engine.begin() as db:
-            for table in (responses, output_items):
+            for table in [responses] if response.expires_at is None else [responses, output_items]:
                 db.execute(table.delete().filter_by(session_id=response.session_id, number=response.number))
+
+    def give_up_chain(self, session_id: str) -> None:
+        """It expires now, unless a response has been stored in it."""
+        is_empty = ~sql.exists().where(responses.c.session_id == session_id)
+        with self._engine.begin() as db:
+            db.execute(sessions.update().filter_by(id=session_id).where(is_empty).values(expires_at=time.time()))
 
 
 def _of_tenant(table: sql.Table, tenant: str) -> Any:

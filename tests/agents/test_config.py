@@ -90,16 +90,21 @@ def test_a_policy_is_found_beside_the_configuration_and_read_as_windows_saves_it
     ("path", "results", "values"),
     [
         ("$.ids[*]", ['{"ids": [7]}', "{"], [7]),
-        ("$[*]", ["\ufeff/a\r\n\r\n/b c \n[d]\u2028e\n"], ["/a", "/b c ", "[d]\u2028e"]),
+        ("$[*]", ["No customer matches:\nbob-9"], []),
         ("$[*]", ['\ufeff\n["a\\nb"]'], ["a\nb"]),
-        ("$.content[*]", [{"content": "/a\n/b"}], ["/a", "/b"]),
         ("$", ["/a\n/b"], ["/a\n/b"]),
         ("$[*].id", ['Note:\n{"id": 7}'], []),
     ],
 )
-def test_a_value_is_found_in_json_that_a_tool_sends_as_text_or_as_a_line(path, results, values):
+def test_a_value_is_found_in_json_that_a_tool_sends_as_text(path, results, values):
     facts = Facts("", {}, Path(), lambda tool: results, True)
     assert guidance({"from": {"tool": "s.t", "path": path}}, facts) == {"enum": values}
+
+
+def test_a_line_is_a_value_where_the_template_says_so():
+    facts = Facts("", {}, Path(), lambda tool: ["\ufeff/a\r\n\r\n/b c \n[d]\u2028e\n"], True)
+    form = {"from": {"tool": "s.t", "path": "$", "lines": True}}
+    assert guidance(form, facts) == {"enum": ["/a", "/b c ", "[d]\u2028e"]}
 
 
 def grant(scope, **arguments):

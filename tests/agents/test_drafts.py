@@ -43,7 +43,12 @@ CASES = [
     ({"oneOf": [{"type": "string", "minLength": 2}, {"type": "null"}]}, {"maxLength": 2}, "ab", [None, "a", "abc"]),
     ({"anyOf": [{"type": "number"}, {"type": "string"}]}, {"decimal": 2, "maximum": 50}, "1.50", [51, "x", "-1"]),
     ({"enum": ["a", "b"]}, {"enum": ["b", "c"]}, "b", ["a", "c"]),
-    ({"type": "string"}, {"from": {"tool": "s.t", "path": "$[*]"}, "under": "/a"}, "/a/b", ["No more", "/c"]),
+    (
+        {"type": "string"},
+        {"from": {"tool": "s.t", "path": "$", "lines": True}, "under": "/a"},
+        "/a/b",
+        ["No more", "/c"],
+    ),
     ({"$ref": "#/definitions/tree"}, {"required": ["n"]}, {"parent": {"n": 1}, "n": 2}, [{"parent": {"n": 1}}]),
 ]
 

@@ -37,7 +37,7 @@ async def test_agents_edit_a_file_that_a_search_named_on_a_line(shop):
     for name in ("a.txt", "b c.txt", "secret"):
         (data / name).write_text("Helo\n")
     (data / "logo.png").write_bytes(picture := bytes(range(256)) * 20)
-    found = {"from": {"tool": "shop.search_files", "path": "$.content[*]"}, "under": "data"}
+    found = {"from": {"tool": "shop.search_files", "path": "$.content", "lines": True}, "under": "data"}
     allow = [
         {"tool": "shop.search_files", "arguments": {"path": {"const": str(data)}, "pattern": {"const": "*.txt"}}},
         {"tool": "shop.read_media_file", "arguments": {"path": {"under": "data"}}},

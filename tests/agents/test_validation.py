@@ -121,3 +121,14 @@ def test_the_oracle_grants_nothing_after_its_time_even_if_the_signal_is_swallowe
     monkeypatch.setattr(actor._oracle, "judge", judge)
     end_s = time.process_time() + 30
     assert "takes more than" in str(actor._judge(None, "", None, True))
+
+
+@pytest.mark.parametrize("pattern", [r"^[\w\s]+$", r"^a\sb$"])
+def test_a_space_in_a_template_is_one_that_a_person_can_see(pattern):
+    assert violation({"pattern": pattern}, "a b") is None
+    assert all(violation({"pattern": pattern}, f"a{space}b") for space in "\u2028\xa0\ufeff")
+
+
+def test_a_counted_repetition_on_a_long_text_is_decided_or_given_up():
+    assert tool_violation({"pattern": r"^\p{L}{1,10000}$"}, "é" * 5000) is None
+    assert "takes more than" in tool_violation({"pattern": "a[ab]{9000}[cd]"}, "ab" * 500_000)

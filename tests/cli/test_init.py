@@ -81,7 +81,7 @@ def test_nothing_is_overwritten_and_no_server_is_started_for_it(folder, name):
         (["no-such-program"], "no-such-program: No such file"),
         (["--name", "a.b", "x"], "--name takes"),
         (["--env", "KEY=hunter2", "x"], "name of a variable"),
-        (["--env", "NOT_SET_ANYWHERE", "x"], "export NOT_SET_ANYWHERE"),
+        (["--env", "NOT_SET_ANYWHERE", "x"], "a variable that is set"),
         (["--client-id", "me", "http://127.0.0.1/mcp"], "needs both"),
     ],
 )

@@ -75,12 +75,14 @@ def test_a_response_is_read_branched_and_deleted_by_its_tenant_alone(cluster, gp
     for fields in ({"input": "Hi", "previous_response_id": root.id}, {"input": [{"id": root.output[0].id}]}):
         assert cluster.http.post("/v1/responses", json=TINY | fields, headers=other).status_code == 404
 
+    with pytest.raises(openai.BadRequestError):
+        gpt.responses.create(input="word " * 3000, previous_response_id=root.id, **TINY)
     for response in (left, right, root):
         gpt.responses.delete(response.id)
     for response in (left, right, root, unkept):
         with pytest.raises(openai.NotFoundError):
             gpt.responses.retrieve(response.id)
-    assert copies(database, first["content"]) == 0
+    until(lambda: copies(database, first["content"]) == 0)
 
 
 def test_a_chain_expires_and_is_not_listed_as_a_session(cluster, gpt, database):
@@ -128,6 +130,8 @@ def test_a_conversation_gathers_items_and_loses_those_that_are_deleted(cluster, 
     assert (response.conversation.id, added[1].output) == (conversation.id, "done")
     assert gpt.conversations.update(conversation.id, metadata={"topic": "b"}).metadata == {"topic": "b"}
 
+    gpt.responses.delete(response.id)
+    assert gpt.conversations.items.retrieve(items[2].id, conversation_id=conversation.id) == items[2]
     gpt.conversations.items.delete(items[0].id, conversation_id=conversation.id)
     assert copies(database, first["content"]) == 0
     later = gpt.responses.create(conversation=conversation.id, input="Again.", **TINY)
@@ -137,6 +141,20 @@ def test_a_conversation_gathers_items_and_loses_those_that_are_deleted(cluster, 
 
 
 def test_what_cannot_be_kept_is_served_unless_it_asks_to_be_stored(gpt):
-    assert gpt.responses.create(input="Hi", truncation="auto", **TINY).store is False
+    for fields in ({"truncation": "auto"}, {"enable_response_messages": True}):
+        assert gpt.responses.create(input="Hi", extra_body=fields, **TINY).store is False
     with pytest.raises(openai.BadRequestError, match="truncation"):
         gpt.responses.create(input="Hi", truncation="auto", store=True, **TINY)
+
+
+@pytest.mark.parametrize(
+    ("item", "where"),
+    [
+        ({"type": "function_call", "name": "f", "arguments": "{}"}, "input.1.call_id"),
+        ({"role": "user", "content": [{"type": "hologram"}]}, "input.1.content.0"),
+    ],
+)
+def test_a_bad_item_is_named(gpt, item, where):
+    with pytest.raises(openai.BadRequestError) as caught:
+        gpt.responses.create(input=[question(), item], **TINY)
+    assert caught.value.param == where

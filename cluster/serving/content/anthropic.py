@@ -41,7 +41,8 @@ def keep_reminders_in_place(body: dict[str, Any]) -> None:
         elif speaker is not None:
             blocks = _as_blocks(message.get("content"))
             texts = [block for block in blocks if block.get("type") == "text"]
-            speaker["content"] = _as_blocks(speaker.get("content")) + texts
+            speaker["content"] = _as_blocks(speaker.get("content"))
+            speaker["content"] += texts
             message["content"] = [block for block in blocks if block.get("type") != "text"]
 
 

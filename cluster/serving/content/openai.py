@@ -1,11 +1,12 @@
 """Makes every part of a chat or a Responses request one that vLLM puts into the prompt, or refuses it by name.
 
-What has the wrong shape is left for vLLM to describe, and so is a kind that it refuses itself.
+What has the wrong shape is left for vLLM to describe.
 """
 
 from typing import Any
 
 from memplane.cluster.serving.content.blocks import Block, decode_text, objects, refusal, titled
+from memplane.engine.protocols.translator import PART_KINDS
 
 _TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 _THOUGHT_KEYS = {"reasoning_text": "text", "summary_text": "text"}
@@ -54,6 +55,8 @@ def _admit_parts(holder: Block, field: str, where: str, text_kind: str) -> None:
             _text_of(part, place, _TEXT_KEYS)
         elif kind == "input_image" and not part.get("image_url"):
             raise refusal(place, "an image with no `image_url`", "Send it as a data URL")
+        elif "type" in part and kind not in PART_KINDS:
+            raise refusal(place, f"a `{kind}` part")
 
 
 def _join_parts(item: Block, field: str, where: str, keys: dict[str, str], kind: str) -> None:

@@ -22,9 +22,10 @@ def apply_updates(body: dict[str, Any]) -> None:
         if update.get("tools"):
             raise refusal(f"{where}.tools", "a change of tools", "Send the tools that hold now in `tools`")
         for name in ("reasoning", "text"):
-            earlier = body.get(name) or {}
-            if isinstance(update.get(name), dict) and isinstance(earlier, dict):
-                body[name] = earlier | update[name]
+            settings = body.get(name) or {}
+            if isinstance(update.get(name), dict) and isinstance(settings, dict):
+                settings |= update[name]
+                body[name] = settings
     if updates:
         body["input"] = [item for item in body["input"] if not _is_update(item)]
 

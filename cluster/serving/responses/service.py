@@ -23,11 +23,11 @@ from memplane.memory.sessions.basis import Basis
 from memplane.memory.sessions.conversation import Body, Conversation
 from memplane.memory.sessions.responses import NewResponse, Referenced, ResponseStore
 from memplane.memory.sessions.store import Stored
-from memplane.storage.database import Row
+from memplane.storage.database import OUTAGES, Row
 from memplane.storage.records import digest_of, new_id
 from memplane.wire.errors import ApiError
 
-UNANSWERED_S = 3600.0  # A new chain's first turn may fail, and leave it empty.
+UNANSWERED_S = 3600.0  # If its ingress dies in a new chain's first turn.
 
 
 class Responses:
@@ -97,7 +97,7 @@ class Responses:
     async def _resolve(self, tenant: str, subject: str, items: list[Body]) -> dict[int, Referenced]:
         """Puts each stored item in the place of its reference. Returns them by their place."""
         ids = {place: name for place, item in enumerate(items) if (name := reference_in(item))}
-        found = await asyncio.to_thread(self.store.referenced, tenant, subject, set(ids.values())) if ids else {}
+        found = await asyncio.to_thread(self.store.referenced, tenant, subject, list(ids.values())) if ids else {}
         for place, name in ids.items():
             if name not in found:
                 message = f"There is no item {name[:80]!r} of that subject. It was not stored, or is gone."
@@ -129,6 +129,8 @@ class Responses:
                 await self._sessions.erase(viewer, row.session_id)
             else:
                 stored.conversation.roll_back(last + 1)
+                stored.conversation.forget_undone()
+                stored.conversation.fields = {}
                 stored.conversation.basis = Basis()
                 await self._sessions.save(stored)
 
@@ -172,7 +174,14 @@ class Responses:
     ) -> Stored:
         conversation.expires_at = time.time() + UNANSWERED_S
         session_id = await asyncio.to_thread(self._sessions.store.create, conversation, None, "", parent)
-        return await stack.enter_async_context(self._sessions.holding(viewer, session_id))
+        stored = await stack.enter_async_context(self._sessions.holding(viewer, session_id))
+        stack.push_async_callback(self._give_up_if_unsaved, stored)
+        return stored
+
+    async def _give_up_if_unsaved(self, stored: Stored) -> None:
+        if stored.holder:
+            with suppress(*OUTAGES):
+                await asyncio.shield(asyncio.to_thread(self.store.give_up_chain, stored.row.id))
 
     def _keep(self, stores: bool, stored: Stored, response: Body) -> None:
         conversation = stored.conversation

@@ -48,7 +48,7 @@ def reference_in(item: object) -> str | None:
 
 
 def why_not_kept(body: Body) -> str | None:
-    """Sessions hold text, in whole messages, and a stored response has an id of ours."""
+    """Sessions hold text, in whole messages. A stored response has an id of ours, and no copy of its prompt."""
     items = [item for item in items_of(body) if isinstance(item, dict)]
     contents = [item.get(name) for item in items for name in ("content", "output")]
     parts = [part for content in contents if isinstance(content, list) for part in content if isinstance(part, dict)]
@@ -57,4 +57,4 @@ def why_not_kept(body: Body) -> str | None:
     last = items[-1] if items else {}
     if last.get("type", "message") in ("message", "reasoning") and last.get("status") in ("in_progress", "incomplete"):
         return "ends in an unfinished message"
-    return "has a `request_id`" if body.get("request_id") else None
+    return next((f"has `{name}`" for name in ("request_id", "enable_response_messages") if body.get(name)), None)

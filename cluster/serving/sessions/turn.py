@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from starlette.types import Send
 
+from memplane.cluster.serving.content.templates import fit_to_template
 from memplane.cluster.serving.memory import bodies
 from memplane.cluster.serving.memory.prompts import assemble
 from memplane.cluster.serving.model_call import ModelCall
@@ -68,7 +69,9 @@ async def read_chat(sessions: Sessions, path: str, body: Body, conversation: Con
     body["model"] = body.get("model") or conversation.model
     if conversation.tools and "tools" not in body:
         body["tools"] = with_tools(path, conversation.tools)
-    chat = await sessions.translator(body["model"]).read(path, body)
+    translator = sessions.translator(body["model"])
+    fit_to_template(path, body, translator)
+    chat = await translator.read(path, body)
     return chat._replace(messages=check_turn(chat))
 
 
