@@ -67,6 +67,9 @@ def search(query: str, subject: str | None, limit: int) -> None:
         for each in found["data"]
     ]
     print_table(("Id", "Version", "Relevance", "Trust", "Source", "Text"), rows, whole=("Id",))
+    for each in found["data"]:
+        if each["copies"]:
+            print(f"{each['id']} is stored again as {' '.join(each['copies'])}")
 
 
 def correct(capsule_id: str, text: str, subject: str | None, if_version: int | None) -> None:

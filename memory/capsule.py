@@ -78,6 +78,7 @@ class Capsule(BaseModel):
 
 class Match(Capsule):
     relevance: float
+    copies: list[str] = Field(default=[], description="Other capsules with the same text. Correct or erase them too.")
 
 
 class CapsulePage(BaseModel):

@@ -1,6 +1,7 @@
 """What a model may do with memory. It chooses the arguments, so none of them names a subject or asks for trust."""
 
 import asyncio
+from collections.abc import Sequence
 
 from pydantic import BaseModel, Field
 
@@ -48,7 +49,7 @@ class MemoryTools:
         found = await asyncio.to_thread(
             self._memory.prompts.search, self._author.tenant, self._subject or "", arguments.query, arguments.limit
         )
-        return prompt.render([_entry(each.row) for each in found]) or "Memory holds nothing on that."
+        return prompt.render([_entry(each.row, each.copies) for each in found]) or "Memory holds nothing on that."
 
     async def add(self, arguments: AddArguments) -> str:
         self._need_writer()
@@ -117,8 +118,10 @@ class MemoryTools:
         return f" Some of them begin:\n{prompt.render(starts)}" if starts else ""
 
 
-def _entry(row: Row) -> prompt.Entry:
+def _entry(row: Row, copies: Sequence[str] = ()) -> prompt.Entry:
     tag = f"id {row.id}, version {row.version}"
+    if copies:
+        tag += f", stored again as {' '.join(copies)}"
     return prompt.Entry.of(row)._replace(tag=tag if row.subject else f"{tag}, shared")
 
 

@@ -73,7 +73,10 @@ def memory_routes(memory: Memory, forget_requests: Callable[[str, str], Awaitabl
         """Valid capsules that bear on the query, the most relevant first. Copies count once."""
         wanted = author.tenant, search.subject or "", search.query, search.limit + 1
         found, now_s = await asyncio.to_thread(memory.prompts.search, *wanted), time.time()
-        data = [Match(**dict(rows.as_capsule(row, now_s)), relevance=relevance) for row, relevance in found]
+        data = [
+            Match(**dict(rows.as_capsule(each.row, now_s)), relevance=each.relevance, copies=list(each.copies))
+            for each in found
+        ]
         return MatchPage(data=data[: search.limit], has_more=len(data) > search.limit)
 
     @router.get("/capsules/{capsule_id}")

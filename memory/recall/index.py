@@ -14,7 +14,7 @@ from memplane.memory import rows
 from memplane.memory.recall import pgvector
 from memplane.memory.recall.embedder import signature
 from memplane.memory.recall.shelf import Scores, Shelf
-from memplane.memory.recall.terms import asked_terms, terms_of
+from memplane.memory.recall.terms import asked_terms, identifiers, terms_of
 from memplane.memory.recall.windows import embedded_texts, entries
 from memplane.storage.capsule_tables import Embedding, capsules
 from memplane.storage.database import Row, batches, read_counter
@@ -22,6 +22,7 @@ from memplane.storage.database import Row, batches, read_counter
 MEANING_SHARE = 0.7
 MAX_SHELVES = 4096
 SPARE_CANDIDATES = 25
+MAX_COPIES = 100
 _INDEXED = capsules.c.kind.not_in(rows.NOT_RECALLED)
 _ON_SHELF = (capsules.c.subject == sql.bindparam("subject")) & (capsules.c.tenant == sql.bindparam("tenant"))
 _WHOLE = capsules.select().where(
@@ -41,17 +42,23 @@ class Query(NamedTuple):
 class Found(NamedTuple):
     row: Row
     relevance: float
+    is_named: bool = False
+    """It has an identifier of the query's; or it has a word of it, and no embedding yet to judge it by."""
+    copies: Sequence[str] = ()
+    """The ids of the others that it stands for."""
 
 
 class _Proposal(NamedTuple):
     serial: int
     words: Scores
     """For each window of the query, and each entry of the capsule as it was at that serial."""
+    copies: list[str]
 
 
 def content_of(text: str) -> str:
     """It is the same for copies."""
-    return " ".join(text.casefold().split()).rstrip(".!\u3002")
+    words = " ".join(text.split()).rstrip(".!\u3002")
+    return words[:1].lower() + words[1:]  # Elsewhere, case can tell mW from MW.
 
 
 class Index:
@@ -82,7 +89,11 @@ class Index:
         distinct: dict[str, Found] = {}
         for row in sorted(found, key=lambda row: (row.trust != "trusted", row.number)):
             if row.subject in subjects and rows.status_of(row, now_s) == "valid":
-                distinct.setdefault(content_of(row.text), Found(row, self._relevance(row, proposals[row.id], queries)))
+                proposal = proposals[row.id]
+                content = content_of(row.text)
+                first = distinct.get(content) or self._judge(row, proposal, queries)
+                copies = dict.fromkeys(each for each in (*first.copies, *proposal.copies) if each != first.row.id)
+                distinct[content] = first._replace(copies=list(copies)[:MAX_COPIES])
         return sorted(distinct.values(), key=lambda each: (-each.relevance, each.row.number))[:limit]
 
     def embedding(self, tenant: str, capsule_id: str) -> Embedding | None:
@@ -113,8 +124,16 @@ class Index:
                 cosines = np.stack([shelf.cosines(query.vector) for query in queries])
                 best = shelf.best(self._mixed(words, cosines, queries).max(0), limit, now_s)
                 for capsule_id in (*best, *(each for each in nearest if each in shelf.slots)):
-                    proposals[capsule_id] = _Proposal(shelf.serial, words[:, shelf.slots[capsule_id]])
+                    proposals[capsule_id] = _Proposal(
+                        shelf.serial, words[:, shelf.slots[capsule_id]], shelf.copies(capsule_id, MAX_COPIES + 1)
+                    )
         return proposals
+
+    def _judge(self, row: Row, proposal: _Proposal, queries: Sequence[Query]) -> Found:
+        has_word = row.serial <= proposal.serial and bool(proposal.words.any())
+        asked = {term for query in queries for term in identifiers(query.text)} if has_word else set()
+        is_named = has_word and (row.embedder != self._embedder or bool(asked and asked & identifiers(row.text)))
+        return Found(row, self._relevance(row, proposal, queries), is_named)
 
     def _relevance(self, row: Row, proposal: _Proposal, queries: Sequence[Query]) -> float:
         cosines = np.full((len(queries), 1), np.nan, np.float32)
@@ -165,7 +184,7 @@ class Index:
         closes_s = math.inf if row.expires_at is None else row.expires_at
         has_vectors = row.embedder == self._embedder and row.embedding is not None
         vectors = row.embedding.reshape(-1, size)[: len(terms)] if has_vectors else None
-        shelf.add(row.id, hash((content_of(row.text), row.trust)), terms, vectors, (opens_s, closes_s))
+        shelf.add(row.id, hash(content_of(row.text)), row.trust, terms, vectors, (opens_s, closes_s))
 
 
 def _weigh(terms: Mapping[str, float], shelves: Sequence[Shelf]) -> Mapping[str, float]:

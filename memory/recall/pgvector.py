@@ -22,11 +22,12 @@ def prepare(engine: sql.Engine, size: int) -> bool:
             version = db.exec_driver_sql("SELECT extversion FROM pg_extension WHERE extname = 'vector'").scalar_one()
             if list(map(int, version.split(".")[:2])) < _LEAST_VERSION or size > 2000:
                 return False
-            db.exec_driver_sql(f"DROP INDEX IF EXISTS capsules_by_meaning_{size}")  # That of version 0.1.
             db.exec_driver_sql(
                 f"CREATE INDEX IF NOT EXISTS capsules_by_first_vector_{size} ON capsules USING hnsw "
                 f"((embedding[1:{size}]::vector({size})) vector_ip_ops) WHERE cardinality(embedding) >= {size}"
             )
+        with engine.begin() as db:  # Apart, since it bars readers until it commits.
+            db.exec_driver_sql(f"DROP INDEX IF EXISTS capsules_by_meaning_{size}")  # That of version 0.1.
     except sql.exc.DBAPIError as error:
         if getattr(error.orig, "sqlstate", None) not in ("0A000", "58P01", "42501"):  # Not installed; not allowed.
             raise

@@ -41,7 +41,8 @@ class Searcher:
         vectors = self._encoder.embed_queries(windows)
         background = self._measure_background()
         queries = [Query(each, vector, background) for each, vector in zip(windows, vectors, strict=True)]
-        return [each for each in self._index.rank(tenant, subject, queries, limit) if each.relevance >= LEAST_RELEVANCE]
+        ranked = self._index.rank(tenant, subject, queries, limit)
+        return [each for each in ranked if each.relevance >= LEAST_RELEVANCE or each.is_named]
 
     def neighbours(self, tenant: str, subject: str, capsule_id: str, limit: int) -> list[Found]:
         """By meaning alone."""

@@ -3,6 +3,7 @@
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,8 @@ class Shelf:
     def __init__(self) -> None:
         self.serial = self.num_erasures = self.num_terms = self.num_dropped = 0
         self.slots: dict[str, slice] = {}
-        self._owners: list[tuple[str, Hashable]] = []
+        self._owners: list[tuple[str, tuple[int, str]]] = []
+        self._copies: dict[int, list[str]] = defaultdict(list)
         self._lengths = array("i")
         self._validity = array("d")  # From and until, for each slot.
         self._postings: dict[str, array[int]] = defaultdict(lambda: array("i"))  # A slot and a count, in turn.
@@ -38,16 +40,18 @@ class Shelf:
     def add(
         self,
         capsule_id: str,
-        content: Hashable,
+        content: int,
+        trust: str,
         entries: Sequence[Counter[str]],
         vectors: Embedding | None,
         validity: tuple[float, float],
     ) -> None:
         """Copies have the same `content`."""
         first = self.num_slots
+        self._copies[content].append(capsule_id)
         self.slots[capsule_id] = slice(first, first + len(entries))
         for slot, terms in enumerate(entries, first):
-            self._owners.append((capsule_id, content))
+            self._owners.append((capsule_id, (content, trust)))
             self._lengths.append(terms.total())
             self._validity.extend(validity)
             self.num_terms += self._lengths[-1]
@@ -72,6 +76,15 @@ class Shelf:
                 start, end = np.searchsorted(np.frombuffer(self._vector_slots, np.int32), [slots.start, slots.stop])
                 self._vectors[start:end] = 0
 
+    def copies(self, capsule_id: str, limit: int) -> list[str]:
+        """Its own id is among them."""
+        content = self._content_of(capsule_id)
+        same = (each for each in self._copies[content] if each in self.slots and self._content_of(each) == content)
+        return list(islice(same, limit))
+
+    def _content_of(self, capsule_id: str) -> int:
+        return self._owners[self.slots[capsule_id].start][1][0]
+
     def bm25(self, weights: Mapping[str, float], usual_length: float) -> Scores:
         """Of each slot. One of the usual length that has every term once scores the sum of their weights."""
         scores = np.zeros(self.num_slots, np.float32)
@@ -91,7 +104,7 @@ class Shelf:
         return cosines
 
     def best(self, scores: Scores, limit: int, now_s: float) -> list[str]:
-        """Valid capsules, by their best slots, and of copies only one."""
+        """Valid capsules, by their best slots, and of copies only one for each trust."""
         opens_s, closes_s = np.frombuffer(self._validity).reshape(-1, 2).T
         valid = np.flatnonzero((opens_s <= now_s) & (now_s < closes_s))
         found: dict[Hashable, str] = {}

@@ -12,6 +12,7 @@ _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\u30fc\p{Hangul}\p{Thai}\p{Lao}\p{K
 _RUN = regex.compile(rf"[[{_UNSPACED}]&&\w]+|[\w--[_{_UNSPACED}]]+", regex.V1)
 _IS_UNSPACED = regex.compile(rf"[{_UNSPACED}]").match
 _IS_HAN = regex.compile(r"\p{Han}").match
+_IDENTIFIER = regex.compile(r"(?<![A-Za-z0-9])[A-Za-z]*+[0-9][A-Za-z0-9]*")
 _LANGUAGES = {"LATIN": "english", "CYRILLIC": "russian", "GREEK": "greek", "ARABIC": "arabic", "DEVANAGARI": "hindi"}
 
 
@@ -30,6 +31,11 @@ def asked_terms(text: str) -> dict[str, float]:
     """Those of a question, each with its weight."""
     terms = terms_of(_ASKING_UNSPACED.sub(" ", text)).keys() - _ASKING_TERMS or terms_of(text).keys()
     return {term: UNSPACED_WEIGHT if _IS_UNSPACED(term) else 1.0 for term in terms}
+
+
+def identifiers(text: str) -> set[str]:
+    """Such as an order's number. A year or an amount is too common."""
+    return {word.lower() for word in _IDENTIFIER.findall(text) if len(word) >= 5}
 
 
 def terms_of(text: str) -> Counter[str]:

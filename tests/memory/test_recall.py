@@ -80,6 +80,8 @@ def test_notes_are_found_in_any_script_and_from_the_end_of_a_message_and_only_if
         [holiday],
     ]
     assert find(f"{FILLER}How long does a refund take?") == [refund]
+    account = notes.add("Account c_81723 has the plan Gold.")
+    assert account in find("Draft a friendly reply about the late kettle delivery and offer a voucher to c_81723", 3)
     assert find("Who won the 2018 World Cup?") == find("唐朝是哪一年建立的") == []
 
 
@@ -96,6 +98,9 @@ def test_copies_count_once_and_a_trusted_one_stands_for_them(notes):
     trusted = notes.add("tea is hot")
     others = [notes.add("tea is green"), notes.add("tea comes from India")]
     assert notes.search("hot tea", limit=3) == [trusted, *others]
+    (found,) = notes.index.search("acme", "", "hot", notes.store.embedder.embed(["tea is hot"])[0], 1)
+    assert len({*found.copies} - {trusted, *others}) == 40
+    assert {notes.add("It takes 5 mW"), notes.add("It takes 5 MW")} == set(notes.search("It takes 5 mW", limit=2))
 
 
 def test_what_the_release_embedded_is_found_by_its_words_until_it_is_embedded_again(notes):
@@ -113,7 +118,8 @@ def test_another_embedding_model_takes_over_in_the_background(remembering, tmp_p
     car, _ = before.add("The van needs new tyres."), before.add("Her dog is allergic to chicken.")
     after = Notes(tmp_path / "db", remembering)
     find = finder(after)
-    assert find("tyres") == [car] and find("vehicle maintenance") == []
+    assert find("Please check the tyres for this customer, and write a polite reply that explains any delay") == [car]
+    assert find("vehicle maintenance") == []
     assert after.store.embed_due() and not after.store.embed_due()
     assert find("vehicle maintenance") == [car]
 
