@@ -19,7 +19,7 @@ from memplane.memory.files import reading
 from memplane.memory.passages import MAX_PASSAGES, split
 
 SHOWN_CHARS = 300
-_PATH = re.compile(r"^(\.{0,2}/|~)|^[^:]*/$|\.(te?xt|md|markdown|pdf|docx?|odt|rtf|csv|xlsx?|pptx?)$", re.IGNORECASE)
+_PATH = re.compile(r"^(\.{0,2}|~[a-z][\w-]*|~)/|^[A-Za-z]:\\|^[^:]*/$")
 _ID = re.compile(ID_PATTERN)
 
 
@@ -189,19 +189,29 @@ def _sort_out(items: list[str]) -> tuple[list[str], dict[Path, bool]]:
                 paths.setdefault(path.resolve(), path.suffix.lower() in SUFFIXES)
         elif os.path.isfile(item):  # noqa: PTH113
             paths[Path(item).resolve()] = True
-        elif not _PATH.search(item) and (len(item.split()) > 1 or not (item.isascii() or _has_known_suffix(item))):
+        elif not _looks_like_path(item):
             if len(item) > MAX_TEXT_CHARS:
                 raise CommandError(f"A note holds at most {MAX_TEXT_CHARS:,} characters. Save it as a file.")
             notes.append(item)
         else:
             raise CommandError(
-                f"There is no file or folder '{printable(item)}'. For a note, give several words in quotes."
+                f"There is no file or folder '{printable(item)}'. For a note, give a sentence with a full stop, in quotes."
             )
     return notes, paths
 
 
-def _has_known_suffix(item: str) -> bool:
-    return item.lower().endswith(reading.SUFFIXES)
+def _looks_like_path(item: str) -> bool:
+    words = item.lower().split()
+    if len(words) < 2:
+        has_suffix = item.lower().endswith(reading.SUFFIXES + reading.DOCUMENT_SUFFIXES)
+        return item.isascii() or has_suffix or bool(_PATH.search(item))
+    if words[-1].endswith((".", "!", "?")) or "://" in item:
+        return False
+    if _PATH.search(item) or words[-1].endswith(reading.DOCUMENT_SUFFIXES):
+        return True
+    folder = item.rpartition("/")[0]
+    is_short = len(words) <= 3 and words[-1].endswith(reading.SUFFIXES)
+    return bool(folder) and (is_short or os.path.isdir(folder))  # noqa: PTH112
 
 
 def _consequences(receipt: dict[str, Any]) -> str:

@@ -44,11 +44,9 @@ def _why_left_out(path: Path, suffixes: tuple[str, ...]) -> str | None:
 
 def read_document(path: Path) -> str:
     try:
-        text, scanned = reading.read(path)
+        text, left_out = reading.read(path)
     except UnreadableFile as error:
         raise CommandError(printable(f"{path} {error}")) from None
-    if scanned:
-        progress(
-            printable(f"Warning: {len(scanned)} page(s) of {path} have pictures but no text, from page {scanned[0]}.")
-        )
+    for part in left_out:
+        progress(printable(f"Warning: {path} is read without {part}."))
     return text

@@ -3,51 +3,74 @@
 Pandoc's own Markdown would keep raw markup and addresses, and lose any table with a list or a merged cell in it.
 """
 
-import io
 import json
 import re
 import subprocess
 import textwrap
-import zipfile
 from collections.abc import Iterator
 from typing import Any
 
 from memplane.memory.capsule import MAX_DOCUMENT_CHARS
-from memplane.memory.files import markdown
+from memplane.memory.files import docx, markdown, markup, tables
 from memplane.memory.files.errors import UnreadableFile
 
 MAX_HEAP_MIB = 1024
-MAX_UNPACKED_BYTES = 256 << 20
 TIMEOUT_S = 60
 MAX_COLUMNS = 256
 _OUT_OF_MEMORY = 251
 _ABSOLUTE = re.compile(r"\w+:|//")
+_NAVIGATION = re.compile(r"(?:\w+-)?nav(?:bar|igation|header|footer)?|toc|toctree-wrapper|breadcrumbs?")
+_WORDS = ("Header", "Emph", "Strong", "Underline", "SmallCaps", "Superscript", "Subscript", "Quoted", "Span", "Cite")
+_GENERATED_ANCHORS = ("#_Toc", "#ftn.")  # Of Word's contents and DocBook's footnotes.
+_PAGE_FIELDS = ("subtitle", "author", "date", "abstract", "description")
 _QUOTES = {"SingleQuote": "'", "DoubleQuote": '"'}
 _MARKS = {"Superscript": "^{}", "Subscript": "_{}", "Strikeout": "~~{}~~"}
 Node = dict[str, Any]
 
 
-def to_markdown(content: bytes, source_format: str) -> str:
-    if source_format == "docx":
-        _check_archive(content)
+def from_docx(content: bytes) -> tuple[str, list[str]]:
+    """With what is left out, as for the other two."""
+    prepared, asides, left_out = docx.prepare(content)
+    text = _to_markdown(prepared, "docx")
+    lines = set(text.split("\n"))
+    return markdown.joined([text, *(each for each in map(markdown.paragraph, asides) if each not in lines)]), left_out
+
+
+def from_html(text: str) -> tuple[str, list[str]]:
+    prepared, left_out = markup.prepare_html(text)
+    return _to_markdown(prepared.encode(), "html"), left_out
+
+
+def from_rst(text: str) -> tuple[str, list[str]]:
+    prepared, left_out = markup.prepare_rst(text)
+    return markup.restore_rst(_to_markdown(prepared.encode(), "rst")), left_out
+
+
+def _to_markdown(content: bytes, source_format: str) -> str:
     try:
         tree = json.loads(_parse(content, source_format))
-        title = tree["meta"].get("title", {})
-        heading = markdown.heading(1, _text(title["c"])) if title.get("t") == "MetaInlines" else ""
-        body = _blocks(tree["blocks"])
+        fields = {name: _field(value) for name, value in tree["meta"].items()}
+        heading = markdown.heading(1, fields.pop("title", ""))
+        shown = [name for name in fields if fields[name] and (source_format != "html" or name in _PAGE_FIELDS)]
+        front = markdown.paragraph("\n".join(f"{name.capitalize()}: {fields[name]}" for name in shown))
+        _drop_navigation(tree["blocks"], is_in_menu=False)
+        body = markdown.joined([front, _blocks(tree["blocks"])])
     except RecursionError:
         raise UnreadableFile("is nested too deeply. Save it as PDF or as text.") from None
     return markdown.joined([heading, body]) if body else ""
 
 
-def _check_archive(content: bytes) -> None:
-    """One that lies about its sizes meets the limit of the heap instead."""
-    try:
-        members = zipfile.ZipFile(io.BytesIO(content)).infolist()
-    except (zipfile.BadZipFile, ValueError, NotImplementedError):
-        raise UnreadableFile("is not readable DOCX. Save it again, with no password.") from None
-    if sum(member.file_size for member in members) > MAX_UNPACKED_BYTES:
-        raise UnreadableFile(f"unpacks to more than {MAX_UNPACKED_BYTES >> 20} MiB. Split it.")
+def _field(node: Node) -> str:
+    match node["t"]:
+        case "MetaInlines":
+            return _text(node["c"])
+        case "MetaBlocks":
+            return _blocks(node["c"])
+        case "MetaList":
+            return ", ".join(map(_field, node["c"]))
+        case "MetaMap":
+            return ", ".join(map(_field, node["c"].values()))
+    return str(node["c"])
 
 
 def _parse(content: bytes, source_format: str) -> bytes:
@@ -76,7 +99,7 @@ def _block(node: Node) -> str:
     content: Any = node.get("c")
     match node["t"]:
         case "Para" | "Plain":
-            return "" if _is_navigation(content) else markdown.paragraph(_text(content))
+            return markdown.paragraph(_text(content))
         case "LineBlock":
             return markdown.paragraph("\n".join(map(_text, content)))
         case "Header":  # Below the title.
@@ -107,19 +130,40 @@ def _item(marker: str, text: str) -> str:
 
 def _definition(term: list[Node], meanings: list[list[Node]]) -> str:
     meaning = markdown.joined(map(_blocks, meanings))
-    if _is_navigation(term) and not meaning:
-        return ""
     return _item("-", f"{_text(term).strip()}\n{meaning}".strip())
 
 
-def _is_navigation(inlines: list[Node]) -> bool:
-    """A link within the site, and no other word: an entry of a menu or of a table of contents."""
-    shown = [each for each in inlines if each["t"] not in ("Space", "SoftBreak", "LineBreak")]
+def _drop_navigation(nodes: list[Any], *, is_in_menu: bool) -> None:
+    """That is a link within the site, with no other word, in a part marked as a menu or a table of contents."""
+    target = _lone_link(nodes)
+    if target is not None and (target.startswith(_GENERATED_ANCHORS) or (is_in_menu and not _ABSOLUTE.match(target))):
+        nodes.clear()
+    for node in nodes:
+        if isinstance(node, list):
+            _drop_navigation(node, is_in_menu=is_in_menu)
+        elif isinstance(node, dict) and isinstance(node.get("c"), list) and node["t"] not in _WORDS:
+            is_menu = node["t"] == "Div" and _is_menu(*node["c"][0])
+            _drop_navigation(node["c"], is_in_menu=is_in_menu or is_menu)
+
+
+def _is_menu(name: str, classes: list[str], attributes: list[list[str]]) -> bool:
+    return any(_NAVIGATION.fullmatch(each.lower()) for each in (name, *classes, dict(attributes).get("role", "")))
+
+
+def _lone_link(nodes: list[Any]) -> str | None:
+    """Its target."""
+    if not all(isinstance(each, dict) for each in nodes):
+        return None
+    shown = [each for each in nodes if not _is_blank(each)]
     if len(shown) != 1:
-        return False
+        return None
     if shown[0]["t"] == "Span":
-        return _is_navigation(shown[0]["c"][1])
-    return shown[0]["t"] == "Link" and not _ABSOLUTE.match(shown[0]["c"][2][0])
+        return _lone_link(shown[0]["c"][1])
+    return shown[0]["c"][2][0] if shown[0]["t"] == "Link" else None
+
+
+def _is_blank(node: Node) -> bool:
+    return node["t"] in ("Space", "SoftBreak", "LineBreak") or (node["t"] == "Str" and node["c"].isspace())
 
 
 def _table(content: list[Any]) -> str:
@@ -133,10 +177,16 @@ def _table(content: list[Any]) -> str:
     if len(columns) > MAX_COLUMNS:
         raise UnreadableFile(f"has a table of more than {MAX_COLUMNS} columns. Split it.")
     grid = list(_grid(rows, len(columns)))
-    num_heads = len(head) or int(len(columns) > 2 and len(grid) > 1)
+    num_heads = len(head) or int(len(grid) > 1 and _has_unmarked_header(rows[0][1], grid))
     names = [" ".join(dict.fromkeys(column)) for column in zip(*grid[:num_heads], strict=True)]
     body = [row for row in grid[num_heads:] if any(row)]
     return markdown.joined([_blocks(caption), markdown.table(names, body) if body or any(names) else ""])
+
+
+def _has_unmarked_header(cells: list[Any], grid: list[list[str]]) -> bool:
+    words = [each for cell in cells for node in cell[4] if node["t"] in ("Para", "Plain") for each in node["c"]]
+    is_bold = bool(words) and all(each["t"] in ("Strong", "Space") for each in words)
+    return is_bold or (len(grid[0]) > 2 and tables.names_values(grid) and not tables.begins_with_data(grid))
 
 
 def _grid(rows: list[Any], width: int) -> Iterator[list[str]]:
@@ -149,7 +199,7 @@ def _grid(rows: list[Any], width: int) -> Iterator[list[str]]:
         for _, _, height, span, nodes in cells:
             column = next((at for at in range(column, width) if held_until[at] <= number), width)
             for at in range(column, min(column + span, width)):
-                held[at] = _cell(nodes) if at == column else ""
+                held[at] = " ".join(map(_cell, nodes)).strip() if at == column else ""
                 held_until[at] = number + height
             column += span
         row = [text if until > number else "" for text, until in zip(held, held_until, strict=True)]
@@ -159,9 +209,8 @@ def _grid(rows: list[Any], width: int) -> Iterator[list[str]]:
         yield row
 
 
-def _cell(nodes: list[Node]) -> str:
-    """A link that is alone in a cell is still its value."""
-    return " ".join(_text(node["c"]) if node["t"] in ("Para", "Plain") else _block(node) for node in nodes).strip()
+def _cell(node: Node) -> str:
+    return _text(node["c"]) if node["t"] in ("Para", "Plain") else _block(node)
 
 
 def _text(inlines: list[Node]) -> str:

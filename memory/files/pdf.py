@@ -20,8 +20,11 @@ MARGIN = 0.1  # Of a page's height, at its top and its bottom.
 HEADING_SCALE = 1.15
 MAX_HEADING_CHARS = 200
 MAX_LEADING = 2.2  # In font sizes: double spacing.
+MAX_PAGE_OFFSET = 30  # Between the number that a page shows and its place in the file.
 _NUMBER = re.compile(r"\d{1,5}")
 _ROMAN = re.compile(r"[ivx]{1,6}")
+_BARE_NUMBER = re.compile(r"\W*(?:\d{1,5}|[ivx]{1,6})\W*")
+_LABEL = re.compile(r"(?!p[aá]g|p\.|seite|s\.|стр|sid|str|blz)[^\W\d]+(?: no| nr)?[ .:#-]+\d+", re.IGNORECASE)
 _LEADERS = re.compile(r"\.(?: ?\.){3}")
 
 
@@ -34,8 +37,8 @@ class _Line:
     text: str = ""
 
 
-def to_markdown(content: bytes) -> tuple[str, tuple[int, ...]]:
-    """With the pages that have pictures but no text."""
+def to_markdown(content: bytes) -> tuple[str, list[str]]:
+    """With what is left out."""
     from pypdf import PdfReader, errors
 
     logging.getLogger("pypdf").setLevel(logging.CRITICAL)
@@ -61,7 +64,8 @@ def to_markdown(content: bytes) -> tuple[str, tuple[int, ...]]:
         raise UnreadableFile(f"is not a readable PDF ({type(error).__name__}). Save it again.") from None
     if not lines:
         raise UnreadableFile("has no text; it may be a scan. Run it through OCR first.")
-    return _written(_without_running_lines(lines) or lines), tuple(scanned)
+    left_out = [f"{len(scanned)} page(s) that have pictures but no text, from page {scanned[0]}"] if scanned else []
+    return _written(_without_running_lines(lines) or lines), left_out
 
 
 def _lines_of(page: Any, number: int) -> list[_Line]:
@@ -88,18 +92,28 @@ def _lines_of(page: Any, number: int) -> list[_Line]:
 
 
 def _without_running_lines(lines: Sequence[_Line]) -> list[_Line]:
-    """Those recur at one height in the margin, but for the page's number."""
+    """Those recur at one height in the margin, but for the page's number. The first of each stays."""
 
     def forms(line: _Line) -> set[tuple[int, str]]:
         text = line.text.strip()
         if not line.is_in_margin or len(text) > MAX_HEADING_CHARS:
             return set()
-        paged = (f"{text[: n.start()]}<{int(n[0]) - line.page}>{text[n.end() :]}" for n in _NUMBER.finditer(text))
+        numbers = () if _LABEL.fullmatch(text) else _NUMBER.finditer(text)  # "Invoice 7" is no page.
+        offsets = ((n, int(n[0]) - line.page) for n in numbers)
+        paged = (f"{text[: n.start()]}<{by}>{text[n.end() :]}" for n, by in offsets if abs(by) <= MAX_PAGE_OFFSET)
         return {(round(line.height), each) for each in ("<i>" if _ROMAN.fullmatch(text) else text, *paged)}
 
     counts = Counter(form for line in lines for form in forms(line))
     least = 2 if lines[-1].page <= 3 else 3
-    return [line for line in lines if all(counts[form] < least for form in forms(line))]
+    kept = []
+    seen: set[tuple[int, str]] = set()
+    for line in lines:
+        running = {form for form in forms(line) if counts[form] >= least}
+        is_page_number = _BARE_NUMBER.fullmatch(line.text) and any("<" in text for _, text in running)
+        if not is_page_number and not running & seen:
+            kept.append(line)
+        seen |= running
+    return kept
 
 
 def _written(lines: Sequence[_Line]) -> str:
@@ -116,7 +130,9 @@ def _written(lines: Sequence[_Line]) -> str:
     ]
     headings = {"".join(text.split()) for text, is_one in zip(texts, is_heading, strict=True) if is_one}
     return markdown.joined(
-        markdown.heading(levels[run[0].size], text) if is_one else markdown.paragraph(_without_contents(text, headings))
+        markdown.heading(levels[run[0].size], text)
+        if is_one
+        else markdown.paragraph(_without_contents(text, headings, lines[-1].page))
         for run, text, is_one in zip(runs, texts, is_heading, strict=True)
     )
 
@@ -138,11 +154,13 @@ def _runs(lines: Sequence[_Line], body_size: float) -> Iterator[list[_Line]]:
     yield run
 
 
-def _without_contents(text: str, headings: set[str]) -> str:
+def _without_contents(text: str, headings: set[str], num_pages: int) -> str:
     """A line of a table of contents is a heading, a row of dots, and a page."""
 
     def is_entry(line: str) -> bool:
         title, *rest = _LEADERS.split(line, maxsplit=1)
-        return bool(rest) and "".join(title.split()) in headings
+        page = "".join(rest).lstrip(". ").rstrip()
+        is_page = _ROMAN.fullmatch(page) or (_NUMBER.fullmatch(page) and int(page) <= num_pages)
+        return bool(is_page) and "".join(title.split()) in headings
 
     return "\n".join(line for line in text.split("\n") if not is_entry(line))

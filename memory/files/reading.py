@@ -1,5 +1,6 @@
 """Reads a file as Markdown, by the ending of its name."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ from memplane.memory.files.errors import UnreadableFile
 
 MAX_FILE_BYTES = 64 << 20
 TEXT_SUFFIXES = (".txt", ".text", ".md", ".markdown")
-_MARKUP = {".html": "html", ".htm": "html", ".xhtml": "html", ".rst": "rst"}
+_MARKUP = dict.fromkeys((".html", ".htm", ".xhtml"), pandoc.from_html) | {".rst": pandoc.from_rst}
 _TABLES = (".csv", ".tsv")
 _SOURCE = (
     *(".c", ".h", ".cc", ".cpp", ".cxx", ".hpp", ".cu", ".cs", ".go", ".rs", ".zig", ".swift", ".m", ".dart"),
@@ -17,14 +18,17 @@ _SOURCE = (
     *(".py", ".pyi", ".rb", ".php", ".pl", ".sh", ".bash", ".zsh", ".ps1", ".tf", ".css", ".scss"),
     *(".js", ".jsx", ".mjs", ".cjs", ".ts", ".tsx", ".vue", ".svelte"),
 )
-SUFFIXES = (*TEXT_SUFFIXES, ".pdf", ".docx", *_MARKUP, *_TABLES, *_SOURCE)
 _BINARY = (".doc", ".odt", ".rtf", ".epub", ".xls", ".xlsx", ".ods", ".ppt", ".pptx")
+_DOCUMENTS = (*TEXT_SUFFIXES, ".pdf", ".docx", *_MARKUP, *_TABLES)
+SUFFIXES = (*_DOCUMENTS, *_SOURCE)
+DOCUMENT_SUFFIXES = (*_DOCUMENTS, *_BINARY)
+"""Whether or not they can be read."""
 
 
 class Document(NamedTuple):
     text: str
-    scanned_pages: tuple[int, ...] = ()
-    """Those of a PDF that have pictures but no text."""
+    left_out: Sequence[str] = ()
+    """The parts whose text could not be read."""
 
 
 def read(path: Path) -> Document:
@@ -50,10 +54,10 @@ def _convert(path: Path, content: bytes) -> Document:
     if suffix == ".pdf":
         return Document(*pdf.to_markdown(content))
     if suffix == ".docx":
-        return Document(pandoc.to_markdown(content, "docx"))
+        return Document(*pandoc.from_docx(content))
     text = _decode(content)
     if suffix in _MARKUP:
-        return Document(pandoc.to_markdown(text.encode(), _MARKUP[suffix]))
+        return Document(*_MARKUP[suffix](text))
     _check_length(text)
     if suffix in _TABLES or suffix in _SOURCE:
         body = tables.to_markdown(text) if suffix in _TABLES else markdown.code(text)

@@ -115,10 +115,29 @@ def test_forget_takes_paths_whose_files_may_be_gone(tmp_path, monkeypatch, items
         assert bodies[-1] == {"ids": expected, "dry_run": True}
 
 
-@pytest.mark.parametrize("typo", ["ntoes", "笔记.html", "my notes.md", "./my notes"])
+@pytest.mark.parametrize(
+    "typo",
+    ["ntoes", "笔记.html", "my notes.md", "./my notes", "My Documents/handbook.html", "My Code/a.py", "~/my notes"],
+)
 def test_a_mistyped_file_does_not_become_a_note(sent, typo):
     with pytest.raises(CommandError, match="no file or folder"):
         memory.add([typo], None, False)
+
+
+@pytest.mark.parametrize("note", ["~20 people attend", "We use Node.js", "/etc is managed.", "See http://a/b.html"])
+def test_a_note_is_not_taken_for_a_file(monkeypatch, note):
+    bodies = []
+    monkeypatch.setattr(Api, "call", lambda api, path, body: bodies.append(body) or {"id": "a"})
+    memory.add([note], None, False)
+    assert [body["text"] for body in bodies] == [note]
+
+
+def test_what_is_not_read_is_named(tmp_path, capsys):
+    program("pandoc")
+    (tmp_path / "a.rst").write_text("Hello.\n\n.. include:: b.rst\n\n.. [1] Aside.\n")
+    read_document(tmp_path / "a.rst")
+    warnings = capsys.readouterr().err
+    assert "without the included b.rst" in warnings and "without the uncited note [1]" in warnings
 
 
 @pytest.mark.parametrize(

@@ -7,13 +7,13 @@ from matplotlib.backends.backend_pdf import PdfPages
 from matplotlib.figure import Figure
 from programs import program
 
-from memplane.memory.files import pandoc
+from memplane.memory.files import docx, pandoc
 from memplane.memory.files.errors import UnreadableFile
 from memplane.memory.files.reading import read
 from memplane.memory.passages import split
 
 PAGE = """<html><head><title>Shop</title><style>p {color: red}</style></head><body><script>track()</script>
-<ul><li><a href="/">Home</a></li></ul><h1>Fees</h1><p>Refunds take <b>nine</b>&nbsp;days.</p>
+<nav><ul><li><a href="/">Home</a></li></ul></nav><h1>Fees</h1><p>Refunds take <b>nine</b>&nbsp;days.</p>
 <table><thead><tr><th>Plan</th><th>Term</th><th>Price</th></tr></thead>
 <tr><td rowspan="2">Pro</td><td>month</td><td>5</td></tr><tr><td>year</td><td>50</td></tr></table></body></html>"""
 REST = """Fees
@@ -80,7 +80,80 @@ def test_a_pdf_keeps_its_headings_and_loses_its_running_lines(tmp_path):
             figure.text(0.1, 0.05, f"Sum: {total}")
             pdf.savefig(figure)
     found = [each.text for each in passages(tmp_path / "a.pdf")]
-    assert found[1] == "# Parcels\nThis is the rule of the shop.\n\nSum: 31" and len(found) == 3
+    assert found[0] == "Handbook 2024, page 1" and len(found) == 4
+    assert found[2] == "# Parcels\nThis is the rule of the shop.\n\nSum: 31"
+
+
+def test_a_pdf_keeps_what_only_resembles_page_numbers_and_contents(tmp_path):
+    with PdfPages(tmp_path / "a.pdf") as pdf:
+        for number, line in enumerate(["Soup ........ 5 euros", "Soup ........ 1"], 1):
+            figure = Figure(figsize=(8, 11))
+            figure.text(0.1, 0.96, f"Acme invoice {4410 + number}")
+            figure.text(0.1, 0.93, f"Order {number}")
+            figure.text(0.1, 0.8, "Soup", size=18)
+            figure.text(0.1, 0.7, line)
+            figure.text(0.1, 0.05, "Pay to DE89 3704")
+            pdf.savefig(figure)
+    text = read(tmp_path / "a.pdf").text
+    assert [text.count(each) for each in ("4411", "4412", "Order 2", "DE89", "5 euros", "Soup .")] == [1] * 6
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "kept"),
+    [
+        (
+            "a.html",
+            '<main><ul><li><a href="/v">Acme</a></ul><figure><img src=a><p>Inside</p></figure></main><p>Outside</p>',
+            ["Acme", "Inside", "Outside"],
+        ),
+        (
+            "a.rst",
+            ":Owner: Ada\n\n.. py:function:: spam(eggs, *a, **k)\n\n   Does.\n\n::\n\n  .. c:macro:: X\n",
+            ["Ada", "spam(eggs, *a, **k)", ".. c:macro:: X"],
+        ),
+    ],
+)
+def test_markup_keeps_its_words(tmp_path, name, content, kept):
+    program("pandoc")
+    (tmp_path / name).write_text(content)
+    text = read(tmp_path / name).text
+    assert [each for each in kept if each in text] == kept
+
+
+def test_a_docx_keeps_its_front_matter_fields_boxes_and_footer(tmp_path):
+    program("pandoc")
+    source = b"---\ntitle: T\nsubtitle: Sub\nauthor: Ada\ndate: May\nabstract: Short\n---\nBody"
+    subprocess.run(["pandoc", "-o", tmp_path / "plain.docx"], input=source, check=True)
+    words = "<w:r><w:t>{}</w:t></w:r>".format
+    box = f"<w:txbxContent><w:p>{words('Boxed')}</w:p></w:txbxContent>"
+    box = f"<w:pict><v:shape><v:textbox>{box}</v:textbox></v:shape></w:pict>"
+    added = f'<w:p>{words("Total:")}<w:fldSimple w:instr="x">{words(42)}</w:fldSimple></w:p><w:p><w:r>{box}</w:r></w:p>'
+    with zipfile.ZipFile(tmp_path / "plain.docx") as plain, zipfile.ZipFile(tmp_path / "a.docx", "w") as archive:
+        for name in plain.namelist():
+            archive.writestr(name, plain.read(name).replace(b"</w:body>", f"{added}</w:body>".encode()))
+        archive.writestr("word/footer1.xml", f"<w:ftr><w:p>{words('DE89')}</w:p></w:ftr>")
+    text = read(tmp_path / "a.docx").text
+    assert [text.count(each) for each in ("Subtitle: Sub", "Ada", "May", "Short", "Total:42", "Boxed", "DE89")] == [
+        1
+    ] * 7
+
+
+@pytest.mark.parametrize("last", ["Cy,x", 'Cy,"a b"'])
+def test_a_quote_that_swallows_rows_is_refused(tmp_path, last):
+    with pytest.raises(UnreadableFile, match="quote in line 4"):
+        passages(tmp_path / "a.csv", f'name,note\nAl,"two\nlines"\nAnn,"5 inch\nBob,x\n{last}\n')
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.html"])
+@pytest.mark.parametrize(("first", "is_header"), [("Ann,555-1,Paris", False), ("Name,2024,Town", True)])
+def test_a_first_row_of_data_names_no_columns(tmp_path, name, first, is_header):
+    content = f"{first}\nBob,555-2,Rome"
+    if name == "a.html":
+        program("pandoc")
+        cells = content.replace(",", "</td><td>").replace("\n", "</td></tr><tr><td>")
+        content = f"<table><tr><td>{cells}</td></tr></table>"
+    found = passages(tmp_path / name, content)
+    assert (": Bob" in found[-1].body) == is_header and len(found) == 2 - is_header
 
 
 def test_a_document_brings_in_no_other_file_and_no_address(tmp_path):
@@ -98,7 +171,7 @@ def test_a_document_brings_in_no_other_file_and_no_address(tmp_path):
 
 def test_a_file_that_swells_as_it_is_read_is_refused(tmp_path, monkeypatch):
     program("pandoc")
-    monkeypatch.setattr(pandoc, "MAX_UNPACKED_BYTES", 1 << 20)
+    monkeypatch.setattr(docx, "MAX_UNPACKED_BYTES", 1 << 20)
     monkeypatch.setattr(pandoc, "MAX_HEAP_MIB", 24)
     with zipfile.ZipFile(tmp_path / "a.docx", "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("word/document.xml", b" " * (2 << 20))
