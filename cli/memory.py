@@ -195,7 +195,7 @@ def _sort_out(items: list[str]) -> tuple[list[str], dict[Path, bool]]:
             notes.append(item)
         else:
             raise CommandError(
-                f"There is no file or folder '{printable(item)}'. For a note, give a sentence with a full stop, in quotes."
+                f"There is no file or folder '{printable(item)}'. For a note, quote a sentence with a full stop."
             )
     return notes, paths
 
