@@ -82,7 +82,7 @@ def test_a_parser_answers_or_refuses_without_backtracking(name, data):
 
 def test_lines_that_look_like_headings_are_one_passage_with_what_follows():
     with cpu_limit():
-        assert passages.split(text := "# x = 1  # old\n" * 60 + "x = 2")[0] in text
+        assert passages.split(text := "# x = 1  # old\n" * 60 + "x = 2")[0].text in text
 
 
 OPS = st.sampled_from(["pin", "release", "scratch", "drop", "replace", "x"])

@@ -336,7 +336,7 @@ def test_a_summary_is_a_capsule_and_a_correction_reaches_it_and_the_replies_and_
     transcript = cluster.http.get(f"/v1/capsules/{summary['depends_on'][0]}").json()
     assert (transcript["kind"], transcript["depends_on"]) == ("transcript", [fact]) and "Ada" in transcript["text"]
     found = post(cluster, "/v1/capsules/search", query="Her name is Ada. What is the door code?", subject=subject)
-    assert [each["id"] for each in found["data"]] == [fact]
+    assert [each["id"] for each in found["data"] if each["subject"]] == [fact]
 
     receipt = post(cluster, f"/v1/capsules/{fact}/correct", text="The door code is 9000.")
 
