@@ -130,3 +130,16 @@ def test_a_document_in_a_tool_result_reaches_the_prompt(cluster):
 def test_a_reply_ends_with_the_context_however_many_tokens_it_asks_for(cluster):
     reply = say(cluster, "/v1/messages", [user("red " * 2000)], 128_000)
     assert (reply["stop_reason"], reply["usage"]["output_tokens"]) == ("max_tokens", 2048 - prompt_tokens(cluster))
+
+
+def test_compacting_summarises_all_but_the_last_replies(cluster):
+    turns = [
+        [user(f"Fact {number}. " + "red " * 60), {"role": "assistant", "content": "Noted."}] for number in range(4)
+    ]
+    messages = [*(message for turn in turns for message in turn), user("So?")]
+    edit = {"type": "compact_20260112", "trigger": {"type": "input_tokens", "value": 100}}
+    reply = say(cluster, "/v1/messages", messages, context_management={"edits": [edit]})
+    (entry,) = reply["memplane"]["directives"]
+    assert (entry["op"], entry["messages"]) == ("summarize", [0, 4]) and entry["dropped"] > 120
+    num_read = sum(count for name, count in reply["usage"].items() if name.endswith("input_tokens"))
+    assert num_read == entry["kept"] + entry["recomputed"]
