@@ -121,7 +121,8 @@ def test_the_workflows_of_a_node_that_dies_go_on_elsewhere_and_repeat_no_effect(
         return all(each["status"] in ("succeeded", "failed") for each in workflows) and workflows
 
     outcomes = Counter(tuple(action["status"] for action in each["actions"]) for each in until(ended, 180, 1))
-    assert outcomes.keys() == {("executed", "executed"), ("in_doubt", "executed")}
+    # Ray may have put every worker on that node.
+    assert outcomes.keys() - {("executed", "executed")} == {("in_doubt", "executed")}
     expected = [{"how": "wait"}] * count + [{"shipped": str(order)} for order in range(count)]
     assert Counter(map(str, shop.effects)) == Counter(map(str, expected))
     assert cluster.command("audit", "verify").returncode == 0
