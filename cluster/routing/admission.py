@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
+from memplane.cluster.config.schema import Config
 from memplane.cluster.routing.fair_queue import FairQueue
 from memplane.cluster.routing.router import QUEUED_S, Prompt, Route, Router
 from memplane.wire.errors import ApiError
@@ -27,13 +28,13 @@ class _Waiting:
 
 
 class Admission:
-    def __init__(self, router: Router, max_queued: int, *, has_several_tenants: bool) -> None:
+    def __init__(self, router: Router, config: Config) -> None:
         self.num_waiting = 0
         self._router = router
-        self._has_several_tenants = has_several_tenants
+        self._has_several_tenants = len(config.tenants) > 1
         self._tenants: dict[Route, str] = {}
         self._num_seated = Counter[str]()
-        self._queue: FairQueue[_Waiting] = FairQueue(max_queued)
+        self._queue: FairQueue[_Waiting] = FairQueue(config.http.max_queued)
         self._recheck: asyncio.TimerHandle | None = None
 
     async def route(self, tenant: str, prompt: Prompt, request: Hashable | None) -> Route:

@@ -48,7 +48,7 @@ class ReplicaSet:
         self.uses_pool = True
         self.seen = SeenPrompts()
         self.router = Router(shards.view, shards.speeds)
-        self.admission = Admission(self.router, config.http.max_queued, has_several_tenants=len(config.tenants) > 1)
+        self.admission = Admission(self.router, config)
         self.meter = Meter(name, lambda: self.admission.num_waiting)
         is_shared = config.http.replicas > 1
         self.fleet = Fleet(members, self.router, shards, new_channel, is_caught_up, is_shared=is_shared)
