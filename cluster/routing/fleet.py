@@ -8,6 +8,7 @@ import contextvars
 import logging
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from memplane.cluster.routing.router import Router
@@ -25,13 +26,13 @@ BUSY_HEARTBEAT_S = 1.0
 IDLE_HEARTBEAT_S = 4.0
 ACTIVE_S = 10.0
 AVOID_S = 2.0  # After this much silence, a replica gets no more requests;
-RETRY_S = 5.0  # it loses those that can begin again elsewhere;
+RETRY_S = 3.0  # it loses those that can go on elsewhere;
 GIVE_UP_S = 30.0  # and it loses the rest.
 
 
 def shared_heartbeat_s(num_replicas: int) -> float:
     """How often a busy ingress asks each replica what the other ingresses have sent it."""
-    return TICK_S * (1 + num_replicas // 16)
+    return min(TICK_S * (1 + num_replicas // 16), IDLE_HEARTBEAT_S)
 
 
 class Fleet:
@@ -48,6 +49,8 @@ class Fleet:
         """`is_caught_up` is asked of a replica that answers again after a silence. `is_shared`: by other ingresses."""
         self.count_queued: Callable[[], int] = int
         self.on_heartbeat: Callable[[], object] = int
+        self.has_other_replicas: Callable[[], object] = router.answering
+        """A silent replica keeps its requests while they have nowhere else to go."""
         self._members = members
         self._router = router
         self._shards = shards
@@ -56,13 +59,19 @@ class Fleet:
         self._is_shared = is_shared
         self._channels: dict[str, ReplicaChannel] = {}
         self._followers: dict[str, asyncio.Task[None]] = {}
-        self._active_s = 0.0
+        self._pauses: dict[str, asyncio.Timeout] = {}  # Until each replica's next heartbeat.
+        self._active_until_s = 0.0
         members.listeners.append(self._on_members)
         self._on_members()
 
     def channel(self, replica: str) -> "ReplicaChannel":
-        """Raises ConnectionError."""
-        self._active_s = time.monotonic()
+        """For a request. From now on, that replica is watched closely. Raises ConnectionError."""
+        now_s = time.monotonic()
+        if self._is_shared and now_s >= self._active_until_s:
+            for name in self._pauses:
+                self._ask_within(name, shared_heartbeat_s(len(self._followers)))
+        self._active_until_s = now_s + ACTIVE_S
+        self._ask_within(replica, BUSY_HEARTBEAT_S)
         if replica not in self._channels:
             raise ConnectionError("the replica is lost")
         return self._channels[replica]
@@ -107,27 +116,46 @@ class Fleet:
                 self._router.replicas[name].is_answering = is_fit
                 self._shards.follow(heartbeat.info.node)
                 self.on_heartbeat()
-            asked_s = time.monotonic()
-            while channel.connection.is_open and time.monotonic() - asked_s < self._period_s(name):
-                await asyncio.wait([channel.connection.closed], timeout=min(self._period_s(name), BUSY_HEARTBEAT_S))
+            await self._pause(name, channel)
+
+    async def _pause(self, name: str, channel: "ReplicaChannel") -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self._period_s(name)) as pause:
+                self._pauses[name] = pause
+                await asyncio.wait([channel.connection.closed])
+        del self._pauses[name]
+
+    def _ask_within(self, name: str, delay_s: float) -> None:
+        due_s = asyncio.get_running_loop().time() + delay_s
+        pause = self._pauses.get(name)
+        if pause and (pause.when() or 0) > due_s:
+            pause.reschedule(due_s)
 
     async def _ask(self, name: str, channel: "ReplicaChannel") -> Heartbeat:
-        num_queued = self.count_queued() / max(len(self._members.running), 1)
-        reply = asyncio.create_task(channel.connection.call(ReplicaService.heartbeat, num_queued))
-        silent_s = 0.0  # Counted in ticks, so that our own stalls blame no one.
-        while not (await asyncio.wait([reply], timeout=TICK_S))[0]:
-            silent_s += TICK_S
-            if silent_s > AVOID_S:
+        loop = asyncio.get_running_loop()
+
+        def note_silence(silent_s: float) -> None:
+            """It is counted in ticks, so that our own stalls blame no one."""
+            nonlocal tick
+            tick = loop.call_later(TICK_S, note_silence, silent_s + TICK_S)
+            if silent_s >= AVOID_S:
                 self.avoid(name)
-            if silent_s > RETRY_S and self._router.answering():
+            if silent_s >= RETRY_S and self.has_other_replicas():
                 channel.give_up(only_movable=True)
-            if silent_s > (GIVE_UP_S if name in self._members.running else RETRY_S):
+            if silent_s >= (GIVE_UP_S if name in self._members.running else RETRY_S):
                 channel.connection.close()
-        return reply.result()
+
+        num_queued = self.count_queued() / max(len(self._members.running), 1)
+        tick = loop.call_later(TICK_S, note_silence, TICK_S)
+        try:
+            return await channel.connection.call(ReplicaService.heartbeat, num_queued)
+        finally:
+            tick.cancel()
 
     def _period_s(self, name: str) -> float:
-        if self._is_shared and time.monotonic() - self._active_s < ACTIVE_S:
-            return shared_heartbeat_s(len(self._followers))
         replica = self._router.replicas.get(name)
         is_idle = replica and replica.is_answering and not replica.num_running
-        return IDLE_HEARTBEAT_S if is_idle else BUSY_HEARTBEAT_S
+        period_s = IDLE_HEARTBEAT_S if is_idle else BUSY_HEARTBEAT_S
+        if self._is_shared and time.monotonic() < self._active_until_s:
+            return min(period_s, shared_heartbeat_s(len(self._followers)))
+        return period_s
