@@ -2,8 +2,9 @@
 
 from collections import Counter
 from typing import Literal, Self
+from urllib.parse import urlsplit
 
-from pydantic import BaseModel, Field, model_validator
+from pydantic import BaseModel, Field, field_validator, model_validator
 
 from memplane.agents.config import MOST_CONNECTIONS_EACH, WorkflowsConfig
 from memplane.cluster.http.auth import OPEN_TENANT, TenantConfig, is_loopback
@@ -25,6 +26,17 @@ class HttpConfig(BaseModel, extra="forbid", frozen=True):
     """The nodes on which ingresses run."""
     max_queued: int = Field(default=256, ge=0, le=4096)
     """Requests that wait for one model's replicas, in each ingress."""
+    max_hold_s: float = Field(default=60, ge=0, le=600)
+    """How long a conversation may be held back while the others' contexts fill the caches. With 0, none is."""
+    otlp_endpoint: str | None = None
+    """An OpenTelemetry collector, for the spans of model requests."""
+
+    @field_validator("otlp_endpoint")
+    @classmethod
+    def _check_collector(cls, url: str | None) -> str | None:
+        if url and not (urlsplit(url).scheme in ("http", "https") and urlsplit(url).hostname):
+            raise ValueError("It is not an HTTP URL. Give the collector's OTLP/HTTP address, such as http://HOST:4318")
+        return url or None
 
     @property
     def is_loopback(self) -> bool:

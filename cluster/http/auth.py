@@ -43,6 +43,8 @@ class KeyConfig(BaseModel, extra="forbid", frozen=True):
 
 class TenantConfig(BaseModel, extra="forbid", frozen=True):
     keys: list[KeyConfig] = []
+    tokens_per_minute: int | None = Field(default=None, ge=1)
+    """Of prompts and replies, over all models and ingresses."""
 
 
 @dataclass(frozen=True)
