@@ -1,6 +1,7 @@
 """The `pool` section of the configuration."""
 
 import os
+import re
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -9,6 +10,7 @@ from pydantic import AfterValidator, BaseModel, ByteSize, Field, ValidationInfo,
 MIN_TIER_BYTES = 16 << 20
 MAX_DISK_BYTES = 1 << 48
 Codec = Literal["exact", "fp8", "int8"]
+_NO_CREDENTIALS = "Credentials go in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or come from the node's role"
 
 
 def _holds_some_chunks(size: ByteSize) -> ByteSize:
@@ -43,6 +45,41 @@ class DiskConfig(BaseModel, extra="forbid", frozen=True):
         return Path((info.context or {}).get("folder", "."), os.path.expanduser(path)).absolute()  # noqa: PTH111 - Path's raises.
 
 
+class SharedConfig(BaseModel, extra="forbid", frozen=True, hide_input_in_errors=True):
+    url: str
+    """s3://BUCKET/PREFIX, or a folder that every node mounts at the same path."""
+    capacity: TierSize
+    """For all nodes together."""
+    endpoint: str | None = None
+    """Of an S3 server that is not Amazon's."""
+    region: str | None = Field(default=None, pattern=r"^[\w-]+$")
+
+    @property
+    def is_s3(self) -> bool:
+        return self.url.startswith("s3://")
+
+    @field_validator("url")
+    @classmethod
+    def _names_a_bucket_or_folder(cls, url: str) -> str:
+        if re.fullmatch(r"s3://[\w.-]+(/[\w.=-]+)*/?|(/[^/\0]+)+/?", url):
+            return url.removesuffix("/")
+        raise ValueError(f"Give s3://BUCKET/PREFIX, or the absolute path of a folder. {_NO_CREDENTIALS}")
+
+    @field_validator("endpoint", "region")
+    @classmethod
+    def _is_for_s3(cls, value: str | None, info: ValidationInfo) -> str | None:
+        if value and info.data.get("url", "").startswith("/"):
+            raise ValueError("A folder has none. Remove it, or give an s3:// url")
+        return value
+
+    @field_validator("endpoint")
+    @classmethod
+    def _names_a_server(cls, endpoint: str | None) -> str | None:
+        if endpoint is None or re.fullmatch(r"https?://([\w.-]+|\[[0-9a-fA-F:]+\])(:\d{1,5})?/?", endpoint):
+            return endpoint and endpoint.removesuffix("/")
+        raise ValueError(f"Give https://HOST or http://HOST:PORT. {_NO_CREDENTIALS}")
+
+
 class QuotaConfig(BaseModel, extra="forbid", frozen=True):
     """What one tenant may hold on each node."""
 
@@ -59,9 +96,16 @@ class PoolConfig(BaseModel, extra="forbid", frozen=True):
     """Fastest first."""
     ephemeral_disks: bool = False
     """They are destroyed when their node leaves, as an emptyDir is, so no erasure waits for them."""
+    shared: SharedConfig | None = None
+    """Under the disks, and common to all nodes."""
     codec: Codec = "exact"
     policy: Literal["lifetime", "lru"] = "lifetime"
     quotas: dict[str, QuotaConfig] = {}
+
+    @property
+    def can_flush(self) -> bool:
+        """Some tier outlasts DRAM."""
+        return bool(self.disks or self.shared)
 
     @field_validator("disks")
     @classmethod
