@@ -26,10 +26,12 @@ class EngineCaches:
                 added.append(key)
             end = start
         self.holders.add(replica, added)
+        removed = []
         while self._num_chunks[replica] > capacity_chunks:
             key, length = runs.popitem(last=False)
             self._num_chunks[replica] -= length
-            self.holders.remove(replica, [key])
+            removed.append(key)
+        self.holders.remove(replica, removed)
 
     def forget(self, replica: str) -> None:
         self.holders.forget(replica, self._runs.pop(replica, ()))

@@ -78,8 +78,7 @@ class Fleet:
 
     def avoid(self, name: str) -> None:
         """Until its next heartbeat."""
-        if replica := self._router.replicas.get(name):
-            replica.is_answering = False
+        self._router.avoid(name)
 
     def _on_members(self) -> None:
         for name in self._router.replicas.keys() - self._members.running.keys():
@@ -113,7 +112,8 @@ class Fleet:
             is_fit = known is None or known.is_answering or await self._is_caught_up(heartbeat)
             if name in self._members.running:
                 self._router.update(name, heartbeat, time.monotonic())
-                self._router.replicas[name].is_answering = is_fit
+                if not is_fit:
+                    self.avoid(name)
                 self._shards.follow(heartbeat.info.node)
                 self.on_heartbeat()
             await self._pause(name, channel)

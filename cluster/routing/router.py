@@ -5,15 +5,17 @@ tokens left to prefill, and the harm that the choice would do to later requests.
 """
 
 import itertools
+import random
 import statistics
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Sequence, Set
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Mapping, Sequence, Set
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from memplane.cluster.routing.engine_caches import EngineCaches
+from memplane.cluster.routing.roster import QUEUED_REQUESTS, Replica, Roster
+from memplane.cluster.routing.shortlist import Matches, Shortlist
 from memplane.cluster.routing.waiting_chunks import WaitingChunks
-from memplane.engine.channel.backlog import Backlog
 from memplane.engine.channel.messages import Heartbeat, ReplicaInfo
 from memplane.kvpool.events.journal import RUN_CHUNKS
 from memplane.kvpool.events.view import View
@@ -32,9 +34,10 @@ USES_PER_COPY = 4
 REMEMBERED_PREFIXES = 4096
 REMEMBERED_REPLIES = 16
 MAX_HOLDERS = 2
+MAX_COMPARED = 64  # In a larger fleet, only a shortlist is.
 _UNSHARED: tuple[int, Set[str]] = 0, frozenset()
 _UNMEASURED = Speeds()
-QUEUED_S, QUEUED_REQUESTS = 2.0, 2  # For each replica: enough to keep it busy. The rest wait where tenants take turns.
+QUEUED_S = 2.0  # For each replica: enough to keep it busy. The rest wait where tenants take turns.
 
 
 class Prompt(NamedTuple):
@@ -42,39 +45,6 @@ class Prompt(NamedTuple):
     keys: Callable[[ReplicaInfo], Sequence[Key]]
     home: str | None = None
     """A replica that takes it for as long as it has a seat."""
-
-
-@dataclass(eq=False)
-class Replica:
-    id: str
-    heartbeat: Heartbeat
-    heartbeat_s: float
-    waiting: WaitingChunks
-    is_answering: bool = True
-    backlog: Backlog = field(default_factory=Backlog)
-    num_running: int = 0
-    last_turn: int = 0
-
-    @property
-    def load(self) -> int:
-        return self.num_running + self.heartbeat.others_running
-
-    @property
-    def has_seat(self) -> bool:
-        return self.load < self.heartbeat.info.seats
-
-    @property
-    def capacity_chunks(self) -> int:
-        cache = self.heartbeat.info.cache
-        return cache.capacity_tokens // cache.chunk_tokens
-
-    @property
-    def turnovers(self) -> int:
-        """How often its cache must fill and drain before the prompts that wait have all begun."""
-        return len(self.waiting) // max(self.capacity_chunks, 1) if len(self.backlog) >= QUEUED_REQUESTS else 0
-
-    def wait_s(self, now_s: float) -> float:
-        return self.backlog.left_s(now_s) + max(self.heartbeat.others_work_s - (now_s - self.heartbeat_s), 0)
 
 
 @dataclass(eq=False)
@@ -86,69 +56,70 @@ class Route:
     started_s: float | None = None
 
 
-class _Matches(NamedTuple):
-    """How many chunks of one prompt each place holds."""
-
-    keys: Sequence[Key]
-    engines: dict[str, int]
-    tiers: dict[str, dict[int, int]]
-    """By node."""
-    longest: int
-    """On any tier of any node."""
-    best: int
-    """In engines too, where it may still be in the making."""
-
-
 class Router:
-    def __init__(self, view: View, speeds: dict[str, Speeds], run_chunks: int = RUN_CHUNKS) -> None:
+    def __init__(
+        self, view: View, speeds: dict[str, Speeds], run_chunks: int = RUN_CHUNKS, seed: int | None = None
+    ) -> None:
         """Others keep `view` and `speeds`, which is by node, up to date."""
-        self.replicas: dict[str, Replica] = {}
-        self._view, self._speeds, self._engines = view, speeds, EngineCaches(run_chunks)
+        self._roster = Roster()
+        self.replicas: Mapping[str, Replica] = self._roster.replicas
+        self.totals = self._roster.totals
+        self._view = view
+        self.speeds = speeds
+        self._engines = EngineCaches(run_chunks)
+        self._shortlist = Shortlist(self._roster, view, self._engines.holders, random.Random(seed))
         self._run_chunks = run_chunks
-        self._shared: OrderedDict[Key, tuple[int, Set[str]]] = OrderedDict()  # Uses of a prefix, and on which replicas.
+        self._shared: OrderedDict[Key, tuple[int, set[str]]] = OrderedDict()  # Uses of a prefix, and on which replicas.
         self._turns = itertools.count(1)
         self._usual_tokens_per_s = self._step_s = 0.0
         self._reply_s = 0.0  # How long a request usually keeps its room after its first token.
-        self._has_new_heartbeats = False
+        self._num_new_heartbeats = 0
 
     def update(self, replica_id: str, heartbeat: Heartbeat, now_s: float) -> None:
-        if not (replica := self.replicas.get(replica_id)):
-            replica = self.replicas[replica_id] = Replica(replica_id, heartbeat, now_s, WaitingChunks(self._run_chunks))
-        replica.heartbeat, replica.heartbeat_s, replica.is_answering = heartbeat, now_s, True
-        self._has_new_heartbeats = True
+        self._num_new_heartbeats += 1
+        replica = self.replicas.get(replica_id)
+        if replica is None:
+            self._roster.add(Replica(replica_id, heartbeat, now_s, WaitingChunks(self._run_chunks)))
+            return
+        with self._roster.changing(replica):
+            replica.heartbeat = heartbeat
+            replica.heartbeat_s = now_s
+            replica.is_answering = True
+
+    def avoid(self, replica_id: str) -> None:
+        """Until its next heartbeat."""
+        if replica := self.replicas.get(replica_id):
+            with self._roster.changing(replica):
+                replica.is_answering = False
 
     def remove(self, replica_id: str) -> None:
-        self.replicas.pop(replica_id, None)
+        if replica := self.replicas.get(replica_id):
+            self._roster.remove(replica)
         self._engines.forget(replica_id)
+        for _, users in self._shared.values():
+            users.discard(replica_id)
 
     def answering(self) -> list[Replica]:
-        return [replica for replica in self.replicas.values() if replica.is_answering]
+        """The list is shared: do not change it."""
+        return self._roster.answering()
+
+    def any_replica(self) -> Replica | None:
+        """That answers."""
+        return next(iter(self.answering()), None)
 
     def has_room(self, now_s: float, queued_s: float = QUEUED_S) -> bool:
-        replicas = self.answering()
-        if not any(each.num_running for each in replicas):
-            return bool(replicas)
-        seated = (each for each in replicas if each.has_seat)
+        if not self.totals.num_running:
+            return bool(self.answering())
+        seated = self._roster.seated.values()
         return any(len(each.backlog) < QUEUED_REQUESTS or each.wait_s(now_s) < queued_s for each in seated)
 
     def assign(self, prompt: Prompt, now_s: float, among: Collection[Replica] = ()) -> Route:
         """Follow with `start` at its first token, and with `end` whatever happens."""
-        among = among or self.answering()
-        if self._has_new_heartbeats and (heartbeats := [each.heartbeat for each in self.replicas.values()]):
-            self._usual_tokens_per_s = statistics.median(heartbeat.tokens_per_s for heartbeat in heartbeats)
-            self._step_s, self._has_new_heartbeats = (
-                statistics.median(heartbeat.info.step_s for heartbeat in heartbeats),
-                False,
-            )
-        seated = [each for each in among if each.has_seat]
-        among = [each for each in seated if each.id == prompt.home] or seated or among
-        by_root: dict[str, _Matches] = {}
+        self._update_medians()
+        among, by_root = self._candidates(prompt, among)
         choices = []
         for replica in _roomiest(among):
-            info = replica.heartbeat.info
-            matches = by_root.get(info.cache.root) or by_root.setdefault(
-                info.cache.root, self._match(prompt.keys(info))
-            )
+            matches = by_root[replica.heartbeat.info.cache.root]
             load_s, work_s, harm_s = self._cost(replica, prompt.num_tokens, matches)
             wait_s = max(replica.wait_s(now_s), replica.turnovers * self._reply_s)
             expected_s = wait_s + load_s + work_s + self._step_s * (1 + STEP_SHARE * replica.load)
@@ -160,16 +131,30 @@ class Router:
         self._note(route, matches, now_s)
         return route
 
+    def num_reusable(self, prompt: Prompt) -> int:
+        """The tokens that the best placed replica would not compute."""
+        replicas, by_root = self._candidates(prompt, ())
+        most = 0
+        for replica in replicas:
+            info = replica.heartbeat.info
+            matches = by_root[info.cache.root]
+            chunk_s = info.cache.chunk_tokens / replica.heartbeat.tokens_per_s
+            _, end = self._best_load(info, matches.engines.get(replica.id, 0), chunk_s, matches)
+            most = max(most, end * info.cache.chunk_tokens)
+        return most
+
     def start(self, route: Route, now_s: float) -> None:
         route.started_s = now_s
-        route.replica.backlog.remove(route, now_s)
-        route.replica.waiting.remove(route)
+        with self._roster.changing(route.replica):
+            route.replica.backlog.remove(route, now_s)
+            route.replica.waiting.remove(route)
 
     def end(self, route: Route, now_s: float) -> None:
         if route.started_s is not None:
             self._reply_s += (now_s - route.started_s - self._reply_s) / REMEMBERED_REPLIES
         self.start(route, now_s)
-        route.replica.num_running -= 1
+        with self._roster.changing(route.replica):
+            route.replica.num_running -= 1
 
     def replays(self, root: str, keys: Sequence[Key], first: int, now_s: float) -> list[tuple[float, float, float]]:
         """For the chunks of a prefix from `first` on, on each replica: the prefill that KV would save, the time to
@@ -188,15 +173,31 @@ class Router:
             shares.append((saved, load_s / (len(keys) * chunk_s), wait_s / ((len(keys) - first) * chunk_s)))
         return shares
 
-    def _match(self, keys: Sequence[Key]) -> _Matches:
-        held = self._view.holders.match(keys)
-        tiers: dict[str, dict[int, int]] = {}
-        for (node, tier), count in held.items():
-            tiers.setdefault(node, {})[tier] = count
-        engines, longest = self._engines.holders.match(keys), max(held.values(), default=0)
-        return _Matches(keys, engines, tiers, longest, max([longest, *engines.values()]))
+    def _update_medians(self) -> None:
+        """In a large fleet, only once a good share of the replicas have spoken again."""
+        num_needed = len(self.replicas) // 2 if len(self.replicas) > MAX_COMPARED else 1
+        if self.replicas and self._num_new_heartbeats >= num_needed:
+            heartbeats = [each.heartbeat for each in self.replicas.values()]
+            self._usual_tokens_per_s = statistics.median(heartbeat.tokens_per_s for heartbeat in heartbeats)
+            self._step_s = statistics.median(heartbeat.info.step_s for heartbeat in heartbeats)
+            self._num_new_heartbeats = 0
 
-    def _cost(self, replica: Replica, num_tokens: int, matches: _Matches) -> tuple[float, float, float]:
+    def _candidates(self, prompt: Prompt, among: Collection[Replica]) -> tuple[Collection[Replica], dict[str, Matches]]:
+        """With the prompt's matches, by root."""
+        if not among and prompt.home in self._roster.seated:
+            among = [self.replicas[prompt.home]]
+        if not among and len(self.answering()) > MAX_COMPARED:
+            return self._shortlist.draw(prompt.keys)
+        among = among or self.answering()
+        seated = [each for each in among if each.has_seat]
+        among = [each for each in seated if each.id == prompt.home] or seated or among
+        infos = {each.heartbeat.info.cache.root: each.heartbeat.info for each in among}
+        return among, {root: self._match(prompt.keys(info)) for root, info in infos.items()}
+
+    def _match(self, keys: Sequence[Key]) -> Matches:
+        return Matches.of(keys, self._engines.holders.match(keys), self._view.holders.match(keys))
+
+    def _cost(self, replica: Replica, num_tokens: int, matches: Matches) -> tuple[float, float, float]:
         """The seconds of loading, of prefill, and of harm to later requests."""
         info, speed = replica.heartbeat.info, replica.heartbeat.tokens_per_s
         if not replica.heartbeat.is_well_timed or 1 / SAME_SPEED < speed / self._usual_tokens_per_s < SAME_SPEED:
@@ -212,12 +213,12 @@ class Router:
         num_harmed = REPEAT_WEIGHT * (matches.best - end) / max(uses_each, 1) + COPY_WEIGHT * num_copied
         return load_s, max(num_tokens / speed - end * chunk_s, 0), num_harmed * chunk_s
 
-    def _best_load(self, info: ReplicaInfo, in_engine: int, chunk_s: float, matches: _Matches) -> tuple[float, int]:
+    def _best_load(self, info: ReplicaInfo, in_engine: int, chunk_s: float, matches: Matches) -> tuple[float, int]:
         """As the engine will choose it: its time, and where it ends."""
         best = 0.0, in_engine
         if in_engine >= matches.longest:
             return best
-        speeds, tiers = self._speeds.get(info.node, _UNMEASURED), matches.tiers.get(info.node, {})
+        speeds, tiers = self.speeds.get(info.node, _UNMEASURED), matches.tiers.get(info.node, {})
         end, fetch_s, chunk_bytes = tiers.get(0, 0), 0.0, info.cache.chunk_bytes
         sources = [(tiers[tier], speeds.of_tier(tier) or DISK_BYTES_PER_S) for tier in sorted(tiers)]
         for count, rate in (*sources, (matches.longest, speeds.remote or REMOTE_BYTES_PER_S)):
@@ -228,7 +229,7 @@ class Router:
                 best = load_s, end
         return best
 
-    def _holders(self, chosen: Replica, matches: _Matches) -> list[str]:
+    def _holders(self, chosen: Replica, matches: Matches) -> list[str]:
         """An engine's prompts count too: its shard's events may be on their way, and they skip most keys."""
         counts = {node: max(tiers.values()) for node, tiers in matches.tiers.items()}
         own = counts.get(chosen.heartbeat.info.node, 0)
@@ -241,18 +242,21 @@ class Router:
         least = 1 if chosen.heartbeat.info.cache.has_checkpoints else own + 1
         return sorted((node for node in counts if counts[node] >= least), key=lambda node: -counts[node])[:MAX_HOLDERS]
 
-    def _note(self, route: Route, matches: _Matches, now_s: float) -> None:
+    def _note(self, route: Route, matches: Matches, now_s: float) -> None:
         replica = route.replica
-        replica.backlog.add(route, route.work_s, now_s)
-        replica.num_running += 1
         replica.last_turn = next(self._turns)
         # A prompt that is still queued will be there when the next that shares it has its turn.
         self._engines.note(replica.id, matches.keys, replica.capacity_chunks + len(replica.waiting))
-        replica.waiting.add(route, matches.keys)
+        with self._roster.changing(replica):
+            replica.backlog.add(route, route.work_s, now_s)
+            replica.waiting.add(route, matches.keys)
+            replica.num_running += 1
         # A prompt that is only sent again, to an idle replica, gains nothing from a copy.
         if matches.best and (matches.best < len(matches.keys) or replica.load > 1):
-            uses, replicas = self._shared.pop(key := matches.keys[matches.best - 1], _UNSHARED)
-            self._shared[key] = uses + 1, replicas & self.replicas.keys() | {replica.id}
+            key = matches.keys[matches.best - 1]
+            uses, users = self._shared.pop(key, (0, set()))
+            users.add(replica.id)
+            self._shared[key] = uses + 1, users
             if len(self._shared) > REMEMBERED_PREFIXES:
                 self._shared.popitem(last=False)
 

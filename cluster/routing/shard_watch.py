@@ -10,7 +10,7 @@ from memplane.kvpool.client import Shards
 from memplane.kvpool.events.view import View
 from memplane.kvpool.index.keys import Key
 from memplane.kvpool.messages import Pin, Speeds
-from memplane.kvpool.server import ShardServer
+from memplane.kvpool.server import EVENTS_PERIOD_S, ShardServer
 from memplane.wire.connection import Connection
 from memplane.wire.errors import ApiError
 
@@ -19,6 +19,12 @@ GIVE_UP_S = 30.0
 RETRY_S = 0.5
 WANTED_S = 15.0  # Longer than any pause between a replica's heartbeats.
 COUNT_S = 2.0
+MAX_ANSWERS_PER_S = 200  # From all shards together. In a large fleet, each answer carries more.
+
+
+def events_period_s(num_nodes: int) -> float:
+    """How often a busy shard is heard from."""
+    return max(EVENTS_PERIOD_S, num_nodes / MAX_ANSWERS_PER_S)
 
 
 class ShardWatch:
@@ -76,6 +82,7 @@ class ShardWatch:
                 self._connections[node] = await self.shards.connection(node)
                 while True:
                     await self._take_events(node, self._connections[node])
+                    await asyncio.sleep(events_period_s(len(self._followers)) - EVENTS_PERIOD_S)
             self.view.forget(node)
             self.speeds.pop(node, None)
             self._connections.pop(node, None)

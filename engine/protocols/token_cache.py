@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any
 
-MAX_TOKENS = 8 << 20
+MAX_TOKENS = 32 << 20  # Four bytes each. An ingress of a large fleet has a thousand long conversations.
 PIECE_CHARS = 256  # At least.
 _OVERHEAD_TOKENS = 64  # What keeping one more piece costs.
 

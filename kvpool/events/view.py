@@ -2,7 +2,8 @@
 
 import heapq
 import itertools
-from collections.abc import Hashable, Iterable, Sequence
+import random
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Generic, TypeVar
 
 from memplane.kvpool.events.journal import ShardEvents
@@ -48,14 +49,45 @@ class Holders(Generic[Holder]):
 
     def match(self, keys: Sequence[Key]) -> dict[Holder, int]:
         """How many of `keys`, from the first, each holds."""
-        counts, seen = {}, 0
+        return self.rank(keys).counts()
+
+    def rank(self, keys: Sequence[Key]) -> "Ranking[Holder]":
+        """Its cost does not grow with the number of holders. It is good until the next change."""
+        steps = []
+        seen = 0
         for count in itertools.compress(range(len(keys), 0, -1), map(self._masks.get, reversed(keys))):
             if new := self._masks[keys[count - 1]] & ~seen:
                 seen |= new
-                while new:
-                    counts[self._names[new & -new]] = count
-                    new &= new - 1
-        return counts
+                steps.append((count, new))
+        return Ranking(steps, self._bits, self._names)
+
+
+class Ranking(Generic[Holder]):
+    """The holders of one prompt, by how much of it they hold."""
+
+    def __init__(self, steps: list[tuple[int, int]], bits: dict[Holder, int], names: dict[int, Holder]) -> None:
+        """A step is a count of keys, and the mask of those who hold just that many. The largest count is first."""
+        self._steps = steps
+        self._bits = bits
+        self._names = names
+
+    def counts(self, among: Iterable[Holder] | None = None) -> dict[Holder, int]:
+        """The largest first. Those who hold nothing are left out."""
+        wanted = -1 if among is None else sum(self._bits.get(holder, 0) for holder in set(among))
+        return {holder: count for count, mask in self._steps for holder in self._holders(mask & wanted)}
+
+    def best_first(self, rng: random.Random) -> Iterator[Holder]:
+        """Among equals, it begins at a random place."""
+        for _, mask in self._steps:
+            place = rng.randrange(len(self._bits))
+            later = mask >> place << place
+            yield from self._holders(later)
+            yield from self._holders(mask ^ later)
+
+    def _holders(self, mask: int) -> Iterator[Holder]:
+        while mask:
+            yield self._names[mask & -mask]
+            mask &= mask - 1
 
 
 class View:
@@ -63,12 +95,16 @@ class View:
 
     def __init__(self) -> None:
         self.holders: Holders[tuple[str, int]] = Holders()
-        self._keys: dict[str, dict[int, set[Key]]] = {}
+        # By node and tier. The garbage collector would search sets, but skips a dict that holds only bytes.
+        self._keys: dict[str, dict[int, dict[Key, None]]] = {}
         self._positions: dict[str, tuple[str, int]] = {}
 
     def position(self, node: str) -> tuple[str | None, int]:
         """What to ask that node's journal for next."""
         return self._positions.get(node, (None, 0))
+
+    def tiers_of(self, nodes: Iterable[str]) -> list[tuple[str, int]]:
+        return [(node, tier) for node in nodes for tier in self._keys.get(node, ())]
 
     def apply(self, node: str, events: ShardEvents) -> None:
         """After a gap the node is forgotten, so that the next answer is a snapshot."""
@@ -78,9 +114,10 @@ class View:
                 return
         self._positions[node] = events.epoch, events.serial
         for tier, added, removed in events.changes:
-            keys = self._keys.setdefault(node, {}).setdefault(tier, set())
-            keys.update(added)
-            keys.difference_update(removed)
+            keys = self._keys.setdefault(node, {}).setdefault(tier, {})
+            keys.update(dict.fromkeys(added))
+            for key in removed:
+                keys.pop(key, None)
             self.holders.add((node, tier), added)
             self.holders.remove((node, tier), removed)
 

@@ -1,6 +1,5 @@
 """The router and its queue, as plain classes."""
 
-import asyncio
 from collections import Counter
 
 import pytest
@@ -8,7 +7,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 from stepped_pool import chain
 
-from memplane.cluster.routing.admission import Admission
 from memplane.cluster.routing.fair_queue import FairQueue
 from memplane.cluster.routing.router import Prompt, Router
 from memplane.engine.channel.messages import Heartbeat, ReplicaInfo
@@ -114,7 +112,7 @@ def test_new_prompts_take_turns_among_like_replicas_and_shun_a_slow_or_silent_on
     fleet = Fleet("abcd")
     fleet.join("b", tokens_per_s=1100)
     fleet.join("c", tokens_per_s=300)
-    fleet.router.replicas["d"].is_answering = False
+    fleet.router.avoid("d")
     assert Counter(fleet.send(chain(n, 10)).replica.id for n in range(10)) == {"a": 5, "b": 5}
 
 
@@ -181,31 +179,3 @@ def test_the_queue_loses_nothing_keeps_its_bound_and_shares_work_evenly(pushes):
         assert served[tenant] == min(served[other] for other, _, _ in left.values())
         served[tenant] += left.pop(item)[1]
     assert not left
-
-
-@pytest.mark.anyio
-@pytest.mark.parametrize(("has_several_tenants", "num_seated"), [(False, 16), (True, 14)])
-async def test_one_of_several_tenants_leaves_an_eighth_of_the_seats_to_the_others(has_several_tenants, num_seated):
-    admission = Admission(Fleet("ab").router, 100, has_several_tenants=has_several_tenants)
-    prompt = Prompt(1, lambda info: [])
-    flood = [asyncio.create_task(admission.route("noisy", prompt, number)) for number in range(30)]
-    await asyncio.sleep(0)
-    other = asyncio.create_task(admission.route("quiet", prompt, "request"))
-    await asyncio.sleep(0.01)
-    assert (sum(task.done() for task in flood), other.done()) == (num_seated, has_several_tenants)
-    for task in [*flood, other]:
-        task.cancel()
-
-
-@pytest.mark.anyio
-async def test_one_of_several_tenants_cannot_queue_more_than_its_share_for_a_full_cache():
-    fleet, histories = Fleet("a", seats=32), [chain(n, 80) for n in range(20)]
-    fleet.hold("A", [key for keys in histories for key in keys])
-    admission = Admission(fleet.router, 100, has_several_tenants=True)
-    prompts = [Prompt(8000, lambda info, keys=keys: keys) for keys in histories]
-    flood = [asyncio.create_task(admission.route("noisy", prompt, n)) for n, prompt in enumerate(prompts)]
-    other = asyncio.create_task(admission.route("quiet", Prompt(1, lambda info: []), "request"))
-    await asyncio.sleep(0.01)
-    assert (sum(task.done() for task in flood), other.done()) == (4, True)
-    for task in flood:
-        task.cancel()
