@@ -1,4 +1,7 @@
-"""Prompts wait here until a replica has room. Tenants take turns, and past a limit the newest are refused."""
+"""Prompts wait here until a replica has room. Tenants take turns, and past a limit the newest are refused.
+
+Before that, a conversation's turn may be held back while the others' contexts fill the caches. See `holds.py`.
+"""
 
 import asyncio
 import math
@@ -7,8 +10,13 @@ from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
+from prometheus_client import Gauge
+
 from memplane.cluster.config.schema import Config
+from memplane.cluster.routing.capacity import estimate_capacity
+from memplane.cluster.routing.conversations import Conversation, Conversations, mark_tokens, marks_of
 from memplane.cluster.routing.fair_queue import FairQueue
+from memplane.cluster.routing.holds import Holds
 from memplane.cluster.routing.router import QUEUED_S, Prompt, Route, Router
 from memplane.wire.errors import ApiError
 
@@ -17,67 +25,144 @@ RECHECK_S = 0.25  # Room also comes with time alone, as the prefill that is queu
 SHARED_QUEUED_S = 0.25  # Of prefill in an engine, where tenants do not take turns.
 SPARE_SHARE = 1 / 8
 """Of the seats. Only a tenant that holds fewer than that may take them, or queue for a cache that is overbooked."""
+BUSY_LOAD = 2
+"""Requests for each replica. Past this, one is idle only because the router prefers the others."""
+
+_HELD = Gauge("memplane_held_conversations", "Conversations that wait for room in the caches.", ["model"])
 
 
 @dataclass(eq=False)
-class _Waiting:
+class _Turn:
     tenant: str
     prompt: Prompt
+    conversation: Conversation | None
     outcome: asyncio.Future[Route | ApiError]
-    since_s: float = field(default_factory=time.monotonic)
+    queued_s: float = field(default_factory=time.monotonic)
 
 
 class Admission:
     def __init__(self, router: Router, config: Config) -> None:
         self.num_waiting = 0
+        """Those that are held too."""
         self._router = router
+        self._config = config
         self._has_several_tenants = len(config.tenants) > 1
-        self._tenants: dict[Route, str] = {}
+        self._seated: dict[Route, _Turn] = {}
         self._num_seated = Counter[str]()
-        self._queue: FairQueue[_Waiting] = FairQueue(config.http.max_queued)
+        self._queue: FairQueue[_Turn] = FairQueue(config.http.max_queued)
+        self._conversations = Conversations()
+        self._holds = Holds(config.http.max_hold_s)
+        self._held: dict[Conversation, _Turn] = {}  # Until they are seated, since the queue does not count them.
         self._recheck: asyncio.TimerHandle | None = None
 
+    @property
+    def num_held(self) -> int:
+        return len(self._holds)
+
+    def export(self, model: str) -> None:
+        """As a metric."""
+        _HELD.labels(model).set_function(lambda: self.num_held)
+
     async def route(self, tenant: str, prompt: Prompt, request: Hashable | None) -> Route:
-        """A prompt of no `request` is never refused for overload. Follow with `end`. Raises ApiError."""
-        if not self.num_waiting and self._has_room() and self._may_sit(tenant):
-            return self._seat(tenant, prompt)
-        waiting = _Waiting(tenant, prompt, asyncio.get_running_loop().create_future())
-        self._queue.push(tenant, waiting, prompt.num_tokens + 1, request)
+        """A prompt of no `request` is never held, nor refused for overload. Follow with `end`. Raises ApiError."""
+        turn = _Turn(tenant, prompt, self._recognise(tenant, prompt), asyncio.get_running_loop().create_future())
+        if not self._hold(turn, may_hold=request is not None):
+            if not self._queue and self._has_room() and self._may_sit(tenant):
+                return self._seat(turn)
+            self._enqueue(turn, request)
         self.num_waiting += 1
         try:
-            self.dispatch()
-            for unlucky in self._queue.shed():
-                unlucky.outcome.set_result(self._overloaded())
-            while not waiting.outcome.done():
-                await asyncio.wait([waiting.outcome], timeout=NO_REPLICA_DEADLINE_S)
-                if not waiting.outcome.done() and not self._router.answering():
-                    raise ApiError(503, "No replica of this model is running. Retry, and see `memplane status`.")
-        except asyncio.CancelledError:
-            if waiting.outcome.done() and isinstance(route := waiting.outcome.result(), Route):
+            return await self._wait(turn)
+        except BaseException:
+            self._queue.remove(tenant, turn)
+            if turn.outcome.done() and isinstance(route := turn.outcome.result(), Route):
                 self.end(route)
+            else:
+                self._end_turn(turn, None)
             raise
         finally:
             self.num_waiting -= 1
-            self._queue.remove(tenant, waiting)
-        outcome = waiting.outcome.result()
-        if isinstance(outcome, ApiError):
-            raise outcome
-        return outcome
+
+    def note_reuse(self, route: Route, num_tokens: int) -> None:
+        """At its first token: how much of its prompt was not computed."""
+        turn = self._seated.get(route)
+        if turn and turn.conversation and turn.conversation.has_advanced:
+            num_marks = num_tokens / mark_tokens(route.replica.heartbeat.info.cache.chunk_tokens)
+            capacity = estimate_capacity(self._router, self._config)
+            self._holds.note_reuse(turn.conversation, num_marks, capacity, time.monotonic())
 
     def end(self, route: Route) -> None:
+        started_s = route.started_s
         self._router.end(route, time.monotonic())
-        if (tenant := self._tenants.pop(route, None)) is not None:
-            self._num_seated[tenant] -= 1
+        if turn := self._seated.pop(route, None):
+            self._num_seated[turn.tenant] -= 1
+            self._end_turn(turn, started_s)
         self.dispatch()
 
     def dispatch(self) -> None:
         """Call whenever a replica may have gained room."""
         if not self.num_waiting:
             return
-        while self._has_room() and (waiting := self._queue.pop(self._may_sit)):
-            waiting.outcome.set_result(self._seat(waiting.tenant, waiting.prompt))
+        self._seat_queued()
+        while conversation := self._release():
+            self._enqueue(self._held[conversation], None)
+            self._seat_queued()
         if self._recheck is None:
-            self._recheck = asyncio.get_running_loop().call_later(RECHECK_S, self._dispatch_again)
+            delay_s = min(RECHECK_S, self._holds.next_deadline_s - time.monotonic())
+            self._recheck = asyncio.get_running_loop().call_later(delay_s, self._dispatch_again)
+
+    async def _wait(self, turn: _Turn) -> Route:
+        self.dispatch()
+        for unlucky in self._queue.shed():
+            unlucky.outcome.set_result(self._overloaded())
+        while not turn.outcome.done():
+            await asyncio.wait([turn.outcome], timeout=NO_REPLICA_DEADLINE_S)
+            if not turn.outcome.done() and not self._router.totals.num_replicas:
+                raise ApiError(503, "No replica of this model is running. Retry, and see `memplane status`.")
+        outcome = turn.outcome.result()
+        if isinstance(outcome, ApiError):
+            raise outcome
+        return outcome
+
+    def _recognise(self, tenant: str, prompt: Prompt) -> Conversation | None:
+        replica = self._router.any_replica()
+        if replica is None or not self._config.http.max_hold_s:
+            return None
+        info = replica.heartbeat.info
+        marks = marks_of(prompt.keys(info), info.cache.chunk_tokens)
+        return self._conversations.begin_turn(tenant, marks, prompt.num_tokens, time.monotonic())
+
+    def _hold(self, turn: _Turn, *, may_hold: bool) -> bool:
+        if turn.conversation is None:
+            return False
+        capacity = estimate_capacity(self._router, self._config)
+        may_hold = may_hold and len(self._held) < self._config.http.max_queued
+        is_held = self._holds.arrive(turn.conversation, capacity, time.monotonic(), may_hold=may_hold)
+        if is_held:
+            self._held[turn.conversation] = turn
+        return is_held
+
+    def _release(self) -> Conversation | None:
+        if not self._holds:
+            return None
+        totals = self._router.totals
+        is_idle = totals.num_idle > 0 and totals.load < BUSY_LOAD * totals.num_replicas and not self._queue
+        return self._holds.release(estimate_capacity(self._router, self._config), time.monotonic(), is_idle=is_idle)
+
+    def _end_turn(self, turn: _Turn, started_s: float | None) -> None:
+        if turn.conversation:
+            now_s = time.monotonic()
+            self._held.pop(turn.conversation, None)
+            self._holds.end(turn.conversation, now_s, None if started_s is None else now_s - started_s)
+            self._conversations.end_turn(turn.conversation, now_s)
+
+    def _enqueue(self, turn: _Turn, request: Hashable | None) -> None:
+        turn.queued_s = time.monotonic()
+        self._queue.push(turn.tenant, turn, turn.prompt.num_tokens + 1, request)
+
+    def _seat_queued(self) -> None:
+        while self._queue and self._has_room() and (turn := self._queue.pop(self._may_sit)):
+            turn.outcome.set_result(self._seat(turn))
 
     def _has_room(self) -> bool:
         return self._router.has_room(time.monotonic(), SHARED_QUEUED_S if self._has_several_tenants else QUEUED_S)
@@ -85,16 +170,17 @@ class Admission:
     def _may_sit(self, tenant: str) -> bool:
         if not self._has_several_tenants:
             return True
-        replicas = self._router.answering()
-        num_seats = sum(each.heartbeat.info.seats for each in replicas)
-        num_spare = int(num_seats * SPARE_SHARE)
-        is_crowded = sum(each.load for each in replicas) >= num_seats - num_spare
-        return self._num_seated[tenant] < num_spare or not (is_crowded or all(each.turnovers for each in replicas))
+        totals = self._router.totals
+        num_spare = int(totals.num_seats * SPARE_SHARE)
+        is_crowded = totals.load >= totals.num_seats - num_spare
+        return self._num_seated[tenant] < num_spare or not (is_crowded or totals.num_overbooked == totals.num_replicas)
 
-    def _seat(self, tenant: str, prompt: Prompt) -> Route:
-        route = self._router.assign(prompt, time.monotonic())
-        self._tenants[route] = tenant
-        self._num_seated[tenant] += 1
+    def _seat(self, turn: _Turn) -> Route:
+        route = self._router.assign(turn.prompt, time.monotonic())
+        self._seated[route] = turn
+        self._num_seated[turn.tenant] += 1
+        if turn.conversation:
+            self._held.pop(turn.conversation, None)
         return route
 
     def _dispatch_again(self) -> None:
@@ -103,7 +189,8 @@ class Admission:
 
     def _overloaded(self) -> ApiError:
         now_s = time.monotonic()
-        wait_s = min((replica.wait_s(now_s) for replica in self._router.answering()), default=10)
-        wait_s = max([wait_s, *(now_s - waiting.since_s for waiting in self._queue.heads())])
+        replica = self._router.any_replica()
+        wait_s = replica.wait_s(now_s) if replica else 10
+        wait_s = max([wait_s, *(now_s - turn.queued_s for turn in self._queue.heads())])
         seconds = min(max(math.ceil(wait_s), 1), 60)
         return ApiError(429, f"Too many requests are waiting for this model. Retry in {seconds} s.", None, seconds)

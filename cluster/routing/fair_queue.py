@@ -21,6 +21,9 @@ class FairQueue(Generic[Item]):
         self._served: dict[str, float] = {}
         self._clock = 0.0  # Of the tenant served last. One that has been away starts here, with nothing saved up.
 
+    def __bool__(self) -> bool:
+        return bool(self._lines)
+
     def heads(self) -> list[Item]:
         """Each tenant's oldest."""
         return [next(iter(line)) for line in self._lines.values()]
