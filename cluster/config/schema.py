@@ -106,6 +106,11 @@ class Config(WorkflowsConfig, extra="forbid", frozen=True):
         return max(self.connections_each // 3, 1) if self.database else MOST_CONNECTIONS_EACH
 
     @property
+    def tokens_per_minute(self) -> dict[str, int]:
+        """Of the tenants that have a rate."""
+        return {name: tenant.tokens_per_minute for name, tenant in self.tenants.items() if tenant.tokens_per_minute}
+
+    @property
     def summary_model(self) -> str:
         return self.memory.summary_model or self.models[0].alias[0]
 

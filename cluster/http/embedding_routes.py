@@ -9,6 +9,7 @@ from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, Field, field_validator
 
 from memplane.cluster.http.disconnects import until_disconnect
+from memplane.cluster.http.gateway import CLIENT_LEFT
 from memplane.cluster.http.parameters import User
 from memplane.cluster.serving import metrics
 from memplane.cluster.serving.embeddings import Embedded, Embeddings
@@ -18,7 +19,6 @@ from memplane.wire.errors import ApiError
 
 MAX_TEXTS = 2048
 ALIAS = "memory"
-CLIENT_LEFT = 499
 Texts = Annotated[list[Annotated[str, Field(min_length=1)]], Field(min_length=1, max_length=MAX_TEXTS)]
 
 

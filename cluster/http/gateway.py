@@ -1,5 +1,6 @@
 """What every HTTP request passes first: its id, who is calling, whether the body is sound JSON, and its log line."""
 
+import asyncio
 import logging
 import time
 import uuid
@@ -17,16 +18,10 @@ from memplane.wire.fair_threads import TENANT
 
 logger = logging.getLogger(__name__)
 MAX_LOGGED_CHARS = 200
-OPEN_PATHS = (
-    "/health",
-    "/healthz",
-    "/-/healthz",
-    "/readyz",
-    "/openapi.json",
-    "/console",
-    "/console.js",
-    "/console.css",
-)
+CLIENT_LEFT = 499
+POLL_S = 0.05
+READINESS_PATHS = ("/readyz", "/health", "/-/healthz")
+OPEN_PATHS = (*READINESS_PATHS, "/healthz", "/openapi.json", "/console", "/console.js", "/console.css")
 _SUBJECT_IN_QUERY = (
     "/v1/sessions/",
     "/v1/conversations/",
@@ -40,10 +35,20 @@ class Gateway:
 
     def __init__(self, app: ASGIApp, posts: Mapping[str, ASGIApp], keyring: Keyring) -> None:
         """A POST to a path of `posts` goes straight there, and not through `app`."""
+        self.is_ready = True
+        self._is_draining = False
+        self._num_open = 0
         self._app = app
         self._posts = posts
         self._keyring = keyring
         self._bodies = Bodies()
+
+    async def drain(self) -> None:
+        """From here on, a new request gets a 503. Returns once those that are open have been answered."""
+        self.is_ready = False
+        self._is_draining = True
+        while self._num_open:
+            await asyncio.sleep(POLL_S)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         began_s = time.monotonic()
@@ -54,34 +59,50 @@ class Gateway:
             request.scope["headers"] = [*scope["headers"], (b"x-request-id", request_id.encode())]
         request.state.request_id = request_id
         REQUEST_ID.set(request_id)
-        status = None
+        status: int | None = None
+        is_whole = False
 
         async def send_with_id(message: Message) -> None:
-            nonlocal status
+            nonlocal status, is_whole
             if "status" in message:
                 status = message["status"]
                 message["headers"] = [*message["headers"], (b"x-request-id", request_id.encode("latin-1"))]
+            else:
+                is_whole = not message.get("more_body")
             await send(message)
 
+        failure = None
         try:
             await self._serve(request, send_with_id)
         except ClientDisconnect:
             pass
         except Exception as error:
-            refusal = as_api_error(error, request)
-            if refusal.status == 500:
+            failure = as_api_error(error, request)
+            if failure.status == 500:
                 logger.exception("A request failed.")
             if status is None:
-                await error_response(refusal, scope["path"])(scope, receive, send_with_id)
+                await error_response(failure, scope["path"])(scope, receive, send_with_id)
         finally:
-            if scope["method"] != "GET" or status is None or status >= 400:  # With no body, query or key.
-                fields = {"status": status, "ms": round(1000 * (time.monotonic() - began_s), 1)}
+            call = request.scope["state"].get("call")
+            failure = failure or (call and call.refusal)  # A stream that has begun ends with it, under a 200.
+            ending = failure.status if failure else status if is_whole and status != CLIENT_LEFT else None
+            if scope["method"] != "GET" or ending is None or ending >= 400:  # With no body, query or key.
+                fields = {"status": ending or "cancelled", "ms": round(1000 * (time.monotonic() - began_s), 1)}
                 logger.info("%s %s", scope["method"], scope["path"][:MAX_LOGGED_CHARS], extra={"fields": fields})
 
     async def _serve(self, request: Request, send: Send) -> None:
         path = request.scope["path"]
+        if not self.is_ready and (path in READINESS_PATHS or (self._is_draining and path not in OPEN_PATHS)):
+            raise ApiError(503, "This ingress is stopping. Retry.", None, 1)
         if path in OPEN_PATHS:
             return await self._app(request.scope, request.receive, send)
+        self._num_open += 1
+        try:
+            await self._serve_caller(request, path, send)
+        finally:
+            self._num_open -= 1
+
+    async def _serve_caller(self, request: Request, path: str, send: Send) -> None:
         request.state.caller = caller = self._keyring.identify(request.headers)
         TENANT.set(caller.tenant)
         is_named_in_query = request.scope.get("query_string") and "subject" in request.query_params

@@ -2,13 +2,14 @@
 
 import asyncio
 import json
+import os
 from collections.abc import Awaitable
 from contextlib import suppress
 from copy import deepcopy
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import sqlalchemy as sql
-from fastapi import FastAPI, Request
+from fastapi import Depends, FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
@@ -39,28 +40,35 @@ from memplane.cluster.http.workflow_routes import workflow_routes
 from memplane.cluster.peers import Peers
 from memplane.cluster.routing.shard_watch import ShardWatch
 from memplane.cluster.serving.embeddings import Embeddings
+from memplane.cluster.serving.ingress_sync import IngressSync
 from memplane.cluster.serving.internal import IngressService
 from memplane.cluster.serving.memory.purges import PurgeStatus
 from memplane.cluster.serving.memory.service import Memory
 from memplane.cluster.serving.pool_switch import PoolSwitch
-from memplane.cluster.serving.replica_set import DESCRIBE_DEADLINE_S, ReplicaSet
-from memplane.cluster.serving.request_log import RequestLog, RequestRecord
+from memplane.cluster.serving.recent_requests import RecentRequests
+from memplane.cluster.serving.replica_set import ReplicaSet
+from memplane.cluster.serving.request_log import RequestLog
 from memplane.cluster.serving.responses.service import Responses
 from memplane.cluster.serving.sessions.service import Sessions
+from memplane.cluster.serving.token_rates import TokenRates
 from memplane.engine.parsers import without_thinking
 from memplane.engine.protocols.app import REQUEST_TYPES, Protocols
 from memplane.engine.protocols.parsing import chosen_reasoning_parser, confine_parsers
 from memplane.engine.protocols.paths import CHAT_PATH
 from memplane.engine.protocols.prompter import Prompter
 from memplane.engine.protocols.tokenization import TOKEN_PATHS
-from memplane.memory.access import Viewer
 from memplane.storage.database import OUTAGES, open_database, outage_error
 from memplane.wire.errors import ApiError
 from memplane.wire.fair_threads import TENANT, FairThreads
 
+if TYPE_CHECKING:
+    from memplane.cluster.serving.spans import Spans
+
 FIRST_HEARTBEAT_S = 1.0
+HAND_OVER_S = 2.0
 POLL_S = 0.05
 READING_THREADS_EACH = 4
+COLLECTOR_VARIABLES = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
 
 
 class Ingress:
@@ -68,12 +76,16 @@ class Ingress:
     service: IngressService
 
     def __init__(self, name: str, config: Config, peers: Peers, worker: Any) -> None:
-        """`worker` is a handle to the workflow workers."""
+        """`worker` is a handle to the workflow workers. Call on the event loop."""
         self._name = name
         self._config = config
         self._peers = peers
         self._worker = worker
-        self._log = RequestLog()
+        self._recent = RecentRequests(peers.ingresses.secret)
+        self._rates = TokenRates(config.tokens_per_minute, config.http.replicas)
+        self.sync = IngressSync(name, peers.ingresses, self._recent, self._rates)
+        self._log = RequestLog(name, self.sync.add)
+        self._spans: Spans | None = None
         self._shards = ShardWatch(peers.shards)
         self._models: list[ReplicaSet] = []
         self._own_fields: dict[str, dict[str, Any]] = {}
@@ -83,6 +95,8 @@ class Ingress:
         """With `node_ip`, it also takes the connections that other nodes forward."""
         threads = FairThreads("reads", min(READING_THREADS_EACH, self._config.connections_per_tenant))
         asyncio.get_running_loop().set_default_executor(threads)
+        with explained("ingress"):
+            self._start_spans()
         with explained("memory"):
             database = await asyncio.to_thread(
                 open_database, self._config.database_target, self._config.connections_each
@@ -94,7 +108,9 @@ class Ingress:
             alias = model.alias[0]
             with explained(alias):
                 own = Protocols(model)
-                replicas = ReplicaSet(alias, members, self._config, self._shards, own.new_channel, purges.is_caught_up)
+                replicas = ReplicaSet(
+                    alias, members, self._config, self._shards, own.output_processor, purges.is_caught_up
+                )
                 replicas.on_max_tokens = own.set_max_tokens
                 await own.start(replicas.generate)
             confine_parsers(model, own.app.state)
@@ -112,7 +128,7 @@ class Ingress:
         sessions = Sessions(memory, replica_sets, by_alias, self._shards, self._log)
         switch = PoolSwitch(database, self._models, self._peers.ingresses)
         self._responses = Responses(sessions, self._config.memory.response_days)
-        self._model_routes = ModelRoutes(protocols, self._log, self._shards, sessions, self._responses)
+        self._model_routes = ModelRoutes(protocols, self._log, self._rates, self._shards, sessions, self._responses)
         app = self._other_routes(database, protocols, sessions, switch)
         gateway = Gateway(app, dict.fromkeys(REQUEST_TYPES, self._model_routes), Keyring(self._config.tenants))
         with suppress(TimeoutError):  # In a cluster that runs, its first request should find the replicas.
@@ -121,7 +137,17 @@ class Ingress:
                     await asyncio.sleep(POLL_S)
         with explained("ingress"):
             self.listener = Listener(gateway, self._config.http, node_ip)
-        self.service = IngressService(self._name, self._log, self.chat, memory.recall, switch.read, self.listener.stop)
+        self._gateway = gateway
+        self.service = IngressService(
+            self._name,
+            self._recent,
+            self.sync.take,
+            self.chat,
+            memory.recall,
+            switch.read,
+            self.announce_stop,
+            gateway.drain,
+        )
         await self.listener.start()
 
     async def chat(self, tenant: str, body: dict[str, Any]) -> dict[str, Any]:
@@ -162,6 +188,27 @@ class Ingress:
             await asyncio.wait(self._own_calls)
             await asyncio.sleep(POLL_S)
 
+    def announce_stop(self) -> None:
+        """Probes find it not ready. It still serves."""
+        self._gateway.is_ready = False
+
+    async def stop(self) -> None:
+        """Returns once its requests are answered, and what it knows of them has been passed on."""
+        self.announce_stop()
+        await self.listener.stop()
+        await self.until_own_calls_end()
+        last_spans = [self._spans.close(HAND_OVER_S)] if self._spans else []
+        await asyncio.gather(self.sync.hand_over(HAND_OVER_S), *last_spans)
+
+    def _start_spans(self) -> None:
+        endpoint = self._config.http.otlp_endpoint
+        is_wanted = os.environ.get("OTEL_TRACES_EXPORTER") != "none" and any(map(os.environ.get, COLLECTOR_VARIABLES))
+        if endpoint or is_wanted:
+            from memplane.cluster.serving.spans import Spans
+
+            self._spans = Spans(self._name, endpoint)
+            self._log.on_record = self._spans.add
+
     def _other_routes(
         self, database: sql.Engine, protocols: dict[str, Protocols], sessions: Sessions, switch: PoolSwitch
     ) -> FastAPI:
@@ -176,36 +223,27 @@ class Ingress:
         for routes in (
             model_list_routes(protocols),
             vllm_routes(protocols, self._models),
-            workflow_routes(self._worker, Reader(database)),
-            memory_routes(sessions.memory, self._forget_requests),
+            memory_routes(sessions.memory, self.sync.forget),
             mcp_routes(sessions.memory),
             embedding_routes(Embeddings(sessions.memory.store.embedder)),
             session_routes(sessions),
             response_routes(self._responses),
             conversation_routes(sessions, self._responses),
-            request_routes(self._all_requests),
+            request_routes(self.sync),
             status_routes(self._models, shards, self._config.pool, self._worker),
             cache_routes(self._models, shards, switch, bool(self._config.pool.disks)),
             metrics_routes(self._models, self._peers, self._worker, database),
             console_routes(),
         ):
             app.include_router(routes)
+        app.include_router(workflow_routes(self._worker, Reader(database)), dependencies=[Depends(self._check_rate)])
         document_model_routes(app, next(iter(protocols.values())).app, [*REQUEST_TYPES, *TOKEN_PATHS])
         return app
 
-    async def _forget_requests(self, tenant: str, subject: str) -> None:
-        await self._peers.ingresses.ask_all(
-            lambda each: each.call(IngressService.forget_requests, tenant, subject), DESCRIBE_DEADLINE_S
-        )
-
-    async def _all_requests(self, viewer: Viewer) -> list[RequestRecord]:
-        if self._config.http.replicas == 1:
-            return self._log.of(viewer)
-        ingresses = self._peers.ingresses
-        logs = await ingresses.ask_all(lambda each: each.call(IngressService.requests, viewer), DESCRIBE_DEADLINE_S)
-        if ingresses.running.keys() - logs.keys():
-            raise ApiError(503, "An ingress is not answering. Retry.")
-        return [record for log in logs.values() for record in log]
+    async def _check_rate(self, request: Request) -> None:
+        """A workflow's own calls are never refused, so its submission is."""
+        if (request.method, request.scope["path"]) == ("POST", "/v1/workflows"):
+            self._rates.check(request.state.caller.tenant)
 
 
 async def _answer_error(request: Request, error: Exception) -> Response:

@@ -20,7 +20,7 @@ from memplane.cluster.serving.context_management import clear_thinking, take_man
 from memplane.cluster.serving.model_call import CURRENT_CALL, ModelCall, Served
 from memplane.cluster.serving.replies import Annotator
 from memplane.cluster.serving.request_fields import check_fields, find_model, take_options
-from memplane.cluster.serving.request_log import RequestLog
+from memplane.cluster.serving.request_log import CALLERS_HEADERS, RequestLog
 from memplane.cluster.serving.responses.service import Responses
 from memplane.cluster.serving.responses.state import take_state
 from memplane.cluster.serving.sessions.implied_pins import ImpliedPin, find_implied_pin
@@ -28,6 +28,7 @@ from memplane.cluster.serving.sessions.new_messages import check_fields_of_turn
 from memplane.cluster.serving.sessions.readers import ChatReader, MessagesReader
 from memplane.cluster.serving.sessions.service import Sessions
 from memplane.cluster.serving.sessions.turn import count_turn, take_turn
+from memplane.cluster.serving.token_rates import Charge, TokenRates
 from memplane.engine.protocols.app import REQUEST_TYPES, Protocols
 from memplane.engine.protocols.paths import CHAT_PATH, COMPLETIONS_PATH, COUNT_PATH, MESSAGES_PATH, RESPONSES_PATH
 from memplane.engine.protocols.token_cache import SCOPE
@@ -66,12 +67,14 @@ class ModelRoutes:
         self,
         models: Mapping[str, Protocols],
         log: RequestLog,
+        rates: TokenRates,
         shards: ShardWatch,
         sessions: Sessions,
         responses: Responses,
     ) -> None:
         self._models = models
         self._log = log
+        self._rates = rates
         self._shards = shards
         self._sessions = sessions
         self._responses = responses
@@ -89,6 +92,9 @@ class ModelRoutes:
         state["call"] = call
         if call.options.replica is not None:
             caller.require("admin")
+        CALLERS_HEADERS.set(scope["headers"])
+        if call.may_be_refused and path != COUNT_PATH:
+            self._check_rate(call, body)
         implied = find_implied_pin(call.tenant, call.options.session, body)
         asked = take_state(body) if path == RESPONSES_PATH else None
         await self._admit(call, path, body)
@@ -118,6 +124,17 @@ class ModelRoutes:
             self._shards.note_tool_call(served.node, served.report.ticket)
         if implied and call.served and call.options.cache == "on" and not call.spliced:
             self._sessions.spawn(self._pin(implied, call.served[0]))
+
+    def _check_rate(self, call: ModelCall, body: dict[str, Any]) -> None:
+        """Before any work is done for it. It is checked again once its tokens are known."""
+        try:
+            self._rates.check(call.tenant)
+        except ApiError as refusal:
+            model = body.get("model") or next(iter(self._models))
+            find_model(self._models, model)
+            call.subject = call.options.subject or ""
+            self._log.add(call, model, refusal.status)
+            raise
 
     async def _admit(self, call: ModelCall, path: str, body: dict[str, Any]) -> None:
         """Afterwards, vLLM passes over nothing in `body`."""
@@ -150,6 +167,10 @@ class ModelRoutes:
         body = scope["state"]["json"]
         model = body["model"]
         CURRENT_CALL.set(call)
+        charge = None
+        if call.tenant in self._rates.per_minute and not scope["state"].get("own", {}).get("is_upkeep"):
+            charge = Charge(self._rates, call, body)
+            call.on_prompt = charge.take_prompt
         try:
             async with until_disconnect(receive):
                 outlet = scope.get("outlet") if call.generated is None else None  # Or a session reads each token.
@@ -160,6 +181,8 @@ class ModelRoutes:
             if not call.refusal:
                 raise
         finally:
+            if charge:
+                charge.settle()
             if scope["path"] != COUNT_PATH:
                 self._log.add(call, model, annotator.status)
 

@@ -3,9 +3,10 @@
 import json
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from memplane.cluster.serving.request_log import RequestLog, RequestRecord
+from memplane.cluster.serving.recent_requests import Entry, Erased, Position, RecentRequests
+from memplane.cluster.serving.token_rates import Spent
 from memplane.memory.access import Viewer
 from memplane.wire import metrics
 from memplane.wire.errors import ApiError
@@ -17,13 +18,25 @@ Chat = Callable[[str, dict[str, Any]], Awaitable[dict[str, Any]]]
 """A chat completion for a tenant, with where its KV is under `kv`. Raises ApiError."""
 
 
+class Update(NamedTuple):
+    """From another ingress."""
+
+    erased: list[Erased]
+    entries: list[Entry]
+    spending: dict[str, Spent]
+    paid_by_s: dict[str, float]
+    """Its buckets of tokens, after that spending. Only the first update on a connection has them."""
+
+
 @dataclass
 class IngressService:
     name: str
-    log: RequestLog
+    recent: RecentRequests
+    take_update: Callable[[Update], None]
     own_chat: Chat
     own_recall: Callable[[str, str, str, int], Awaitable[list[str]]]
     read_pool_switch: Callable[[], Awaitable[None]]
+    become_unready: Callable[[], None]
     stop_serving: Callable[[], Awaitable[None]]
 
     @exposed
@@ -36,12 +49,16 @@ class IngressService:
         return await self.own_recall(tenant, subject, query, limit)
 
     @exposed
-    def requests(self, viewer: Viewer) -> list[RequestRecord]:
-        return self.log.of(viewer)
+    def find(self, viewer: Viewer, request_id: str) -> list[Entry]:
+        return self.recent.find(viewer, request_id)
 
     @exposed
-    def forget_requests(self, tenant: str, subject: str) -> None:
-        self.log.forget(tenant, subject)
+    def page(self, viewer: Viewer, before: Position | None, limit: int) -> list[Entry]:
+        return self.recent.page(viewer, before, limit)
+
+    @exposed
+    def take(self, update: Update) -> None:
+        self.take_update(update)
 
     @exposed
     def metrics(self) -> list[metrics.Family]:
@@ -52,8 +69,13 @@ class IngressService:
         await self.read_pool_switch()
 
     @exposed
+    def announce_stop(self) -> None:
+        """Probes find it not ready. It still serves."""
+        self.become_unready()
+
+    @exposed
     async def drain(self) -> None:
-        """It takes no more HTTP requests. Returns once those that it has are answered."""
+        """It answers new HTTP requests with a 503. Returns once those that it has are answered."""
         await self.stop_serving()
 
 

@@ -8,10 +8,11 @@ from contextlib import ExitStack
 from types import SimpleNamespace
 from unittest.mock import patch
 
-from live_cluster import Cluster
+from live_cluster import Cluster, client_of_every_ingress
 from ray.serve.exceptions import RayServeException
 
 from memplane.cluster.config.file import load_config
+from memplane.cluster.launch.preflight import free_port
 from memplane.cluster.peers import Peers
 from memplane.kvpool.client import Shards
 from memplane.kvpool.standalone import StandaloneShard
@@ -37,8 +38,11 @@ class LocalCluster(Cluster):
     def __enter__(self):
         self.config = load_config(self.folder / "memplane.yaml")
         self.servers, self.replica_servers = {}, {}
+        self.ingresses, is_shared = {}, bool(self.config.pool.shared)
         with ExitStack() as stack:
-            self.pool = stack.enter_context(StandaloneShard(self.config.pool, self.folder, NODE))
+            self.pool = stack.enter_context(
+                StandaloneShard(self.config.pool, self.folder, NODE, awaits_purges=is_shared)
+            )
             self._loop = asyncio.new_event_loop()
             thread = threading.Thread(target=self._loop.run_forever, daemon=True)
             thread.start()
@@ -69,8 +73,28 @@ class LocalCluster(Cluster):
         self.pool.restart()
         return self.shard()
 
+    def add_ingress(self, name):
+        """On a port of its own, unlike those of `http.replicas`. Returns a client of it alone."""
+        http = self.config.http.model_copy(update={"port": free_port()})
+        self.run(self._start_ingress(name, self.config.model_copy(update={"http": http})))
+        return self._stack.enter_context(client_of_every_ingress(http.url, self.key))
+
+    def kill_ingress(self, name):
+        """It passes nothing on. It stays among the members until `remove_ingress`, as while Ray's head is away."""
+        ingress = self.ingresses.pop(name)
+        self.call(ingress.sync.close)
+        self.call(self.servers[name].close)
+        self.run(ingress.listener.stop())
+
+    def remove_ingress(self, name):
+        """One that still runs is then stopped, as Serve would retire it."""
+        members = self.peers.ingresses
+        self.call(members.update, {other: each for other, each in members.running.items() if other != name})
+        if name in self.ingresses:
+            self.run(self.ingresses[name].stop())
+            self.kill_ingress(name)
+
     async def _start(self):
-        from memplane.cluster.http.ingress import Ingress
         from memplane.cluster.upkeep.service import Upkeep
         from memplane.engine.channel.engine import Engine
         from memplane.engine.channel.server import ReplicaServer
@@ -84,9 +108,18 @@ class LocalCluster(Cluster):
                 await self._join(members, name, self.replica_servers[name].accept)
         upkeep = Upkeep("upkeep", config, open_database(config.database_target), peers)
         await self._join(peers.upkeep, "upkeep", lambda _: upkeep)
-        self.ingress = Ingress("ingress", config, peers, NoWorkers())
-        await self.ingress.start()
-        await self._join(peers.ingresses, "ingress", lambda _: self.ingress.service)
+        self.ingress = await self._start_ingress("ingress", config)
+        for number in range(1, config.http.replicas):
+            await self._start_ingress(f"ingress-{number}", config)
+
+    async def _start_ingress(self, name, config):
+        from memplane.cluster.http.ingress import Ingress
+
+        ingress = Ingress(name, config, self.peers, NoWorkers())
+        await ingress.start()
+        self.ingresses[name] = ingress
+        await self._join(self.peers.ingresses, name, lambda _: ingress.service)
+        return ingress
 
     async def _join(self, members, name, accept):
         self.servers[name] = await Server(SECRET, accept).listen("127.0.0.1")
@@ -94,8 +127,8 @@ class LocalCluster(Cluster):
 
     async def _stop(self):
         self.http.close()
-        if hasattr(getattr(self, "ingress", None), "listener"):
-            await self.ingress.listener.stop()
+        for ingress in self.ingresses.values():
+            await ingress.stop()
         for server in self.servers.values():
             server.close()
         await asyncio.gather(*(asyncio.to_thread(each.engine.close) for each in self.replica_servers.values()))
