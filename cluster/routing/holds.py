@@ -19,7 +19,7 @@ from memplane.cluster.routing.bookings import Bookings
 from memplane.cluster.routing.conversations import Conversation
 
 REFILL_SHARE = 0.9  # Of the capacity. The rest is for the growth of those that are in.
-SAFE_TURNS = 4  # After a hold, so that a context is used for a while once it has been computed.
+SAFE_TURNS = 8  # After a hold, so that a context is used for a while once it has been computed.
 BEARABLE_PREFILL_SHARE = 0.5  # Of the engines' time.
 LOST_SHARE = 1 / 8  # Of a context. A smaller miss is no sign of eviction.
 REMEMBERED_GAPS = 128
@@ -93,14 +93,17 @@ class Holds:
         if not self._held:
             return None
         self._free_silent(now_s)
-        if now_s >= self.next_deadline_s:
+        if now_s >= self.next_deadline_s:  # It gets no safe turns: too many could be in that cannot be held.
             return self._let_in(next(iter(self._held)))
         tenant = min(self._lines, key=self.bookings.by_tenant.__getitem__)
         conversation = next(iter(self._lines[tenant]))
         needed = self.bookings.needed(conversation)
         has_room = self.bookings.total + needed <= REFILL_SHARE * capacity.num_marks or not self.bookings.total
         is_owed = self.bookings.by_tenant[tenant] + needed <= REFILL_SHARE * self._share(capacity, tenant)
-        return self._let_in(conversation) if is_idle or has_room or is_owed else None
+        if not (is_idle or has_room or is_owed):
+            return None
+        self._safe_until_turn[conversation] = conversation.num_turns + SAFE_TURNS
+        return self._let_in(conversation)
 
     def note_reuse(self, conversation: Conversation, num_marks: float, capacity: Capacity, now_s: float) -> None:
         """How much of its prompt the engine found cached."""
@@ -135,7 +138,6 @@ class Holds:
     def _let_in(self, conversation: Conversation) -> Conversation:
         self._unhold(conversation)
         self.bookings.book(conversation)
-        self._safe_until_turn[conversation] = conversation.num_turns + SAFE_TURNS
         return conversation
 
     def _unhold(self, conversation: Conversation) -> None:
