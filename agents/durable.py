@@ -18,12 +18,14 @@ from memplane.agents.dbos_pollers import RecoveryQueue
 from memplane.agents.runner import Runner
 from memplane.agents.workflow import Owner
 from memplane.storage.database import connect
+from memplane.storage.postgres import taking_turns
 
 FORMAT_VERSION = "1"  # By default DBOS hashes our code, and would strand every run at an upgrade.
 MAX_THREADS = 8
 KEPT_S = 24 * 3600
 RUNS_PER_DELETE = 500
 NOTIFICATION_POLL_S = 1.0  # We send none, so that thread only sleeps. Closing waits for it to wake.
+_MIGRATION_LOCK = 0x64626F73
 
 
 class Durable:
@@ -63,7 +65,10 @@ class Durable:
                 "log_level": "ERROR",  # It warns of every run that a drain hands on.
             }
         )
-        DBOS.launch()
+        # DBOS guards its migrations with a lock of the session, which guards nothing behind a pooler.
+        target = config.database_target
+        with taking_turns(target, _MIGRATION_LOCK) if isinstance(target, str) else nullcontext():
+            DBOS.launch()
         self._recovery = RecoveryQueue(dbos)
 
     async def start(self, owner: Owner, number: int, uses_agents: bool) -> None:

@@ -11,6 +11,7 @@ from alembic.config import Config
 from alembic.util import CommandError
 from sqlalchemy.dialects import postgresql, sqlite
 
+from memplane.storage import postgres
 from memplane.storage.capsule_tables import counters
 from memplane.storage.workflow_tables import audit_heads
 from memplane.wire.errors import ApiError
@@ -19,7 +20,6 @@ T = TypeVar("T")
 Row = sql.Row[*tuple[Any, ...]]
 VALUES_PER_QUERY = 2000
 LOCK_WAIT_S = 60
-FROZEN_CLIENT_S = 10
 OUTAGES = (sql.exc.OperationalError, sql.exc.InterfaceError, sql.exc.InternalError, sql.exc.TimeoutError)
 OUTAGE_PAUSE_S = 1.0
 _DISK_FULL = "53100"
@@ -29,6 +29,10 @@ _COUNTER = sql.select(counters.c.value).filter_by(name=sql.bindparam("name"))
 
 class DatabaseError(Exception):
     """The database cannot be used. The message gives the cause and the fix."""
+
+
+class DatabaseAway(DatabaseError):
+    """PostgreSQL does not let us in, and may later."""
 
 
 def outage_error(error: Exception) -> ApiError:
@@ -44,12 +48,7 @@ def outage_error(error: Exception) -> ApiError:
 def connect(target: Path | str, connections: int = 2) -> sql.Engine:
     """An engine for a SQLite file or a PostgreSQL URL. To that, it opens at most `connections`."""
     if isinstance(target, str):
-        url = sql.make_url(target).set(drivername="postgresql+psycopg")
-        # Without this limit, a frozen worker would hold its locks for ever.
-        options = f"{url.query.get('options', '')} -c idle_in_transaction_session_timeout={FROZEN_CLIENT_S}s"
-        settings = {"connect_timeout": 10, "options": options}
-        pool = {"pool_size": connections, "max_overflow": 0, "pool_pre_ping": True}
-        return sql.create_engine(url, connect_args=settings, hide_parameters=True, **pool)
+        return postgres.create_engine(target, connections)
     target.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     target.touch(mode=0o600)
     url = sql.URL.create("sqlite", database=str(target))
@@ -83,7 +82,8 @@ def open_database(target: Path | str, connections: int = 2) -> sql.Engine:
     except sql.exc.DBAPIError as error:
         cause = str(error.orig).partition("\n")[0]
         fix = "Restore it, or move it away" if is_file else "Start PostgreSQL and create it, or correct `database`"
-        raise DatabaseError(f"{name} cannot be opened: {cause}. {fix}.") from None
+        kind = DatabaseAway if isinstance(error, OUTAGES) and not is_file else DatabaseError
+        raise kind(f"{name} cannot be opened: {cause}. {fix}.") from None
     return engine
 
 

@@ -5,10 +5,13 @@ import shutil
 import subprocess
 import tempfile
 import uuid
+from contextlib import contextmanager
 from pathlib import Path
 
 import psycopg
 import pytest
+from programs import program
+from waiting import until
 
 
 class PostgresServer:
@@ -42,6 +45,28 @@ class PostgresServer:
                 connection.execute(f"CREATE ROLE {owner} LOGIN")
             connection.execute(f"CREATE DATABASE {name} OWNER {owner}")
         return self._url(name, owner)
+
+    @contextmanager
+    def pgbouncer(self, mode):
+        """Yields the URL of a new database, through a PgBouncer that is otherwise as it comes."""
+        name = psycopg.conninfo.conninfo_to_dict(self.new_database())["dbname"]
+        settings = f"""
+            [databases]
+            {name} = host={self._folder} user=memplane
+            [pgbouncer]
+            unix_socket_dir = {self._folder}
+            auth_type = any
+            pool_mode = {mode}
+            server_round_robin = 1
+        """  # The last makes a client change sessions as often as it can.
+        (self._folder / "pgbouncer.ini").write_text("\n".join(map(str.strip, settings.splitlines())))
+        command = [program("pgbouncer"), "--quiet", "pgbouncer.ini"]
+        with subprocess.Popen(command, cwd=self._folder, user=self._user) as pooler:
+            try:
+                until((self._folder / ".s.PGSQL.6432").exists)
+                yield f"{self._url(name)}&port=6432"
+            finally:
+                pooler.terminate()
 
     def _url(self, name, user="memplane"):
         return f"postgresql://{user}@/{name}?host={self._folder}"
