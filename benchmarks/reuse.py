@@ -62,7 +62,7 @@ def request_body(prompt: str, index: int) -> dict[str, Any]:
 def measure(config: Config, prompts: list[str], progress: Callable[[str], None], *, is_local: bool) -> Result:
     """Needs the cluster of `config` running in this process. `is_local`: it has only this node."""
     model = config.models[0]
-    num_threads = max(1, len(os.sched_getaffinity(0)) // model.replicas.min)
+    num_threads = max(1, len(os.sched_getaffinity(0)) // model.min_replicas)
     progress("Starting plain vllm serve")
     with plain_vllm(model, num_threads) as (plain_url,), httpx.Client(timeout=600, trust_env=False) as client:
         nodes = {each["id"]: each["node"] for each in client.get(f"{config.http.url}/v1/cluster").json()["replicas"]}

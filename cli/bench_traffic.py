@@ -90,6 +90,6 @@ def _replay_on_own_cluster(replay: Replay, target: Target) -> str:
                 replay.come_back("restart")
     disks = f" and {len(config.pool.disks)} disk(s)" * bool(config.pool.disks)
     return (
-        f"memplane, with {model.replicas.min} replica(s) on {nodes}, and {config.pool.dram.human_readable()} of "
+        f"memplane, with {model.min_replicas} replica(s) on {nodes}, and {config.pool.dram.human_readable()} of "
         f"pool{disks} for each node"
     )

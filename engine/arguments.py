@@ -60,12 +60,12 @@ def engine_config(model: ModelConfig, args: argparse.Namespace, transfer: KVTran
     return config
 
 
-def parse_arguments(model: ModelConfig) -> argparse.Namespace:
+def parse_arguments(model: ModelConfig, *, with_weights: bool = True) -> argparse.Namespace:
     options = _DEFAULTS | {"enable_lora": bool(model.engine_args.get("lora_modules"))}
     options |= model.engine_args | _FIXED | {"served_model_name": list(model.alias)}
     options.pop("revision", None)  # It chooses the folder.
     parser = cli_args.make_arg_parser(_Parser())
-    folder = model_folder(model.name, model.revision)
+    folder = model_folder(model.name, model.revision, with_weights=with_weights)
     args = parser.parse_args(_command_line(folder, options, set(parser._option_string_actions)))
     try:
         _choose_parsers(model, args)

@@ -48,6 +48,24 @@ class ReplicaRange(BaseModel, extra="forbid", frozen=True):
         return self
 
 
+class Replicas(ReplicaRange):
+    """How many answer requests, and how many more only compute long prompts for those."""
+
+    prefill: ReplicaRange | None = Field(default=None, exclude_if=lambda value: value is None)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_roles(cls, given: Any) -> Any:
+        if not isinstance(given, dict) or "decode" not in given:
+            return given
+        if given.keys() & {"min", "max"}:
+            raise ValueError("With roles, min and max go under each: {prefill: 1, decode: {min: 1, max: 4}}.")
+        decode = (
+            given["decode"] if isinstance(given["decode"], dict) else dict.fromkeys(("min", "max"), given["decode"])
+        )
+        return decode | {key: value for key, value in given.items() if key != "decode"}
+
+
 class OnDemandConfig(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
     head: Path
     """From `memplane oda train`."""
@@ -68,7 +86,7 @@ class ModelConfig(BaseModel, extra="forbid", frozen=True):
     name: str = Field(min_length=1)
     """A hub name or a folder."""
     alias: list[Annotated[str, Field(min_length=1)]] = Field(default=[], min_length=1)
-    replicas: ReplicaRange = ReplicaRange()
+    replicas: Replicas = Replicas()
     engine_args: dict[str, JsonValue] = {}
     on_demand_attention: OnDemandConfig | None = None
 
@@ -82,6 +100,15 @@ class ModelConfig(BaseModel, extra="forbid", frozen=True):
         """Or turns it off. vLLM takes it in two places."""
         nested = str(self.engine_args.get("structured_outputs_config"))
         return "reasoning_parser" in self.engine_args or "reasoning_parser" in nested
+
+    @property
+    def min_replicas(self) -> int:
+        """Of both roles."""
+        return self.replicas.min + (self.replicas.prefill.min if self.replicas.prefill else 0)
+
+    @property
+    def max_replicas(self) -> int:
+        return self.replicas.max + (self.replicas.prefill.max if self.replicas.prefill else 0)
 
     @property
     def num_workers(self) -> int:

@@ -22,6 +22,8 @@ class Member(NamedTuple):
     address: Address
     http_port: int | None = None
     """Of an ingress that takes forwarded connections."""
+    only_prefills: bool = False
+    """Of a replica."""
 
 
 class Members:
@@ -46,6 +48,17 @@ class Members:
                 asyncio.get_running_loop().call_later(LINGER_S, connection.close)
         for listener in self.listeners:
             listener()
+
+    def where(self, is_wanted: Callable[[Member], bool]) -> "Members":
+        """Some of them, kept up to date."""
+        some = Members(self.secret)
+
+        def update() -> None:
+            some.update({name: member for name, member in self.running.items() if is_wanted(member)})
+
+        self.listeners.append(update)
+        update()
+        return some
 
     async def connection(self, name: str) -> Connection:
         """Raises ConnectionError."""

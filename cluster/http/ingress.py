@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import resource
 from collections.abc import Awaitable
 from contextlib import suppress
 from copy import deepcopy
@@ -93,6 +94,8 @@ class Ingress:
 
     async def start(self, node_ip: str | None = None) -> None:
         """With `node_ip`, it also takes the connections that other nodes forward."""
+        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # A socket for each replica and client.
         threads = FairThreads("reads", min(READING_THREADS_EACH, self._config.connections_per_tenant))
         asyncio.get_running_loop().set_default_executor(threads)
         with explained("ingress"):

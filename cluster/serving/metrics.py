@@ -29,6 +29,7 @@ _ATTAINABLE = Counter("memplane_attainable_tokens", "Prompt tokens that a cache 
 _MISSES = Counter("memplane_misses", "Prompts, by why their reuse stopped.", ["model", "cause"])
 _IGNORED = Counter("memplane_ignored_fields", "Fields of model requests that had no effect.", ["field"])
 _IGNORED_NAMES: set[str] = set()
+_MOVES = Counter("memplane_moves", "Prompts that went on from one replica to another.", ["model", "cause"])
 _QUEUED = Gauge("memplane_queued_prompts", "Prompts that wait in the ingress for a replica.", ["model"])
 
 
@@ -60,6 +61,7 @@ class Meter:
         # A series that is born at its first event hides that event from `rate`.
         self._reused = {tier: _REUSED.labels(model, tier) for tier in Reused.model_fields}
         self._misses = {cause: _MISSES.labels(model, cause) for cause in MissCause}
+        self.moves = {cause: _MOVES.labels(model, cause) for cause in ("failed", "drained")}
         for status in (200, 429, 500, 503):
             _REQUESTS.labels(model, status)
 

@@ -7,7 +7,7 @@ import uuid
 from collections.abc import Awaitable, Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel, Field
 
@@ -22,6 +22,19 @@ from memplane.memory.sessions.schema import Applied
 from memplane.wire.errors import ApiError
 
 
+class Move(BaseModel):
+    """A request left a replica that had failed or was draining, and went on elsewhere."""
+
+    replica: str
+    """The one that it left."""
+    cause: Literal["failed", "drained"]
+    created: float
+    at_token: int
+    """Of the reply."""
+    reused: Reused | None = None
+    """Of the prompt and the reply so far, on the next replica."""
+
+
 class ReplyField(BaseModel):
     """The `memplane` field of a reply."""
 
@@ -34,6 +47,8 @@ class ReplyField(BaseModel):
     message_index: int | None = Field(default=None, exclude_if=lambda value: value is None)
     """In a session, that of the reply."""
     attention: Steps | None = Field(default=None, exclude_if=lambda value: value is None)
+    prefill_replica: str | None = Field(default=None, exclude_if=lambda value: value is None)
+    moves: list[Move] = Field(default=[], exclude_if=lambda value: not value)
 
 
 class Spliced(NamedTuple):
@@ -69,6 +84,12 @@ class ModelCall:
     """Whose it is: the one that it names, or that of its session or its capsules."""
     attempts: int = 0
     attainable_tokens: int = 0
+    output_tokens: int = 0
+    """Of the prompts that have ended, however they did."""
+    on_prompt: Callable[[int], None] | None = None
+    """Takes each prompt's length before it is routed. It may raise ApiError."""
+    prefill_replica: str | None = None
+    moves: list[Move] = field(default_factory=list)
     served: list[Served] = field(default_factory=list)
     """One for each prompt that has its first token."""
     refusal: ApiError | None = None
@@ -106,7 +127,8 @@ class ModelCall:
         steps = Steps.total(self.steps.values()) if self.options.demand else None
         exact = all(report.exact for report in reports) and not self.spliced and not (steps and steps.local)
         replica, miss = self.served[0].replica, reports[0].miss
-        own: dict[str, Any] = {name: getattr(self, name) for name in ("capsules", "directives", "message_index")}
+        names = "capsules", "directives", "message_index", "prefill_replica", "moves"
+        own: dict[str, Any] = {name: getattr(self, name) for name in names}
         return ReplyField(replica=replica, reused=Reused(**sums), exact=exact, miss=miss, attention=steps, **own)
 
 

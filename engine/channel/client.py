@@ -1,21 +1,18 @@
-"""An ingress's end of the channel to one replica. Token ids come in, a frame for each step, and become text here."""
+"""An ingress's end of the channel to one replica. Token ids come in, a frame for each step, and go to their streams."""
 
 import logging
-import time
 import uuid
 from collections.abc import Callable
-from copy import copy
-from typing import Any
+from dataclasses import dataclass, field
 
-from vllm.exceptions import VLLMError
-from vllm.v1.engine import EngineCoreOutput, EngineCoreRequest
-from vllm.v1.engine.output_processor import OutputProcessor, RequestOutputCollector
-from vllm.v1.engine.parallel_sampling import ParentRequest
+from vllm.v1.engine import EngineCoreOutput
+from vllm.v1.engine.output_processor import OutputProcessor
 from vllm.v1.metrics.stats import IterationStats
 
-from memplane.engine.channel.codec import api_error, decode_outputs, encode_request, is_plain
-from memplane.engine.channel.messages import Generation
+from memplane.engine.channel.codec import api_error, decode_outputs, encode_request
+from memplane.engine.channel.messages import TICKET_CHARS, Generation
 from memplane.engine.channel.server import ReplicaService
+from memplane.engine.channel.stream import Stream
 from memplane.engine.on_demand.steps import Steps, Tally
 from memplane.engine.reuse import Report
 from memplane.wire.client import connect
@@ -27,167 +24,111 @@ from memplane.wire.methods import exposed
 logger = logging.getLogger(__name__)
 
 
-class Stream:
-    """One prompt on one replica. While its reader lags, its outputs are merged into one."""
+@dataclass(eq=False)
+class Run:
+    """One replica's work on a stream."""
 
-    def __init__(
-        self, generation: Generation, on_report: Callable[[Report], object], on_shortcut: Callable[[int], object]
-    ) -> None:
-        self.ticket = uuid.uuid4().hex
-        self.on_report = on_report
-        self.can_move = True
-        """It could begin again on another replica."""
-        self.outputs = RequestOutputCollector(generation.sampling_params.output_kind, self.ticket)
-        self.detokenizer: Any = None
-        self._shortcut = generation.shortcut
-        self._on_shortcut = on_shortcut
-        self._is_awaited = False
-
-    async def next(self) -> Any:
-        """A RequestOutput of vLLM's. Raises ApiError, or ConnectionError if the replica is lost."""
-        self._is_awaited = True
-        try:
-            return await self.outputs.get()
-        except VLLMError as error:
-            raise api_error(error) from None
-        finally:
-            self._is_awaited = False
-
-    def took_shortcut(self, output: EngineCoreOutput) -> bool:
-        """Only while all that came before has been sent."""
-        shortcut = self._shortcut
-        if not (
-            shortcut and self._is_awaited and self.outputs.output is None and shortcut.is_ready and is_plain(output)
-        ):
-            return False
-        self.detokenizer.update(output.new_token_ids, False)
-        shortcut.write(self.detokenizer.get_next_output_text(finished=False, delta=True), output.new_token_ids)
-        self._on_shortcut(len(output.new_token_ids))
-        return True
+    stream: Stream
+    on_report: Callable[[Report], object]
+    """Called at the first token of each ticket."""
+    can_move: bool
+    tickets: dict[str, str] = field(default_factory=dict)
+    """With the id that the stream has for each. After a move, every sequence has a ticket of its own."""
 
 
 class ReplicaChannel:
     connection: Connection
 
     def __init__(self, processor: OutputProcessor) -> None:
+        """All the channels of a model share `processor`, so that a stream keeps its state when it moves."""
         self._processor = processor
-        self._streams: dict[str, Stream] = {}
+        self._runs: dict[str, Run] = {}  # By ticket.
         self._tally = Tally()
 
     @property
     def is_idle(self) -> bool:
-        return not self._streams
+        return not self._runs
 
     async def open(self, address: Address, secret: bytes) -> None:
         """Raises ConnectionError."""
         self.connection = await connect(address, secret, self)
         self.connection.closed.add_done_callback(lambda _: self.give_up(only_movable=False))
 
-    def generate(
-        self,
-        generation: Generation,
-        work_s: float,
-        on_report: Callable[[Report], object],
-        on_shortcut: Callable[[int], object],
-    ) -> Stream:
-        """Follow with `close`. Raises ApiError, ConnectionError.
-
-        `on_report` is called at the first token, and `on_shortcut` with each count of tokens that takes the shortcut.
-        """
+    def start(self, run: Run, generation: Generation, work_s: float) -> None:
+        """Begin its stream, or go on with it. Follow with `end`, whatever happens. Raises ApiError, ConnectionError."""
         if not self.connection.is_open:
             raise ConnectionError("the replica is lost")
-        stream = Stream(generation, on_report, on_shortcut)
-        self._streams[stream.ticket] = stream
+        stream = run.stream
         try:
-            request = encode_request(generation)
-            self.connection.notify(ReplicaService.generate, stream.ticket, request, generation.options, work_s)
-            self._expect(stream, generation)  # Second, so that the engine is already at work.
+            if stream.has_begun:
+                for sequence, remainder in stream.remainders(generation).items():
+                    self._send(run, uuid.uuid4().hex, sequence, remainder, work_s)
+                    work_s = 0  # They share the prompt.
+            else:
+                self._send(run, stream.ticket, stream.ticket, generation, work_s)
+                stream.begin()  # Second, so that the engine is already at work.
         except Exception as error:  # noqa: BLE001
-            self._abort(stream)
-            self.close(stream)
+            for ticket in run.tickets:
+                self.connection.notify(ReplicaService.abort, ticket)
             raise api_error(error) from None
-        if generation.options.demand:
-            self._tally.open(stream.ticket)
-        return stream
 
-    def steps(self, stream: Stream) -> Steps | None:
-        """So far, under on-demand attention."""
-        return self._tally.of(stream.ticket)
+    def steps(self, run: Run) -> dict[str, Steps]:
+        """So far, by ticket, under on-demand attention."""
+        return {ticket: steps for ticket in run.tickets if (steps := self._tally.of(ticket))}
 
-    def close(self, stream: Stream) -> None:
-        """If it has not finished, the replica aborts it."""
-        del self._streams[stream.ticket]
-        self._tally.close(stream.ticket)
-        if self._is_running(stream):
-            self._abort(stream)
+    def end(self, run: Run) -> None:
+        """If it has not finished, the replica aborts it. Nothing more of it reaches its stream."""
+        for ticket in run.tickets:
+            if self._runs.pop(ticket, None):
+                self._tally.close(ticket)
+                if run.stream.is_running:
+                    self.connection.notify(ReplicaService.abort, ticket)
+
+    def interrupt(self, run: Run, error: Exception) -> None:
+        if run.stream.is_running and self._runs.keys() & run.tickets:
+            self.end(run)
+            run.stream.interrupt(error)
 
     def give_up(self, *, only_movable: bool) -> None:
-        for stream in self._streams.values():
-            if stream.can_move or not only_movable:
-                self._fail(stream, ConnectionError("the replica is lost"))
+        for run in set(self._runs.values()):
+            if run.can_move or not only_movable:
+                self.interrupt(run, ConnectionError("the replica is lost"))
 
     @exposed
     def step(self, packed_outputs: bytes, reports: list[Report], timestamp: float, weight_version: str | None) -> None:
         try:
             outputs = decode_outputs(packed_outputs)
             self._tally.read(outputs)
-            streams = self._streams
-            outputs = [
-                each
-                for each in outputs
-                if not (each.request_id in streams and streams[each.request_id].took_shortcut(each))
-            ]
+            own_ids = {}
+            unsent: list[EngineCoreOutput] = []
+            for output in outputs:
+                own_id = output.request_id
+                if run := self._runs.get(own_id[-TICKET_CHARS:]):
+                    output.request_id = run.tickets.get(own_id, own_id)
+                    if not run.stream.took_shortcut(output):
+                        own_ids[output.request_id] = own_id
+                        unsent.append(output)
             stats = IterationStats() if self._processor.collect_stats else None
-            processed = self._processor.process_outputs(outputs, timestamp, stats, weight_version=weight_version)
+            processed = self._processor.process_outputs(unsent, timestamp, stats, weight_version=weight_version)
         except Exception:
             logger.exception("A replica's outputs could not be read.")
-            self.connection.close()  # Or their requests would wait for ever.
+            for run in set(self._runs.values()):  # A stream's state is in doubt, so none can go on.
+                self.interrupt(run, ApiError(500, "The replica's outputs could not be read. Retry."))
             return
         if processed.reqs_to_abort:
-            self.connection.notify(ReplicaService.stop, processed.reqs_to_abort)
+            self.connection.notify(ReplicaService.stop, [own_ids[each] for each in processed.reqs_to_abort])
         for report in reports:
-            if stream := self._streams.get(report.ticket):
-                stream.on_report(report)
+            if run := self._runs.get(report.ticket):
+                run.on_report(report)
 
     @exposed
     def refuse(self, ticket: str, error: ApiError) -> None:
-        if stream := self._streams.get(ticket):
-            self._fail(stream, error)
+        if run := self._runs.get(ticket):
+            self.interrupt(run, error)
 
-    def _expect(self, stream: Stream, generation: Generation) -> None:
-        """Make a place for each of its sequences, under the ids that vLLM gives them in the replica."""
-        prompt = generation.prompt
-        request = EngineCoreRequest(
-            request_id=stream.ticket,
-            external_req_id=stream.ticket,
-            prompt_token_ids=prompt.get("prompt_token_ids"),
-            prompt_embeds=prompt.get("prompt_embeds"),
-            sampling_params=generation.sampling_params,
-            lora_request=generation.arguments.get("lora_request"),
-            arrival_time=prompt.get("arrival_time", time.time()),
-            mm_features=None,
-            pooling_params=None,
-            cache_salt=None,
-            data_parallel_rank=None,
-        )
-        if generation.sampling_params.n == 1:
-            self._processor.add_request(request, prompt.get("prompt"), None, 0, stream.outputs)
-            stream.detokenizer = self._processor.request_states[stream.ticket].detokenizer
-            return
-        parent = ParentRequest(request)
-        for index in range(parent.n):
-            child = copy(request)
-            child.request_id, child.sampling_params = parent.get_child_info(index)
-            self._processor.add_request(child, prompt.get("prompt"), parent, index, stream.outputs)
-
-    def _is_running(self, stream: Stream) -> bool:
-        return stream.ticket in self._processor.external_req_ids
-
-    def _fail(self, stream: Stream, error: Exception) -> None:
-        if self._is_running(stream):
-            self._abort(stream)
-            stream.outputs.put(error)
-
-    def _abort(self, stream: Stream) -> None:
-        self._processor.abort_requests([stream.ticket], internal=True)
-        self.connection.notify(ReplicaService.abort, stream.ticket)
+    def _send(self, run: Run, ticket: str, sequence: str, generation: Generation, work_s: float) -> None:
+        self.connection.notify(ReplicaService.generate, ticket, encode_request(generation), generation.options, work_s)
+        run.tickets[ticket] = sequence
+        self._runs[ticket] = run
+        if generation.options.demand:
+            self._tally.open(ticket)

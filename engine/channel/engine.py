@@ -5,10 +5,12 @@ import logging
 import time
 import uuid
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import msgspec
+import psutil
 from vllm.inputs import tokens_input
 from vllm.sampling_params import RequestOutputKind, SamplingParams
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
@@ -34,6 +36,8 @@ from memplane.wire.errors import ApiError
 
 logger = logging.getLogger(__name__)
 TIMED_TOKENS = 256  # A shorter prefill says little of the engine's speed.
+HELD_TOKENS = 64  # So that a reply which nobody reads yet loses little when it moves.
+STALL_S = 0.25
 _NO_HEAD = (
     "This model has no recall head; an adapter cannot use its base model's. Leave out `attention`, or train a head "
     "with `memplane oda train` and name it under the model's `on_demand_attention`."
@@ -52,10 +56,13 @@ class _Running:
     listener: Listener | None
     num_tokens: int
     is_awaited_whole: bool = False
-    """Nobody reads its tokens before its end, so they are held here until then."""
+    """Nobody reads its tokens before its end, so they are sent a few at a time."""
     report: Report | None = None
     held: dict[str, list[int]] = field(default_factory=dict)
     """By sequence."""
+
+    def has_room(self, sequence: str) -> bool:
+        return len(self.held.get(sequence, ())) < HELD_TOKENS
 
 
 class Engine:
@@ -76,6 +83,8 @@ class Engine:
         self._running: dict[str, _Running] = {}
         self._timed_tokens = min(TIMED_TOKENS, self.max_tokens - 1)
         self._last_first_token_s = 0.0
+        self._last_step_s = 0.0
+        self._processes: list[psutil.Process] = []
 
         # vLLM's output processor stays, to count for its metrics. The text is made in the ingress, under the same ids.
         self._outputs = self._llm.output_processor
@@ -91,6 +100,14 @@ class Engine:
 
     async def until_dead(self) -> None:
         await asyncio.wait([self._llm.output_handler])
+
+    async def until_unfrozen(self) -> None:
+        """A step may take any time, but an engine that has work and uses no CPU at all is frozen."""
+        while self._running and time.monotonic() - self._last_step_s > STALL_S:
+            before = self._cpu_times()
+            await asyncio.sleep(STALL_S)
+            if self._cpu_times() != before:
+                return
 
     async def warm_up(self, node: str) -> ReplicaInfo:
         """Prove that the engine answers, and time it."""
@@ -108,6 +125,8 @@ class Engine:
         if self._on_demand and self._on_demand.cost_fallback:
             self._costs = Costs(*(await self._llm.collective_rpc("measure_costs"))[0])
         assert first.cache
+        for core in self._llm.engine_core.resources.engine_manager.processes:
+            self._processes += [psutil.Process(core.pid), *psutil.Process(core.pid).children(recursive=True)]
         seats = self._llm.vllm_config.scheduler_config.max_num_seqs
         return ReplicaInfo(node, first.cache, self._digests, seats, step.prefill_s, self.max_tokens)
 
@@ -115,7 +134,8 @@ class Engine:
         """Raises ApiError."""
         params = generation.sampling_params
         is_awaited_whole = params.output_kind == RequestOutputKind.FINAL_ONLY and not params.stop
-        await self._add(ticket, generation, _Running(listener, len(generation.tokens), is_awaited_whole))
+        num_tokens = len(generation.tokens) + len(generation.options.reply)
+        await self._add(ticket, generation, _Running(listener, num_tokens, is_awaited_whole))
 
     async def prefill(self, generation: Generation) -> Report:
         """Run a prompt of the replica's own. Raises ApiError."""
@@ -155,7 +175,8 @@ class Engine:
             self.tally.open(ticket)
         options.ticket = ticket
         options.adapter = self._digests.get(generation.adapter or "")
-        options.tokens_per_s = self.prefill_rate.per_s or 1.0
+        if not options.is_handed_over:
+            options.tokens_per_s = self.prefill_rate.per_s or 1.0
         params = generation.sampling_params
         params.extra_args = {**(params.extra_args or {}), **options.as_extra_args()}
         params.output_kind = RequestOutputKind.FINAL_ONLY
@@ -173,6 +194,7 @@ class Engine:
         try:
             while True:
                 step = await self._llm.engine_core.get_output_async()
+                self._last_step_s = time.monotonic()
                 self._hand_on(step)
                 self.tally.read(step.outputs)
                 self._metrics.count(step)
@@ -195,7 +217,7 @@ class Engine:
             if running.report is None and output.trace_headers and REPORT_HEADER in output.trace_headers:
                 running.report = self._timed_report(output.trace_headers[REPORT_HEADER], running.num_tokens)
                 reports[running.listener].append(running.report)
-            elif running.is_awaited_whole and is_plain(output):
+            elif running.is_awaited_whole and is_plain(output) and running.has_room(output.request_id):
                 running.held.setdefault(output.request_id, []).extend(output.new_token_ids)
                 continue
             if running.held:
@@ -215,6 +237,13 @@ class Engine:
             self.prefill_rate.add(num_tokens, now_s - max(report.scheduled_s, self._last_first_token_s), now_s)
             self._last_first_token_s = now_s
         return report
+
+    def _cpu_times(self) -> list[object]:
+        times = []
+        for process in self._processes:
+            with suppress(psutil.NoSuchProcess):
+                times.append(process.cpu_times())
+        return times
 
     def _end_if_finished(self, ticket: str) -> None:
         if ticket not in self._outputs.external_req_ids:

@@ -8,11 +8,13 @@ from typing import Any, Self
 import msgspec
 
 from memplane.engine.connector.options import ConnectorOptions
+from memplane.engine.protocols.key_cache import KeyCache
 from memplane.engine.protocols.shortcut import TextShortcut
 from memplane.engine.reuse import CacheShape
-from memplane.kvpool.index.keys import Key, KeyChain, Media
+from memplane.kvpool.index.keys import Key, Media
 
 TICKET_CHARS = 32  # A ticket names one prompt on one replica. The id of each of its sequences ends with it.
+_KEYS = KeyCache()
 
 
 @dataclass
@@ -51,10 +53,10 @@ class Generation:
         adapter = info.adapters.get(self.adapter or "")
         salt = self.prompt["cache_salt"]
         size, lookahead = info.cache.chunk_tokens, info.cache.lookahead
-        chain = KeyChain(root, size, salt=salt, adapter=adapter, media=self.media, lookahead=lookahead)
+        tokens = self.tokens if self.options.use_cache else ()
         with suppress(OverflowError):  # No model has such a token, and the replica will say so.
-            chain.extend(self.tokens if self.options.use_cache else ())
-        return chain.keys
+            return _KEYS.keys(tokens, root, size, salt=salt, adapter=adapter, media=self.media, lookahead=lookahead)
+        return []
 
 
 @dataclass

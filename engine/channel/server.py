@@ -91,9 +91,10 @@ class ReplicaService:
         await self._engine.stop(sequences)
 
     @exposed
-    def heartbeat(self, num_queued: float) -> Heartbeat:
-        """`num_queued` is this replica's share of the prompts that wait in the caller."""
+    async def heartbeat(self, num_queued: float) -> Heartbeat:
+        """`num_queued` is this replica's share of the prompts that wait in the caller. A frozen engine gives none."""
         self.num_queued = num_queued
+        await self._engine.until_unfrozen()
         now_s = time.monotonic()
         rate = self._engine.prefill_rate
         others = self._server.services - {self}

@@ -38,7 +38,6 @@ from vllm.v1.engine.input_processor import InputProcessor
 from vllm.v1.engine.output_processor import OutputProcessor
 
 from memplane.engine.arguments import parse_arguments
-from memplane.engine.channel.client import ReplicaChannel
 from memplane.engine.channel.codec import api_error
 from memplane.engine.channel.messages import Generation
 from memplane.engine.config import ModelConfig
@@ -69,10 +68,15 @@ class Protocols:
     """Of one model."""
 
     def __init__(self, model: ModelConfig) -> None:
-        self._args = parse_arguments(model)
+        self._args = parse_arguments(model, with_weights=False)
         self._engine = _RemoteEngine(AsyncEngineArgs.from_cli_args(self._args))
         self.app: FastAPI = build_app(self._args, ("generate",), self._engine.model_config)
         self.tokenizer = self._engine.renderer.tokenizer
+        self.output_processor = OutputProcessor(
+            self.tokenizer,
+            collect_stats=self._args.enable_per_request_metrics,
+            stream_interval=self._args.stream_interval or 1,
+        )
         routes: list[Any] = [route for route in self.app.routes if getattr(route, "path", None) in REQUEST_TYPES]
         self._handlers = {route.path: inspect.unwrap(route.endpoint) for route in routes}
 
@@ -91,12 +95,6 @@ class Protocols:
         patches.omit_deferred_tools(self.app.state.online_renderer)
         patches.let_max_tokens_pass_the_context(self.app.state.anthropic_serving_messages)
         return self
-
-    def new_channel(self) -> ReplicaChannel:
-        args = self._args
-        interval = args.stream_interval or 1
-        timed = args.enable_per_request_metrics
-        return ReplicaChannel(OutputProcessor(self.tokenizer, collect_stats=timed, stream_interval=interval))
 
     async def answer(self, scope: Scope, body: dict[str, Any], send: Send, outlet: Outlet | None) -> None:
         """`body` is vLLM's to change. Plain text may go to `outlet`, and not through `send`. Raises ApiError."""

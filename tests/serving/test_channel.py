@@ -2,41 +2,14 @@
 
 import json
 import socket
-import struct
 
-import pytest
 from live_cluster import new_tokens
 from prometheus_client.parser import text_string_to_metric_families
 from waiting import until
 
-from memplane.cluster.routing import fleet
 from memplane.wire import frames
 
 LONG = {"model": "small", "prompt": "Hi", "max_tokens": 2000, "ignore_eos": True}
-
-
-@pytest.fixture(autouse=True)
-def every_replica_answers(cluster):
-    until(lambda: len(cluster.ingress._models[0].router.answering()) == 2)
-
-
-def running(cluster):
-    return {replica["id"]: replica["running"] for replica in cluster.replicas("small")}
-
-
-def busy_service(cluster):
-    services = (service for server in cluster.replica_servers.values() for service in list(server.services))
-    return next((service for service in services if service._tickets), None)
-
-
-def die_in_mid_frame(service):
-    service._connection._transport.write(struct.pack("<I", 1000) + b"half")
-    service._connection.close()
-
-
-def fall_silent(service):
-    service._connection._transport.pause_reading()
-    service._connection._write = lambda payload: None
 
 
 def vllm_total(cluster, name, **labels):
@@ -44,28 +17,6 @@ def vllm_total(cluster, name, **labels):
     samples = [sample for family in families for sample in family.samples if sample.name == f"vllm:{name}"]
     assert all(sample.labels["replica"] in cluster.replica_servers for sample in samples)
     return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
-
-
-@pytest.mark.parametrize("fault", [die_in_mid_frame, fall_silent])
-def test_a_reply_that_has_not_begun_moves_to_another_replica_with_the_same_tokens(cluster, threads, monkeypatch, fault):
-    monkeypatch.setattr(fleet, "RETRY_S", 0.5)
-    body = LONG | {"prompt": new_tokens(10), "max_tokens": 40, "temperature": 0, "return_token_ids": True}
-    coming = threads.submit(cluster.http.post, "/v1/completions", json=body)
-    cluster.call(fault, service := until(lambda: busy_service(cluster), period_s=0.005))
-    reply = coming.result().raise_for_status()
-    cluster.call(service._connection.close)
-    assert cluster.http.get(f"/v1/requests/{reply.headers['x-request-id']}").json()["attempts"] == 2
-    expected, _ = cluster.complete(cluster.replicas("small")[0], body["prompt"], 8)
-    tokens = reply.json()["choices"][0]["token_ids"]
-    assert (tokens[:8], len(tokens)) == (expected, 40)
-
-
-def test_a_stream_that_loses_its_replica_ends_with_an_error_and_the_engine_lets_go(cluster):
-    with cluster.http.stream("POST", "/v1/completions", json=LONG | {"stream": True}) as reply:
-        next(lines := reply.iter_lines())
-        cluster.call(die_in_mid_frame, busy_service(cluster))
-        assert "The replica stopped" in "".join(lines)
-    until(lambda: not any(running(cluster).values()))
 
 
 def test_a_message_that_is_too_large_costs_only_its_own_request(cluster, monkeypatch):
