@@ -16,10 +16,14 @@ Policy = dict[str, Any]
 _CEDAR_TYPES = {"string": "String", "boolean": "Boolean", "integer": "Long", "number": "Long"}
 
 
-def misspellings(config: WorkflowsConfig, tools: Collection[str], tenants: Collection[str]) -> Iterator[str]:
+def misspellings(
+    config: WorkflowsConfig, tools: Collection[str], tenants: Collection[str], away: Collection[str]
+) -> Iterator[str]:
     """A `forbid` of a misspelt name forbids nothing. A name like no other may be meant for another cluster."""
     known = {"Action": tools, "Template": config.templates, "Tenant": tenants}
     for kind, name in _entities(config.policy_text):
+        if kind == "Action" and name.partition(".")[0] in away:  # That server has not said what it offers.
+            continue
         if kind in known and name not in known[kind]:
             on_known_server = kind == "Action" and name.partition(".")[0] in config.tools
             near = [each for each in known[kind] if name.lower() in (each.lower(), each.partition(".")[2])]

@@ -3,6 +3,7 @@
 import asyncio
 import difflib
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import AsyncExitStack
 from typing import Literal, NamedTuple
 
 from memplane.agents import policy_check
@@ -13,10 +14,11 @@ from memplane.agents.schemas import Schema
 from memplane.agents.template import RuleConfig, TemplateConfig
 from memplane.agents.tools.pins import Tool, ToolPins
 from memplane.agents.tools.server import ToolUnavailable
-from memplane.agents.tools.toolbox import ACCEPT_IT, Toolbox
+from memplane.agents.tools.toolbox import ACCEPT_IT, tool_servers
 from memplane.agents.validation import tool_violation
-from memplane.storage.database import DatabaseError, open_database
+from memplane.storage.database import DatabaseAway, DatabaseError, open_database
 
+_UNCHECKED = "Its calls fail until it answers. Then run `memplane doctor`, since their rules could not be checked."
 _NARROWING = ("parameter", "from", "const", "enum", "pattern", "format", "decimal", "under", "hosts", "links", "origin")
 
 
@@ -26,42 +28,56 @@ class Finding(NamedTuple):
     message: str
 
 
-async def examine(config: WorkflowsConfig, tenants: Collection[str], *, repin: bool = False) -> list[Finding]:
-    """Starts each tool server, and pins the tools that the templates use and that have no pin yet."""
-    try:
-        engine = open_database(config.database_target)
-    except DatabaseError as error:
-        return [Finding("error", str(error))]
-    pins = ToolPins(engine)
-    toolbox = Toolbox(config, pins)
-    try:
-        tools, errors = await _list_tools(toolbox)
-        if errors:
-            return [Finding("error", error) for error in errors]
-        errors = [*_mismatches(config, tools), *policy_check.misspellings(config, tools, tenants)]
+async def examine(
+    config: WorkflowsConfig, tenants: Collection[str], *, repin: bool = False, may_be_away: bool = False
+) -> list[Finding]:
+    """Starts each tool server, and pins the tools that the templates use and that have no pin yet.
+
+    With `may_be_away`, a database or a tool server that does not answer is only a problem, and the rest is checked.
+    """
+    async with AsyncExitStack() as stack:
+        findings = []
+        pins = None
+        try:
+            engine = open_database(config.database_target)
+            stack.callback(engine.dispose)
+            pins = ToolPins(engine)
+        except DatabaseError as error:
+            if not (may_be_away and isinstance(error, DatabaseAway)):
+                return [Finding("error", str(error))]
+            findings.append(Finding("problem", str(error)))
+        tools, away = await _list_tools(config)
+        if away and not may_be_away:
+            return [Finding("error", reason) for reason in away.values()]
+        findings += [Finding("problem", f"{reason} {_UNCHECKED}") for reason in away.values()]
+        errors = [*_mismatches(config, tools, away), *policy_check.misspellings(config, tools, tenants, away)]
         errors += policy_check.mixed_units(config)
         return [
+            *findings,
             *(Finding("error", error) for error in errors),
-            *_check_pins(config, tools, pins, repin),
+            *(_check_pins(config, tools, pins, repin) if pins else ()),
             *(Finding("problem", doubt) for doubt in policy_check.doubts(config, tools)),
             *_doubts_of_rules(config, tools),
         ]
+
+
+async def _list_tools(config: WorkflowsConfig) -> tuple[dict[str, Tool], dict[str, str]]:
+    """And, for each server that does not answer, why."""
+    servers = tool_servers(config)
+    try:
+        listings = await asyncio.gather(*(server.tools() for server in servers.values()), return_exceptions=True)
     finally:
-        await toolbox.close()
-        engine.dispose()
-
-
-async def _list_tools(toolbox: Toolbox) -> tuple[dict[str, Tool], list[str]]:
-    listings = await asyncio.gather(*(server.tools() for server in toolbox.servers.values()), return_exceptions=True)
-    tools, errors = {}, []
-    for server, listing in zip(toolbox.servers, listings, strict=True):
+        await asyncio.gather(*(server.close() for server in servers.values()))
+    tools = {}
+    away = {}
+    for server, listing in zip(servers, listings, strict=True):
         if isinstance(listing, ToolUnavailable):
-            errors.append(f"{listing} {listing.detail}")
+            away[server] = f"{listing} {listing.detail}"
         elif isinstance(listing, BaseException):
             raise listing
         else:
             tools.update({f"{server}.{name}": tool for name, tool in listing.items()})
-    return tools, errors
+    return tools, away
 
 
 def _rules(config: WorkflowsConfig) -> Iterator[tuple[str, TemplateConfig, RuleConfig]]:
@@ -70,7 +86,7 @@ def _rules(config: WorkflowsConfig) -> Iterator[tuple[str, TemplateConfig, RuleC
             yield f"The template '{name}', in its rule for {rule.tool},", template, rule
 
 
-def _mismatches(config: WorkflowsConfig, tools: Mapping[str, Tool]) -> Iterator[str]:
+def _mismatches(config: WorkflowsConfig, tools: Mapping[str, Tool], away: Collection[str]) -> Iterator[str]:
     def unknown(where: str, tool: str) -> str:
         near = difflib.get_close_matches(tool, tools, n=1, cutoff=0)
         return f"{where} names {tool}, which no server offers. " + (
@@ -78,6 +94,8 @@ def _mismatches(config: WorkflowsConfig, tools: Mapping[str, Tool]) -> Iterator[
         )
 
     for server, settings in config.tools.items():
+        if server in away:
+            continue
         for key, names in (("read_only", settings.read_only), ("idempotency_keys", settings.idempotency_keys)):
             for tool in (f"{server}.{name}" for name in names):
                 if tool not in tools:
@@ -86,6 +104,8 @@ def _mismatches(config: WorkflowsConfig, tools: Mapping[str, Tool]) -> Iterator[
             if (found := tools.get(f"{server}.{name}")) and argument not in found.arguments:
                 yield f"tools.{server}.idempotency_keys names '{argument}', which {name} does not take. Correct it."
     for where, _, rule in _rules(config):
+        if rule.tool.partition(".")[0] in away:
+            continue
         if rule.tool not in tools:
             yield unknown(where.partition(",")[0], rule.tool)
             continue

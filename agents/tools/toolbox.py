@@ -12,13 +12,17 @@ from memplane.agents.workflow import Action, Outcome
 ACCEPT_IT = "If the change is wanted, run `memplane doctor CONFIG --repin`."
 
 
+def tool_servers(config: WorkflowsConfig) -> dict[str, ToolServer]:
+    logs = config.state_dir / "tool-logs"
+    return {name: ToolServer(name, server, config.folder, logs) for name, server in config.tools.items()}
+
+
 class Toolbox:
     def __init__(self, config: WorkflowsConfig, pins: ToolPins) -> None:
         """Servers start on first use."""
         self._config, self._pins = config, pins
         self._pinned: dict[str, Tool] = {}
-        logs = config.state_dir / "tool-logs"
-        self.servers = {name: ToolServer(name, server, config.folder, logs) for name, server in config.tools.items()}
+        self.servers = tool_servers(config)
 
     async def describe(self, tool: str) -> Tool:
         """As pinned, so that a server cannot slip new words to the agents."""

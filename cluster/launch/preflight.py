@@ -69,10 +69,10 @@ def is_state_locked(folder: Path) -> bool:
     return False
 
 
-def examine_workflows(config: Config, *, repin: bool = False) -> "list[Finding]":
+def examine_workflows(config: Config, *, repin: bool = False, may_be_away: bool = False) -> "list[Finding]":
     from memplane.agents.preflight import Finding, examine
 
-    findings = asyncio.run(examine(config, config.tenant_names, repin=repin))
+    findings = asyncio.run(examine(config, config.tenant_names, repin=repin, may_be_away=may_be_away))
     if any(rule.approval for template in config.templates.values() for rule in template.allow):
         for name, tenant in config.tenants.items():
             if not any("approve" in key.roles for key in tenant.keys) or len({key.name for key in tenant.keys}) < 2:
@@ -81,9 +81,9 @@ def examine_workflows(config: Config, *, repin: bool = False) -> "list[Finding]"
     return findings
 
 
-def check_workflows(config: Config, warn: Callable[[str], None]) -> None:
+def check_workflows(config: Config, warn: Callable[[str], None], *, may_be_away: bool = False) -> None:
     """Before any worker starts, so that a mistake in the configuration fails no stored workflow."""
-    for level, message in examine_workflows(config):
+    for level, message in examine_workflows(config, may_be_away=may_be_away):
         if level == "error":
             raise ConfigError(message)
         if level == "problem":
@@ -120,7 +120,7 @@ def check_memory(config: Config, folders: Sequence[Path | None], *, on_cpu: bool
     needed = runtime_bytes(config) + config.pool.dram
     if on_cpu:
         models = zip(config.models, folders, strict=True)
-        needed += sum(model.replicas.min * _model_bytes(model, folder) for model, folder in models)
+        needed += sum(model.min_replicas * _model_bytes(model, folder) for model, folder in models)
     if needed > (available := available_bytes()):
         raise ConfigError(
             f"This cluster needs at least {readable(needed)} of memory, and {readable(available)} is free. "
@@ -129,7 +129,7 @@ def check_memory(config: Config, folders: Sequence[Path | None], *, on_cpu: bool
 
 
 def runtime_bytes(config: Config) -> int:
-    return _BASE_BYTES + _REPLICA_RUNTIME_BYTES * sum(model.replicas.min for model in config.models)
+    return _BASE_BYTES + _REPLICA_RUNTIME_BYTES * sum(model.min_replicas for model in config.models)
 
 
 def _model_bytes(model: ModelConfig, folder: Path | None) -> int:

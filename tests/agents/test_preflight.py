@@ -67,6 +67,16 @@ async def test_a_database_that_is_away_is_named_without_its_password(shop):
     assert "The database ledger cannot be opened" in error and "hunter2" not in error
 
 
+async def test_where_nobody_would_start_it_again_what_is_away_is_only_a_problem_and_the_rest_is_checked(shop):
+    shop.database = f"postgresql://me@/ledger?host={shop.folder}"
+    tools = {"shop": {"command": shop.command}, "crm": {"command": ["no-such-program"], "read_only": ["find"]}}
+    policy = PERMIT_ALL + 'forbid(principal, action == Action::"crm.erase", resource);'
+    config = shop.config(policy, [{"tool": "crm.greet"}, {"tool": "shop.abuot"}], top={"tools": tools})
+    database, server, misspelt = await examine(config, ["acme"], may_be_away=True)
+    assert (database.level, server.level, misspelt.level) == ("problem", "problem", "error")
+    assert "cannot be opened" in database.message and "'crm'" in server.message and "shop.about?" in misspelt.message
+
+
 async def test_a_rule_that_would_read_one_amount_in_two_units_is_an_error(shop):
     def template(amount):
         return {"allow": [{"tool": "shop.refund", "arguments": {"order_id": {}, "amount": amount}}]}
