@@ -33,6 +33,9 @@ class RemoteIssuer:
     """Raises ConnectionError while the issuer is away."""
 
     def __init__(self, handle: Any) -> None:
+        """Call on the event loop. With no template, there is no `handle`."""
+        if handle:
+            handle._init()  # As in WorkerHandle.
         self._handle = handle
 
     async def task_token(self, owner: Owner, scope_digest: str, expires_at: int) -> str:

@@ -26,6 +26,7 @@ INGRESS = "ingress"
 UPKEEP = "upkeep"
 WORKERS = "workflows"
 MODEL_PREFIX = "model-"
+PREFILL_SUFFIX = "-prefill"
 
 
 def model_deployment(index: int) -> str:
@@ -38,6 +39,29 @@ def follow(*deployments: str) -> list[Members]:
     groups = [Members(secret) for _ in deployments]
     watch({name: partial(_update, members) for name, members in zip(deployments, groups, strict=True)})
     return groups
+
+
+def follow_model(index: int, source: str | None = None) -> Members:
+    """As `follow`, for a model's replicas of both roles.
+
+    In an upgrade, that place in the list may hold two models. `source` leaves out the one that has other tokens.
+    """
+    members = Members(cluster_secret())
+    by_deployment: dict[str, list[Any]] = {}
+
+    def update(deployment: str, replicas: list[Any]) -> None:
+        by_deployment[deployment] = [each for each in replicas if source in (None, each.replica_metadata["source"])]
+        _update(members, [replica for some in by_deployment.values() for replica in some])
+
+    names = model_deployment(index), model_deployment(index) + PREFILL_SUFFIX
+    watch({name: partial(update, name) for name in names})
+    return members
+
+
+async def runs_only_another_model(index: int, source: str) -> bool:
+    everyone = await _get_global_client()._controller._all_running_replicas.remote()
+    replicas = everyone.get(DeploymentID(model_deployment(index), APP_NAME), [])
+    return bool(replicas) and all(each.replica_metadata["source"] != source for each in replicas)
 
 
 def watch(on_change: Mapping[str, Callable[[list[Any]], None]]) -> None:
@@ -67,7 +91,9 @@ def _update(members: Members, replicas: list[Any]) -> None:
     running = {}
     for replica in replicas:
         given = replica.replica_metadata
-        running[replica.replica_id.unique_id] = Member(replica.node_id, Address(*given["address"]), given["http_port"])
+        only_prefills = replica.replica_id.deployment_id.name.endswith(PREFILL_SUFFIX)
+        member = Member(replica.node_id, Address(*given["address"]), given["http_port"], only_prefills)
+        running[replica.replica_id.unique_id] = member
     members.update(running)
 
 
@@ -79,6 +105,8 @@ class Reachable:
     """A Serve replica that serves its callers on a socket of its own."""
 
     http_port: int | None = None
+    source: str | None = None
+    """Of a replica's model."""
 
     async def listen(self, accept: Callable[[Connection], object]) -> None:
         """Call from the constructor."""
@@ -87,4 +115,4 @@ class Reachable:
 
     async def record_replica_metadata(self) -> dict[str, Any]:
         """Serve calls this once, after the constructor."""
-        return {"address": list(self._server.address), "http_port": self.http_port}
+        return {"address": list(self._server.address), "http_port": self.http_port, "source": self.source}

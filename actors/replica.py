@@ -16,7 +16,8 @@ from ray import serve
 from memplane.actors.gpu_turns import sole_starter
 from memplane.actors.membership import Reachable
 from memplane.actors.quick_start import long_lived_objects
-from memplane.actors.shard import RayShardDirectory, ensure_shard, keep_shard, local_shard
+from memplane.actors.shard import RayShardDirectory, keep_shard, local_shard
+from memplane.actors.shard_upgrade import ensure_current_shard
 from memplane.actors.start_errors import explained
 from memplane.engine import gpus
 from memplane.engine.channel.server import ReplicaServer
@@ -33,7 +34,8 @@ _DEMAND = "requests"
 class Replica(Reachable):
     async def __init__(self, model: ModelConfig, pool: PoolConfig, num_cores: int | None, is_alone: bool) -> None:  # type: ignore[misc]
         if not is_alone:
-            ensure_shard(pool, is_alone=False)
+            with explained("pool"):
+                await ensure_current_shard(pool)
             threading.Thread(target=keep_shard, args=(pool,), daemon=True).start()
         context = ray.get_runtime_context()
         with explained(model.alias[0]), long_lived_objects():
@@ -50,6 +52,7 @@ class Replica(Reachable):
                 info = await engine.warm_up(context.get_node_id())
         name = serve.get_replica_context().replica_id.unique_id
         self._replica = ReplicaServer(name, model, engine, info, Shards(RayShardDirectory()))
+        self.source = source_of(model)
         await self.listen(self._replica.accept)
         self._watcher = asyncio.create_task(self._exit_with_engine())
 
@@ -69,6 +72,10 @@ class Replica(Reachable):
         await self._replica.engine.until_dead()
         print("The engine has died; this replica exits to be replaced.", file=sys.stderr, flush=True)
         os._exit(1)
+
+
+def source_of(model: ModelConfig) -> str:
+    return repr((model.name, model.revision, model.engine_args.get("tokenizer")))
 
 
 def scale_with_demand(context: Any) -> tuple[float, dict[str, Any]]:

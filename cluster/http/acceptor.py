@@ -26,6 +26,7 @@ class Acceptor:
 
     async def close(self) -> None:
         """Returns once each accepted connection has its protocol."""
+        self._accept()  # Closing resets those that wait.
         if self._retry:
             self._retry.cancel()
         self._loop.remove_reader(self._listening)

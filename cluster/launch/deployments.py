@@ -4,22 +4,26 @@ The launcher imports this file too, so what is slow to import waits for a constr
 """
 
 import asyncio
+import resource
 from typing import Any
 
 import ray
 from ray import serve
 
 from memplane.actors import membership
+from memplane.actors.headless_shards import HeadlessShards
 from memplane.actors.listening import listen_on_node_address
 from memplane.actors.membership import Reachable
+from memplane.actors.mounted_secret import load_secret
 from memplane.actors.observing import log_as_json
 from memplane.actors.quick_start import long_lived_objects
-from memplane.actors.replica import Replica
+from memplane.actors.replica import Replica, source_of
 from memplane.actors.shard import RayShardDirectory
 from memplane.actors.start_errors import explained
 from memplane.actors.worker import WorkflowWorker
 from memplane.actors.worker_handle import WorkerHandle
 from memplane.cluster.config.schema import Config
+from memplane.cluster.http import forwarder
 from memplane.cluster.launch.forwarding import ensure_head_forwarder, keep_head_forwarder, start_forwarder
 from memplane.cluster.peers import Peers
 from memplane.engine import gpus
@@ -28,21 +32,37 @@ from memplane.kvpool.client import Shards
 from memplane.wire import metrics
 
 NOTICE_S = 1.0  # For forwarders to hear that an ingress is leaving.
+NEW_MODEL_S = 1800
 
 
 def _own_name() -> str:
     return serve.get_replica_context().replica_id.unique_id
 
 
-def _find_peers(config: Config) -> Peers:
-    models = map(membership.model_deployment, range(len(config.models)))
-    ingresses, upkeep, *replicas = membership.follow(membership.INGRESS, membership.UPKEEP, *models)
+def _find_peers_of_upkeep(config: Config) -> Peers:
+    ingresses, upkeep = membership.follow(membership.INGRESS, membership.UPKEEP)
+    replicas = [membership.follow_model(index) for index in range(len(config.models))]
     return Peers(replicas, Shards(RayShardDirectory()), ingresses, upkeep)
+
+
+def _find_peers_of_ingress(config: Config) -> Peers:
+    ingresses, upkeep = membership.follow(membership.INGRESS, membership.UPKEEP)
+    replicas = [membership.follow_model(index, source_of(model)) for index, model in enumerate(config.models)]
+    return Peers(replicas, HeadlessShards(RayShardDirectory(), replicas), ingresses, upkeep)
+
+
+async def _await_new_models(config: Config) -> None:
+    """After an upgrade that changes a model, the old ingresses serve until a replica of the new one runs."""
+    async with asyncio.timeout(NEW_MODEL_S):
+        for index, model in enumerate(config.models):
+            while await membership.runs_only_another_model(index, source_of(model)):
+                await asyncio.sleep(1)
 
 
 class IngressDeployment(Reachable):
     async def __init__(self, config: Config, worker: Any, is_forwarded: bool, *started_with_it: Any) -> None:  # type: ignore[misc]
         log_as_json()
+        load_secret()
         gpus.hide()  # A CUDA context here would take memory while an engine measures it.
         if is_forwarded:
             ensure_head_forwarder(config.http)
@@ -50,10 +70,12 @@ class IngressDeployment(Reachable):
         with long_lived_objects():
             from memplane.cluster.http.ingress import Ingress
 
-            ingress = Ingress(_own_name(), config, _find_peers(config), WorkerHandle(worker))
+            await _await_new_models(config)
+            ingress = Ingress(_own_name(), config, _find_peers_of_ingress(config), WorkerHandle(worker))
             await ingress.start(ray.util.get_node_ip_address() if is_forwarded else None)
         await self.listen(lambda _: ingress.service)
         self.http_port = ingress.listener.forwarding_port
+        self._is_on_worker = config.http.placement == "any"
         self._ingress = ingress
 
     async def __del__(self) -> None:
@@ -61,31 +83,36 @@ class IngressDeployment(Reachable):
         if hasattr(self, "_ingress"):
             if self.http_port:
                 self._keeper.cancel()
-                await asyncio.sleep(NOTICE_S)
-            await self._ingress.listener.stop()
-            await self._ingress.until_own_calls_end()
+                if self._is_on_worker:  # It may be the last that answers there.
+                    self._ingress.announce_stop()
+                await asyncio.sleep(forwarder.NOTICE_S if self._is_on_worker else NOTICE_S)
+            await self._ingress.stop()
 
 
 class ReplicaDeployment(Replica):
     async def __init__(self, config: Config, model: ModelConfig, num_cores: int | None, is_alone: bool) -> None:  # type: ignore[misc]
+        load_secret()
         await super().__init__(model, config.pool, num_cores, is_alone)
         self._forwarder = start_forwarder(config.http) if config.http.is_everywhere and not is_alone else None
 
     async def __del__(self) -> None:
-        forwarder = getattr(self, "_forwarder", None)
-        await asyncio.gather(super().__del__(), *([forwarder.drain()] if forwarder else []))
+        own = getattr(self, "_forwarder", None)
+        await asyncio.gather(super().__del__(), *([own.drain()] if own else []))
 
 
 class UpkeepDeployment(Reachable):
     async def __init__(self, config: Config) -> None:  # type: ignore[misc]
         log_as_json()
+        load_secret()
+        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # A socket for each replica.
         with long_lived_objects():
             from memplane.cluster.upkeep.service import Upkeep
             from memplane.storage.database import open_database
 
         with explained("memory"):
             database = await asyncio.to_thread(open_database, config.database_target, config.connections_each)
-        upkeep = Upkeep(_own_name(), config, database, _find_peers(config))
+        upkeep = Upkeep(_own_name(), config, database, _find_peers_of_upkeep(config))
         await self.listen(lambda _: upkeep)
 
 

@@ -12,6 +12,7 @@ from memplane.cluster.http.forwarder import Forwarder
 
 HEAD = "node:__internal_head__"
 ON_HEAD = {HEAD: 0.001}
+OFF_HEAD = {"memplane/node": "!head"}  # Ray has no label of its own for the head. The chart gives it this one.
 CHECK_S = 15.0
 _NAME = "forwarder"
 

@@ -29,7 +29,7 @@ def share_gpus(models: Sequence[ModelConfig], gpus: Sequence[int]) -> list[Share
                 f"A replica of '{model.alias[0]}' needs {model.num_workers} GPUs on one node, and no node has more "
                 f"than {max(gpus)}. Lower tensor_parallel_size or pipeline_parallel_size, or use larger nodes."
             )
-    widths = [model.num_workers for model in models for _ in range(model.replicas.min)]
+    widths = [model.num_workers for model in models for _ in range(model.min_replicas)]
     if _fit(widths, gpus):
         return [Share(model, model.num_workers) for model in models]
     if max(widths) > 1:
@@ -39,7 +39,7 @@ def share_gpus(models: Sequence[ModelConfig], gpus: Sequence[int]) -> list[Share
         )
     fraction = math.floor(100 / math.ceil(len(widths) / sum(gpus))) / 100
     shares = [Share(_with_memory(model, _SHARED_MEMORY * fraction), fraction) for model in models]
-    if round(asked := sum(model.replicas.min * _memory(model) for model, _ in shares), 6) > sum(gpus):
+    if round(asked := sum(model.min_replicas * _memory(model) for model, _ in shares), 6) > sum(gpus):
         raise ConfigError(
             f"{len(widths)} replicas share {sum(gpus)} GPU(s), and their {_UTILIZATION} adds up to {asked:.2f}. "
             "Lower it, or remove it for even shares."

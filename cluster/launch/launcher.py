@@ -81,7 +81,7 @@ def running_cluster(config: Config, progress: Progress, *, address: str | None =
         progress("Checking the tools and templates")
         preflight.check_workflows(config, progress)
     progress("Finding the models")
-    folders = [model_folder(model.name, model.revision) for model in config.models]
+    folders = [model_folder(model.name, model.revision, with_weights=address is None) for model in config.models]
     if address is None:
         preflight.check_memory(config, folders, on_cpu=not count_gpus())
 
@@ -101,7 +101,7 @@ def running_cluster(config: Config, progress: Progress, *, address: str | None =
         _deploy(config, hardware, progress)
         for shard in all_shards():
             _open(shard)
-        if config.pool.disks:
+        if config.pool.can_flush:
             stack.callback(_flush, progress)
         stack.callback(_drain, serve.get_deployment_handle(WORKERS, APP_NAME), progress)
         _print_room(config, progress)
@@ -209,7 +209,7 @@ def _deploy(config: Config, hardware: Hardware, progress: Progress) -> None:
             parts = serve.status().applications[APP_NAME].deployments
             models = (part for name, part in parts.items() if name.startswith(MODEL_PREFIX))
             ready = sum(part.replica_states.get("RUNNING", 0) for part in models)
-            wanted = sum(model.replicas.min for model in config.models)
+            wanted = sum(model.min_replicas for model in config.models)
             progress(f"Starting engines on {device}: {ready} of {wanted} ready, {waited_s:.0f} s")
         time.sleep(0.25)
 
@@ -247,6 +247,7 @@ def _warn_of_unpooled_models(config: Config, progress: Progress) -> None:
 
 def _drain(worker: serve.handle.DeploymentHandle, progress: Progress) -> None:
     progress("Draining")
+    _ask_all(INGRESS, IngressService.announce_stop, 5)
     with suppress(TimeoutError, ray.exceptions.RayError, RayServeException):
         # First, or the workflows would see their models go, and fail.
         worker.broadcast("close").results(timeout_s=DRAIN_S, return_exceptions=True)
@@ -261,7 +262,7 @@ def _flush(progress: Progress) -> None:
     progress("Writing the pool to disk")
     try:
         if num_unwritten := asyncio.run(Shards(RayShardDirectory()).flush_all()):
-            progress(f"Warning: the disks had no place for {num_unwritten} chunks. They will be computed again.")
+            progress(f"Warning: there was no place for {num_unwritten} chunks. They will be computed again.")
     except (ConnectionError, TimeoutError):
         progress("Warning: a shard did not answer. What it held only in DRAM will be computed again.")
 

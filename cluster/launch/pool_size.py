@@ -35,7 +35,7 @@ def for_nodes(config: Config, num_gpus: int, store_bytes: int) -> Config:
 def _within(config: Config, num_gpus: int, room_bytes: int) -> Config:
     if not is_automatic(config, num_gpus):
         return config
-    num_used = min(num_gpus, sum(model.replicas.max * model.num_workers for model in config.models))
+    num_used = min(num_gpus, sum(model.max_replicas * model.num_workers for model in config.models))
     dram = max(config.pool.dram, min(room_bytes // _GIB * _GIB, num_used * _MOST_BYTES_PER_GPU))
     return config.model_copy(update={"pool": config.pool.model_copy(update={"dram": ByteSize(dram)})})
 
