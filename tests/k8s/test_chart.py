@@ -15,6 +15,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from programs import program
 from waiting import until
 
+from memplane.actors.mounted_secret import FOLDER_VARIABLE, secret_digest
 from memplane.cluster.config.file import validate
 from memplane.cluster.launch.environment import EVERY_ACTOR, EVERY_CLUSTER
 from memplane.cluster.launch.preflight import SPARE_STORE_BYTES, free_port
@@ -28,10 +29,21 @@ EXTRAS = {
     "modelsClaim": "models",
     "networkPolicy": {"clients": [{"namespaceSelector": {}}]},
 }
+FLEET = {
+    "head": {"redis": {"address": "redis:6379"}},
+    "worker": {"min": 3, "max": 5},
+    "config": {
+        "http": {"otlp_endpoint": "http://collector:4318"},
+        "models": [{"name": "org/model", "replicas": {"prefill": 1, "decode": {"min": 2, "max": 4}}}],
+        "tenants": {"acme": {"keys": [{"name": "app", "secret": "${APP_KEY}"}], "tokens_per_minute": 2_000_000}},
+    },
+}
 PROFILES = {
     "cpu": ([], {}),
     "gpu": (["gpu"], {}),
     "gpu-with-extras": (["gpu"], EXTRAS),
+    "ha": (["ha"], FLEET | {"shared": {"url": "s3://kv/pool", "endpoint": "http://s3:9000", "capacity": "1Ti"}}),
+    "gpu-ha": (["gpu", "ha"], FLEET | {"shared": {"claim": "kv", "capacity": "1Ti"}, "serviceAccount": "default"}),
     "bench": (["bench"], {}),
     "gpu-bench": (["gpu", "bench"], {"bench": {"name": "reuse", "args": ["--rounds", 3], "dataClaim": "traces"}}),
 }
@@ -59,6 +71,13 @@ def kubectl(tmp_path_factory):
         command = [program("kubectl"), *options, f"--cache-dir={folder}/cache", "--kubeconfig=/dev/null", *words]
         return subprocess.run(command, input=yaml.safe_dump_all(objects or []), capture_output=True, text=True)
 
+    def helm(*words):
+        options = [f"--kube-apiserver=https://127.0.0.1:{port}", "--kube-token=test", "--kube-insecure-skip-tls-verify"]
+        private = {"KUBECONFIG": str(folder / "none"), "KUBECACHEDIR": str(folder / "cache")}
+        command = [program("helm"), *options, *words]
+        return subprocess.run(command, env=os.environ | private, capture_output=True, text=True)
+
+    run.helm = helm
     with (folder / "log.txt").open("w") as log:
         started = [subprocess.Popen(command, cwd=folder, stdout=log, stderr=log) for command in (etcd, server)]
     try:
@@ -105,6 +124,57 @@ def test_the_server_refuses_a_misspelt_field(kubectl):
     service = one(render(), "RayService")
     service["spec"]["rayClusterConfig"]["authOption"] = {}
     assert "authOption" in apply(kubectl, "default", [service]).stderr
+
+
+def test_an_upgrade_follows_the_secret_and_is_refused_if_running_pods_would_miss_it(kubectl, tmp_path, monkeypatch):
+    def upgrade(*values):
+        return kubectl.helm("upgrade", "--install", "live", K8S / "chart", *(f"--set={each}" for each in values))
+
+    secret = {"DATABASE_URL": "postgresql://db/é?a=b", "APP_KEY": "a\n", "a_key": ""}
+    kubectl("create", "secret", "generic", "memplane", *(f"--from-literal={name}={secret[name]}" for name in secret))
+    assert upgrade().returncode == upgrade("config.pool.policy=lru").returncode == 0
+    for name, value in secret.items():
+        (tmp_path / name).write_text(value)
+    monkeypatch.setenv(FOLDER_VARIABLE, str(tmp_path))
+    assert secret_digest() in kubectl("get", "rayservice/live", "--output=jsonpath={.spec.serveConfigV2}").stdout
+
+    assert "--set suspend=true" in upgrade("worker.dram=2Gi").stderr
+    assert upgrade("worker.dram=2Gi", "suspend=true").returncode == upgrade("worker.dram=3Gi").returncode == 0
+
+
+@pytest.mark.parametrize("name", ["ha", "gpu-ha"])
+def test_the_fleets_values_reach_the_configuration_and_no_ingress_shares_a_node_or_the_head(name, monkeypatch):
+    from memplane.cluster.launch.serve_app import NUM_TRIES, Arguments, build
+
+    monkeypatch.setenv("DATABASE_URL", "postgresql://db/name")
+    monkeypatch.setenv("APP_KEY", "a")
+    profiles, values = PROFILES[name]
+    objects = render(*profiles, **values)
+    spec = one(objects, "RayService")["spec"]
+    ingress = build(Arguments(**yaml.safe_load(spec["serveConfigV2"])["applications"][0]["args"]))._bound_deployment
+    config = ingress.init_args[0]
+    assert (config.models[0].min_replicas, config.tenants["acme"].tokens_per_minute) == (3, 2_000_000)
+    assert config.http.otlp_endpoint and config.pool.shared.capacity == 1 << 40
+    head, workers = groups(objects)
+    assert ingress._replica_config.max_replicas_per_node == 1 and spec["excludeHeadPodFromServeSvc"]
+    assert ingress.ray_actor_options["label_selector"] == {key: f"!{value}" for key, value in head["labels"].items()}
+    assert variables(head)["RAY_SERVE_MAX_PER_REPLICA_RETRY_COUNT"] == str(NUM_TRIES)
+    for group in (head, workers):
+        mounts = {mount["mountPath"] for mount in container(group)["volumeMounts"]}
+        assert variables(group)[FOLDER_VARIABLE] in mounts
+        assert (str(Path(config.pool.shared.url).parent) in mounts) == ("claim" in values["shared"])
+
+
+def test_a_benchmarks_report_goes_to_a_volume_that_outlives_the_job():
+    objects = render("bench")
+    head = groups(objects)[0]
+    words = one(objects, "RayJob")["spec"]["entrypoint"].split()
+    folder = str(Path(words[words.index("--json") + 1]).parent)
+    (name,) = [mount["name"] for mount in container(head)["volumeMounts"] if mount["mountPath"] == folder]
+    (volume,) = [each for each in head["template"]["spec"]["volumes"] if each["name"] == name]
+    claim = one(objects, "PersistentVolumeClaim")["metadata"]
+    assert volume["persistentVolumeClaim"]["claimName"] == claim["name"]
+    assert claim["annotations"] == {"helm.sh/resource-policy": "keep"}
 
 
 @pytest.mark.parametrize("profiles", [[], ["gpu"]])
@@ -175,6 +245,11 @@ def test_a_users_text_stays_text():
         ({"bench": {"name": "peers"}}, "replay"),
         ({"config": {"pool": {"dram": "2GiB"}}}, "see worker.dram"),
         ({"config": {"policy": "absent.cedar"}}, "--set-file"),
+        ({"head": {"redis": {"required": True}}}, "Set head.redis.address"),
+        ({"config": {"http": {"placement": "any"}, "database": None}}, "need PostgreSQL"),
+        ({"shared": {"url": "s3://kv"}}, "Set shared.capacity"),
+        ({"shared": {"url": "s3://kv", "claim": "kv", "capacity": "1Ti"}}, "Keep one"),
+        ({"config": {"pool": {"shared": {}}}}, "see `shared`"),
     ],
 )
 def test_values_that_could_not_run_are_refused_with_the_cause(values, message):

@@ -21,6 +21,7 @@ gcsFaultToleranceOptions:
   {{- end }}
 {{- end }}
 headGroupSpec:
+  labels: {memplane/node: head}
   rayStartParams: {num-cpus: "0", num-gpus: "0", object-store-memory: "268435456", disable-usage-stats: "true"}
   template:
     {{- include "memplane.pod" (dict "root" . "isHead" true) | nindent 4 }}

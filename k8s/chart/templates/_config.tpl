@@ -20,6 +20,22 @@ memplane/release: {{ .Release.Name | quote }}
 {{- printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion | include "memplane.text") | quote -}}
 {{- end }}
 
+{{/* "true", if the ingresses run on workers. */}}
+{{- define "memplane.isSpread" -}}
+{{- if eq (dig "placement" "head" (.Values.config.http | default dict) | lower) "any" }}true{{ end -}}
+{{- end }}
+
+{{/* Empty if Helm cannot read the Secret, as under `helm template`. actors/mounted_secret.py does the same. */}}
+{{- define "memplane.secretDigest" -}}
+{{- if .Values.secret -}}
+{{- with (lookup "v1" "Secret" .Release.Namespace .Values.secret).data -}}
+{{- $text := "" -}}
+{{- range $name, $value := . }}{{ $text = printf "%s%s=%s;" $text $name $value }}{{ end -}}
+{{- sha256sum $text -}}
+{{- end -}}
+{{- end -}}
+{{- end }}
+
 {{/* What Kubernetes would accept, and that could not run. */}}
 {{- define "memplane.check" -}}
 {{- $worker := .Values.worker -}}
@@ -32,6 +48,16 @@ memplane/release: {{ .Release.Name | quote }}
 {{- if or (hasKey $config "state_dir") (pick ($config.http | default dict) "host" "port") (pick ($config.pool | default dict) "dram" "disks") -}}
 {{- fail "The chart sets state_dir, http.host, http.port, pool.dram and pool.disks. Remove them from `config`, and see worker.dram and worker.disk." -}}
 {{- end -}}
+{{- if and (include "memplane.isSpread" .) (not $config.database) -}}
+{{- fail "Ingresses on workers need PostgreSQL. Set config.database, or leave config.http.placement out." -}}
+{{- end -}}
+{{- if and .Values.head.redis.required (not .Values.head.redis.address) -}}
+{{- fail "The cluster outlives its head only with Redis. Set head.redis.address to HOST:PORT." -}}
+{{- end -}}
+{{- $shared := .Values.shared -}}
+{{- if and $shared.url $shared.claim }}{{ fail "Both shared.url and shared.claim are set. Keep one." }}{{ end -}}
+{{- if and (or $shared.url $shared.claim) (not $shared.capacity) }}{{ fail "The shared tier has no limit. Set shared.capacity." }}{{ end -}}
+{{- if hasKey ($config.pool | default dict) "shared" }}{{ fail "The chart sets pool.shared. Remove it from `config`, and see `shared`." }}{{ end -}}
 {{- if not $config.models }}{{ fail "config.models is empty. Name a model." }}{{ end -}}
 {{- if and $config.policy (not (isAbs $config.policy)) (not (hasKey .Values.files (clean $config.policy))) -}}
 {{- fail (printf "config.policy is %q, which is not among `files`. Add it with --set-file." $config.policy) -}}
@@ -43,6 +69,11 @@ memplane/release: {{ .Release.Name | quote }}
 {{- $pool := dict "dram" (printf "%sB" .Values.worker.dram) -}}
 {{- if and .Values.worker.disk.capacity (not .Values.worker.disk.hostPath) }}{{ $_ := set $pool "ephemeral_disks" true }}{{ end -}}
 {{- with .Values.worker.disk.capacity }}{{ $_ := set $pool "disks" (list (dict "path" "/var/lib/memplane/kv/pool" "capacity" (printf "%sB" .))) }}{{ end -}}
+{{- with .Values.shared }}{{ if or .url .claim -}}
+{{- $shared := dict "url" (.url | default "/var/lib/memplane/shared/pool") "capacity" (printf "%sB" .capacity) -}}
+{{- range $key, $value := pick . "endpoint" "region" }}{{ if $value }}{{ $_ := set $shared $key $value }}{{ end }}{{ end -}}
+{{- $_ := set $pool "shared" $shared -}}
+{{- end }}{{ end -}}
 {{- $own := dict "http" (dict "host" "0.0.0.0" "port" 8000) "state_dir" "/var/lib/memplane/state/own" "pool" $pool -}}
 {{- $config := mustMergeOverwrite (deepCopy .Values.config) $own -}}
 {{- if not $config.tenants -}}

@@ -29,6 +29,9 @@ imagePullSecrets: {{ toJson . }}
 {{- $env = merge $env (dict "MEMPLANE_BENCH_DATA" "/var/lib/memplane/data") -}}
 {{- else -}}
 {{- $env = merge $env (dict "RAY_SERVE_THROUGHPUT_OPTIMIZED" "1" "RAY_SERVE_ENABLE_DIRECT_INGRESS" "0") -}}
+{{- /* Serve would give a deployment up after three failed starts. */ -}}
+{{- $env = merge $env (dict "RAY_SERVE_MAX_PER_REPLICA_RETRY_COUNT" "1000000") -}}
+{{- if .Values.secret }}{{ $env = merge $env (dict "MEMPLANE_SECRET_FOLDER" "/var/lib/memplane/secret") }}{{ end -}}
 {{- end -}}
 {{- range $name, $value := mergeOverwrite $env (.Values.env | default dict) }}
 - {name: {{ toJson $name }}, value: {{ include "memplane.text" $value | replace "$(" "$$(" | toJson }}}
@@ -56,10 +59,23 @@ spec:
   {{- include "memplane.podSecurity" .root | nindent 2 }}
   # The autoscaler, in the head's pod, is the only one to call Kubernetes.
   automountServiceAccountToken: {{ and .isHead (gt (int $values.worker.max) (int $values.worker.min)) }}
+  {{- with $values.serviceAccount }}
+  serviceAccountName: {{ quote . }}
+  {{- end }}
   enableServiceLinks: false
   terminationGracePeriodSeconds: {{ add $drainSeconds 30 }}
   nodeSelector: {{ toJson ($own.nodeSelector | default dict) }}
   tolerations: {{ toJson ($own.tolerations | default list) }}
+  {{- if and $worker (include "memplane.isSpread" .root) }}
+  topologySpreadConstraints:
+    - topologyKey: kubernetes.io/hostname
+      maxSkew: 1
+      whenUnsatisfiable: ScheduleAnyway
+      labelSelector:
+        matchLabels:
+          ray.io/node-type: worker
+          {{- include "memplane.selector" .root | nindent 10 }}
+  {{- end }}
   {{- if and $disk $own.disk.hostPath }}
   affinity:
     podAntiAffinity:  # A disk's folder takes one shard.
@@ -81,6 +97,9 @@ spec:
         {{- if not $own.gpus }}
         - {name: CUDA_VISIBLE_DEVICES, value: ""}  # Its machine may have GPUs that are not this pod's.
         {{- end }}
+        {{- if and $worker $values.head.redis.address }}
+        - {name: RAY_gcs_rpc_server_reconnect_timeout_s, value: "{{ int $values.head.redis.outageSeconds }}"}
+        {{- end }}
         {{- include "memplane.env" .root | trim | nindent 8 }}
       {{- with $values.secret }}
       envFrom:
@@ -97,12 +116,12 @@ spec:
       startupProbe: {httpGet: {{ $alive }}, periodSeconds: 5, timeoutSeconds: 5, failureThreshold: 60}
       livenessProbe: {httpGet: {{ $alive }}, periodSeconds: 10, timeoutSeconds: 5, failureThreshold: 12}
       {{- if and $worker $serves }}
-      # A pod with a replica answers here, and forwards to an ingress if it has none.
+      # A pod with an ingress or a replica answers here. One with no ingress forwards to one that has.
       readinessProbe: {httpGet: {path: /-/healthz, port: 8000}, periodSeconds: 3, timeoutSeconds: 3, failureThreshold: 2}
       {{- else }}
       readinessProbe: {httpGet: {{ $alive }}, periodSeconds: 5, timeoutSeconds: 5, failureThreshold: 6}
       {{- end }}
-      {{- if $serves }}
+      {{- if and $serves (or $worker (not (include "memplane.isSpread" .root))) }}
       lifecycle:
         preStop:
           exec:
@@ -114,6 +133,12 @@ spec:
         - {name: state, mountPath: /var/lib/memplane/state}
         {{- if $serves }}
         - {name: files, mountPath: /var/lib/memplane/files, readOnly: true}
+        {{- end }}
+        {{- if and $serves $values.secret }}
+        - {name: secret, mountPath: /var/lib/memplane/secret, readOnly: true}
+        {{- end }}
+        {{- if $values.shared.claim }}
+        - {name: shared, mountPath: /var/lib/memplane/shared}
         {{- end }}
         - {name: kv, mountPath: /var/lib/memplane/kv}
         {{- if $values.bench.dataClaim }}
@@ -128,8 +153,8 @@ spec:
       {{- else }}
       emptyDir: {}
       {{- end }}
-    - name: state  # Only the head has the signing key.
-      {{- if and .isHead $serves }}
+    - name: state  # Only the head has the signing key, or a benchmark's report.
+      {{- if .isHead }}
       persistentVolumeClaim: {claimName: {{ .root.Release.Name }}-state}
       {{- else }}
       emptyDir: {}
@@ -137,6 +162,14 @@ spec:
     {{- if $serves }}
     - name: files
       configMap: {name: {{ .root.Release.Name }}-files}
+    {{- end }}
+    {{- if and $serves $values.secret }}
+    - name: secret  # Unlike the variables, it follows a change.
+      secret: {secretName: {{ quote $values.secret }}, defaultMode: 0440}
+    {{- end }}
+    {{- with $values.shared.claim }}
+    - name: shared
+      persistentVolumeClaim: {claimName: {{ quote . }}}
     {{- end }}
     - name: kv
       {{- if and $disk $own.disk.hostPath }}

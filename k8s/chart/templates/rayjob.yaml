@@ -1,5 +1,5 @@
 {{- if .Values.bench.name }}
-{{- $words := list "memplane" "bench" .Values.bench.name "--address" "auto" }}
+{{- $words := list "memplane" "bench" .Values.bench.name "--address" "auto" "--json" (printf "/var/lib/memplane/state/%s.json" .Values.bench.name) }}
 {{- range .Values.bench.args }}{{ $words = append $words (include "memplane.text" . | replace "'" "'\\''" | squote) }}{{ end }}
 apiVersion: ray.io/v1
 kind: RayJob

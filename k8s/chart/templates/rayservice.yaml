@@ -1,14 +1,25 @@
 {{- if not .Values.bench.name }}
 {{- $digests := dict }}
 {{- range $name, $content := .Values.files }}{{ $_ := set $digests $name (sha256sum $content) }}{{ end }}
+{{- /* KubeRay leaves running pods as they are, while the configuration would count on their new sizes and volumes. */}}
+{{- $pods := include "memplane.cluster" . | fromYaml | toJson | sha256sum }}
+{{- with lookup "ray.io/v1" "RayService" .Release.Namespace .Release.Name }}
+{{- if not (or $.Values.suspend .spec.suspend (eq $pods (dig "annotations" "memplane/pods" "" .metadata))) }}
+{{- fail "This upgrade changes the pods. Run it with --set suspend=true and, once they are gone, with --set suspend=false." }}
+{{- end }}
+{{- end }}
 apiVersion: ray.io/v1
 kind: RayService
 metadata:
   name: {{ .Release.Name }}
+  annotations: {memplane/pods: {{ quote $pods }}}
 spec:
   suspend: {{ .Values.suspend }}
   # A second cluster beside this one would want the same signing key, disks and tables.
   upgradeStrategy: {type: None}
+  {{- if include "memplane.isSpread" . }}
+  excludeHeadPodFromServeSvc: true
+  {{- end }}
   serveConfigV2: |
     proxy_location: Disabled  # The ingresses listen on port 8000 themselves.
     applications:
@@ -18,6 +29,7 @@ spec:
         args:
           folder: /var/lib/memplane/files
           files: {{ toJson $digests }}
+          secret: {{ include "memplane.secretDigest" . | quote }}
           workers: {{ int .Values.worker.min }}
           cores: {{ int .Values.worker.cpu }}
           gpus: {{ int .Values.worker.gpus }}
@@ -34,20 +46,7 @@ data:
   {{- range $name, $content := .Values.files }}
   {{ toJson $name }}: {{ toJson $content }}
   {{- end }}
----
-apiVersion: v1
-kind: PersistentVolumeClaim
-metadata:
-  name: {{ .Release.Name }}-state
-  annotations: {helm.sh/resource-policy: keep}
-spec:
-  accessModes: [ReadWriteOnce]
-  resources:
-    requests: {storage: {{ .Values.head.state.size }}}
-  {{- with .Values.head.state.storageClass }}
-  storageClassName: {{ quote . }}
-  {{- end }}
-{{- range $kind, $count := dict "head" 1 "worker" (max (sub .Values.worker.min 1) 1) }}
+{{- range $kind, $count := dict "head" (ternary 0 1 (and (not (empty .Values.head.redis.address)) (eq (include "memplane.isSpread" .) "true"))) "worker" (max (sub .Values.worker.min 1) 1) }}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget
