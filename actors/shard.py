@@ -11,6 +11,7 @@ import ray
 from ray.actor import ActorHandle
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from memplane.actors.mounted_secret import load_secret
 from memplane.actors.names import NAMESPACE, SHARD_PREFIX
 from memplane.actors.object_store import SlabError, create_slab
 from memplane.actors.secret import cluster_secret
@@ -29,6 +30,7 @@ LINGER_S = 45.0
 
 class ShardActor:
     def __init__(self, config: PoolConfig, is_alone: bool) -> None:
+        load_secret()
         self._config = config
         self._is_alone = is_alone
         self._unkept_s = 0.0
@@ -67,13 +69,17 @@ class ShardActor:
     def keep(self) -> None:
         self._unkept_s = 0.0
 
+    @ray.method(concurrency_group="keeping")
+    def config(self) -> PoolConfig:
+        return self._config
+
     def _retire_when_unused(self, own_handle: ActorHandle) -> None:
         """Ray's autoscaler removes no node that has an actor on it."""
         while self._unkept_s < LINGER_S:
             while self._unkept_s < LINGER_S:
                 time.sleep(KEEP_PERIOD_S)
                 self._unkept_s += KEEP_PERIOD_S
-            if self._host and self._config.disks:
+            if self._host and self._config.can_flush:
                 self._host.server.flush()
         ray.kill(own_handle)
 

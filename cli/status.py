@@ -1,9 +1,11 @@
 """`memplane status`."""
 
+from typing import Any
+
 from pydantic import ByteSize
 
 from memplane.cli.api import Api
-from memplane.cli.output import print_table
+from memplane.cli.output import print_table, printable
 
 
 def show_status() -> None:
@@ -37,6 +39,28 @@ def show_status() -> None:
             )
             for shard in cluster["shards"]
             for tier in shard["tiers"]
+        ],
+    )
+    if views := {shard["node"][:8]: shard["shared"] for shard in cluster["shards"] if "shared" in shard}:
+        _show_shared(views)
+
+
+def _show_shared(views: dict[str, Any]) -> None:
+    """Each node has its own view of the one tier."""
+    fullest = max(views.values(), key=lambda view: view["bytes"])
+    used = f"{fullest['chunks']} chunks, {_size(fullest['bytes'])} of {_size(fullest['capacity'])}"
+    print(printable(f"\nThe shared tier at {fullest['url']}: {used}\n"))
+    print_table(
+        ("Node", "Read", "Written", "Faults", "State"),
+        [
+            (
+                node,
+                _size(view["bytes_read"]),
+                _size(view["bytes_written"]),
+                view["failed_reads"] + view["failed_writes"],
+                view["fault"] or ("up" if view["up"] else "waiting for the upkeep"),
+            )
+            for node, view in views.items()
         ],
     )
 

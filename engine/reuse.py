@@ -28,10 +28,11 @@ class Reused(BaseModel):
     dram: int = 0
     disk: int = 0
     remote: int = 0
+    shared: int = 0
 
     @property
     def total(self) -> int:
-        return self.engine + self.dram + self.disk + self.remote
+        return self.engine + self.dram + self.disk + self.remote + self.shared
 
 
 class Miss(BaseModel):

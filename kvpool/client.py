@@ -36,7 +36,7 @@ class Shards:
         return outcome
 
     async def flush(self, node: str) -> int:
-        """Write its DRAM to its disks, for as long as that takes. Returns how many chunks found no place.
+        """Write its DRAM to the slower tiers, for as long as that takes. Returns how many chunks found no place.
 
         Raises ConnectionError if the shard is dead, and TimeoutError if it has been silent for SILENCE_S.
         """

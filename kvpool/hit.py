@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from memplane.kvpool.index.keys import Key, part_keys
 from memplane.kvpool.link import Link
-from memplane.kvpool.messages import Found, patiently
+from memplane.kvpool.messages import SHARED, Found, patiently
 from memplane.kvpool.server import ShardServer
 from memplane.wire.client import BlockingClient
 
@@ -27,6 +27,11 @@ class Hit(NamedTuple):
     def end(self) -> int:
         return min(found.remote.num_chunks if found.remote else found.num_chunks for found in self.parts)
 
+    @property
+    def is_shared(self) -> bool:
+        """Some of what this node lacks comes from the shared tier."""
+        return any(found.remote and found.remote.node == SHARED for found in self.parts)
+
     def load_s(self, end: int) -> float:
         return sum(_load_s(found, end) for found in self.parts)
 
@@ -47,7 +52,8 @@ def find_chunks(link: Link, keys: Sequence[Key], num_parts: int = 1, holders: Se
         if not holders or found.num_chunks == len(keys):
             return found
         remote = shard.call(ShardServer.find_remote, own_keys, holders)
-        return found._replace(remote=remote) if remote and remote.num_chunks > found.num_chunks else found
+        least = found.remote.num_chunks if found.remote else found.num_chunks + 1  # A node beats the shared tier.
+        return found._replace(remote=remote) if remote and remote.num_chunks >= least else found
 
     try:
         with link.use() as shard:

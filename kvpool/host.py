@@ -2,13 +2,13 @@
 
 import asyncio
 import threading
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, TypeVar
 
 from memplane.kvpool.client import Shards
-from memplane.kvpool.config import PoolConfig
+from memplane.kvpool.config import PoolConfig, SharedConfig
 from memplane.kvpool.directory import ShardDirectory
 from memplane.kvpool.link import LOCAL_SECRET
 from memplane.kvpool.server import ShardServer
@@ -31,7 +31,7 @@ class ShardHost:
         is_alone: bool,
         awaits_purges: bool,
     ) -> None:
-        """Raises DiskError."""
+        """Without `awaits_purges` no upkeep serves it, so it keeps any shared tier itself. Raises DiskError."""
         self._secret = directory.secret
         self._shards = Shards(directory)
         self._listeners: list[Server] = []
@@ -39,14 +39,19 @@ class ShardHost:
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="memplane-shard", daemon=True)
         self._thread.start()
+        if config.shared and not awaits_purges:
+            self._run(self._keep_shared(config.shared, node))
 
     def listen(self, socket_path: Path, ip_address: str) -> Address:
         """The node's engines come by the path, which must lie in a private folder. All others use the address."""
-        local = self._run(Server(LOCAL_SECRET, lambda _: self.server).listen_at(socket_path)).result()
-        self._listeners.append(local)
+        self.listen_locally(socket_path)
         public = self._run(Server(self._secret, lambda _: self.server).listen(ip_address)).result()
         self._listeners.append(public)
         return public.address
+
+    def listen_locally(self, socket_path: Path) -> None:
+        local = self._run(Server(LOCAL_SECRET, lambda _: self.server).listen_at(socket_path)).result()
+        self._listeners.append(local)
 
     def call(self, node: str, method: str, *arguments: Any) -> Future[Any]:
         """Carries its own shard's call to another."""
@@ -68,6 +73,14 @@ class ShardHost:
 
     def _run(self, work: Coroutine[Any, Any, T]) -> Future[T]:
         return asyncio.run_coroutine_threadsafe(work, self._loop)
+
+    async def _keep_shared(self, config: SharedConfig, node: str) -> None:
+        from memplane.kvpool.shared.rounds import NoLog, Rounds  # It imports Arrow.
+
+        async def call(_: str, method: Callable[..., Any], *arguments: object) -> Any:
+            return method(self.server, *arguments)
+
+        await Rounds(config, NoLog(), call).run(lambda: [node], lambda: 0, lambda: None)
 
     async def _hang_up(self) -> None:
         while self._listeners:

@@ -9,6 +9,8 @@ from memplane.kvpool.process import Process
 from memplane.kvpool.tiers.slab import Slot
 
 WAIT_FOR_WRITER_S = 1.0
+SHARED = "shared"
+"""The shared tier's name, where a node's is expected."""
 
 
 class Greeting(NamedTuple):
@@ -35,7 +37,7 @@ class Holding(NamedTuple):
 
 
 class Remote(NamedTuple):
-    """The prefix that another node holds."""
+    """The prefix that another node holds, or the shared tier."""
 
     node: str
     num_chunks: int
@@ -63,6 +65,8 @@ class CheckpointEnds(NamedTuple):
     """The latest few."""
     num_chunks: int
     """How far the prompt's own chunks are held, with or without one."""
+    shared_ends: Sequence[int] = ()
+    """The latest few in the shared tier."""
 
 
 class Grant(NamedTuple):

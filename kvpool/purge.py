@@ -1,7 +1,7 @@
 """Takes the KV of corrected memory out of every tier, by following the cluster's numbered log of purges."""
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import NamedTuple
 
@@ -39,7 +39,10 @@ class Purged(NamedTuple):
 
 
 class Purges:
-    def __init__(self, shard: Shard, disk_ids: Sequence[str] = ()) -> None:
+    def __init__(
+        self, shard: Shard, disk_ids: Sequence[str] = (), on_applied: Callable[[Purge], None] = lambda _: None
+    ) -> None:
+        self._on_applied = on_applied
         self._disk_ids = list(disk_ids)
         self._shard, self._placement = shard, shard.placement
         self._applied = self._settled = self._settling = self._last_scrub = 0
@@ -55,6 +58,9 @@ class Purges:
             elif purge.number == self._applied + 1:
                 self._applied, self._counts[purge.number] = purge.number, self._remove(purge)
                 self._last_scrub = purge.number if purge.scrubs else self._last_scrub
+            else:
+                continue
+            self._on_applied(purge)
         while len(self._counts) > REMEMBERED_COUNTS:
             self._counts.popitem(last=False)
         if self._applied >= latest:

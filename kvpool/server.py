@@ -8,13 +8,15 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from memplane.kvpool.config import PoolConfig
+from memplane.kvpool.config import PoolConfig, SharedConfig
 from memplane.kvpool.events.journal import Journal, ShardEvents
 from memplane.kvpool.index.keys import Key, checkpoint_keys, part_keys
+from memplane.kvpool.index.tree import Chunk
 from memplane.kvpool.inspection import Inspector, Stored
 from memplane.kvpool.messages import (
+    SHARED,
     WAIT_FOR_WRITER_S,
     CheckpointEnds,
     Found,
@@ -35,6 +37,7 @@ from memplane.kvpool.policy.pins import PinRefused
 from memplane.kvpool.process import Process
 from memplane.kvpool.purge import Purge, Purged, Purges
 from memplane.kvpool.shard import Shard
+from memplane.kvpool.shared.messages import ShardReport, Update
 from memplane.kvpool.tender import Tender
 from memplane.kvpool.tiers.copies import Copies
 from memplane.kvpool.tiers.dram import Dram
@@ -46,6 +49,9 @@ from memplane.kvpool.transfer.fabric import Fabric, FabricError
 from memplane.kvpool.transfer.server import Loan, TransferServer
 from memplane.wire.errors import ApiError
 from memplane.wire.methods import exposed, exposed_blocking
+
+if TYPE_CHECKING:
+    from memplane.kvpool.shared.tier import SharedTier
 
 logger = logging.getLogger(__name__)
 TEND_PERIOD_S = 0.25
@@ -94,7 +100,10 @@ class ShardServer:
         self._copies = Copies(dram, start_copy, self._tender.wake)
         self.shard = Shard(Placement(dram, disks, policy, self._copies), config.quotas_of("pinned"))
         self.shard.placement.is_behind = awaits_purges and any(disk.chunks for disk in disks)
-        self._purges = Purges(self.shard, [disk.files.identity() for disk in disks])
+        self.shared: SharedTier | None = None
+        if config.shared:
+            self._open_shared(config.shared, awaits_purges)
+        self._purges = Purges(self.shard, [disk.files.identity() for disk in disks], self._note_purge)
         self._inspector = Inspector(self.shard, self._changing)
         self._journal: Journal | None = None
         self._transfer_server: TransferServer | None = None
@@ -107,6 +116,8 @@ class ShardServer:
     def close(self) -> None:
         with self._changing():
             self._is_closed = True
+            if self.shared:
+                self.shared.close()
         self._tender.close()
         self._opened.close()
 
@@ -119,7 +130,10 @@ class ShardServer:
     @exposed
     def lookup(self, keys: Sequence[Key]) -> Found:
         with self._lock:
-            return self.shard.lookup(keys, now_s=self._now_s())
+            found = self.shard.lookup(keys, now_s=self._now_s())
+            return (
+                found._replace(remote=self.shared.find(keys, found.num_chunks, self._now_s())) if self.shared else found
+            )
 
     @exposed_blocking
     def find_remote(self, keys: Sequence[Key], nodes: Sequence[str]) -> Remote | None:
@@ -128,7 +142,8 @@ class ShardServer:
     @exposed
     def checkpoints(self, keys: Sequence[Key]) -> CheckpointEnds:
         with self._lock:
-            return self.shard.checkpoints(keys)
+            local = self.shard.checkpoints(keys)
+            return self.shared.add_checkpoints(local, keys) if self.shared else local
 
     @exposed_blocking
     def find_remote_checkpoints(self, keys: Sequence[Key], nodes: Sequence[str]) -> list[CheckpointEnds]:
@@ -164,6 +179,8 @@ class ShardServer:
     def finish_write(self, ticket: Ticket, publish: bool) -> None:
         with self._changing():
             self.shard.finish_write(ticket, publish=publish)
+            if self.shared:
+                self.shared.writer.advance(self._now_s())
 
     @exposed
     def end_turns(self, turns: Sequence[tuple[str, Turn]]) -> None:
@@ -250,7 +267,10 @@ class ShardServer:
     def purge(self, page: Sequence[Purge], latest: int) -> Purged:
         """Once it has applied the log up to `latest`, it serves from its disks."""
         with self._changing():
-            return self._purges.apply(page, latest)
+            purged = self._purges.apply(page, latest)
+            if self.shared and purged.applied >= latest:
+                self.shared.contents.is_behind = False
+            return purged
 
     @exposed
     def purged(self) -> Purged:
@@ -260,20 +280,42 @@ class ShardServer:
 
     @exposed_blocking
     def flush(self) -> int:
-        """Write its DRAM to its disks. Returns how many chunks found no place."""
+        """Write its DRAM to its disks and the shared tier. Returns how many chunks the last of those lacks."""
         with self._changing() as now_s:
             flush = Flush(self.shard.placement, now_s)
             self._flushes[flush] = None
             self._tender.wake()
             self._changed.wait_for(lambda: self._flushes[flush] is not None or self._is_closed)
             num_unwritten = self._flushes.pop(flush)
-            return flush.count_unwritten() if num_unwritten is None else num_unwritten
+            if not self.shared:
+                return flush.count_unwritten() if num_unwritten is None else num_unwritten
+        return self.shared.flush()
 
     @exposed
     def describe(self) -> dict[str, Any]:
         with self._lock:
             remote = self._transfer_client.describe() if self._transfer_client else {"transport": self._transport}
-            return {"node": self._node, "pid": os.getpid(), **remote, **self.shard.describe()}
+            shared = {"shared": self.shared.describe()} if self.shared else {}
+            return {"node": self._node, "pid": os.getpid(), **remote, **shared, **self.shard.describe()}
+
+    # For the shared tier's keeper.
+
+    @exposed
+    def report_shared(self) -> ShardReport | None:
+        with self._lock:
+            return self.shared.report() if self.shared else None
+
+    @exposed
+    def update_shared(self, update: Update) -> bool:
+        """Whether it took it."""
+        with self._lock:
+            return bool(self.shared and self.shared.update(update, self._now_s()))
+
+    @exposed
+    def note_shared_fault(self, cause: str) -> None:
+        with self._lock:
+            if self.shared:
+                self.shared.access.keepers_fault = cause
 
     # For a check of the cache.
 
@@ -299,7 +341,27 @@ class ShardServer:
         self._transfer_server = TransferServer(self.shard, fabric.agent_info, self._changing)
         self._transfer_client = TransferClient(self.shard.dram, fabric, peers, self._changing)
         self._opened.callback(self._transfer_client.close)
-        self.shard.fetch = self._transfer_client.fetch
+        self.shard.fetch = self._fetch
+
+    def _open_shared(self, config: SharedConfig, awaits_purges: bool) -> None:
+        from memplane.kvpool.shared.tier import SharedTier
+
+        self.shared = SharedTier(config, self.shard.placement, self._changing, awaits_purges=awaits_purges)
+        self.shard.shared_writer = self.shared.writer
+        self.shard.fetch = self._fetch
+
+    def _fetch(self, node: str, prefix: Sequence[Key], chunks: Sequence[Chunk]) -> None:
+        if self.shared and node == SHARED:
+            self.shared.fetch(prefix, chunks)
+        elif self._transfer_client:
+            self._transfer_client.fetch(node, prefix, chunks)
+        else:
+            for chunk in chunks:
+                self.shard.dram.end_write(chunk, is_sound=False)
+
+    def _note_purge(self, purge: Purge) -> None:
+        if self.shared:
+            self.shared.note_purge(purge)
 
     def _now_s(self) -> float:
         """Unix time, but for any step of the clock since the start."""
@@ -342,6 +404,8 @@ class ShardServer:
         with self._changed:
             now_s = self._now_s()
             self._copies.collect(now_s)
+            if self.shared:
+                self.shared.tend(now_s)
             if now_s - self._tended_s >= TEND_PERIOD_S:
                 self._tended_s = now_s
                 self.shard.tend(Process.is_alive, now_s=now_s)
@@ -353,7 +417,7 @@ class ShardServer:
                 if num_unwritten is None and flush.advance(now_s):
                     self._flushes[flush] = flush.count_unwritten()
             self._changed.notify_all()
-            if self._flushes or self.shard.is_busy:
+            if self._flushes or self.shard.is_busy or (self.shared and self.shared.is_busy):
                 self._used_s = now_s
             # It stays up until what was used last has been idle for long enough to go to disk.
             self._is_resting = now_s - self._used_s > IDLE_S + 4 * TEND_PERIOD_S

@@ -5,7 +5,8 @@ import uuid
 from collections import OrderedDict, deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from typing import NamedTuple
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
 
 from memplane.kvpool.index.keys import Key, checkpoint_keys, part_keys
 from memplane.kvpool.index.tree import Chunk
@@ -19,6 +20,9 @@ from memplane.kvpool.tiers.placement import Placement
 from memplane.kvpool.tiers.slab import slot_bytes
 from memplane.kvpool.tiers.tier import Tier
 from memplane.kvpool.tiers.window import Fetch, Window
+
+if TYPE_CHECKING:
+    from memplane.kvpool.shared.writer import Writer
 
 LEASE_S = 30.0
 STALLED_WRITE_S = 2.0  # Nobody is told to wait for a write older than this.
@@ -40,7 +44,8 @@ class Shard:
         self.pins = Pins(self.dram, pin_quotas)
         self.prefetches = Prefetches(self.dram)
         self.fetch: Fetch | None = None
-        """A TransferClient's, if there are other nodes."""
+        """If there are other nodes, or a shared tier."""
+        self.shared_writer: Writer | None = None
         self._window = Window(self.dram, placement)
         self._leases: OrderedDict[Ticket, _Lease] = OrderedDict()  # Soonest to expire first.
         self._writes: dict[Ticket, list[Chunk]] = {}
@@ -148,6 +153,8 @@ class Shard:
             first, reserved, more_coming = self._reserve_in_dram(offer, path, now_s)
         if not reserved and not more_coming and self.placement.disks:
             first, reserved, more_coming = self._reserve_for_disk(offer, path, first, now_s)
+        elif not reserved and not more_coming and self.shared_writer and first < len(path):
+            first, reserved, more_coming = self._reserve_for_shared(self.shared_writer, offer, path, first, now_s)
         for chunk in reserved:
             self.dram.view(chunk)[offer.chunk_bytes :] = 0  # Or the end of an earlier chunk would go to disk with it.
             self._writes.setdefault(ticket, []).append(chunk)
@@ -160,6 +167,8 @@ class Shard:
                 self._window.finish_write(chunk, publish=publish)
             else:
                 self.dram.end_write(chunk, is_sound=publish)
+            if publish and self.shared_writer:
+                self.shared_writer.note_stored(chunk.key, chunk.visit.used_s)
 
     def end_turn(self, request: str, turn: Turn, *, now_s: float) -> None:
         self._ended_turns.append((now_s, request, turn))
@@ -286,8 +295,26 @@ class Shard:
         wanted = Chunk(path[first], None, Visit(now_s, running=True), offer.tenant, size)
         if not self.dram.could_hold(offer.tenant, size) or not (disk := self.placement.disk_for(parent, wanted, now_s)):
             return first, [], False
-        reserved = self._window.reserve(disk, parent, path[first:], offer.tenant, size, now_s)
+        sink = partial(self.placement.write_through, disk)
+        reserved = self._window.reserve(sink, parent, path[first:], offer.tenant, size, now_s)
         is_moving = bool(reserved or self.dram.passing or self.placement.copies.writes())
+        return first, reserved, is_moving and first + len(reserved) < len(path)
+
+    def _reserve_for_shared(
+        self, writer: "Writer", offer: Offer, path: Sequence[Key], num_in_dram: int, now_s: float
+    ) -> tuple[int, list[Chunk], bool]:
+        """Likewise, on a node with no disk."""
+        size = slot_bytes(offer.chunk_bytes)
+        if not self.dram.could_hold(offer.tenant, size) or not writer.is_taking_spills(size, now_s):
+            return num_in_dram, [], False
+        first = writer.count_spilled(path, num_in_dram, now_s)
+        if first is None or self._is_being_written(path, first, now_s):
+            return first or num_in_dram, [], True
+        if first == len(path) or (offer.parent and not first):
+            return first, [], False
+        parent = path[first - 1] if first else None
+        reserved = self._window.reserve(writer.spill, parent, path[first:], offer.tenant, size, now_s)
+        is_moving = bool(reserved or self.dram.passing or writer.is_uploading)
         return first, reserved, is_moving and first + len(reserved) < len(path)
 
     def _borrow(self, keys: Sequence[Key], remote: Remote, now_s: float) -> list[Chunk]:

@@ -1,5 +1,6 @@
 """Where each version's KV begins, and the numbered log of purges that every shard and engine follows."""
 
+import secrets
 import time
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
@@ -7,6 +8,7 @@ from typing import NamedTuple
 import sqlalchemy as sql
 
 from memplane.kvpool.index.keys import KEY_BYTES, Key
+from memplane.kvpool.messages import SHARED
 from memplane.kvpool.purge import Purge
 from memplane.memory import rows
 from memplane.memory.capsule import Ref
@@ -17,6 +19,7 @@ from memplane.storage.database import Row, batches, count_up, lock_tenant, read_
 ENTRIES_PER_PAGE = 500
 KEPT_S = 3600.0
 _DROPPED_COUNTER = "purges_dropped"
+_IDENTITY_COUNTER = "purges_identity"
 
 
 class Place(NamedTuple):
@@ -110,6 +113,25 @@ class PurgeLog:
             clean = list(db.scalars(sql.select(pool_disks.c.id).where(pool_disks.c.settled >= dropped)))
         return [(Purge(dropped, [], scrubs=False, clean_disks=clean), []), *page]
 
+    def after(self, number: int) -> list[Purge]:
+        """All the pages from there on."""
+        found: list[Purge] = []
+        while page := self.page(found[-1].number if found else number):
+            found += [purge for purge, _ in page]
+        return found
+
+    def identity(self) -> str:
+        """Tells this log from another database's, whose numbers mean nothing here."""
+        with self._engine.begin() as db:
+            upsert(db, counters, {"name": _IDENTITY_COUNTER, "value": secrets.randbits(63)}, replace=False)
+            return f"{read_counter(db, _IDENTITY_COUNTER):x}"
+
+    def note_store(self, identity: str, settled: int) -> int:
+        """The shared tier counts as the disk of a node of its own. Returns the last purge that it has taken."""
+        self.note_disks(SHARED, [identity], settled)
+        with self._engine.connect() as db:
+            return db.execute(sql.select(pool_disks.c.settled).filter_by(id=identity)).scalar_one()
+
     def trim(self, through: int) -> int:
         """Drop the old entries up to that number, as far as no disk is awaited for one. Returns the last dropped."""
         is_awaited = sql.exists().where(_is_behind(purges.c.number, purges.c.since))
@@ -139,7 +161,7 @@ class PurgeLog:
         with self._engine.begin() as db:
             db.execute(pool_disks.update().where(pool_disks.c.node.in_(nodes)).values(left_at=time.time()))
             if are_disks_lost:
-                db.execute(pool_disks.delete().where(pool_disks.c.left_at > 0))
+                db.execute(pool_disks.delete().where(pool_disks.c.left_at > 0, pool_disks.c.node != SHARED))
 
     def write_off(self, node: str) -> bool:
         """Forget the disks of a node that has left. Returns whether there were any."""

@@ -26,6 +26,13 @@ _OF_TRANSFERS = {
     "bytes_read": ("transfer_bytes_total", "KV read from other nodes."),
     "failed_reads": ("transfer_failures_total", "Reads from other nodes that were given up."),
 }
+_OF_SHARED = {
+    "up": ("shared_up", "1 while the node can read the shared tier."),
+    "bytes": ("shared_bytes", "Held by the shared tier. Every node reports the same."),
+    "capacity": ("shared_capacity_bytes", "The most that the shared tier may hold."),
+    "bytes_read": ("shared_read_bytes_total", "KV read from the shared tier."),
+    "bytes_written": ("shared_written_bytes_total", "KV written to the shared tier."),
+}
 
 
 def family(name: str, about: str, rows: Iterable[tuple[Mapping[str, str], float]]) -> Metric:
@@ -63,6 +70,11 @@ def of_shards(described: Sequence[Described]) -> Iterator[Metric]:
     faults = ("failed_reads", "failed_writes", "stalls")
     rows = (({**labels, "fault": kind}, tier[kind]) for labels, tier in tiers for kind in faults if kind in tier)
     yield family("disk_faults_total", "Each cost a miss.", rows)
+    if views := [(labels, shard["shared"]) for labels, shard in shards if "shared" in shard]:
+        for field, (name, about) in _OF_SHARED.items():
+            yield family(name, about, ((labels, view[field]) for labels, view in views))
+        rows = (({**labels, "fault": kind}, view[kind]) for labels, view in views for kind in faults if kind in view)
+        yield family("shared_faults_total", "Reads and writes of the shared tier that failed.", rows)
 
 
 def count_awaiting(engine: sql.Engine) -> int:

@@ -55,10 +55,10 @@ def status_routes(models: Sequence[ReplicaSet], pool_shards: Shards, pool: PoolC
 
     @router.post("/v1/cluster/flush")
     async def flush(request: Request) -> dict[str, int]:
-        """Answers once what DRAM holds is also on disk, but for the chunks that no disk could take."""
+        """Answers once what DRAM holds is also in the slower tiers, but for the chunks that found no place."""
         request.state.caller.require("admin")
-        if not pool.disks:
-            raise ApiError(409, "The pool has no disk to flush to. Add one under pool.disks.")
+        if not pool.can_flush:
+            raise ApiError(409, "The pool has no disk to flush to. Add one under pool.disks, or set pool.shared.")
         try:
             return {"unwritten_chunks": await pool_shards.flush_all()}
         except (ConnectionError, TimeoutError):

@@ -1,15 +1,19 @@
-"""Brings every shard and engine up to date with the log of purges, and knows which of them are behind."""
+"""Brings every shard and engine, and the shared tier, up to date with the log of purges, and knows which are behind."""
 
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
 from memplane.engine.channel.server import ReplicaService
 from memplane.kvpool.client import Shards
+from memplane.kvpool.config import PoolConfig
+from memplane.kvpool.messages import SHARED
 from memplane.kvpool.purge import Purged
 from memplane.kvpool.server import ShardServer
+from memplane.kvpool.shared.rounds import Rounds
 from memplane.memory.purge_log import PurgeLog
 from memplane.storage.database import OUTAGES
 from memplane.wire.connection import Connection
@@ -26,13 +30,12 @@ Follow = Callable[[], Awaitable[None]]
 class Purger:
     """It has a task for each. A call to a frozen node waits, and is the first that it hears when it wakes."""
 
-    def __init__(
-        self, log: PurgeLog, replicas: Sequence[Members], shards: Shards, *, are_disks_ephemeral: bool
-    ) -> None:
+    def __init__(self, log: PurgeLog, replicas: Sequence[Members], shards: Shards, pool: PoolConfig) -> None:
         self.latest = log.latest()
         self._log = log
         self._dropped = 0
-        self._are_disks_ephemeral = are_disks_ephemeral
+        self._are_disks_ephemeral = pool.ephemeral_disks
+        self._shared = Rounds(pool.shared, log, self._call_shard) if pool.shared else None
         self._replicas = replicas
         self._shards = shards
         self._nodes: set[str] | None = None
@@ -59,6 +62,10 @@ class Purger:
                 async with asyncio.timeout(LIST_SHARDS_S):
                     await self._members_changed.wait()
 
+    async def keep_shared_tier(self) -> None:
+        if self._shared:
+            await self._shared.run(self._listed_nodes, lambda: self.latest, self._note_progress)
+
     def note_latest(self, number: int) -> None:
         if number > self.latest:
             self.latest = number
@@ -70,10 +77,12 @@ class Purger:
         await self._list()
         with suppress(TimeoutError):
             async with asyncio.timeout(patience_s):
-                while self._behind(number):
+                while self._behind(number) or self._is_sweeping_for(number):
                     await asyncio.wait([self._progress])
         behind = self._behind(number)
         behind |= await asyncio.to_thread(self._log.nodes_behind, number) - self._shard_tasks.keys()
+        if self._shared and SHARED not in await asyncio.to_thread(self._log.nodes_with_disks):
+            behind.add(SHARED)  # It has never been reached, and an earlier cluster may have filled it.
         return sum(purged.counts.get(number, 0) for purged in self._purged.values()), sorted(behind)
 
     def _behind(self, number: int) -> set[str]:
@@ -81,6 +90,16 @@ class Purger:
         for members in self._replicas:
             nodes |= {member.node for name, member in members.running.items() if self._engines.get(name, 0) < number}
         return nodes
+
+    def _is_sweeping_for(self, number: int) -> bool:
+        """Nobody waits for a store that is away. It stays pending, and shards read nothing purged from it."""
+        return bool(self._shared and not self._shared.fault and self._shared.settled < number)
+
+    def _listed_nodes(self) -> list[str] | None:
+        return None if self._nodes is None else list(self._shard_tasks)
+
+    async def _call_shard(self, node: str, method: Callable[..., Any], *arguments: object) -> Any:
+        return await (await self._shards.connection(node)).call(method, *arguments)
 
     def _note_progress(self) -> None:
         self._progress.set_result(None)
@@ -100,6 +119,7 @@ class Purger:
             if nodes != self._nodes:
                 with_disks = await asyncio.to_thread(self._log.nodes_with_disks)
                 gone = with_disks - set(await self._shards.nodes())  # Second, or a newcomer would seem gone.
+                gone -= {SHARED} if self._shared else set()
                 await asyncio.to_thread(self._log.note_departures, gone, are_disks_lost=self._are_disks_ephemeral)
                 self._nodes = nodes
 
@@ -120,6 +140,8 @@ class Purger:
             if purged.disk_ids and (not known or (known.epoch, known.settled) != (purged.epoch, purged.settled)):
                 await asyncio.to_thread(self._log.note_disks, node, purged.disk_ids, purged.settled)
             self._purged[node] = purged
+            if self._shared and (not known or (known.epoch, known.applied) != (purged.epoch, purged.applied)):
+                self._shared.wake()
             self._note_progress()
             if purged.settled >= latest:
                 pause_s = SETTLE_POLL_S[0]

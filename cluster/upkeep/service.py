@@ -41,15 +41,14 @@ class Upkeep:
         self._store = Store(engine, SentenceEncoder(config.memory.embedding_model), QuotingWorkflows())
         self._log = PurgeLog(engine)
         self._summariser = Summariser(self._store, IngressClient(peers.ingresses).chat, config.summary_model)
-        self._purger = Purger(self._log, peers.replicas, peers.shards, are_disks_ephemeral=config.pool.ephemeral_disks)
+        self._purger = Purger(self._log, peers.replicas, peers.shards, config.pool)
         self._warmer = Warmer(engine, self._summariser)
         self._warmed_through = self._purger.latest
         self._woken = asyncio.Event()
         self._compacting = asyncio.Lock()
         self._running: dict[str, asyncio.Task[None]] = {}
-        self._tasks = [
-            asyncio.create_task(work, context=contextvars.Context()) for work in (self._run(), self._purger.run())
-        ]
+        works = self._run(), self._purger.run(), self._purger.keep_shared_tier()
+        self._tasks = [asyncio.create_task(work, context=contextvars.Context()) for work in works]
 
     @exposed
     def wake(self) -> None:

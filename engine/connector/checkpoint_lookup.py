@@ -22,7 +22,7 @@ class Resumption(NamedTuple):
 
 class Resumptions(NamedTuple):
     choices: list[Resumption]
-    """This node's latest, and a later one of another node's."""
+    """This node's latest, and a later one of another node's or the shared tier's."""
     fork: int
     """After how many chunks the prompt leaves all that the pool holds."""
 
@@ -43,7 +43,7 @@ def find_resumptions(
                 if holders and len(keys) not in found[0].ends:
                     found += shard.call(ShardServer.find_remote_checkpoints, own_keys, holders)
                 local.append(set(found[0].ends))
-                anywhere.append({end for each in found for end in each.ends})
+                anywhere.append({end for each in found for end in (*each.ends, *each.shared_ends)})
                 forks.append(max(each.num_chunks for each in found))
     except ConnectionError:
         return None

@@ -15,6 +15,8 @@ class Loaded(NamedTuple):
 
     dram_end: int = 0
     disk_end: int = 0
+    is_shared: bool = False
+    """Those after them came from the shared tier instead."""
     load_s: float = 0.0
 
 
@@ -32,7 +34,8 @@ class Reporter:
         return bool(self._waiting or self._carrying)
 
     def note_engine_hit(self, request: Request, num_tokens: int) -> None:
-        if not request.num_preemptions:
+        is_moved = bool(options_of(request).reply)  # That counts as a preemption.
+        if request.num_preemptions == is_moved:
             self._waiting[request.request_id] = request, num_tokens
 
     def report(
@@ -48,13 +51,14 @@ class Reporter:
             request, num_engine_tokens = self._waiting.pop(request_id)
             total = request.num_computed_tokens
             engine = total if cache.why_not_pooled else min(num_engine_tokens, total)
-            *ends, load_s = loaded(request)
+            *ends, is_shared, load_s = loaded(request)
             dram_end, disk_end = (min(max(end, engine), total) for end in ends)
             # vLLM's own count includes loads that failed.
-            request.prefill_stats.set(request.num_prompt_tokens, engine, total - engine)
+            request.prefill_stats.set(request.num_tokens, engine, total - engine)
+            furthest = {"shared" if is_shared else "remote": total - disk_end}
             report = Report(
                 ticket=options_of(request).ticket,
-                reused=Reused(engine=engine, dram=dram_end - engine, disk=disk_end - dram_end, remote=total - disk_end),
+                reused=Reused(engine=engine, dram=dram_end - engine, disk=disk_end - dram_end, **furthest),
                 exact=not (is_lossy and total),
                 miss=Miss(cause=cause(request), at_token=total),
                 load_s=load_s,

@@ -131,7 +131,7 @@ class SchedulerHalf:
             """A checkpoint that comes from further away than the prompt's chunks counts as the last of them."""
             return size * (num_near if num_near >= len(keys) else min(num_near, end - 1))
 
-        pooled.loaded = Loaded(count_tokens(hit.dram_end), count_tokens(hit.local_end))
+        pooled.loaded = Loaded(count_tokens(hit.dram_end), count_tokens(hit.local_end), hit.is_shared)
         wanted = [None if number == EMPTY else number for number in slices]
         self._jobs.loads.append(Load(request.request_id, keys, hit.parts, wanted))
         for index, group in enumerate(geometry.groups):

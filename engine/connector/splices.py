@@ -38,7 +38,7 @@ class Assembly(NamedTuple):
                     return position + max(count, 0)
             return self.end
 
-        return Loaded(reach("dram_end"), reach("local_end"))
+        return Loaded(reach("dram_end"), reach("local_end"), any(piece.hit.is_shared for piece in self.pieces))
 
 
 def find_prefix(

@@ -94,7 +94,7 @@ class Placement:
         has_room = self._make_room(self.dram, Chunk(key, None, visit, tenant, size), now_s, forced=True)
         return self.dram.begin_passing(key, visit, tenant, size) if has_room else None
 
-    def write_through(self, chunk: Chunk, disk: Tier, parent: Key | None) -> None:
+    def write_through(self, disk: Tier, chunk: Chunk, parent: Key | None) -> None:
         """Copy it from a window to the disk, unless its parent has left that since."""
         visit, now_s = chunk.visit, chunk.visit.used_s
         if chunk.key not in disk.chunks and (parent is None or parent in disk.chunks):

@@ -1,7 +1,7 @@
 """Passes chunks through a bounded share of DRAM, when DRAM cannot hold them under all that precedes them.
 
-    a load     disk or another node ──> window ──> engine
-    a store    engine ──> window ──> disk
+    a load     disk, another node or the shared tier ──> window ──> engine
+    a store    engine ──> window ──> disk, or with none the shared tier
 
 Nobody can look a chunk up in the window. Its slot is free again once the last hold on it has gone.
 """
@@ -20,13 +20,15 @@ from memplane.kvpool.tiers.tier import Tier
 MOST_BYTES = 64 << 20
 WINDOWS_IN_DRAM = 16
 Fetch = Callable[[str, Sequence[Key], Sequence[Chunk]], None]
+Sink = Callable[[Chunk, Key | None], None]
+"""Takes a chunk that has been written, with its parent's key, to a slower tier."""
 
 
 class _Bound(NamedTuple):
     """A chunk that an engine is writing, and where it goes next."""
 
     chunk: Chunk
-    disk: Tier
+    sink: Sink
     parent: Key | None
 
 
@@ -63,24 +65,24 @@ class Window:
         return chunks
 
     def reserve(
-        self, disk: Tier, parent: Key | None, keys: Sequence[Key], tenant: str, size: int, now_s: float
+        self, sink: Sink, parent: Key | None, keys: Sequence[Key], tenant: str, size: int, now_s: float
     ) -> list[Chunk]:
-        """Begin writes of the first of `keys`, for a disk that has `parent`. A tenant's share two windows."""
+        """Begin writes of the first of `keys`, for a tier that has `parent`. A tenant's share two windows."""
         self._outgoing = [chunk for chunk in self._outgoing if chunk in self._dram.passing]
         most, chunks = self._most_chunks(tenant, size), []
         num_free = 2 * most - sum(chunk.tenant == tenant for chunk in self._outgoing)
         for key in keys[: max(min(most, num_free), 0)]:
             if key in self._bound or not (chunk := self._placement.add_passing(key, tenant, size, now_s)):
                 break
-            self._bound[key], parent = _Bound(chunk, disk, parent), key
+            self._bound[key], parent = _Bound(chunk, sink, parent), key
             chunks.append(chunk)
         self._outgoing += chunks
         return chunks
 
     def finish_write(self, chunk: Chunk, *, publish: bool) -> None:
-        _, disk, parent = self._bound.pop(chunk.key)
+        _, sink, parent = self._bound.pop(chunk.key)
         if publish and self._dram.slot(chunk).generation:
-            self._placement.write_through(chunk, disk, parent)
+            sink(chunk, parent)
         self._dram.end_write(chunk, is_sound=publish)
 
     def on_its_way(self, key: Key) -> Chunk | None:

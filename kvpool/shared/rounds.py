@@ -1,0 +1,103 @@
+"""The keeper's loop: it hears every shard, sweeps, and tells each what has changed."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any
+
+from memplane.kvpool.config import SharedConfig
+from memplane.kvpool.purge import Purge
+from memplane.kvpool.server import ShardServer
+from memplane.kvpool.shared.keeper import Keeper, Log
+from memplane.kvpool.shared.messages import ShardReport, Update
+from memplane.kvpool.shared.store import cause_of
+from memplane.wire.errors import ApiError
+
+logger = logging.getLogger(__name__)
+ROUND_S = 1.0
+SHORTEST_PAUSE_S = 0.05
+CALL_DEADLINE_S = 2.0
+Call = Callable[..., Awaitable[Any]]
+"""Takes a node, a method of ShardServer, and its arguments."""
+
+
+class NoLog:
+    """For a shard that has no cluster, and so no purges."""
+
+    def identity(self) -> str:
+        return ""
+
+    def after(self, number: int) -> list[Purge]:
+        return []
+
+    def note_store(self, identity: str, settled: int) -> int:
+        return settled
+
+
+class Rounds:
+    def __init__(self, config: SharedConfig, log: Log, call: Call) -> None:
+        self.fault: str | None = None
+        """Why the last sweep failed."""
+        self._config = config
+        self._log = log
+        self._call = call
+        self._keeper: Keeper | None = None
+        self._thread = ThreadPoolExecutor(1, "memplane-keeper")  # A store that hangs holds up no other work.
+        self._woken = asyncio.Event()
+
+    @property
+    def settled(self) -> int:
+        return self._keeper.settled if self._keeper else 0
+
+    def wake(self) -> None:
+        self._woken.set()
+
+    async def run(
+        self, nodes: Callable[[], Collection[str] | None], latest: Callable[[], int], on_change: Callable[[], None]
+    ) -> None:
+        """`nodes` gives None until they are known. `on_change` is told when `settled` or `fault` changes."""
+        while True:
+            self._woken.clear()
+            before = self.settled, self.fault
+            if (known := nodes()) is not None:
+                await self.once(list(known), latest())
+            if (self.settled, self.fault) != before:
+                on_change()
+            await asyncio.sleep(ROUND_S if self.fault else SHORTEST_PAUSE_S)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._woken.wait(), ROUND_S)
+
+    async def once(self, nodes: Collection[str], latest: int) -> None:
+        replies = await asyncio.gather(*(self._ask(node, ShardServer.report_shared) for node in nodes))
+        reports = {node: report for node, report in zip(nodes, replies, strict=True) if report}
+        try:
+            loop = asyncio.get_running_loop()
+            keeper = await loop.run_in_executor(self._thread, self._sweep, list(reports.values()), len(nodes), latest)
+        except Exception as error:
+            if (cause := cause_of(error)) != self.fault:
+                is_ours = not isinstance(error, OSError)
+                logger.warning("The shared tier at %s is not kept: %s.", self._config.url, cause, exc_info=is_ours)
+            self.fault = cause
+            await asyncio.gather(*(self._ask(node, ShardServer.note_shared_fault, cause) for node in reports))
+        else:
+            self.fault = None
+            await asyncio.gather(*(self._tell(node, keeper.updates(report)) for node, report in reports.items()))
+
+    def _sweep(self, reports: list[ShardReport], num_shards: int, latest: int) -> Keeper:
+        self._keeper = self._keeper or Keeper(self._config, self._log)  # Even finding credentials can block.
+        self._keeper.sweep(reports, num_shards, latest, time.time())
+        return self._keeper
+
+    async def _tell(self, node: str, updates: list[Update]) -> None:
+        for update in updates:
+            if not await self._ask(node, ShardServer.update_shared, update):
+                return
+
+    async def _ask(self, node: str, method: Callable[..., Any], *arguments: object) -> Any:
+        """None if it does not answer."""
+        with suppress(ConnectionError, TimeoutError, ApiError):
+            return await asyncio.wait_for(self._call(node, method, *arguments), CALL_DEADLINE_S)
+        return None

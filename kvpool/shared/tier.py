@@ -1,0 +1,130 @@
+"""The shared tier, as a shard uses it: much like another node. Call it under the shard's lock."""
+
+import itertools
+from collections import OrderedDict
+from collections.abc import Sequence
+
+from memplane.kvpool.config import SharedConfig
+from memplane.kvpool.index.keys import Key
+from memplane.kvpool.index.tree import Chunk
+from memplane.kvpool.messages import SHARED, CheckpointEnds, Remote
+from memplane.kvpool.purge import Purge
+from memplane.kvpool.shard import TOLD_CHECKPOINTS
+from memplane.kvpool.shared.access import Access, Locked
+from memplane.kvpool.shared.catalogue import Span, end_of
+from memplane.kvpool.shared.contents import Contents
+from memplane.kvpool.shared.flush import flush_shared
+from memplane.kvpool.shared.messages import ShardReport, Update
+from memplane.kvpool.shared.reader import Place, Reader
+from memplane.kvpool.shared.writer import Writer
+from memplane.kvpool.tiers.dram import Dram
+from memplane.kvpool.tiers.placement import Placement
+
+REMEMBERED_PLACES = 1 << 17
+
+
+class SharedTier:
+    def __init__(self, config: SharedConfig, placement: Placement, locked: Locked, *, awaits_purges: bool) -> None:
+        assert isinstance(placement.dram, Dram)
+        self.contents = Contents(is_behind=awaits_purges)
+        self.access = Access(config, locked)
+        self.writer = Writer(placement, self.contents, self.access)
+        self._config = config
+        self._dram = placement.dram
+        self._reader = Reader(placement.dram, self.access, self.contents.note_broken)
+        self._places: OrderedDict[Key, Place] = OrderedDict()  # For windows, which do not know what precedes them.
+
+    @property
+    def is_busy(self) -> bool:
+        return self.writer.is_uploading or (bool(self.writer.tails) and self.writer.can_write)
+
+    def find(self, keys: Sequence[Key], num_local: int, now_s: float) -> Remote | None:
+        """If it holds more of `keys` than the node does. Either way that counts as a use."""
+        spans = self._readable(keys)
+        self.contents.used.update(span.segment.name for span in spans[-1:])
+        if end_of(spans) <= num_local:
+            return None
+        segment = spans[0].segment
+        if not self._dram.could_hold(segment.tenant, segment.chunk_bytes):
+            return None
+        for key, place in zip(keys, _places(spans), strict=False):
+            self._places[key] = place
+            self._places.move_to_end(key)
+        while len(self._places) > REMEMBERED_PLACES:
+            self._places.popitem(last=False)
+        chunk_s = self._reader.rate.seconds_for(segment.chunk_bytes, now_s)
+        return Remote(SHARED, end_of(spans), segment.tenant, segment.chunk_bytes, chunk_s)
+
+    def add_checkpoints(self, local: CheckpointEnds, keys: Sequence[Key]) -> CheckpointEnds:
+        count = end_of(self._readable(keys))
+        ends = (end for end in range(count, 0, -1) if keys[end - 1] in self.contents.catalogue.checkpoints)
+        return CheckpointEnds(local.ends, max(local.num_chunks, count), list(itertools.islice(ends, TOLD_CHECKPOINTS)))
+
+    def fetch(self, prefix: Sequence[Key], chunks: Sequence[Chunk]) -> None:
+        """As a TransferClient's."""
+        with self.access.locked() as now_s:
+            if prefix:
+                places = _places(self._readable(prefix))[len(prefix) - len(chunks) :]
+            else:
+                known = itertools.takewhile(lambda chunk: self._is_placed(chunk.key), chunks)
+                places = [self._places[chunk.key] for chunk in known]
+            self._reader.begin(places, chunks, now_s)
+
+    def note_purge(self, purge: Purge) -> None:
+        self.contents.note_purge(purge)
+        self.writer.drop_spills()
+        for key in itertools.chain(purge.keys, *purge.branches):
+            self._places.pop(key, None)
+
+    def report(self) -> ShardReport:
+        return self.contents.report(self.access.doubtful)
+
+    def update(self, update: Update, now_s: float) -> bool:
+        follows = self.contents.update(update)
+        if follows and update.terms:
+            self.access.keepers_fault = None
+            self.access.expect(update.terms.identity)
+            self.tend(now_s)
+        return follows
+
+    def tend(self, now_s: float) -> None:
+        self._reader.tend(now_s)
+        self.access.tend(now_s)
+        self.writer.advance(now_s)
+
+    def flush(self) -> int:
+        """It blocks, so call it without the shard's lock. Returns how many chunks are not written."""
+        return flush_shared(self.writer, self.contents, self.access, self._dram)
+
+    def describe(self) -> dict[str, object]:
+        contents = self.contents
+        counts = ("bytes_read", "bytes_written", "failed_reads", "failed_writes")
+        return {
+            "url": self._config.url,
+            "up": self.access.is_up and contents.is_known,
+            "fault": self.access.fault or self.access.keepers_fault,
+            "bytes": contents.terms.used_bytes,
+            "capacity": self._config.capacity,
+            "chunks": contents.catalogue.num_chunks,
+            "pending_writes": len(self.writer.tails) + len(contents.uploading),
+            **{name: self.access.counts[name] for name in counts},
+        }
+
+    def close(self) -> None:
+        self.access.close()
+        self._reader.close()
+        self.writer.close()
+
+    def _readable(self, keys: Sequence[Key]) -> list[Span]:
+        return self.contents.readable(keys) if self.access.is_up else []
+
+    def _is_placed(self, key: Key) -> bool:
+        place = self._places.get(key)
+        return self.access.is_up and place is not None and place.segment.name in self.contents.catalogue.segments
+
+
+def _places(spans: Sequence[Span]) -> list[Place]:
+    places: list[Place] = []
+    for segment, first, end in spans:
+        places += [Place(segment, index - first) for index in range(len(places), end)]
+    return places
