@@ -114,3 +114,4 @@ async def test_a_silent_receiver_holds_up_no_workflow_and_the_next_worker_sends_
     await shop.until(lambda: len(notices(shop)) == 2)
     assert notices(shop) == [(told.id, "delivered"), (left.id, "delivered")]
     assert receiver.ids[3:] == [left.id]
+    await shop.stop()  # While this loop runs, or DBOS may put a recovered run on its own.
