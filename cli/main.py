@@ -66,6 +66,23 @@ def up(
 
 
 @app.command()
+def pool(
+    config: Annotated[Path | None, typer.Argument(help="A YAML file, of which the `pool` section is used.")] = None,
+    dram: Annotated[str | None, typer.Option(metavar="SIZE", help="Shared memory for KV. 1GiB.")] = None,
+    disk: Annotated[
+        list[str] | None, typer.Option(metavar="FOLDER=SIZE", help="A disk under it. Give the fastest first.")
+    ] = None,
+    socket: Annotated[
+        Path | None, typer.Option(help="Where it listens. By default, in a private temporary folder.")
+    ] = None,
+) -> None:
+    """Run the KV pool alone, for stock `vllm serve`, until Ctrl-C or SIGTERM."""
+    from memplane.cli.pool import run_pool
+
+    run_pool(config, dram, disk or [], socket)
+
+
+@app.command()
 def run(
     template: str,
     task: str,

@@ -4,16 +4,21 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub
 import vllm
-from vllm.config import VllmConfig
+from vllm.config import ModelConfig, VllmConfig
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from memplane.engine import speculation
 from memplane.engine.connector.groups import Geometry, why_not_carried
-from memplane.engine.download import model_folder, weight_digests
+from memplane.engine.download import weight_digests, weight_files
 from memplane.kvpool.index.keys import Key, model_root
 
 _LENGTH_FREE_ROPE = {"default", "linear", "llama3", "yarn"}
+_FORMATS_OF_FILES = {
+    *("auto", "hf", "pt", "safetensors", "fastsafetensors", "instanttensor", "mistral"),
+    *("runai_streamer", "runai_streamer_sharded", "sharded_state"),
+}
 _MEDIA_SETTINGS = ("media_io_kwargs", "mm_processor_kwargs", "mm_device_do_normalize", "mm_encoder_attn_dtype")
 
 
@@ -41,6 +46,26 @@ def why_not_pooled(config: VllmConfig, cache: KVCacheConfig) -> str | None:
     if media and media.is_multimodal_pruning_enabled():
         return "it prunes the tokens of videos, which moves the positions of those that follow"
     return why_not_carried(config, cache) or speculation.why_not_pooled(config.speculative_config)
+
+
+def why_weights_unknown(config: VllmConfig) -> str | None:
+    """Why the digests of the files in its folder would not tell this engine's weights from another's."""
+    load_format = str(config.load_config.load_format)
+    if config.weight_transfer_config:
+        return "its weights can be replaced while it runs"
+    if load_format not in {*_FORMATS_OF_FILES, "dummy"}:
+        return f"its weights are loaded as {load_format}, and cannot be hashed"
+    models = [config.model_config]
+    if speculation.has_draft_layers(config.speculative_config):
+        models.append(config.speculative_config.draft_model_config)
+    for model in models:
+        try:
+            has_files = bool(weight_files(_folder(config, model))) or load_format == "dummy"
+        except (OSError, ValueError):
+            has_files = False
+        if model.model_weights or not has_files:
+            return f"the weights of {model.model} are not files at the top of a folder on this machine"
+    return None
 
 
 def count_stage_parts(config: VllmConfig, geometry: Geometry) -> int:
@@ -77,7 +102,7 @@ def model_identity(config: VllmConfig) -> dict[str, Any]:
     load_format = str(config.load_config.load_format)
     return {
         "vllm": vllm.__version__,
-        "weights": weight_digests(Path(model.model)),
+        "weights": weight_digests(_folder(config, model)),
         "random_weights": model.seed if load_format == "dummy" else None,
         "architecture": _without_provenance(model.hf_config.to_dict()),
         "dtype": str(model.dtype),
@@ -90,9 +115,25 @@ def model_identity(config: VllmConfig) -> dict[str, Any]:
     }
 
 
+def _folder(config: VllmConfig, model: ModelConfig) -> Path:
+    """Where vLLM has loaded it from. Nothing is fetched."""
+    if Path(model.model).exists():
+        return Path(model.model)
+    revision = getattr(model.revision, "resolved", model.revision)  # The commit, since a branch may have moved.
+    return Path(
+        huggingface_hub.snapshot_download(
+            model.model,
+            revision=revision,
+            cache_dir=config.load_config.download_dir,
+            ignore_patterns="*",
+            local_files_only=True,
+        )
+    )
+
+
 def _media_identity(config: VllmConfig) -> dict[str, Any]:
     """A key has the digest of an image as it was sent. These turn that into embeddings."""
-    media, folder = config.model_config.multimodal_config, Path(config.model_config.model)
+    media, folder = config.model_config.multimodal_config, _folder(config, config.model_config)
     settings = {name: _without_provenance(getattr(media, name)) for name in _MEDIA_SETTINGS}
     return settings | {path.name: path.read_text() for path in folder.glob("*processor_config.json")}
 
@@ -104,7 +145,7 @@ def _draft_identity(config: VllmConfig) -> dict[str, Any]:
     return {
         "method": given.method,
         "lookahead": config.num_hash_lookahead_tokens,
-        "weights": None if is_in_model else weight_digests(model_folder(draft.model, draft.revision)),
+        "weights": None if is_in_model else weight_digests(_folder(config, draft)),
         "architecture": _without_provenance(draft.hf_config.to_dict()),
         "dtype": str(draft.dtype),
         "quantization": draft.quantization,

@@ -42,12 +42,18 @@ class ConnectorOptions(msgspec.Struct, omit_defaults=True):
     stash: Stash | None = None
     demand: Demand | None = None
     """For on-demand attention."""
+    reply: Sequence[int] = ()
+    """The tokens that another replica has generated. The request goes on from there."""
+    is_handed_over: bool = False
+    """A prefill replica has just computed the prompt, so it is loaded however slow that is."""
 
     # The replica fills in the rest.
     ticket: str = ""
     """Names the request in its report, and to the shard."""
     adapter: str | None = None
     """The digest of its LoRA adapter."""
+    media: Sequence[str] = ()
+    """Digests of its images and sounds, in place of vLLM's."""
     tokens_per_s: float = 1.0
     """The replica's speed in prefill."""
     describe: bool = False
@@ -59,6 +65,11 @@ class ConnectorOptions(msgspec.Struct, omit_defaults=True):
 
 
 _decode = msgspec.msgpack.Decoder(ConnectorOptions).decode
+
+
+def assign_options(request: Any, options: ConnectorOptions) -> None:
+    """For an engine with no ingress, before any use of `options_of`. Nothing that the request carries is then read."""
+    setattr(request, _FIELD, options)
 
 
 def options_of(request: Any) -> ConnectorOptions:

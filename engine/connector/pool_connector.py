@@ -27,6 +27,7 @@ from memplane.engine.connector.groups import Kind
 from memplane.engine.connector.identity import chunk_format, count_stage_parts, why_not_pooled
 from memplane.engine.connector.jobs import NO_JOBS, FinishedStores, Jobs, WorkerCache
 from memplane.engine.connector.load_step import LoadStep
+from memplane.engine.connector.migration import take_over
 from memplane.engine.connector.options import options_of
 from memplane.engine.connector.paged_cache import PagedCache, wanted_layout
 from memplane.engine.connector.quotes import Quotes
@@ -52,7 +53,10 @@ def transfer_config(shard: LocalShard, codec: Codec = "exact") -> KVTransferConf
 
 
 class PoolConnector(KVConnectorBase_V1, SupportsHMA):
-    """For a cache that the pool cannot carry, neither half exists and only the reports are made."""
+    """For a cache that the pool cannot carry, neither half exists and only the reports are made.
+
+    It believes the options that a request carries, so only a replica may use it. `vllm serve` takes StockConnector.
+    """
 
     _cache_hit_source = CacheHitSource.HOST
 
@@ -87,9 +91,13 @@ class PoolConnector(KVConnectorBase_V1, SupportsHMA):
     # In the scheduler.
 
     def bind_kv_cache_manager(self, kv_cache_manager: KVCacheManager) -> None:
-        self._manager, self._blocks = kv_cache_manager, kv_cache_manager.block_pool
-        self.quotes = Quotes(self._blocks, len(self._kv_cache_config.kv_cache_groups))
+        self._bind(kv_cache_manager)
         share_grammar_threads()
+
+    def _bind(self, manager: KVCacheManager) -> None:
+        self._manager = manager
+        self._blocks = manager.block_pool
+        self.quotes = Quotes(self._blocks, len(self._kv_cache_config.kv_cache_groups))
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], WorkerCache]) -> None:
         self._cache = cache = next((each for each in metadata.values() if each.why_not_pooled), metadata[0, 0])
@@ -134,6 +142,7 @@ class PoolConnector(KVConnectorBase_V1, SupportsHMA):
         return self._scheduler.tokens_to_checkpoint(request, num_computed_tokens) if self._scheduler else None
 
     def on_new_request(self, request: Request) -> None:
+        take_over(request)
         self.quotes.admit(request)
         self._scratch.admit(request)
         options = options_of(request)

@@ -74,7 +74,9 @@ class PooledRequest:
     def _begin_chain(self) -> KeyChain:
         request = self.request
         size = self._format.chunk_tokens
-        media = [Media(item.mm_hash, item.mm_position.offset, item.mm_position.length) for item in request.mm_features]
+        digests = self.options.media or [item.mm_hash for item in request.mm_features]
+        places = [item.mm_position for item in request.mm_features]
+        media = [Media(digest, place.offset, place.length) for digest, place in zip(digests, places, strict=True)]
         salt = request.cache_salt or ""
         root, lookahead = self._format.root, self._format.lookahead
         chain = KeyChain(root, size, salt=salt, adapter=self.options.adapter, media=media, lookahead=lookahead)

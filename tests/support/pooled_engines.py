@@ -74,8 +74,10 @@ def pooled_engine(model, shard, codec="exact", **options):
     context.set_forkserver_preload(["engine_imports"])
     settings = {"dtype": "float32", "max_model_len": 4608, "max_num_seqs": 4, "kv_cache_memory_bytes": 768 << 20}
     settings["worker_extension_cls"] = f"{__name__}.Filler"
+    if "kv_transfer_config" not in options:
+        settings["kv_transfer_config"] = transfer_config(shard.local, codec)
     with patch("vllm.v1.engine.utils.get_mp_context", lambda: context):
-        llm = LLM(str(model), kv_transfer_config=transfer_config(shard.local, codec), **settings | options)
+        llm = LLM(str(model), **settings | options)
     try:
         yield PooledEngine(llm, shard)
     finally:
