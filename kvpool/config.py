@@ -81,12 +81,13 @@ class SharedConfig(BaseModel, extra="forbid", frozen=True, hide_input_in_errors=
 
 
 class QuotaConfig(BaseModel, extra="forbid", frozen=True):
-    """What one tenant may hold on each node."""
+    """What one tenant may hold on each node, and in the shared tier."""
 
     dram: Allowance | None = None
     disk: Allowance | None = None
     """On each disk."""
     pinned: Allowance | None = None
+    shared: Allowance | None = None
 
 
 class PoolConfig(BaseModel, extra="forbid", frozen=True):
@@ -114,5 +115,5 @@ class PoolConfig(BaseModel, extra="forbid", frozen=True):
             raise ValueError("Two disks have the same path. Give each its own folder")
         return disks
 
-    def quotas_of(self, kind: Literal["dram", "disk", "pinned"]) -> dict[str, int]:
+    def quotas_of(self, kind: Literal["dram", "disk", "pinned", "shared"]) -> dict[str, int]:
         return {tenant: size for tenant, quota in self.quotas.items() if (size := getattr(quota, kind)) is not None}

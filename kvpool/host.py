@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from memplane.kvpool.client import Shards
-from memplane.kvpool.config import PoolConfig, SharedConfig
+from memplane.kvpool.config import PoolConfig
 from memplane.kvpool.directory import ShardDirectory
 from memplane.kvpool.link import LOCAL_SECRET
 from memplane.kvpool.server import ShardServer
@@ -40,7 +40,7 @@ class ShardHost:
         self._thread = threading.Thread(target=self._loop.run_forever, name="memplane-shard", daemon=True)
         self._thread.start()
         if config.shared and not awaits_purges:
-            self._run(self._keep_shared(config.shared, node))
+            self._run(self._keep_shared(config, node))
 
     def listen(self, socket_path: Path, ip_address: str) -> Address:
         """The node's engines come by the path, which must lie in a private folder. All others use the address."""
@@ -74,7 +74,7 @@ class ShardHost:
     def _run(self, work: Coroutine[Any, Any, T]) -> Future[T]:
         return asyncio.run_coroutine_threadsafe(work, self._loop)
 
-    async def _keep_shared(self, config: SharedConfig, node: str) -> None:
+    async def _keep_shared(self, config: PoolConfig, node: str) -> None:
         from memplane.kvpool.shared.rounds import NoLog, Rounds  # It imports Arrow.
 
         async def call(_: str, method: Callable[..., Any], *arguments: object) -> Any:

@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from memplane.kvpool.config import PoolConfig, SharedConfig
+from memplane.kvpool.config import PoolConfig
 from memplane.kvpool.events.journal import Journal, ShardEvents
 from memplane.kvpool.index.keys import Key, checkpoint_keys, part_keys
 from memplane.kvpool.index.tree import Chunk
@@ -102,7 +102,7 @@ class ShardServer:
         self.shard.placement.is_behind = awaits_purges and any(disk.chunks for disk in disks)
         self.shared: SharedTier | None = None
         if config.shared:
-            self._open_shared(config.shared, awaits_purges)
+            self._open_shared(config, awaits_purges)
         self._purges = Purges(self.shard, [disk.files.identity() for disk in disks], self._note_purge)
         self._inspector = Inspector(self.shard, self._changing)
         self._journal: Journal | None = None
@@ -343,7 +343,7 @@ class ShardServer:
         self._opened.callback(self._transfer_client.close)
         self.shard.fetch = self._fetch
 
-    def _open_shared(self, config: SharedConfig, awaits_purges: bool) -> None:
+    def _open_shared(self, config: PoolConfig, awaits_purges: bool) -> None:
         from memplane.kvpool.shared.tier import SharedTier
 
         self.shared = SharedTier(config, self.shard.placement, self._changing, awaits_purges=awaits_purges)

@@ -305,7 +305,8 @@ class Shard:
     ) -> tuple[int, list[Chunk], bool]:
         """Likewise, on a node with no disk."""
         size = slot_bytes(offer.chunk_bytes)
-        if not self.dram.could_hold(offer.tenant, size) or not writer.is_taking_spills(size, now_s):
+        is_allowed = writer.is_for(offer.tenant) and self.dram.could_hold(offer.tenant, size)
+        if not is_allowed or not writer.is_taking_spills(size, now_s):
             return num_in_dram, [], False
         first = writer.count_spilled(path, num_in_dram, now_s)
         if first is None or self._is_being_written(path, first, now_s):

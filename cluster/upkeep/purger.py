@@ -35,7 +35,7 @@ class Purger:
         self._log = log
         self._dropped = 0
         self._are_disks_ephemeral = pool.ephemeral_disks
-        self._shared = Rounds(pool.shared, log, self._call_shard) if pool.shared else None
+        self._shared = Rounds(pool, log, self._call_shard) if pool.shared else None
         self._replicas = replicas
         self._shards = shards
         self._nodes: set[str] | None = None

@@ -16,7 +16,7 @@ def flush_shared(writer: Writer, contents: Contents, access: Access, dram: Tier)
     """It blocks, so call it without the shard's lock. Returns how many chunks are not written."""
     with access.locked() as moved_s:
         ready = {chunk for chunk in dram.chunks.values() if chunk not in dram.unready}
-        tails = {chunk for chunk in ready if ready.isdisjoint(chunk.each_child())}
+        tails = {chunk for chunk in ready if ready.isdisjoint(chunk.each_child()) and writer.is_for(chunk.tenant)}
         tails.update(tail.chunk for tail in writer.tails.values())
         for chunk in sorted(tails, key=lambda chunk: chunk.visit.used_s):  # The newest goes first.
             writer.hurry(chunk)

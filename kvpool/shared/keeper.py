@@ -7,7 +7,8 @@ lists it.
 
 import math
 import time
-from collections.abc import Collection, Sequence
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, Protocol
 
@@ -48,17 +49,18 @@ class _Snapshot(NamedTuple):
 class Keeper:
     """One thread at a time may call it."""
 
-    def __init__(self, config: SharedConfig, log: Log) -> None:
+    def __init__(self, config: SharedConfig, quotas: Mapping[str, int], log: Log) -> None:
         self.settled = 0
         """Nothing of the log up to this number is left in the store."""
         self._config = config
+        self._quotas = quotas
         self._log = log
         self._store = Store(config)
         self._terms = Terms()
         self._segments: dict[str, Segment] = {}
         self._used_s: dict[str, float] = {}
         self._doomed: set[str] = set()
-        self._num_bytes = 0
+        self._tenant_bytes: Counter[str] = Counter()
         self._unfinished_bytes = 0
         self._last_scrub = 0
         self._listed_s = 0.0
@@ -97,7 +99,7 @@ class Keeper:
             self._delete_doomed(threads)
         if through > self.settled:
             self.settled = self._log.note_store(self._terms.identity, through)
-        used_bytes = self._num_bytes + self._unfinished_bytes
+        used_bytes = self._tenant_bytes.total() + self._unfinished_bytes
         free_bytes = max(self._config.capacity * 255 // 256 - used_bytes, 0)  # The rest is for the snapshot.
         self._terms = self._terms._replace(used_bytes=used_bytes, allowance_bytes=free_bytes // max(num_shards, 1))
         if len(self._journal) > 4 * len(self._segments) + 100 * CHANGES_PER_UPDATE:
@@ -123,7 +125,7 @@ class Keeper:
         self.settled = self._log.note_store(identity, 0)
         self._segments = {segment.name: segment for segment in snapshot.segments if snapshot.log == log}
         self._used_s = dict(zip(self._segments, snapshot.used_s, strict=False))
-        self._num_bytes = sum(segment.num_bytes for segment in self._segments.values())
+        self._tenant_bytes = _bytes_by_tenant(self._segments.values())
         self._doomed.clear()
         self._list_at_s = 0.0
         self._terms = Terms(identity, log, self.settled)
@@ -175,7 +177,9 @@ class Keeper:
         purges = self._read_log(since) if since < max(latest, self._terms.purged) else []
         for segment in new:
             self._used_s.setdefault(segment.name, now_s)
-        is_over = self._num_bytes + sum(segment.num_bytes for segment in new) > most_bytes
+        tenant_bytes = self._tenant_bytes + _bytes_by_tenant(new)
+        is_full = tenant_bytes.total() > most_bytes
+        is_over = is_full or any(tenant_bytes[tenant] > quota for tenant, quota in self._quotas.items())
         if purges or is_over:
             candidates = {**self._segments, **{segment.name: segment for segment in new}}
             # Where the log has dropped entries, nothing says what a segment from before them may hold.
@@ -184,7 +188,7 @@ class Keeper:
             suspect.update(self._segments if self._terms.purged < dropped else ())
             kept = survivors([each for name, each in candidates.items() if name not in suspect], purges)
             if is_over:  # Some way below the limit, since choosing takes a walk through them all.
-                kept = newest(kept, self._used_s, most_bytes - (self._config.capacity - most_bytes) / 4)
+                kept = newest(kept, self._used_s, most_bytes - (self._config.capacity - most_bytes) / 4, self._quotas)
             staying = {segment.name: segment for segment in map(self._cut, kept) if segment}
             self._drop([name for name in self._segments if name not in staying])
             for segment in (segment for segment in new if segment.name not in staying):
@@ -193,7 +197,7 @@ class Keeper:
             new = [segment for name, segment in staying.items() if name not in self._segments]
         for segment in new:
             self._segments[segment.name] = segment
-            self._num_bytes += segment.num_bytes
+            self._tenant_bytes[segment.tenant] += segment.num_bytes
             self._journal.append(segment)
             self._is_saved = False
         if purges:
@@ -223,7 +227,8 @@ class Keeper:
 
     def _forget(self, names: Collection[str]) -> None:
         for name in names:
-            self._num_bytes -= self._segments.pop(name).num_bytes
+            segment = self._segments.pop(name)
+            self._tenant_bytes[segment.tenant] -= segment.num_bytes
             del self._used_s[name]
             self._journal.append(name)
             self._is_saved = False
@@ -238,3 +243,10 @@ class Keeper:
         times_s = [self._used_s[name] for name in self._segments]
         self._store.write_snapshot(seal(_Snapshot(self._terms.log, list(self._segments.values()), times_s)))
         self._is_saved = True
+
+
+def _bytes_by_tenant(segments: Collection[Segment]) -> Counter[str]:
+    totals: Counter[str] = Counter()
+    for segment in segments:
+        totals[segment.tenant] += segment.num_bytes
+    return totals

@@ -4,13 +4,16 @@ A chunk stays only if an unbroken chain leads to it from the start of a prompt. 
 even one whose ancestors have since been lost.
 """
 
-from collections import defaultdict
+import math
+from collections import Counter, defaultdict
 from collections.abc import Collection, Container, Mapping, Sequence
 from typing import NamedTuple
 
 from memplane.kvpool.index.keys import Key, differ_only_in_number
 from memplane.kvpool.purge import Purge
 from memplane.kvpool.shared.segment import Segment
+
+SHARE_OF_QUOTA = 0.95  # So that the next write does not call for another choice.
 
 
 class Kept(NamedTuple):
@@ -37,15 +40,23 @@ def survivors(segments: Collection[Segment], purges: Sequence[Purge]) -> list[Ke
     return _reachable(segments, barred)
 
 
-def newest(kept: Sequence[Kept], used_s: Mapping[str, float], room_bytes: float) -> list[Kept]:
+def newest(
+    kept: Sequence[Kept], used_s: Mapping[str, float], room_bytes: float, quotas: Mapping[str, int]
+) -> list[Kept]:
     """The most recently used that fit. A segment counts as used whenever one under it is."""
     times_s = {each.segment.name: used_s[each.segment.name] for each in kept}
     for segment, _, under in reversed(kept):
         if under:
             times_s[under] = max(times_s[under], times_s[segment.name])
     chosen = []
+    tenant_bytes: Counter[str] = Counter()
     for each in sorted(kept, key=lambda each: -times_s[each.segment.name]):  # Stable, so parents stay ahead.
-        room_bytes -= each.segment.offset(each.num_chunks)
+        tenant = each.segment.tenant
+        num_bytes = each.segment.offset(each.num_chunks)
+        tenant_bytes[tenant] += num_bytes
+        if tenant_bytes[tenant] > quotas.get(tenant, math.inf) * SHARE_OF_QUOTA:
+            continue
+        room_bytes -= num_bytes
         if room_bytes < 0:
             break
         chosen.append(each)

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
-from memplane.kvpool.config import SharedConfig
+from memplane.kvpool.config import PoolConfig
 from memplane.kvpool.purge import Purge
 from memplane.kvpool.server import ShardServer
 from memplane.kvpool.shared.keeper import Keeper, Log
@@ -38,10 +38,12 @@ class NoLog:
 
 
 class Rounds:
-    def __init__(self, config: SharedConfig, log: Log, call: Call) -> None:
+    def __init__(self, pool: PoolConfig, log: Log, call: Call) -> None:
+        assert pool.shared
         self.fault: str | None = None
         """Why the last sweep failed."""
-        self._config = config
+        self._config = pool.shared
+        self._quotas = pool.quotas_of("shared")
         self._log = log
         self._call = call
         self._keeper: Keeper | None = None
@@ -87,7 +89,8 @@ class Rounds:
             await asyncio.gather(*(self._tell(node, keeper.updates(report)) for node, report in reports.items()))
 
     def _sweep(self, reports: list[ShardReport], num_shards: int, latest: int) -> Keeper:
-        self._keeper = self._keeper or Keeper(self._config, self._log)  # Even finding credentials can block.
+        if self._keeper is None:  # On this thread, since even finding credentials can block.
+            self._keeper = Keeper(self._config, self._quotas, self._log)
         self._keeper.sweep(reports, num_shards, latest, time.time())
         return self._keeper
 

@@ -4,7 +4,7 @@ import itertools
 from collections import OrderedDict
 from collections.abc import Sequence
 
-from memplane.kvpool.config import SharedConfig
+from memplane.kvpool.config import PoolConfig
 from memplane.kvpool.index.keys import Key
 from memplane.kvpool.index.tree import Chunk
 from memplane.kvpool.messages import SHARED, CheckpointEnds, Remote
@@ -24,12 +24,13 @@ REMEMBERED_PLACES = 1 << 17
 
 
 class SharedTier:
-    def __init__(self, config: SharedConfig, placement: Placement, locked: Locked, *, awaits_purges: bool) -> None:
-        assert isinstance(placement.dram, Dram)
+    def __init__(self, pool: PoolConfig, placement: Placement, locked: Locked, *, awaits_purges: bool) -> None:
+        assert pool.shared and isinstance(placement.dram, Dram)
         self.contents = Contents(is_behind=awaits_purges)
-        self.access = Access(config, locked)
-        self.writer = Writer(placement, self.contents, self.access)
-        self._config = config
+        self.access = Access(pool.shared, locked)
+        left_out = {tenant for tenant, quota in pool.quotas_of("shared").items() if not quota}
+        self.writer = Writer(placement, self.contents, self.access, left_out)
+        self._config = pool.shared
         self._dram = placement.dram
         self._reader = Reader(placement.dram, self.access, self.contents.note_broken)
         self._places: OrderedDict[Key, Place] = OrderedDict()  # For windows, which do not know what precedes them.

@@ -8,7 +8,7 @@ of a prompt that DRAM cannot hold are spilled: they come straight from a window.
 import itertools
 import math
 from collections import OrderedDict, deque
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -56,13 +56,15 @@ class _Spill(NamedTuple):
 
 
 class Writer:
-    def __init__(self, placement: Placement, contents: Contents, access: Access) -> None:
+    def __init__(self, placement: Placement, contents: Contents, access: Access, left_out: Container[str]) -> None:
+        """`left_out`: the tenants whose KV is never written."""
         self.tails: OrderedDict[Key, _Tail] = OrderedDict()
         self.moved_s = 0.0
         """When an upload last began or ended."""
         self._placement = placement
         self._contents = contents
         self._access = access
+        self._left_out = left_out
         self._spills: deque[_Spill] = deque()
         self._spilled: OrderedDict[Key, None] = OrderedDict()  # Chunks under which a spill may go on.
         self._threads = ThreadPoolExecutor(NUM_WRITERS, "memplane-upload")
@@ -75,8 +77,12 @@ class Writer:
     def is_uploading(self) -> bool:
         return bool(self._contents.uploading)
 
+    def is_for(self, tenant: str) -> bool:
+        return tenant not in self._left_out
+
     def note_stored(self, key: Key, now_s: float) -> None:
-        if not (found := self._find(key)):
+        found = self._find(key)
+        if not found or not self.is_for(found[1].tenant):
             return
         chunk = found[1]
         new_bytes = chunk.num_bytes
@@ -141,6 +147,8 @@ class Writer:
         for tail in list(itertools.islice(due, TAILS_AT_ONCE)):
             if self._has_idle_thread() and self._upload_way(tail.chunk, now_s):
                 del self.tails[tail.chunk.key]
+            elif self._most_chunks(tail.chunk.num_bytes) <= 0:
+                break
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)

@@ -195,6 +195,21 @@ def test_all_nodes_together_stay_under_the_cap_and_what_is_in_use_stays(tmp_path
 
 
 @in_folder
+def test_a_tenant_at_its_quota_loses_only_its_own_and_one_with_none_writes_nothing(tmp_path, section):
+    quotas = {"noisy": {"shared": "2MiB"}, "private": {"shared": 0}}
+    with Fleet(tmp_path, section, open_database(tmp_path / "memplane.db"), quotas) as fleet:
+        node = fleet.add()
+        node.save(SECRET)
+        node.put(chain("private", 5), tenant="private")
+        for turn in range(3):
+            node.put(chain(turn, 20), tenant="noisy")
+            assert node.server.flush() == 0 and chain("private", 1)[0] not in fleet.stored_keys()
+            node.server.drop(chain(turn, 1)[0])
+            fleet.sweep()
+        assert fleet.stored_keys() == {*SECRET, *chain(2, 20)}
+
+
+@in_folder
 @pytest.mark.parametrize(("damage", "num_sound"), [("flip", 4), ("cut", 4), ("remove", 0)])
 def test_a_damaged_segment_ends_the_load_there_and_is_written_again(fleet, tmp_path, damage, num_sound):
     fleet.add().save(SECRET)

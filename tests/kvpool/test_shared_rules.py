@@ -66,7 +66,7 @@ def test_a_purge_leaves_just_the_whole_prefixes_before_its_key_and_the_cap_keeps
 
     kept = survivors(segments, [Purge(1, [purged], scrubs=False)])
     assert held(kept) == whole({key for segment in segments for key in segment.keys} - {purged})
-    chosen = newest(kept, {segment.name: index % 3 for index, segment in enumerate(segments)}, room * HEADER_BYTES)
+    chosen = newest(kept, {segment.name: index % 3 for index, segment in enumerate(segments)}, room * HEADER_BYTES, {})
     assert whole(held(chosen)) == held(chosen)
     assert sum(each.segment.offset(each.num_chunks) for each in chosen) <= room * HEADER_BYTES
 

@@ -73,11 +73,11 @@ class Node:
 
 
 class Fleet(ExitStack):
-    def __init__(self, folder, section, database):
+    def __init__(self, folder, section, database, quotas=None):
         super().__init__()
         self.folder, self.section, self.nodes = folder, section, {}
-        self.config = PoolConfig(shared=section).shared
-        self.store, self.database, self.log = Store(self.config), database, PurgeLog(database)
+        self.config = PoolConfig(shared=section, quotas=quotas or {})
+        self.store, self.database, self.log = Store(self.config.shared), database, PurgeLog(database)
         self._runner = self.enter_context(asyncio.Runner())
         self.restart_keeper()
 
@@ -85,7 +85,9 @@ class Fleet(ExitStack):
         self.rounds = Rounds(self.config, self.log, self._call)
 
     def add(self, chunk_bytes=CHUNK, **pool):
-        config = PoolConfig.model_validate({"dram": "16MiB", "shared": self.section} | pool)
+        config = PoolConfig.model_validate(
+            {"dram": "16MiB", "shared": self.section, "quotas": self.config.quotas} | pool
+        )
         shard = self.enter_context(StandaloneShard(config, self.folder / "slabs", awaits_purges=True))
         node = Node(shard, chunk_bytes)
         self.callback(node.mover.link.close)
