@@ -1,4 +1,4 @@
-"""Replays a trace on simulated replicas, one to a node, under our router and under the usual ones.
+"""Replays a trace on simulated replicas, under our router and under the usual ones.
 
 A replica prefills one request at a time, in order, and decoding is left out. Its node's pool is a real tree under LRU.
 Our router learns of it through a real journal and view; the others are shown the trees themselves.
@@ -8,7 +8,7 @@ import functools
 import heapq
 import itertools
 import math
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
@@ -38,24 +38,30 @@ class Rates(NamedTuple):
 class Setting(NamedTuple):
     num_replicas: int
     blocks_each: int
+    """In a node's pool."""
     rates: Rates
+    replicas_per_node: int = 1
 
 
 @dataclass(eq=False)
-class _Job:
+class Job:
     index: int
     turn: Turn
     arrival_s: float
-    holders: Sequence["_Replica"] = ()
+    holders: Sequence["SimulatedReplica"] = ()
     num_loaded: int = 0
+    num_computed: int = 0
+    node: str = ""
+    ttft_s: float = math.inf
 
 
 @dataclass(eq=False)
-class _Replica:
+class SimulatedReplica:
     name: str
-    pool: Tree = field(default_factory=lambda: Tree(Lru()))
-    queue: deque[_Job] = field(default_factory=deque)
-    loaded: deque[_Job] = field(default_factory=deque)
+    node: str
+    pool: Tree
+    queue: deque[Job] = field(default_factory=deque)
+    loaded: deque[Job] = field(default_factory=deque)
     is_busy: bool = False
     num_assigned: int = 0
     last_assigned: int = -1
@@ -63,35 +69,35 @@ class _Replica:
 
 class Chooser(Protocol):
     def has_room(self, now_s: float) -> bool: ...
-    def choose(self, job: _Job, now_s: float) -> _Replica: ...
-    def finish(self, job: _Job, replica: _Replica, now_s: float) -> None: ...
+    def choose(self, job: Job, now_s: float) -> SimulatedReplica: ...
+    def finish(self, job: Job, replica: SimulatedReplica, now_s: float) -> None: ...
 
 
 class RoundRobin:
-    def __init__(self, replicas: Sequence[_Replica], setting: Setting, block_tokens: int) -> None:
+    def __init__(self, replicas: Sequence[SimulatedReplica], setting: Setting, block_tokens: int) -> None:
         self._replicas = replicas
 
     def has_room(self, now_s: float) -> bool:
         return True
 
-    def choose(self, job: _Job, now_s: float) -> _Replica:
+    def choose(self, job: Job, now_s: float) -> SimulatedReplica:
         return self._replicas[job.index % len(self._replicas)]
 
-    def finish(self, job: _Job, replica: _Replica, now_s: float) -> None:
+    def finish(self, job: Job, replica: SimulatedReplica, now_s: float) -> None:
         pass
 
-    def _least_busy(self) -> _Replica:
+    def _least_busy(self) -> SimulatedReplica:
         return min(self._replicas, key=lambda each: (each.num_assigned, each.last_assigned))
 
 
 class SessionAffinity(RoundRobin):
     """A session stays where it began, which is the least busy replica. Its second block names it, not its first."""
 
-    def __init__(self, replicas: Sequence[_Replica], setting: Setting, block_tokens: int) -> None:
+    def __init__(self, replicas: Sequence[SimulatedReplica], setting: Setting, block_tokens: int) -> None:
         super().__init__(replicas, setting, block_tokens)
-        self._homes: dict[Key, _Replica] = {}
+        self._homes: dict[Key, SimulatedReplica] = {}
 
-    def choose(self, job: _Job, now_s: float) -> _Replica:
+    def choose(self, job: Job, now_s: float) -> SimulatedReplica:
         session = job.turn.keys[:2][-1]
         return self._homes.get(session) or self._homes.setdefault(session, self._least_busy())
 
@@ -99,11 +105,11 @@ class SessionAffinity(RoundRobin):
 class LongestPrefix(RoundRobin):
     """The replica that holds most of the prompt, among those with at most `guard` more requests than the least busy."""
 
-    def __init__(self, replicas: Sequence[_Replica], setting: Setting, block_tokens: int, guard: int) -> None:
+    def __init__(self, replicas: Sequence[SimulatedReplica], setting: Setting, block_tokens: int, guard: int) -> None:
         super().__init__(replicas, setting, block_tokens)
         self._guard = guard
 
-    def choose(self, job: _Job, now_s: float) -> _Replica:
+    def choose(self, job: Job, now_s: float) -> SimulatedReplica:
         most = self._least_busy().num_assigned + self._guard
         allowed = (each for each in self._replicas if each.num_assigned <= most)
         # A first block in common is not worth a queue.
@@ -112,32 +118,39 @@ class LongestPrefix(RoundRobin):
         )
 
 
-class Memplane:
-    """The production router, with reads from other nodes."""
+def speeds_of(rates: Rates) -> Speeds:
+    return Speeds(remote=DRAM_BYTES_PER_S * rates.dram_token_s / rates.remote_token_s)
 
-    def __init__(self, replicas: Sequence[_Replica], setting: Setting, block_tokens: int) -> None:
+
+def heartbeat_of(replica: SimulatedReplica, setting: Setting, block_tokens: int) -> Heartbeat:
+    """When it is idle. A node's engines hold a quarter as much as its pool."""
+    rates = setting.rates
+    cache = CacheShape(
+        root="00",
+        chunk_tokens=block_tokens,
+        chunk_bytes=int(DRAM_BYTES_PER_S * rates.dram_token_s * block_tokens),
+        capacity_tokens=setting.blocks_each * block_tokens // (4 * setting.replicas_per_node),
+    )
+    return Heartbeat(ReplicaInfo(replica.node, cache, {}, 256, rates.request_s), 1 / rates.prefill_token_s)
+
+
+class Memplane:
+    """The production router, with reads from other nodes. Each node has one replica."""
+
+    def __init__(self, replicas: Sequence[SimulatedReplica], setting: Setting, block_tokens: int) -> None:
         self._replicas, self._block_tokens = {replica.name: replica for replica in replicas}, block_tokens
-        self._view, self._routes, rates = View(), dict[_Job, Route](), setting.rates
+        self._view = View()
+        self._routes: dict[Job, Route] = {}
         # A block of a trace is as long as a run of real chunks.
         self._journals = {replica.name: Journal("", [replica.pool], run_chunks=1) for replica in replicas}
-        token_bytes = DRAM_BYTES_PER_S * rates.dram_token_s
-        speeds = dict.fromkeys(self._replicas, Speeds(remote=token_bytes / rates.remote_token_s))
-        self._router = Router(self._view, speeds, run_chunks=1)
-        cache = CacheShape(
-            root="00",
-            chunk_tokens=block_tokens,
-            chunk_bytes=int(token_bytes * block_tokens),
-            capacity_tokens=setting.blocks_each * block_tokens // 4,
-        )
-        for name in self._replicas:
-            self._router.update(
-                name, Heartbeat(ReplicaInfo(name, cache, {}, 256, rates.request_s), 1 / rates.prefill_token_s), 0
-            )
+        self._router = Router(self._view, dict.fromkeys(self._replicas, speeds_of(setting.rates)), run_chunks=1, seed=0)
+        for replica in replicas:
+            self._router.update(replica.name, heartbeat_of(replica, setting, block_tokens), 0)
 
     def has_room(self, now_s: float) -> bool:
         return self._router.has_room(now_s)
 
-    def choose(self, job: _Job, now_s: float) -> _Replica:
+    def choose(self, job: Job, now_s: float) -> SimulatedReplica:
         keys = job.turn.keys
         route = self._routes[job] = self._router.assign(
             Prompt(len(keys) * self._block_tokens, lambda info: keys), now_s
@@ -145,12 +158,12 @@ class Memplane:
         job.holders = [self._replicas[node] for node in route.holders]
         return self._replicas[route.replica.id]
 
-    def finish(self, job: _Job, replica: _Replica, now_s: float) -> None:
+    def finish(self, job: Job, replica: SimulatedReplica, now_s: float) -> None:
         self._router.end(self._routes.pop(job), now_s)
         self._view.apply(replica.name, self._journals[replica.name].since(*self._view.position(replica.name)))
 
 
-MakeChooser = Callable[[Sequence[_Replica], Setting, int], Chooser]
+MakeChooser = Callable[[Sequence[SimulatedReplica], Setting, int], Chooser]
 CHOOSERS: dict[str, MakeChooser] = {
     "memplane": Memplane,
     "round_robin": RoundRobin,
@@ -160,35 +173,40 @@ CHOOSERS: dict[str, MakeChooser] = {
 
 
 class Outcome(NamedTuple):
-    ttfts_s: list[float]
+    jobs: list[Job]
     busy_s: float
     """Of all replicas together."""
 
+    @property
+    def ttfts_s(self) -> list[float]:
+        return [job.ttft_s for job in self.jobs]
 
-def simulate(trace: Sequence[Request], chooser_name: str, setting: Setting, time_scale: float = 1.0) -> Outcome:
+
+def simulate(trace: Sequence[Request], make_chooser: MakeChooser, setting: Setting, time_scale: float = 1.0) -> Outcome:
     """Requests arrive at their times in the trace, multiplied by `time_scale`, whatever has become of earlier ones."""
-    fleet = _Fleet(CHOOSERS[chooser_name], setting, trace[0].turn.chunk_tokens)
-    for index, (time_s, turn) in enumerate(trace):
-        fleet.run_until(time_s * time_scale)
-        fleet.arrive(_Job(index, turn, time_s * time_scale))
+    fleet = _Fleet(make_chooser, setting, trace[0].turn.chunk_tokens)
+    jobs = [Job(index, turn, time_s * time_scale) for index, (time_s, turn) in enumerate(trace)]
+    for job in jobs:
+        fleet.run_until(job.arrival_s)
+        fleet.arrive(job)
     fleet.run_until(math.inf)
-    return Outcome([fleet.ttfts_s[index] for index in range(len(trace))], fleet.busy_s)
+    return Outcome(jobs, fleet.busy_s)
 
 
 class _Fleet:
     def __init__(self, make_chooser: MakeChooser, setting: Setting, block_tokens: int) -> None:
-        self._chooser = make_chooser(
-            [_Replica(str(number)) for number in range(setting.num_replicas)], setting, block_tokens
-        )
+        pools = defaultdict[int, Tree](lambda: Tree(Lru()))
+        nodes = [number // setting.replicas_per_node for number in range(setting.num_replicas)]
+        replicas = [SimulatedReplica(str(number), str(node), pools[node]) for number, node in enumerate(nodes)]
+        self._chooser = make_chooser(replicas, setting, block_tokens)
         self._capacity, self._request_s = setting.blocks_each, setting.rates.request_s
         self._prefill_s, self._dram_s, self._remote_s = (block_tokens * token_s for token_s in setting.rates[1:])
-        self._waiting: deque[_Job] = deque()
+        self._waiting: deque[Job] = deque()
         self._events: list[tuple[float, int, Callable[[], None]]] = []
         self._serials, self._now_s = itertools.count(), 0.0
-        self.ttfts_s: dict[int, float] = {}
         self.busy_s = 0.0
 
-    def arrive(self, job: _Job) -> None:
+    def arrive(self, job: Job) -> None:
         self._now_s = job.arrival_s
         self._waiting.append(job)
         self._dispatch()
@@ -198,7 +216,9 @@ class _Fleet:
             self._now_s, _, happen = heapq.heappop(self._events)
             happen()
 
-    def _after(self, delay_s: float, happen: Callable[[_Job, _Replica], None], job: _Job, replica: _Replica) -> None:
+    def _after(
+        self, delay_s: float, happen: Callable[[Job, SimulatedReplica], None], job: Job, replica: SimulatedReplica
+    ) -> None:
         heapq.heappush(self._events, (self._now_s + delay_s, next(self._serials), lambda: happen(job, replica)))
 
     def _dispatch(self) -> None:
@@ -208,23 +228,23 @@ class _Fleet:
             replica.queue.append(job)
             self._serve(replica)
 
-    def _serve(self, replica: _Replica) -> None:
+    def _serve(self, replica: SimulatedReplica) -> None:
         """As in vLLM, a request is looked up when it reaches the head of the queue, and others run while it loads."""
         while not replica.is_busy and (replica.loaded or replica.queue):
             if replica.loaded:
                 job, replica.is_busy = replica.loaded.popleft(), True
-                num_left = len(job.turn.keys) - max(replica.pool.count_prefix(job.turn.keys), job.num_loaded)
-                self.busy_s += (work_s := self._request_s + num_left * self._prefill_s)
+                job.num_computed = len(job.turn.keys) - max(replica.pool.count_prefix(job.turn.keys), job.num_loaded)
+                self.busy_s += (work_s := self._request_s + job.num_computed * self._prefill_s)
                 self._after(work_s, self._finish, job, replica)
             else:
                 self._load(replica.queue.popleft(), replica)
 
-    def _load(self, job: _Job, replica: _Replica) -> None:
+    def _load(self, job: Job, replica: SimulatedReplica) -> None:
         keys = job.turn.keys
         num_local = replica.pool.count_prefix(keys)
         holder = max([replica, *job.holders], key=lambda each: each.pool.count_prefix(keys))
         job.num_loaded = holder.pool.count_prefix(keys)
-        if holder is not replica:
+        if holder.pool is not replica.pool:
             holder.pool.cool(holder.pool.chunks[keys[job.num_loaded - 1]])
             _store(replica.pool, keys[: job.num_loaded], self._capacity, self._now_s)
         if job.num_loaded:
@@ -234,12 +254,13 @@ class _Fleet:
         else:
             replica.loaded.append(job)
 
-    def _end_load(self, job: _Job, replica: _Replica) -> None:
+    def _end_load(self, job: Job, replica: SimulatedReplica) -> None:
         replica.loaded.append(job)
         self._serve(replica)
 
-    def _finish(self, job: _Job, replica: _Replica) -> None:
-        self.ttfts_s[job.index] = self._now_s - job.arrival_s
+    def _finish(self, job: Job, replica: SimulatedReplica) -> None:
+        job.ttft_s = self._now_s - job.arrival_s
+        job.node = replica.node
         _store(replica.pool, job.turn.keys, self._capacity, self._now_s)
         replica.num_assigned, replica.is_busy = replica.num_assigned - 1, False
         self._chooser.finish(job, replica, self._now_s)

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from memplane.benchmarks import live_routing
-from memplane.benchmarks.fleet_simulator import CHOOSERS, Rates, Setting, simulate
+from memplane.benchmarks.fleet_simulator import CHOOSERS, Memplane, Rates, SessionAffinity, Setting, simulate
 from memplane.benchmarks.result import Result
 from memplane.benchmarks.traces import Request, read_trace
 from memplane.cluster.routing.router import Prompt, Router
@@ -41,7 +41,7 @@ def check_live(
     time_scale = _saturating_scale(requests, setting) / LIVE_LOAD
     progress(f"Replaying {len(requests)} requests live, for {requests[-1].time_s * time_scale:.0f} s")
     live_s = live_routing.replay_live(url, requests, time_scale)
-    simulated_s = simulate(requests, "memplane", setting, time_scale).ttfts_s
+    simulated_s = simulate(requests, Memplane, setting, time_scale).ttfts_s
     figures = {"live_mean_ttft_s": statistics.mean(live_s), "simulated_mean_ttft_s": statistics.mean(simulated_s)}
     figures |= {f"simulator_{name}_error": float(f(simulated_s) / f(live_s) - 1) for name, f in _MEASURES.items()}
     return setting.rates, figures
@@ -97,7 +97,7 @@ def _listed(numbers: Sequence[float]) -> str:
 
 def _saturating_scale(trace: Sequence[Request], setting: Setting) -> float:
     """The stretch of time at which session affinity's work would keep every replica busy."""
-    return simulate(trace, "session_affinity", setting, 1e6).busy_s / setting.num_replicas / trace[-1].time_s
+    return simulate(trace, SessionAffinity, setting, 1e6).busy_s / setting.num_replicas / trace[-1].time_s
 
 
 def _sweep(path: Path, num_replicas: int, rates: Rates) -> _Ratios:
@@ -106,7 +106,7 @@ def _sweep(path: Path, num_replicas: int, rates: Rates) -> _Ratios:
     setting = Setting(num_replicas, max(share, *(len(turn.keys) for _, turn in trace)), rates)
     full_scale, ratios = _saturating_scale(trace, setting), _Ratios({name: {} for name in _MEASURES})
     for load in LOADS:
-        ttfts_s = {chooser: simulate(trace, chooser, setting, full_scale / load).ttfts_s for chooser in CHOOSERS}
+        ttfts_s = {name: simulate(trace, make, setting, full_scale / load).ttfts_s for name, make in CHOOSERS.items()}
         for name, function in _MEASURES.items():
             for baseline in ("round_robin", "session_affinity", "longest_prefix"):
                 best_s = min(function(times) for chooser, times in ttfts_s.items() if chooser.startswith(baseline))

@@ -68,6 +68,7 @@ class Roster:
         self.totals = Totals()
         self.seated: dict[str, Replica] = {}
         """Those that answer and have a seat."""
+        self.idle: dict[str, Replica] = {}
         self.by_node: dict[str, list[Replica]] = {}
         self.by_root: dict[str, list[Replica]] = {}
         self._num_on_node = Counter[str]()  # That answer.
@@ -124,7 +125,8 @@ class Roster:
         totals.load += sign * replica.load
         totals.num_running += sign * replica.num_running
         totals.capacity_tokens += sign * info.cache.capacity_tokens
-        if sign > 0 and replica.has_seat:
-            self.seated[replica.id] = replica
-        else:
-            self.seated.pop(replica.id, None)
+        for group, belongs in ((self.seated, replica.has_seat), (self.idle, replica.load == 0)):
+            if sign > 0 and belongs:
+                group[replica.id] = replica
+            else:
+                group.pop(replica.id, None)

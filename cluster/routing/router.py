@@ -53,6 +53,8 @@ class Route:
     holders: list[str]
     work_s: float
     expected_s: float
+    num_new_tokens: int = 0
+    """That the replica is expected to compute."""
     started_s: float | None = None
 
 
@@ -128,20 +130,9 @@ class Router:
         near = (choice for choice in choices if choice[0] <= least * NEAR)
         _, route, matches = min(near, key=lambda choice: (choice[1].replica.load, choice[1].replica.last_turn))
         route.holders = self._holders(route.replica, matches)
+        route.num_new_tokens = round(route.work_s * self._tokens_per_s(route.replica))
         self._note(route, matches, now_s)
         return route
-
-    def num_reusable(self, prompt: Prompt) -> int:
-        """The tokens that the best placed replica would not compute."""
-        replicas, by_root = self._candidates(prompt, ())
-        most = 0
-        for replica in replicas:
-            info = replica.heartbeat.info
-            matches = by_root[info.cache.root]
-            chunk_s = info.cache.chunk_tokens / replica.heartbeat.tokens_per_s
-            _, end = self._best_load(info, matches.engines.get(replica.id, 0), chunk_s, matches)
-            most = max(most, end * info.cache.chunk_tokens)
-        return most
 
     def start(self, route: Route, now_s: float) -> None:
         route.started_s = now_s
@@ -197,11 +188,16 @@ class Router:
     def _match(self, keys: Sequence[Key]) -> Matches:
         return Matches.of(keys, self._engines.holders.match(keys), self._view.holders.match(keys))
 
+    def _tokens_per_s(self, replica: Replica) -> float:
+        speed = replica.heartbeat.tokens_per_s
+        if not replica.heartbeat.is_well_timed or 1 / SAME_SPEED < speed / self._usual_tokens_per_s < SAME_SPEED:
+            return self._usual_tokens_per_s
+        return speed
+
     def _cost(self, replica: Replica, num_tokens: int, matches: Matches) -> tuple[float, float, float]:
         """The seconds of loading, of prefill, and of harm to later requests."""
-        info, speed = replica.heartbeat.info, replica.heartbeat.tokens_per_s
-        if not replica.heartbeat.is_well_timed or 1 / SAME_SPEED < speed / self._usual_tokens_per_s < SAME_SPEED:
-            speed = self._usual_tokens_per_s
+        info = replica.heartbeat.info
+        speed = self._tokens_per_s(replica)
         chunk_s, in_engine = info.cache.chunk_tokens / speed, matches.engines.get(replica.id, 0)
         # What many requests share is copied once for them all, so that cost should not keep them on one replica.
         uses, replicas = self._shared.get(matches.keys[matches.best - 1], _UNSHARED) if matches.best else _UNSHARED

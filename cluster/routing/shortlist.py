@@ -16,7 +16,8 @@ from memplane.kvpool.index.keys import Key
 BEST_ENGINES = 4
 BEST_TIERS = 8
 NEAR_REPLICAS = 8  # On the nodes of those tiers, best first.
-DRAWN_REPLICAS = 6
+DRAWN_IDLE = 2
+DRAWN_REPLICAS = 6  # With those.
 
 
 class Matches(NamedTuple):
@@ -50,7 +51,8 @@ class Shortlist:
     def draw(self, keys_for: Callable[[ReplicaInfo], Sequence[Key]]) -> tuple[list[Replica], dict[str, Matches]]:
         """The replicas have seats, if any does. The matches, by root, cover them and the best holders."""
         seated = self._roster.seated or {each.id: each for each in self._roster.answering()}
-        chosen = set(self._rng.sample(list(seated), min(DRAWN_REPLICAS, len(seated))))
+        chosen = set(self._some(list(self._roster.idle), DRAWN_IDLE))
+        chosen.update(self._some(list(seated), DRAWN_REPLICAS - len(chosen)))
         rankings = []
         for root, replicas in self._roster.by_root.items():
             keys = keys_for(replicas[0].heartbeat.info)
@@ -73,8 +75,10 @@ class Shortlist:
         found: list[str] = []
         for node in dict.fromkeys(nodes):
             names = [each.id for each in self._roster.by_node.get(node, ()) if each.id in seated]
-            num_wanted = NEAR_REPLICAS - len(found)
-            found += self._rng.sample(names, num_wanted) if len(names) > num_wanted else names
+            found += self._some(names, NEAR_REPLICAS - len(found))
             if len(found) == NEAR_REPLICAS:
                 break
         return found
+
+    def _some(self, names: list[str], count: int) -> list[str]:
+        return self._rng.sample(names, count) if len(names) > count else names

@@ -37,13 +37,12 @@ class KeyCache:
         if len(tokens) < size + lookahead:
             chain.extend(tokens)
             return chain.keys
-        packed = memoryview(array("I", tokens))
+        packed = array("I", tokens)
         state = blake3(json.dumps([model.hex(), chunk_tokens, salt, adapter, media, lookahead]).encode())
         state.update(packed[:lookahead].tobytes())
-        digests = [
-            state.update(packed[end - size : end].tobytes()).digest()
-            for end in range(lookahead + size, len(tokens) + 1, size)
-        ]
+        rest = memoryview(packed)[lookahead:].cast("B")
+        step = size * packed.itemsize
+        digests = [state.update(rest[end - step : end]).digest() for end in range(step, len(rest) + 1, step)]
         known = []
         for digest in digests:
             if digest not in self._segments:

@@ -49,16 +49,29 @@ class Holders(Generic[Holder]):
 
     def match(self, keys: Sequence[Key]) -> dict[Holder, int]:
         """How many of `keys`, from the first, each holds."""
-        return self.rank(keys).counts()
-
-    def rank(self, keys: Sequence[Key]) -> "Ranking[Holder]":
-        """Its cost does not grow with the number of holders. It is good until the next change."""
         steps = []
         seen = 0
         for count in itertools.compress(range(len(keys), 0, -1), map(self._masks.get, reversed(keys))):
             if new := self._masks[keys[count - 1]] & ~seen:
                 seen |= new
                 steps.append((count, new))
+        return Ranking(steps, self._bits, self._names).counts()
+
+    def rank(self, keys: Sequence[Key]) -> "Ranking[Holder]":
+        """For a large fleet, where each look at the table misses the processor's cache. Good until the next change.
+
+        The best holders' count is exact. Behind it ever more keys are skipped, so the others' may be up to half short.
+        """
+        steps: list[tuple[int, int]] = []
+        seen = 0
+        count = len(keys)
+        while count > 0:
+            if mask := self._masks.get(keys[count - 1]):
+                if new := mask & ~seen:
+                    seen |= new
+                    steps.append((count, new))
+                count -= min(steps[0][0] - count, (count - 1) // 2)
+            count -= 1
         return Ranking(steps, self._bits, self._names)
 
 
