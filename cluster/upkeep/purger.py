@@ -5,7 +5,7 @@ import logging
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from memplane.engine.channel.server import ReplicaService
 from memplane.kvpool.client import Shards
@@ -13,12 +13,14 @@ from memplane.kvpool.config import PoolConfig
 from memplane.kvpool.messages import SHARED
 from memplane.kvpool.purge import Purged
 from memplane.kvpool.server import ShardServer
-from memplane.kvpool.shared.rounds import Rounds
 from memplane.memory.purge_log import PurgeLog
 from memplane.storage.database import OUTAGES
 from memplane.wire.connection import Connection
 from memplane.wire.errors import ApiError
 from memplane.wire.members import Members
+
+if TYPE_CHECKING:
+    from memplane.kvpool.shared.rounds import Rounds
 
 logger = logging.getLogger(__name__)
 LIST_SHARDS_S = 10.0
@@ -35,7 +37,7 @@ class Purger:
         self._log = log
         self._dropped = 0
         self._are_disks_ephemeral = pool.ephemeral_disks
-        self._shared = Rounds(pool, log, self._call_shard) if pool.shared else None
+        self._shared = self._open_shared(pool) if pool.shared else None
         self._replicas = replicas
         self._shards = shards
         self._nodes: set[str] | None = None
@@ -90,6 +92,11 @@ class Purger:
         for members in self._replicas:
             nodes |= {member.node for name, member in members.running.items() if self._engines.get(name, 0) < number}
         return nodes
+
+    def _open_shared(self, pool: PoolConfig) -> "Rounds":
+        from memplane.kvpool.shared.rounds import Rounds  # Ingresses import this file too, and need no Arrow.
+
+        return Rounds(pool, self._log, self._call_shard)
 
     def _is_sweeping_for(self, number: int) -> bool:
         """Nobody waits for a store that is away. It stays pending, and shards read nothing purged from it."""

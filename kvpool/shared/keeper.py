@@ -10,6 +10,7 @@ import time
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import NamedTuple, Protocol
 
 from memplane.kvpool.config import SharedConfig
@@ -92,7 +93,7 @@ class Keeper:
                 self._drop([name for name in report.broken if name in self._segments])
             new = [each for name, each in arrivals.items() if name not in self._segments and name not in self._doomed]
             try:
-                self._admit(new, latest, self._most_bytes(num_shards), now_s)
+                self._admit(threads, new, latest, self._most_bytes(num_shards), now_s)
             except Exception:
                 self._list_at_s = 0.0  # To find again what was listed, and any head that was written.
                 raise
@@ -170,11 +171,14 @@ class Keeper:
         else:
             self._unfinished_bytes += listed.num_bytes
 
-    def _admit(self, new: list[Segment], latest: int, most_bytes: int, now_s: float) -> None:
+    def _admit(
+        self, threads: ThreadPoolExecutor, new: list[Segment], latest: int, most_bytes: int, now_s: float
+    ) -> None:
         """Apply the purges that any segment may have missed, and the cap. Only then do the new ones become known."""
         own = [segment for segment in new if segment.log == self._terms.log]
         since = min([self._terms.purged, *(segment.purged for segment in own)])
         purges = self._read_log(since) if since < max(latest, self._terms.purged) else []
+        purged = purges[-1].number if purges else self._terms.purged
         for segment in new:
             self._used_s.setdefault(segment.name, now_s)
         tenant_bytes = self._tenant_bytes + _bytes_by_tenant(new)
@@ -189,7 +193,9 @@ class Keeper:
             kept = survivors([each for name, each in candidates.items() if name not in suspect], purges)
             if is_over:  # Some way below the limit, since choosing takes a walk through them all.
                 kept = newest(kept, self._used_s, most_bytes - (self._config.capacity - most_bytes) / 4, self._quotas)
-            staying = {segment.name: segment for segment in map(self._cut, kept) if segment}
+            staying = {each.segment.name: each.segment for each in kept if each.is_whole}
+            heads = threads.map(partial(self._cut, purged), (each for each in kept if not each.is_whole))
+            staying |= {head.name: head for head in heads if head}
             self._drop([name for name in self._segments if name not in staying])
             for segment in (segment for segment in new if segment.name not in staying):
                 self._doomed.add(segment.name)
@@ -200,18 +206,15 @@ class Keeper:
             self._tenant_bytes[segment.tenant] += segment.num_bytes
             self._journal.append(segment)
             self._is_saved = False
-        if purges:
-            self._terms = self._terms._replace(purged=purges[-1].number)
+        self._terms = self._terms._replace(purged=purged)
 
-    def _cut(self, kept: Kept) -> Segment | None:
+    def _cut(self, purged: int, kept: Kept) -> Segment | None:
         """What comes before a purged chunk is written again, since other prompts may share it."""
         segment, count, _ = kept
-        if count == segment.num_chunks:
-            return segment
         chunks = self._store.read(segment, 0, count)
         if len(chunks) < count:
             return None
-        head = segment.head(count)
+        head = segment.head(count, purged if segment.log == self._terms.log else segment.purged)
         self._store.write(head, pack(head, chunks))
         self._used_s[head.name] = self._used_s[segment.name]
         return head

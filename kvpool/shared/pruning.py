@@ -23,6 +23,10 @@ class Kept(NamedTuple):
     under: str | None
     """The segment that holds its parent."""
 
+    @property
+    def is_whole(self) -> bool:
+        return self.num_chunks == self.segment.num_chunks
+
 
 def survivors(segments: Collection[Segment], purges: Sequence[Purge]) -> list[Kept]:
     """Each comes after the one that it is under."""

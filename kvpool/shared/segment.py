@@ -55,9 +55,10 @@ class Segment(msgspec.Struct, array_like=True, frozen=True, gc=False):
     def offset(self, index: int) -> int:
         return HEADER_BYTES + index * (self.chunk_bytes + CHECKSUM_BYTES)
 
-    def head(self, num_chunks: int) -> "Segment":
+    def head(self, num_chunks: int, purged: int) -> "Segment":
         """A new one, with its first chunks."""
-        return msgspec.structs.replace(self, name=new_name(), packed_keys=self.packed_keys[: num_chunks * KEY_BYTES])
+        packed_keys = self.packed_keys[: num_chunks * KEY_BYTES]
+        return msgspec.structs.replace(self, name=new_name(), packed_keys=packed_keys, purged=purged)
 
 
 def new_name() -> str:

@@ -5,7 +5,6 @@ segments/NAME
 catalogue                the segments' headers, so that a start need not read each
 """
 
-import errno
 import os
 import re
 from collections.abc import Sequence
@@ -110,8 +109,7 @@ def cause_of(error: Exception) -> str:
         return str(error)
     if code := re.search(r"AWS Error ([A-Z_]+)( \(HTTP status \d+\))?", str(error)):
         return f"S3 answered {code[1]}{code[2] or ''}".replace("answered NETWORK_CONNECTION", "cannot be reached")
-    number = getattr(error, "errno", None)
-    return os.strerror(number) if number in errno.errorcode else type(error).__name__
+    return os.strerror(error.errno) if isinstance(error, OSError) and error.errno else type(error).__name__
 
 
 def _connect(config: SharedConfig) -> fs.S3FileSystem:

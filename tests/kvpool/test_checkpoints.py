@@ -39,11 +39,11 @@ def take_turn(pool, keys, own_ends, resumed=()):
 def test_only_a_whole_checkpoint_is_found_in_dram_and_after_a_restart(pool):
     for keys in (A[:6], through(A, 2), through(A, 4, 3), through(A, 5, 3)[:-1]):
         pool.store(keys)
-    assert pool.shard.checkpoints(A) == ([2, 4], 6)
+    assert pool.shard.checkpoints(A) == ([2, 4], 6, ())
     assert pool.tier(0)["checkpoint_bytes"] == 7 * CHUNK
     assert pool.flush() == 0
     pool.restart()
-    assert pool.shard.checkpoints(A) == ([2, 4], 6)
+    assert pool.shard.checkpoints(A) == ([2, 4], 6, ())
     assert pool.load(through(A, 4, 3)) == 7
 
 
@@ -52,7 +52,7 @@ def test_a_purge_takes_every_checkpoint_that_follows_its_chunk_from_every_tier(p
         pool.store(through(A, end))
     pool.flush()
     Purges(pool.shard, ["disk"]).apply([Purge(1, [A[2]], scrubs=True)], 1)
-    assert pool.shard.checkpoints(A) == ([2], 2)
+    assert pool.shard.checkpoints(A) == ([2], 2, ())
     assert (pool.tier(0)["chunks"], pool.tier(1)["chunks"], pool.tier(0)["checkpoint_bytes"]) == (4, 4, 2 * CHUNK)
 
 

@@ -147,6 +147,16 @@ def test_what_a_lost_node_writes_after_a_purge_is_never_served(fleet, is_log_tri
 
 
 @in_folder
+def test_what_a_purge_has_spared_outlasts_the_log_and_the_keeper(fleet):
+    fleet.add().save(SECRET)
+    number = fleet.purge([SECRET[3]])
+    fleet.sweep()
+    assert fleet.log.trim(number) == number
+    fleet.restart_keeper()
+    assert fleet.add().get(SECRET) == 3
+
+
+@in_folder
 def test_a_missing_mount_confirms_no_erasure(fleet, tmp_path):
     fleet.add().save(SECRET)
     (tmp_path / "shared").rename(tmp_path / "away")
