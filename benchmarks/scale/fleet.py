@@ -27,6 +27,7 @@ from memplane.cluster.routing.fleet import BUSY_HEARTBEAT_S, shared_heartbeat_s
 from memplane.cluster.routing.router import Prompt, Router
 from memplane.cluster.routing.shard_watch import events_period_s
 from memplane.engine.channel.messages import Generation, Heartbeat
+from memplane.engine.protocols.packed_tokens import PackedTokens
 from memplane.kvpool.events.journal import RUN_CHUNKS, Change, ShardEvents
 from memplane.kvpool.events.view import View
 from memplane.kvpool.index.keys import KEY_BYTES
@@ -37,7 +38,7 @@ _INDEXED = 200_000
 
 class RouterCosts(NamedTuple):
     decision_s: float
-    """For a conversation's next turn, hashing included."""
+    """For a conversation's next turn, from its tokens as the token cache gives them. Hashing is included."""
     unseen_decision_s: float
     """For a prompt of which only the system message has been hashed before."""
     heartbeat_s: float
@@ -102,14 +103,14 @@ def _time_router(view: View) -> RouterCosts:
     heartbeat_s = (time.thread_time() - started_s) / (3 * NUM_REPLICAS)
 
     def decide(tokens: "array[int]") -> tuple[float, Generation]:
-        generation = Generation({"prompt_token_ids": tokens.tolist(), "cache_salt": ""}, None)
+        generation = Generation({"prompt_token_ids": PackedTokens(tokens), "cache_salt": ""}, None)
         started_s = time.thread_time()
         router.assign(Prompt(len(tokens), generation.chunk_keys), 0)
         return time.thread_time() - started_s, generation
 
     system = rng.choices(range(100_000), k=SYSTEM_TOKENS)
     own_tokens = PROMPT_TOKENS - SYSTEM_TOKENS
-    prompts = [array("i", system + rng.choices(range(100_000), k=own_tokens)) for _ in range(NUM_NODES)]
+    prompts = [array("I", system + rng.choices(range(100_000), k=own_tokens)) for _ in range(NUM_NODES)]
     unseen_s = []
     keys_s = []
     for node, tokens in enumerate(prompts):

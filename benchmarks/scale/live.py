@@ -25,7 +25,7 @@ from memplane.cluster.launch.environment import EVERY_CLUSTER
 from memplane.cluster.routing.fleet import IDLE_HEARTBEAT_S
 
 NUM_INGRESSES = 32  # As the one is told.
-NUM_CLIENTS = 72  # Enough for a 32nd of the fleet's requests.
+NUM_CLIENTS = 80  # Enough for a 32nd of the fleet's requests.
 NUM_ROUNDS = 5
 QUIET_S = 2 * IDLE_HEARTBEAT_S
 DEADLINE_S = 300.0

@@ -62,13 +62,32 @@ class Totals:
     capacity_tokens: int = 0
 
 
+class Group:
+    """A set of replicas that can be drawn from without being copied."""
+
+    def __init__(self) -> None:
+        self.members: list[Replica] = []
+        self._places: dict[Replica, int] = {}
+
+    def set(self, replica: Replica, *, belongs: bool) -> None:
+        if belongs and replica not in self._places:
+            self._places[replica] = len(self.members)
+            self.members.append(replica)
+        elif not belongs and replica in self._places:
+            last = self.members[-1]
+            self.members[self._places[replica]] = last
+            self._places[last] = self._places[replica]
+            self.members.pop()
+            del self._places[replica]
+
+
 class Roster:
     def __init__(self) -> None:
         self.replicas: dict[str, Replica] = {}
         self.totals = Totals()
-        self.seated: dict[str, Replica] = {}
+        self.seated = Group()
         """Those that answer and have a seat."""
-        self.idle: dict[str, Replica] = {}
+        self.idle = Group()
         self.by_node: dict[str, list[Replica]] = {}
         self.by_root: dict[str, list[Replica]] = {}
         self._num_on_node = Counter[str]()  # That answer.
@@ -79,7 +98,7 @@ class Roster:
         self.replicas[replica.id] = replica
         self.by_node.setdefault(info.node, []).append(replica)
         self.by_root.setdefault(info.cache.root, []).append(replica)
-        self._count(replica, 1)
+        self._enter(replica)
         self._answering = None
 
     def remove(self, replica: Replica) -> None:
@@ -100,7 +119,7 @@ class Roster:
         was_answering = replica.is_answering
         self._count(replica, -1)
         yield
-        self._count(replica, 1)
+        self._enter(replica)
         if replica.is_answering != was_answering:
             self._answering = None
 
@@ -109,6 +128,11 @@ class Roster:
         if self._answering is None:
             self._answering = [replica for replica in self.replicas.values() if replica.is_answering]
         return self._answering
+
+    def _enter(self, replica: Replica) -> None:
+        self._count(replica, 1)
+        self.seated.set(replica, belongs=replica.is_answering and replica.has_seat)
+        self.idle.set(replica, belongs=replica.is_answering and replica.load == 0)
 
     def _count(self, replica: Replica, sign: int) -> None:
         if not replica.is_answering:
@@ -125,8 +149,3 @@ class Roster:
         totals.load += sign * replica.load
         totals.num_running += sign * replica.num_running
         totals.capacity_tokens += sign * info.cache.capacity_tokens
-        for group, belongs in ((self.seated, replica.has_seat), (self.idle, replica.load == 0)):
-            if sign > 0 and belongs:
-                group[replica.id] = replica
-            else:
-                group.pop(replica.id, None)

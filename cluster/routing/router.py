@@ -112,7 +112,7 @@ class Router:
     def has_room(self, now_s: float, queued_s: float = QUEUED_S) -> bool:
         if not self.totals.num_running:
             return bool(self.answering())
-        seated = self._roster.seated.values()
+        seated = self._roster.seated.members
         return any(len(each.backlog) < QUEUED_REQUESTS or each.wait_s(now_s) < queued_s for each in seated)
 
     def assign(self, prompt: Prompt, now_s: float, among: Collection[Replica] = ()) -> Route:
@@ -175,8 +175,9 @@ class Router:
 
     def _candidates(self, prompt: Prompt, among: Collection[Replica]) -> tuple[Collection[Replica], dict[str, Matches]]:
         """With the prompt's matches, by root."""
-        if not among and prompt.home in self._roster.seated:
-            among = [self.replicas[prompt.home]]
+        home = self.replicas.get(prompt.home or "")
+        if not among and home and home.is_answering and home.has_seat:
+            among = [home]
         if not among and len(self.answering()) > MAX_COMPARED:
             return self._shortlist.draw(prompt.keys)
         among = among or self.answering()

@@ -4,7 +4,7 @@ Each ingress draws its own, so ingresses that share an old view of the load do n
 """
 
 import random
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
 from typing import NamedTuple, Self
 
@@ -13,7 +13,7 @@ from memplane.engine.channel.messages import ReplicaInfo
 from memplane.kvpool.events.view import Holders, View
 from memplane.kvpool.index.keys import Key
 
-BEST_ENGINES = 4
+BEST_ENGINES = 2
 BEST_TIERS = 8
 NEAR_REPLICAS = 8  # On the nodes of those tiers, best first.
 DRAWN_IDLE = 2
@@ -50,35 +50,39 @@ class Shortlist:
 
     def draw(self, keys_for: Callable[[ReplicaInfo], Sequence[Key]]) -> tuple[list[Replica], dict[str, Matches]]:
         """The replicas have seats, if any does. The matches, by root, cover them and the best holders."""
-        seated = self._roster.seated or {each.id: each for each in self._roster.answering()}
-        chosen = set(self._some(list(self._roster.idle), DRAWN_IDLE))
-        chosen.update(self._some(list(seated), DRAWN_REPLICAS - len(chosen)))
+        roster = self._roster
+        chosen = self._some(roster.idle.members, DRAWN_IDLE)
+        chosen += self._some(roster.seated.members or roster.answering(), DRAWN_REPLICAS - len(chosen))
         rankings = []
-        for root, replicas in self._roster.by_root.items():
+        for root, replicas in roster.by_root.items():
             keys = keys_for(replicas[0].heartbeat.info)
             engines = self._engines.rank(keys)
             tiers = self._view.holders.rank(keys)
             best_engines = list(islice(engines.best_first(self._rng), BEST_ENGINES))
             best_tiers = list(islice(tiers.best_first(self._rng), BEST_TIERS))
-            chosen.update(name for name in best_engines if name in seated)
-            chosen.update(self._on_nodes([node for node, _ in best_tiers], seated))
+            chosen += self._able(roster.replicas[name] for name in best_engines)
+            chosen += self._on_nodes(node for node, _ in best_tiers)
             rankings.append((root, keys, engines, tiers, best_engines, best_tiers))
-        replicas = [seated[name] for name in sorted(chosen)]
-        self._rng.shuffle(replicas)  # The first wins a tie.
-        own_tiers = self._view.tiers_of({each.heartbeat.info.node for each in replicas})
-        return replicas, {
-            root: Matches.of(keys, engines.counts([*best_engines, *chosen]), tiers.counts(best_tiers + own_tiers))
+        chosen = list(dict.fromkeys(chosen))
+        self._rng.shuffle(chosen)  # The first wins a tie.
+        names = [each.id for each in chosen]
+        own_tiers = self._view.tiers_of({each.heartbeat.info.node for each in chosen})
+        return chosen, {
+            root: Matches.of(keys, engines.counts(best_engines + names), tiers.counts(best_tiers + own_tiers))
             for root, keys, engines, tiers, best_engines, best_tiers in rankings
         }
 
-    def _on_nodes(self, nodes: list[str], seated: Collection[str]) -> list[str]:
-        found: list[str] = []
+    def _on_nodes(self, nodes: Iterable[str]) -> list[Replica]:
+        found: list[Replica] = []
         for node in dict.fromkeys(nodes):
-            names = [each.id for each in self._roster.by_node.get(node, ()) if each.id in seated]
-            found += self._some(names, NEAR_REPLICAS - len(found))
+            found += self._some(self._able(self._roster.by_node.get(node, ())), NEAR_REPLICAS - len(found))
             if len(found) == NEAR_REPLICAS:
                 break
         return found
 
-    def _some(self, names: list[str], count: int) -> list[str]:
-        return self._rng.sample(names, count) if len(names) > count else names
+    def _able(self, replicas: Iterable[Replica]) -> list[Replica]:
+        is_full = not self._roster.seated.members
+        return [each for each in replicas if each.is_answering and (each.has_seat or is_full)]
+
+    def _some(self, replicas: list[Replica], count: int) -> list[Replica]:
+        return self._rng.sample(replicas, count) if len(replicas) > count else replicas.copy()

@@ -4,12 +4,12 @@ One digest of many chunks' tokens costs about as much as a single key, and names
 """
 
 import json
-from array import array
 from collections import OrderedDict
 from collections.abc import Sequence
 
 from blake3 import blake3
 
+from memplane.engine.protocols.packed_tokens import pack
 from memplane.kvpool.index.keys import Key, KeyChain, Media
 
 SEGMENT_CHUNKS = 32
@@ -37,7 +37,7 @@ class KeyCache:
         if len(tokens) < size + lookahead:
             chain.extend(tokens)
             return chain.keys
-        packed = array("I", tokens)
+        packed = pack(tokens)
         state = blake3(json.dumps([model.hex(), chunk_tokens, salt, adapter, media, lookahead]).encode())
         state.update(packed[:lookahead].tobytes())
         rest = memoryview(packed)[lookahead:].cast("B")

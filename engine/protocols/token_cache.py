@@ -13,6 +13,8 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any
 
+from memplane.engine.protocols.packed_tokens import PackedTokens
+
 MAX_TOKENS = 32 << 20  # Four bytes each. An ingress of a large fleet has a thousand long conversations.
 PIECE_CHARS = 256  # At least.
 _OVERHEAD_TOKENS = 64  # What keeping one more piece costs.
@@ -38,13 +40,13 @@ class TokenCache:
             found = {key: self._known[key] for key in pieces if key in self._known}
         if new := [key for key in pieces if key not in found]:
             encoded = self._tokenizer([pieces[key] for key in new], add_special_tokens=False, verbose=False)
-            found |= {key: array("i", ids) for key, ids in zip(new, encoded["input_ids"], strict=True)}
-        tokens = array("i")
+            found |= {key: array("I", ids) for key, ids in zip(new, encoded["input_ids"], strict=True)}
+        tokens = array("I")
         with self._lock:
             for key in pieces:
                 tokens += found[key]
                 self._keep(key, found[key])
-        return tokens.tolist()
+        return PackedTokens(tokens)
 
     def _pieces(self, text: str) -> Iterator[str]:
         start = 0

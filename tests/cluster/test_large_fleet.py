@@ -54,7 +54,7 @@ def test_a_turn_finds_its_node_with_few_replicas_costed():
     with patch.object(router, "_cost", wraps=router._cost) as cost:
         route = send(router, chain("question", 1, HISTORY))
     assert (route.replica.heartbeat.info.node, route.work_s) == ("node 37", pytest.approx(0.1))
-    assert cost.call_count <= 18
+    assert cost.call_count <= 16
 
 
 def test_with_no_pool_a_conversation_keeps_its_engine():
@@ -133,6 +133,7 @@ def test_the_totals_are_those_of_the_replicas_that_answer(steps):
             router.end(routes.pop(number % len(routes)), 0)
         replicas = [each for each in router.replicas.values() if each.is_answering]
         assert router.answering() == replicas
+        assert Counter(router._roster.seated.members) == Counter(each for each in replicas if each.has_seat)
         assert router.totals == Totals(
             num_replicas=len(replicas),
             num_nodes=len({each.heartbeat.info.node for each in replicas}),

@@ -1,10 +1,15 @@
+from array import array
+from contextlib import suppress
+from copy import deepcopy
 from unittest.mock import patch
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from memplane.engine.protocols import key_cache
 from memplane.engine.protocols.key_cache import KeyCache
+from memplane.engine.protocols.packed_tokens import PackedTokens, pack
 from memplane.kvpool.index import keys
 from memplane.kvpool.index.keys import KeyChain, Media
 
@@ -32,6 +37,7 @@ def test_its_keys_are_those_of_a_chain_whatever_came_before(settings, steps):
             chain = KeyChain(**settings)
             chain.extend(tokens)
             assert cache.keys(tokens, **settings) == chain.keys
+            assert cache.keys(PackedTokens(array("I", tokens)), **settings) == chain.keys
             assert len(cache._segments) <= 8
 
 
@@ -43,3 +49,13 @@ def test_only_the_new_end_of_a_prompt_is_hashed_and_only_under_the_same_salt():
         with patch.object(keys, "blake3", wraps=keys.blake3) as hashing:
             cache.keys(tokens, ROOT, 4, salt=salt)
         assert hashing.call_count == 1 + num_hashed
+
+
+@pytest.mark.parametrize("method", [name for name in vars(list) if name not in ("__init__", "__new__")])
+def test_no_method_of_a_list_leaves_a_stale_array_behind(method):
+    for arguments in ((), (2,), ([7],), (0, 7)):
+        tokens = PackedTokens(array("I", [3, 1, 2]))
+        with suppress(TypeError, ValueError):
+            getattr(tokens, method)(*arguments)
+        if all(isinstance(each, int) for each in tokens):
+            assert pack(tokens).tolist() == tokens == pack(deepcopy(tokens)).tolist()
