@@ -33,6 +33,7 @@ from memplane.wire.methods import exposed
 from memplane.wire.server import Server
 
 _WORDS = range(1000, 20_000)  # Of the vocabulary.
+_SCRAMBLE = 0x2545F4914F6CDD1D  # Odd, so that no two numbers give one product.
 _PREFILL_S = 0.1  # On average.
 
 
@@ -73,7 +74,7 @@ class StandInShard:
 
     def _made_up(self, start: int, end: int, tier: int) -> list[Key]:
         halves = np.full((end - start, 2), 2 * self._number + tier, np.int64)
-        halves[:, 0] = np.arange(start, end)
+        halves[:, 1] = np.arange(start, end) * _SCRAMBLE
         return halves.view(f"V{KEY_BYTES}").ravel().tolist()
 
 

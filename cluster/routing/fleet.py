@@ -133,6 +133,7 @@ class Fleet:
 
     async def _ask(self, name: str, channel: "ReplicaChannel") -> Heartbeat:
         loop = asyncio.get_running_loop()
+        tick: asyncio.TimerHandle
 
         def note_silence(silent_s: float) -> None:
             """It is counted in ticks, so that our own stalls blame no one."""

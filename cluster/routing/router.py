@@ -148,10 +148,16 @@ class Router:
             route.replica.num_running -= 1
 
     def replays(self, root: str, keys: Sequence[Key], first: int, now_s: float) -> list[tuple[float, float, float]]:
-        """For the chunks of a prefix from `first` on, on each replica: the prefill that KV would save, the time to
-        load it, and the wait beyond the shortest. Each is a share of the time to prefill them all."""
-        replicas = [replica for replica in self.answering() if replica.heartbeat.info.cache.root == root]
-        matches, shares = self._match(keys), []
+        """For the chunks of a prefix from `first` on, on each replica compared: the prefill that KV would save, the
+        time to load it, and the wait beyond the shortest. Each is a share of the time to prefill them all."""
+        if len(self.answering()) > MAX_COMPARED and root in self._roster.by_root:
+            replicas, by_root = self._shortlist.draw(lambda info: keys)
+            matches = by_root[root]
+        else:
+            replicas = self.answering()
+            matches = self._match(keys)
+        replicas = [replica for replica in replicas if replica.heartbeat.info.cache.root == root]
+        shares = []
         least_wait_s = min((replica.wait_s(now_s) for replica in replicas), default=0)
         for replica in replicas:
             info = replica.heartbeat.info

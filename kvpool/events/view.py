@@ -10,19 +10,22 @@ from memplane.kvpool.events.journal import ShardEvents
 from memplane.kvpool.index.keys import Key
 
 Holder = TypeVar("Holder", bound=Hashable)
+_TABLE_BYTE = -2  # The last is not uniform: a journal chooses its keys by that one.
 
 
 class Holders(Generic[Holder]):
     """Whoever holds a key holds all that precede it."""
 
     def __init__(self) -> None:
-        self._masks: dict[Key, int] = {}  # A bit for each holder.
+        # A bit for each holder, in a table for each value of one of the key's bytes. A single table of ten million
+        # keys stops the process for most of a second whenever it is rebuilt.
+        self._masks: list[dict[Key, int]] = [{} for _ in range(256)]
         self._bits: dict[Holder, int] = {}
         self._names: dict[int, Holder] = {}
         self._free_bits: list[int] = []
 
     def __len__(self) -> int:
-        return len(self._masks)
+        return sum(map(len, self._masks))
 
     def add(self, holder: Holder, keys: Iterable[Key]) -> None:
         if holder not in self._bits:
@@ -30,15 +33,17 @@ class Holders(Generic[Holder]):
             self._names[self._bits[holder]] = holder
         bit = self._bits[holder]
         for key in keys:
-            self._masks[key] = self._masks[key] | bit if key in self._masks else bit
+            masks = self._masks[key[_TABLE_BYTE]]
+            masks[key] = masks[key] | bit if key in masks else bit
 
     def remove(self, holder: Holder, keys: Iterable[Key]) -> None:
         others = ~self._bits.get(holder, 0)
         for key in keys:
-            if mask := self._masks.get(key, 0) & others:
-                self._masks[key] = mask
+            masks = self._masks[key[_TABLE_BYTE]]
+            if mask := masks.get(key, 0) & others:
+                masks[key] = mask
             else:
-                self._masks.pop(key, None)
+                masks.pop(key, None)
 
     def forget(self, holder: Holder, keys: Iterable[Key]) -> None:
         """`keys` are all that it holds."""
@@ -51,8 +56,10 @@ class Holders(Generic[Holder]):
         """How many of `keys`, from the first, each holds."""
         steps = []
         seen = 0
-        for count in itertools.compress(range(len(keys), 0, -1), map(self._masks.get, reversed(keys))):
-            if new := self._masks[keys[count - 1]] & ~seen:
+        tables = self._masks
+        masks = [tables[key[_TABLE_BYTE]].get(key, 0) for key in keys]
+        for count in itertools.compress(range(len(keys), 0, -1), reversed(masks)):
+            if new := masks[count - 1] & ~seen:
                 seen |= new
                 steps.append((count, new))
         return Ranking(steps, self._bits, self._names).counts()
@@ -66,7 +73,8 @@ class Holders(Generic[Holder]):
         seen = 0
         count = len(keys)
         while count > 0:
-            if mask := self._masks.get(keys[count - 1]):
+            key = keys[count - 1]
+            if mask := self._masks[key[_TABLE_BYTE]].get(key):
                 if new := mask & ~seen:
                     seen |= new
                     steps.append((count, new))

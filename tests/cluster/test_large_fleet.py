@@ -57,6 +57,12 @@ def test_a_turn_finds_its_node_with_few_replicas_costed():
     assert cost.call_count <= 16
 
 
+def test_the_replays_of_a_prefix_include_its_holders():
+    replays = large_router(view_with(**{"node 37": HISTORY})).replays("00", HISTORY, 8, 0)
+    assert len(replays) <= 16
+    assert min(load for _, load, _ in replays) == pytest.approx(0.01)
+
+
 def test_with_no_pool_a_conversation_keeps_its_engine():
     router = large_router(View())
     keys = HISTORY
