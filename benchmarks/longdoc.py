@@ -132,7 +132,7 @@ def _judge(model: str, asked: list[Question], timed: list[Timed], uncached: list
     if timed is not uncached:
         total = sum(each.last_chunk["usage"]["prompt_tokens"] for each in timed)
         found["equal"] = statistics.fmean(a.token_ids == b.token_ids for a, b in zip(timed, uncached, strict=True))
-        for tier in TIERS[:-1]:
+        for tier in TIERS[:3]:
             found[f"reuse_{tier}"] = sum(each.last_chunk["memplane"]["reused"][tier] for each in timed) / total
-        found["reuse"] = sum(found[f"reuse_{tier}"] for tier in TIERS[:-1])
+        found["reuse"] = sum(found[f"reuse_{tier}"] for tier in TIERS[:3])
     return found

@@ -114,6 +114,17 @@ def scale(json_file: JsonOption = None) -> None:
     bench_scale(json_file)
 
 
+@bench.command()
+def fleet(
+    json_file: JsonOption = None,
+    only: Annotated[str | None, typer.Option(metavar="NAME,...", help="Of roles, failover, admission, shared.")] = None,
+) -> None:
+    """Prefill replicas, streams under faults, admission by conversation and the shared tier, on namespace nodes."""
+    from memplane.cli.bench_servers import bench_fleet
+
+    bench_fleet(json_file, only)
+
+
 @bench.command("oda")
 def bench_oda(
     json_file: JsonOption = None,

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from memplane.cli.bench_nodes import need_nodes
 from memplane.cli.bench_report import benchmarking, report
-from memplane.cli.output import progress
+from memplane.cli.output import CommandError, progress
+from memplane.engine.download import model_folder
 
 
 def bench_overhead(json_file: Path | None, num_replicas: int) -> None:
@@ -23,6 +24,21 @@ def bench_isolation(json_file: Path | None) -> None:
     _stop_servers_on_signals()
     with benchmarking(json_file), tempfile.TemporaryDirectory(prefix="memplane-bench-") as folder:
         report(measure(Path(folder), progress), json_file)
+
+
+def bench_fleet(json_file: Path | None, only: str | None) -> None:
+    from memplane.benchmarks.fleet.report import PARTS, measure
+    from memplane.benchmarks.reuse import CPU_MODEL
+
+    parts = list(dict.fromkeys(name.strip().lower() for name in only.split(","))) if only else list(PARTS)
+    if unknown := [name for name in parts if name not in PARTS]:
+        raise CommandError(f"There is no part '{unknown[0]}'. Give --only some of {', '.join(PARTS)}.")
+    with benchmarking(json_file):
+        model_folder(CPU_MODEL)
+        need_nodes(None)
+        _stop_servers_on_signals()
+        with tempfile.TemporaryDirectory(prefix="memplane-bench-") as folder:
+            report(measure(Path(folder), parts, progress), json_file)
 
 
 def bench_models(json_file: Path | None, num_conversations: int) -> None:

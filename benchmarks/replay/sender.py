@@ -13,7 +13,7 @@ from memplane.benchmarks.replay.score import score
 from memplane.benchmarks.replay.workload import Session, Step
 from memplane.kvpool.index.keys import KEY_BYTES, Key, KeyChain
 
-TIERS = ("engine", "dram", "disk", "remote")
+TIERS = ("engine", "dram", "disk", "remote", "shared")
 _OUTPUTS = ("content", "reasoning", "reasoning_content", "tool_calls")
 
 

@@ -18,6 +18,7 @@ STORY = "Once upon a time, in a small town by the sea,"
 def every_replica_answers(cluster, monkeypatch):
     monkeypatch.setattr(fleet, "RETRY_S", 0.5)
     monkeypatch.setattr(fleet, "BUSY_HEARTBEAT_S", 0.1)
+    monkeypatch.setattr(fleet, "IDLE_HEARTBEAT_S", 0.1)
     yield until(lambda: len(cluster.ingress._models[0].router.answering()) == 2)
     until(lambda: len(cluster.ingress._models[0].router.answering()) == 2)
     until(lambda: not any(replica["running"] for replica in cluster.replicas("small")))
@@ -116,15 +117,14 @@ def test_seeds_penalties_logprobs_and_stop_strings_hold_across_a_move_for_every_
 def test_a_tool_call_under_its_grammar_is_the_same_after_a_move(cluster):
     colours = {"enum": ["dark red and very pale blue"]}
     parameters = {"type": "object", "properties": {"colour": colours}, "required": ["colour"]}
-    tool = {"type": "function", "function": {"name": "paint", "parameters": parameters}}
-    body = {"model": "small", "messages": [{"role": "user", "content": "Hi"}], "temperature": 0, "max_tokens": 40}
+    parameters["additionalProperties"] = False
+    tool = {"type": "function", "function": {"name": "paint", "parameters": parameters, "strict": True}}
+    body = {"model": "small", "messages": [{"role": "user", "content": "Hi"}], "temperature": 0, "max_tokens": 60}
     body |= {"tools": [tool], "tool_choice": {"type": "function", "function": {"name": "paint"}}}
     chunks = stream(cluster, body, die_in_mid_frame, "/v1/chat/completions", after=3)
     calls = [call for chunk in chunks for call in chunk["choices"][0]["delta"].get("tool_calls", ())]
-    assert json.loads("".join(call["function"].get("arguments", "") for call in calls)) == {
-        "colour": colours["enum"][0]
-    }
-    assert chunks[-1]["memplane"]["moves"]
+    arguments = "".join(call["function"].get("arguments", "") for call in calls)
+    assert json.loads(arguments) == {"colour": colours["enum"][0]} and chunks[-1]["memplane"]["moves"]
 
 
 def test_a_whole_reply_moves_too_and_loads_the_kv_of_its_earlier_tokens(cluster, threads):
