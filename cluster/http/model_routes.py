@@ -1,5 +1,6 @@
 """The OpenAI and Anthropic routes. Each checks the request, and hands it to its model's copy of vLLM's protocols."""
 
+import asyncio
 import json
 import time
 import uuid
@@ -175,6 +176,8 @@ class ModelRoutes:
             async with until_disconnect(receive):
                 outlet = scope.get("outlet") if call.generated is None else None  # Or a session reads each token.
                 await self._models[model].answer(scope, body, send, outlet)
+            if annotator.status is None:  # The prompts of a batch end in tasks of their own, and count their tokens.
+                await asyncio.sleep(0)
         except ApiError as error:
             call.refusal = call.refusal or error
         except Exception:

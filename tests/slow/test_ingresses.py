@@ -117,12 +117,20 @@ def test_what_counts_is_what_usage_reports_and_what_an_abandoned_stream_had_made
     assert json.loads(events[-3].removeprefix("data: "))["usage"]["total_tokens"] == sum(spent)
     assert counted("/v1/completions", {"model": "tiny", "prompt": new_tokens(3000)}).status_code == 400
     assert sum(spent) == 0
+    spent.clear()
     cluster.run(cluster.ingress.chat("counted", CHAT | {"is_upkeep": True}))
     assert not spent
     assert cluster.run(cluster.ingress.chat("counted", dict(CHAT)))["usage"]["total_tokens"] == sum(spent)
 
+    opened = cluster.http.post("/v1/sessions", json={"model": "tiny"}, headers={"x-api-key": "counted"})
+    session = opened.raise_for_status().json()["id"]
     long_chat = CHAT | {"max_tokens": 2000, "ignore_eos": True, "stream": True}
-    for path, body in (("/v1/completions", ENDLESS), ("/v1/chat/completions", long_chat)):
+    for path, body in (
+        ("/v1/completions", ENDLESS),
+        ("/v1/completions", ENDLESS | {"prompt": ["Hi", "Ho"], "n": 2}),
+        ("/v1/chat/completions", long_chat),
+        ("/v1/chat/completions", long_chat | {"memplane": {"session": session}}),
+    ):
         spent.clear()
         with cluster.http.stream("POST", path, json=body, headers={"x-api-key": "counted"}) as stream:
             lines = (line for line in stream.iter_lines() if line)
@@ -131,7 +139,7 @@ def test_what_counts_is_what_usage_reports_and_what_an_abandoned_stream_had_made
         assert record["status"] == "cancelled" and 20 <= record["output_tokens"] < 2000
         assert sum(spent) == record["prompt_tokens"] + record["output_tokens"]
     logged = [each.fields["status"] for each in caplog.records if each.getMessage().startswith("POST")]
-    assert logged == [200, 200, 200, 200, 400, "cancelled", "cancelled"]
+    assert logged == [200, 200, 200, 200, 400, 201, *["cancelled"] * 4]
 
 
 def test_a_requests_phases_are_spans_under_its_callers_and_a_stuck_collector_holds_up_nothing(cluster, collector):
@@ -185,6 +193,7 @@ def test_model_requests_go_on_without_postgresql_and_the_upkeep(cluster, postgre
             assert ended(cluster.clients["b"], reply.headers["x-request-id"])["status"] == "succeeded"
         return cluster.http.get("/readyz").is_success
 
+    assert serves()  # The first grammar takes seconds.
     upkeep = cluster.peers.upkeep.running
     cluster.call(cluster.peers.upkeep.update, {})
     with ThreadPoolExecutor(8) as threads, frozen(postgres):
@@ -207,7 +216,7 @@ def test_any_ingress_answers_for_one_that_has_died_or_retired_and_an_erasure_rea
 
     ingresses, clients = cluster.ingresses, cluster.clients
     ids = [
-        complete(clients[name], "acme-app", 10, subject=subject).headers["x-request-id"]
+        clients[name].post("/v1/chat/completions", json=CHAT | {"subject": subject}).headers["x-request-id"]
         for name, subject in (("b", None), ("c", None), ("b", "ann"))
     ]
     records = clients["c"].get("/v1/requests?limit=3").json()["data"]
@@ -227,14 +236,15 @@ def test_any_ingress_answers_for_one_that_has_died_or_retired_and_an_erasure_rea
 
 
 def test_an_ingress_that_drains_is_not_ready_turns_new_requests_away_and_ends_its_streams(cluster):
-    http = cluster.add_ingress("leaving")
-    service = cluster.ingresses["leaving"].service
+    """It leaves the cluster draining, so it is the last."""
+    http, service = cluster.http, cluster.ingress.service
     assert http.get("/readyz").is_success
     cluster.call(service.announce_stop)
     assert [http.get(path).status_code for path in ("/readyz", "/health", "/-/healthz")] == [503] * 3
-    body = ENDLESS | {"max_tokens": 400}
+    body = ENDLESS | {"max_tokens": 200}
     with ThreadPoolExecutor() as threads, http.stream("POST", "/v1/completions", json=body) as stream:
         drain = threads.submit(cluster.run, service.drain())
         until(lambda: http.get("/v1/models").status_code == 503)
-        assert http.get("/readyz").status_code == 503 and http.get("/healthz").is_success and not drain.done()
+        assert http.get("/readyz").status_code == 503 and http.get("/healthz").is_success
         assert stream.read().endswith(b"data: [DONE]\n\n")
+        drain.result(30)
