@@ -75,7 +75,7 @@ def measure(folder: Path, progress: Callable[[str], object]) -> dict[str, float]
                 replies = list(threads.map(lambda prompt: _complete(http, prompt), prompts))
             contexts = [prompt + reply.tokens for prompt, reply in zip(prompts, replies, strict=True)]
         began_s = time.monotonic()
-        until(lambda: not any(shard["shared"]["pending_writes"] for shard in _cluster(http)["shards"]), "the writes")
+        until(lambda: _count_idle_shards(http) == NUM_NODES, "the writes to the shared tier")
         lag_s = time.monotonic() - began_s
 
         progress("Replacing every node")
@@ -106,6 +106,10 @@ def _next_turns(rng: random.Random, contexts: Sequence[list[int]]) -> list[list[
 
 def _cluster(http: httpx.Client) -> Any:
     return http.get("/v1/cluster").raise_for_status().json()
+
+
+def _count_idle_shards(http: httpx.Client) -> int:
+    return sum(not shard["shared"]["pending_writes"] for shard in _cluster(http)["shards"])
 
 
 def _replace_workers(nodes: NamespaceCluster, http: httpx.Client, old_nodes: set[str]) -> None:

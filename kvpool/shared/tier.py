@@ -105,7 +105,7 @@ class SharedTier:
             "up": self.access.is_up and contents.is_known,
             "fault": self.access.fault or self.access.keepers_fault,
             "bytes": contents.terms.used_bytes,
-            "capacity": self._config.capacity,
+            "capacity": int(self._config.capacity),
             "chunks": contents.catalogue.num_chunks,
             "pending_writes": len(self.writer.tails) + len(contents.uploading),
             **{name: self.access.counts[name] for name in counts},

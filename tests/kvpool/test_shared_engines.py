@@ -16,7 +16,7 @@ pytestmark = pytest.mark.slow
 
 
 def test_a_new_shard_starts_warm_for_its_tenant_alone_and_an_erasure_waits_for_the_store(tmp_path, cpu_environment):
-    args = {"dtype": "float32", "max_model_len": 2048, "kv_cache_memory_bytes": 64 << 20}
+    args = {"dtype": "float32", "max_model_len": 2048, "kv_cache_memory_bytes": 36 << 20}
     model = {"name": str(save_tiny_model(tmp_path / "model")), "alias": "tiny", "engine_args": args}
     store = tmp_path / "shared"
     pool = {"dram": "16MiB", "shared": {"url": str(store), "capacity": "1GiB"}, "ephemeral_disks": True}
@@ -26,10 +26,11 @@ def test_a_new_shard_starts_warm_for_its_tenant_alone_and_an_erasure_waits_for_t
         def replace_shard():
             """And push all else out of the engine's own cache."""
             assert post(cluster, "/v1/cluster/flush") == {"unwritten_chunks": 0}
-            cluster.pool.restart()
             for _ in range(2):
-                cluster.complete(replica, new_tokens(2040), 1, cache="off")
+                cluster.complete(replica, new_tokens(1200), 1)
+            cluster.pool.restart()
             until(lambda: (shard := cluster.shard()) and shard["shared"]["up"] and shard["shared"]["chunks"])
+            until(lambda: cluster.complete(replica, new_tokens(70), 1) and cluster.shard()["tiers"][0]["chunks"])
 
         until(lambda: cluster.shard()["shared"]["up"])
         long = new_tokens(24 * 64 + 5)  # Half as long again as DRAM.

@@ -13,6 +13,7 @@ from waiting import until
 from memplane.kvpool.config import PoolConfig
 from memplane.kvpool.hit import find_chunks
 from memplane.kvpool.mover import Chunks, Mover
+from memplane.kvpool.server import ShardServer
 from memplane.kvpool.shared import keeper
 from memplane.kvpool.shared.rounds import Rounds
 from memplane.kvpool.shared.store import Store
@@ -69,7 +70,8 @@ class Node:
 
     @property
     def view(self):
-        return self.server.describe()["shared"]
+        with self.mover.link.use() as shard:
+            return shard.call(ShardServer.describe)["shared"]
 
 
 class Fleet(ExitStack):
