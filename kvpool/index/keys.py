@@ -92,7 +92,7 @@ class KeyChain:
     def adopt(self, joined: bytes) -> None:
         """Take the first keys from someone who has hashed the same sequence."""
         assert not self.keys
-        self.keys = [joined[start : start + KEY_BYTES] for start in range(0, len(joined), KEY_BYTES)]
+        self.keys = np.frombuffer(joined, f"V{KEY_BYTES}").tolist()
         self._last = self.keys[-1]
 
     def extend(self, tokens: Sequence[int]) -> None:
