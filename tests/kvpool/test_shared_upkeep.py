@@ -37,7 +37,8 @@ def test_the_store_is_pending_while_it_is_away_or_no_longer_configured(tmp_path,
                 while (await purger.see_through(number, 1))[1]:
                     await asyncio.sleep(0.02)
 
-        assert (await purger.see_through(number := fleet.purge(), 30))[1] == ["shared"]
+        number = fleet.purge()
+        assert (await purger.see_through(number, 30))[1] == ["shared"]
         store.unlink()
         await until_confirmed(number)
         await asyncio.to_thread(node.save, KEYS)
@@ -48,7 +49,8 @@ def test_the_store_is_pending_while_it_is_away_or_no_longer_configured(tmp_path,
             task.cancel()
 
         without = Purger(fleet.log, [], shards, PoolConfig(ephemeral_disks=True))
-        assert (await without.see_through(number := fleet.purge([KEYS[2]]), 30))[1] == ["shared"]
+        number = fleet.purge([KEYS[2]])
+        assert (await without.see_through(number, 30))[1] == ["shared"]
         assert fleet.log.write_off("shared") and (await without.see_through(number, 30))[1] == []
         shards.close()
         return described

@@ -122,7 +122,8 @@ class Fleet(ExitStack):
 
     def stored_keys(self):
         """Read from the store itself."""
-        return {key for name in self.store.list_segments() for key in self.store.read_header(name).keys}
+        segments = map(self.store.read_header, self.store.list_segments())
+        return {key for segment in segments if segment for key in segment.keys}
 
     def stored_bytes(self):
         return sum(listed.num_bytes for listed in self.store.list_segments().values())
