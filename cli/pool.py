@@ -6,7 +6,7 @@ import logging
 import shlex
 import signal
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from pathlib import Path
@@ -108,14 +108,21 @@ def _flush(shard: ShardServer) -> None:
 
 
 def _holdings(shard: ShardServer) -> str:
-    parts = []
-    for tier in shard.describe()["tiers"]:
-        part = f"{tier['name']}: {tier['chunks']} chunks, {_size(tier['bytes'])} of {_size(tier['capacity'])}"
-        faults = sum(tier.get(name, 0) for name in ("failed_reads", "failed_writes", "stalls"))
-        part += f", {tier['evictions']} evicted" if tier["evictions"] else ""
-        part += f", {faults} faults" if faults else ""
-        parts.append(part)
+    state = shard.describe()
+    parts = [_describe(tier["name"], tier) for tier in state["tiers"]]
+    if shared := state.get("shared"):
+        fault = shared["fault"] or "not listed yet"
+        parts.append(_describe("shared", shared) if shared["up"] else f"shared: {fault}")
     return "; ".join(parts)
+
+
+def _describe(name: str, tier: Mapping[str, Any]) -> str:
+    words = f"{name}: {tier['chunks']} chunks, {_size(tier['bytes'])} of {_size(tier['capacity'])}"
+    if tier.get("evictions"):
+        words += f", {tier['evictions']} evicted"
+    if faults := sum(tier.get(kind, 0) for kind in ("failed_reads", "failed_writes", "stalls")):
+        words += f", {faults} faults"
+    return words
 
 
 def _tell(line: str) -> None:

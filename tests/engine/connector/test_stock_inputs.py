@@ -77,3 +77,21 @@ def test_prefills_that_share_a_batch_count_its_time_once_and_an_aborted_one_is_f
         request.append_output_token_ids(0)
     timer.collect(12.0)
     assert timer.tokens_per_s == pytest.approx(800)
+
+
+def test_vllms_own_workers_find_no_positions_in_a_callers_transfer_params(cpu_environment):
+    from vllm import SamplingParams
+    from vllm.distributed.kv_transfer.kv_connector.utils import (
+        MROPE_POSITION_DELTA_KEY,
+        get_transferred_mrope_position_delta,
+    )
+    from vllm.v1.request import Request
+
+    from memplane.engine.connector.stock_connector import _drop_transfer_params
+
+    config = SimpleNamespace(kv_transfer_config=SimpleNamespace(is_kv_consumer=True))
+    params = SamplingParams(extra_args={"kv_transfer_params": {MROPE_POSITION_DELTA_KEY: 40}})
+    request = Request("a", [0], params, None)
+    assert get_transferred_mrope_position_delta(config, request.sampling_params) == 40
+    _drop_transfer_params(request)
+    assert get_transferred_mrope_position_delta(config, request.sampling_params) is None

@@ -163,6 +163,22 @@ def test_a_server_that_starts_first_pools_each_adapter_until_its_files_change(po
 
 
 @pytest.mark.soak
+def test_a_pool_finds_what_another_wrote_to_the_shared_tier(cpu_environment, tiny_model, tmp_path):
+    file = tmp_path / "memplane.yaml"
+    file.write_text(f"pool: {{dram: 64MiB, shared: {{url: {tmp_path / 'shared'}, capacity: 1GiB}}}}")
+    (tmp_path / "shared").mkdir()
+    prompt = new_tokens()
+    with running_pool(str(file)) as first, running_pool(str(file)) as second:
+        with vllm_serve(tiny_model, *first.options) as writer, vllm_serve(tiny_model, *second.options) as reader:
+            expected = ready(writer).ask(prompt)
+            writer.forget()
+            first.stop()
+            until(lambda: second.describe()["shared"]["chunks"] == 3)
+            answer = ready(reader).ask(prompt)
+        assert (answer.num_reused, answer.equals(expected)) == (192, True)
+
+
+@pytest.mark.soak
 def test_a_model_with_recurrent_layers_resumes_at_a_checkpoint(pool, tmp_path):
     prompt = new_tokens(700)
     with vllm_serve(save_family("qwen3.5", tmp_path / "model"), *pool.options) as vllm:
