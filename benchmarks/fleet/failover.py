@@ -3,7 +3,6 @@
 import asyncio
 import random
 import signal
-import statistics
 import subprocess
 import time
 from collections.abc import Callable, Iterator
@@ -125,9 +124,6 @@ async def _run(url: str, nodes: NamespaceCluster, progress: Callable[[str], obje
         "streams_moved": len(moves),
         "noticed_s": max(figures.values()),
         "longest_gap_s": max(gap_s for each in readings for gap_s in each.gaps_s),
-        "reuse_after_move": statistics.mean(
-            sum((move["reused"] or {}).values()) / (PROMPT_TOKENS + move["at_token"]) for move in moves
-        ),
         **figures,
     }
 

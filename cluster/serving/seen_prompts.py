@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from memplane.engine.channel.messages import Generation
+from memplane.engine.protocols.packed_tokens import pack
 from memplane.engine.reuse import Miss, MissCause
 from memplane.engine.verification.findings import Sample
 
@@ -41,7 +42,7 @@ class SeenPrompts:
             or miss.cause in (MissCause.NOT_POOLED, MissCause.POOL_OFF)
         ):
             return miss
-        tokens = np.fromiter(generation.tokens, np.int32, len(generation.tokens))
+        tokens = np.frombuffer(pack(generation.tokens), np.int32)
         earlier = self._prompts.pop(group := (generation.prompt["cache_salt"], generation.adapter), deque())
         if miss.cause == MissCause.NOT_CACHED:
             miss = _compare(tokens, [seen.tokens for seen in earlier if seen.computed_s < began_s], miss, chunk_tokens)

@@ -46,12 +46,14 @@ from memplane.engine.protocols.grammars import check_grammar
 from memplane.engine.protocols.paths import CHAT_PATH, COMPLETIONS_PATH, COUNT_PATH, MESSAGES_PATH, RESPONSES_PATH
 from memplane.engine.protocols.shortcut import Outlet, TextShortcut
 from memplane.wire.errors import ApiError
+from memplane.wire.fair_threads import FairThreads
 
 logger = logging.getLogger(__name__)
 Generate = Callable[[Generation], AsyncGenerator[RequestOutput, None]]
 """Raises ApiError."""
 
 MAX_PROBLEMS = 2000  # Describing each takes time.
+_GRAMMAR_THREADS = FairThreads("grammars", 4)  # The default ones may all be waiting for the database.
 _SHORTCUT: ContextVar[TextShortcut | None] = ContextVar("shortcut")
 
 # vLLM has other routes, which control the engine. Only these may be reached.
@@ -199,7 +201,8 @@ class _RemoteEngine:
         shortcut = _SHORTCUT.get() if is_simple else None
         try:
             if params.structured_outputs:
-                await asyncio.to_thread(check_grammar, params.structured_outputs)
+                loop = asyncio.get_running_loop()
+                await loop.run_in_executor(_GRAMMAR_THREADS, check_grammar, params.structured_outputs)
             async with aclosing(self.send(Generation(prompt, params, arguments, shortcut=shortcut))) as outputs:
                 async for output in outputs:
                     if not shortcut:

@@ -78,6 +78,10 @@ def cache_tokens(renderer: HfRenderer) -> None:
             return await tokenize_whole(prompt, params)
         text = prompt["prompt"]
         tokens = encode(scope, text) if len(text) < SHORT_PROMPT_CHARS else await encode_on_thread(scope, text)
-        return renderer._build_tokens_prompt(tokens[: params.get_encode_kwargs()["max_length"]], prompt), False
+        most = params.get_encode_kwargs()["max_length"]
+        if most is not None and len(tokens) > most:
+            tokens = tokens[:most]
+        # vLLM would copy the list, and so lose its array.
+        return renderer._build_tokens_prompt((), prompt) | {"prompt_token_ids": tokens}, False
 
     renderer._tokenize_text_prompt_async = tokenize
