@@ -1,6 +1,5 @@
 """Tensor parallelism, LoRA, MLA and experts, with tiny random weights on real engines that share one shard."""
 
-import json
 import os
 import shutil
 import threading
@@ -13,7 +12,7 @@ import pyarrow as pa
 import pytest
 import torch
 from live_cluster import LiveCluster, new_tokens, reused
-from safetensors.torch import save_file
+from tiny_adapters import save_adapter
 from tiny_models import save_tiny_model
 from waiting import until
 
@@ -24,20 +23,6 @@ pytestmark = pytest.mark.nodes
 LATENT = {"kv_lora_rank": 448, "qk_rope_head_dim": 64, "qk_nope_head_dim": 32, "v_head_dim": 32, "q_lora_rank": None}
 EXPERTS = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "first_k_dense_replace": 1}
 EXPERTS |= {"n_shared_experts": 1, "n_group": 1, "topk_group": 1}
-
-
-def save_adapter(folder, seed):
-    torch.manual_seed(seed)
-    folder.mkdir()
-    shapes = {"lora_A": (4, 32), "lora_B": (512, 4)}
-    weights = {
-        f"base_model.model.model.layers.{layer}.self_attn.v_proj.{name}.weight": torch.randn(shape) / 2
-        for layer in range(4)
-        for name, shape in shapes.items()
-    }
-    save_file(weights, folder / "adapter_model.safetensors")
-    settings = {"peft_type": "LORA", "r": 4, "lora_alpha": 4, "target_modules": ["v_proj"]}
-    (folder / "adapter_config.json").write_text(json.dumps(settings))
 
 
 @pytest.fixture(scope="module")
