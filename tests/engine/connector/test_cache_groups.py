@@ -38,6 +38,8 @@ CASES = {
     ),
     "two stages": ("qwen3.5", WIDE, LARGE_BLOCKS | {"pipeline_parallel_size": 2}),
 }
+LIKE_OTHERS = ("gpt-oss", "nemotron-h", "windows only")  # They have the kinds of group that other cases have.
+PARAMETERS = [pytest.param(name, marks=pytest.mark.soak if name in LIKE_OTHERS else ()) for name in CASES]
 
 
 def new_tokens(count):
@@ -52,7 +54,7 @@ def save_case(name, folder):
     return add_mtp(folder) if "MTP" in name else folder
 
 
-@pytest.fixture(scope="module", params=CASES)
+@pytest.fixture(scope="module", params=PARAMETERS)
 def pool(request, cpu_environment, tmp_path_factory):
     """Two replicas on the node `near`, which has a disk, and one on another. A variant has one on each."""
     folder, peers = tmp_path_factory.mktemp("groups"), ListedShards()

@@ -42,7 +42,7 @@ NUM_NEW = 70  # Enough to decode across the edge of a block.
     [
         pytest.param("gemma2", GEMMA, {}, id="sliding window and soft cap"),
         pytest.param("granitemoe", {"num_local_experts": 4, "num_experts_per_tok": 2}, {}, id="mixture of experts"),
-        pytest.param("qwen2", {}, {"tensor_parallel_size": 2}, id="two ranks"),
+        pytest.param("qwen2", {}, {"tensor_parallel_size": 2}, id="two ranks", marks=pytest.mark.soak),
         pytest.param("qwen3_next", QWEN_NEXT, {"enable_prefix_caching": False}, id="delta net without prefix caching"),
         pytest.param("granitemoehybrid", GRANITE_4, {"block_size": 16}, id="mamba with experts"),
     ],
@@ -100,7 +100,8 @@ SMALL_STEPS = {"max_model_len": 1024, "max_num_batched_tokens": 100, "max_num_se
 @pytest.mark.parametrize(
     ("family", "options", "num_cached"),
     [
-        *(pytest.param(name, {}, 320, id=name) for name in ("llama", "gemma", "gpt-oss", "llama-4")),
+        *(pytest.param(name, {}, 320, id=name) for name in ("gemma", "gpt-oss", "llama-4")),
+        pytest.param("llama", {}, 320, id="llama", marks=pytest.mark.soak),
         pytest.param("qwen3.5", {"tensor_parallel_size": 2}, 320, id="qwen3.5 on two ranks"),
         # The first stage has no attention layer.
         pytest.param(
