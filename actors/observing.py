@@ -4,6 +4,7 @@ import json
 import logging
 import sys
 from contextvars import ContextVar
+from logging.handlers import MemoryHandler
 
 REQUEST_ID: ContextVar[str | None] = ContextVar("request_id", default=None)
 
@@ -23,3 +24,13 @@ def log_as_json() -> None:
     handler.setFormatter(_JsonLine())
     logger.handlers, logger.propagate = [handler], False
     logger.setLevel(logging.INFO)
+
+
+def keep_serves_log_open() -> None:
+    """Call before vLLM configures logging, which closes every handler.
+
+    A controller that has restarted asks each replica for its log's file, and replaces one whose handler is closed.
+    """
+    for handler in logging.getLogger("ray.serve").handlers:
+        if isinstance(handler, MemoryHandler):
+            handler.close = handler.flush  # type: ignore[method-assign]

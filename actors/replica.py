@@ -15,6 +15,7 @@ from ray import serve
 
 from memplane.actors.gpu_turns import sole_starter
 from memplane.actors.membership import Reachable
+from memplane.actors.observing import keep_serves_log_open
 from memplane.actors.quick_start import long_lived_objects
 from memplane.actors.shard import RayShardDirectory, keep_shard, local_shard
 from memplane.actors.shard_upgrade import ensure_current_shard
@@ -33,6 +34,7 @@ _DEMAND = "requests"
 
 class Replica(Reachable):
     async def __init__(self, model: ModelConfig, pool: PoolConfig, num_cores: int | None, is_alone: bool) -> None:  # type: ignore[misc]
+        keep_serves_log_open()
         if not is_alone:
             with explained("pool"):
                 await ensure_current_shard(pool)

@@ -15,7 +15,7 @@ from memplane.actors.headless_shards import HeadlessShards
 from memplane.actors.listening import listen_on_node_address
 from memplane.actors.membership import Reachable
 from memplane.actors.mounted_secret import load_secret
-from memplane.actors.observing import log_as_json
+from memplane.actors.observing import keep_serves_log_open, log_as_json
 from memplane.actors.quick_start import long_lived_objects
 from memplane.actors.replica import Replica, source_of
 from memplane.actors.shard import RayShardDirectory
@@ -62,6 +62,7 @@ async def _await_new_models(config: Config) -> None:
 class IngressDeployment(Reachable):
     async def __init__(self, config: Config, worker: Any, is_forwarded: bool, *started_with_it: Any) -> None:  # type: ignore[misc]
         log_as_json()
+        keep_serves_log_open()
         load_secret()
         gpus.hide()  # A CUDA context here would take memory while an engine measures it.
         if is_forwarded:
