@@ -122,6 +122,8 @@ class NamespaceCluster:
         assert is_inside()
         self.nodes: list[Node] = []
         self._num_workers, self.variables = num_workers, dict[str, str]()
+        self.head_variables: dict[str, str] = {}
+        self.worker_variables: dict[str, str] = {}
         self.head_options = ["--num-cpus=0", "--num-gpus=0", f"--object-store-memory={256 << 20}"]
         self.head_options.append("--include-dashboard=false")
         self.worker_options = ["--num-cpus=1", "--num-gpus=0", f"--object-store-memory={store_bytes}"]
@@ -130,8 +132,7 @@ class NamespaceCluster:
         self._folder = Path(tempfile.mkdtemp(prefix="memplane-"))
         (self._folder / "ray_bootstrap_config.yaml").write_text("{}")  # Or the head asks cloud metadata services.
         try:
-            self.nodes.append(Node(1, self._folder, ["--head", *self.head_options], self.variables))
-            self.nodes[0].wait_until_started()
+            self.start_head()
             for _ in range(self._num_workers):
                 self.add_worker()
         except BaseException:
@@ -147,10 +148,18 @@ class NamespaceCluster:
             subprocess.run(["ip", "netns", "delete", node.name], check=False)
         shutil.rmtree(self._folder)
 
+    def start_head(self) -> None:
+        """The first, or one in the place of a head that was killed."""
+        options = ["--head", *self.head_options]
+        if self.nodes:  # As a new machine has. In the old one, Ray would take the workers for a head that still runs.
+            options.append(f"--temp-dir={tempfile.mkdtemp(prefix='', dir=self._folder)}")
+        self.nodes[:1] = [Node(1, self._folder, options, self.variables | self.head_variables)]
+        self.nodes[0].wait_until_started()
+
     def add_worker(self) -> Node:
         """One at a time: nodes that start together choose the same names for their sockets."""
         options = [f"--address={self.address}", *self.worker_options]
-        self.nodes.append(Node(len(self.nodes) + 1, self._folder, options, self.variables))
+        self.nodes.append(Node(len(self.nodes) + 1, self._folder, options, self.variables | self.worker_variables))
         self.nodes[-1].wait_until_started()
         return self.nodes[-1]
 

@@ -18,17 +18,22 @@ VOLUMES = Path("/var/lib/memplane")
 
 
 class RayService(LiveCluster):
-    def __init__(self, folder, values, secret):
-        self.folder, self.values, self.objects = folder, values, render(**values)
+    def __init__(self, folder, values, secret, profiles=(), while_starting=None):
+        self.folder, self.values, self.objects = folder, values, render(*profiles, **values)
+        self.secret = secret
+        self._while_starting = while_starting
         self.url, self.key = f"http://{HEAD_IP}:8000", secret["ADMIN_KEY"]
         self.http = client_of_every_ingress(self.url, self.key)
         token = {"authorization": f"Bearer {os.environ['RAY_AUTH_TOKEN']}"}
         self.dashboard = httpx.Client(base_url=f"http://{HEAD_IP}:8265", headers=token, timeout=120, trust_env=False)
         head, workers = groups(self.objects)
-        assert container(head)["env"] == container(workers)["env"]
         self.ray = NamespaceCluster(0, 0)
-        self.ray.variables = secret | ENVIRONMENT | variables(head)
+        self.ray.variables = secret | ENVIRONMENT
         self.ray.variables["RAY_ADDRESS"] = self.ray.address
+        self.ray.head_variables = variables(head)
+        self.ray.worker_variables = variables(workers)
+        if redis := one(self.objects, "RayService")["spec"]["rayClusterConfig"].get("gcsFaultToleranceOptions"):
+            self.ray.head_variables["RAY_REDIS_ADDRESS"] = redis["redisAddress"]
         self.ray.head_options = [*_flags(head), "--dashboard-host=0.0.0.0"]
         self.ray.worker_options = _flags(workers)
         self._environment = os.environ | ENVIRONMENT
@@ -36,12 +41,13 @@ class RayService(LiveCluster):
     def __enter__(self):
         subprocess.run(["mount", "--bind", self.folder, VOLUMES.parent], check=True)  # Only in this namespace.
         (VOLUMES / "files").mkdir(parents=True)
+        self.mount_secret()
         (VOLUMES / "models").symlink_to(os.environ.get("HF_HOME", Path.home() / ".cache/huggingface"))
         self.ray.__enter__()
         try:
             for _ in range(groups(self.objects)[1]["replicas"]):
                 self.add_worker()
-            self.apply(self.objects)
+            self.apply(self.objects, self._while_starting)
         except BaseException:
             self.__exit__()
             raise
@@ -55,12 +61,19 @@ class RayService(LiveCluster):
         (node := self.ray.add_worker()).mount_privately(VOLUMES / "kv", heir_of)
         return node
 
-    def apply(self, objects):
+    def mount_secret(self):
+        (VOLUMES / "secret").mkdir(exist_ok=True)
+        for name, value in self.secret.items():
+            (VOLUMES / "secret" / name).write_text(value)
+
+    def apply(self, objects, meanwhile=None):
         self.objects = objects
         config = yaml.safe_load(one(objects, "RayService")["spec"]["serveConfigV2"])
         self.dashboard.put("/api/serve/applications/", json=config).raise_for_status()
         for name, content in one(objects, "ConfigMap")["data"].items():  # Late, as a kubelet would be.
             (VOLUMES / "files" / name).write_text(content)
+        if meanwhile:
+            meanwhile(self)
         until(lambda: self.application()["status"] == "RUNNING", 900, 2)
 
     def application(self):
@@ -84,4 +97,7 @@ class RayService(LiveCluster):
 
 
 def _flags(group):
-    return [f"--{name}" if value == "true" else f"--{name}={value}" for name, value in group["rayStartParams"].items()]
+    given = dict(group["rayStartParams"])
+    if "labels" in group:
+        given["labels"] = ",".join(f"{name}={value}" for name, value in group["labels"].items())
+    return [f"--{name}" if value == "true" else f"--{name}={value}" for name, value in given.items()]
