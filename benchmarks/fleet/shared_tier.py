@@ -14,7 +14,7 @@ import httpx
 
 from memplane.benchmarks.client import until
 from memplane.benchmarks.data import BenchmarkError
-from memplane.benchmarks.fleet.admission import _save_model
+from memplane.benchmarks.fleet.admission import save_model
 from memplane.benchmarks.fleet.s3_server import s3_server
 from memplane.benchmarks.memplane_up import memplane_up
 from memplane.benchmarks.namespaces import HEAD_IP, NamespaceCluster
@@ -52,7 +52,7 @@ def measure(folder: Path, progress: Callable[[str], object]) -> dict[str, float]
     rng = random.Random(0)
     system = _words(rng, SYSTEM_TOKENS)
     contexts = [system + _words(rng, rng.randint(*TASK_TOKENS)) for _ in range(NUM_AGENTS)]
-    model = _save_model(folder / "shared-model", ENGINE_TOKENS)
+    model = save_model(folder / "shared-model", ENGINE_TOKENS)
     with ExitStack() as stack:
         nodes = NamespaceCluster(NUM_NODES, DRAM_BYTES + SPARE_STORE_BYTES)
         nodes.variables |= ON_CPU
