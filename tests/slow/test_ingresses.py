@@ -138,8 +138,12 @@ def test_what_counts_is_what_usage_reports_and_what_an_abandoned_stream_had_made
         record = ended(cluster.http, stream.headers["x-request-id"], "counted")
         assert record["status"] == "cancelled" and 20 <= record["output_tokens"] < 2000
         assert sum(spent) == record["prompt_tokens"] + record["output_tokens"]
-    logged = [each.fields["status"] for each in caplog.records if each.getMessage().startswith("POST")]
-    assert logged == [200, 200, 200, 200, 400, 201, *["cancelled"] * 4]
+
+    def logged():
+        return [each.fields["status"] for each in caplog.records if each.getMessage().startswith("POST")]
+
+    until(lambda: len(logged()) == 10, 30)  # A session's turn ends after its record is made.
+    assert logged() == [200, 200, 200, 200, 400, 201, *["cancelled"] * 4]
 
 
 def test_a_requests_phases_are_spans_under_its_callers_and_a_stuck_collector_holds_up_nothing(cluster, collector):
