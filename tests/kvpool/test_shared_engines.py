@@ -12,7 +12,7 @@ from memplane.benchmarks.models.families import save_family
 from memplane.kvpool.config import PoolConfig
 from memplane.kvpool.standalone import StandaloneShard
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.soak]
 
 
 def test_a_new_shard_starts_warm_for_its_tenant_alone_and_an_erasure_waits_for_the_store(tmp_path, cpu_environment):
@@ -60,7 +60,6 @@ def test_a_new_shard_starts_warm_for_its_tenant_alone_and_an_erasure_waits_for_t
         assert reused(cluster.complete(replica, long)[1]) == {"shared": 24 * 64}
 
 
-@pytest.mark.soak
 @pytest.mark.parametrize(
     ("family", "settings", "options"),
     [
