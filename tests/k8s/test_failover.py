@@ -146,8 +146,10 @@ def test_it_starts_once_the_database_is_back_and_an_absent_tool_stops_only_its_t
 def test_serving_goes_on_without_the_head_and_the_cluster_is_whole_once_it_is_back(cluster):
     workers = cluster.ray.nodes[1:]
     replicas = cluster.replicas("tiny")
-    with load(cluster, lambda index: workers[index]):
+    order = {"template": "order", "actions": [{"tool": "shop.ship", "arguments": {"order_id": "3"}}]}
+    with load(cluster, lambda index: workers[index]), ThreadPoolExecutor(1) as thread:
         cluster.ray.nodes[0].kill()
+        submission = thread.submit(cluster.http.post, "/v1/workflows", json=order)
         back_s = time.monotonic() + OUTAGE_S
         while time.monotonic() < back_s:
             for node in workers:
@@ -168,6 +170,7 @@ def test_serving_goes_on_without_the_head_and_the_cluster_is_whole_once_it_is_ba
         print(f"Whole {time.monotonic() - began_s:.0f} s after the head's start")
         assert outcome(cluster, "order", "shop.ship", order_id="2") == "executed"
     assert {each["pid"] for each in cluster.replicas("tiny")} == {each["pid"] for each in replicas}
+    assert submission.result().status_code == 503
 
 
 def is_whole(cluster):
