@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, Field, JsonValue, ValidationInfo, field_validator, model_validator
+from pydantic import BaseModel, Field, JsonValue, TypeAdapter, ValidationInfo, field_validator, model_validator
 
 from memplane.engine import gpus
 
@@ -48,6 +48,10 @@ class ReplicaRange(BaseModel, extra="forbid", frozen=True):
         return self
 
 
+_ROLES = {"prefill", "decode"}
+_RANGES = TypeAdapter(dict[str, ReplicaRange])
+
+
 class Replicas(ReplicaRange):
     """How many answer requests, and how many more only compute long prompts for those."""
 
@@ -56,14 +60,12 @@ class Replicas(ReplicaRange):
     @model_validator(mode="before")
     @classmethod
     def _from_roles(cls, given: Any) -> Any:
-        if not isinstance(given, dict) or "decode" not in given:
+        if not isinstance(given, dict) or given.keys() <= cls.model_fields.keys() or not given.keys() & _ROLES:
             return given
-        if given.keys() & {"min", "max"}:
-            raise ValueError("With roles, min and max go under each: {prefill: 1, decode: {min: 1, max: 4}}.")
-        decode = (
-            given["decode"] if isinstance(given["decode"], dict) else dict.fromkeys(("min", "max"), given["decode"])
-        )
-        return decode | {key: value for key, value in given.items() if key != "decode"}
+        if not given.keys() <= _ROLES:
+            raise ValueError("With roles, write only prefill and decode, as in {prefill: 1, decode: {min: 1, max: 4}}.")
+        decode = _RANGES.validate_python({"decode": given["decode"]})["decode"]  # So that an error names the role.
+        return decode.model_dump() | {"prefill": given.get("prefill")}
 
 
 class OnDemandConfig(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):

@@ -78,6 +78,8 @@ def test_a_file_as_people_save_it_means_the_same(load, content):
     ("content", "message"),
     [
         ("models: [{name: a, replica: 2}]", r"`models\[0\].replica` is not a known key. The nearest is `replicas`"),
+        ("models: [{name: a, replicas: {prefill: 1, decoder: 2}}]", "write only prefill and decode"),
+        ("models: [{name: a, replicas: {prefill: 1, decode: 0}}]", r"replicas\.decode\.min"),
         ("pool: {}\npool: {}", "line 2 gives `pool` a second time"),
         ("pool:\n\tdram: 1GiB", "line 2.*indent with spaces"),
         ("pool: {dram: 1}", "with its unit"),
@@ -160,3 +162,9 @@ def test_any_document_is_a_configuration_or_one_line(tmp_path_factory, document)
         return
     with pytest.raises(ConfigError, match=r"\A[^\n]+\Z"):
         validate(document, tmp_path_factory.getbasetemp())
+
+
+def test_each_role_takes_a_number_or_a_range(load):
+    (model,) = load("models: [{name: a, replicas: {prefill: 2, decode: {min: 3, max: 4}}}]").models
+    assert (model.replicas.min, model.min_replicas, model.max_replicas) == (3, 5, 6)
+    assert model.model_validate(model.model_dump()) == model
