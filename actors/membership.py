@@ -82,6 +82,12 @@ async def running_now(deployment: str) -> Members:
     return members
 
 
+def is_anything_running() -> bool:
+    """The application's status lists no deployment while its next version is built."""
+    everyone = ray.get(_get_global_client()._controller._all_running_replicas.remote())
+    return any(replicas for deployment, replicas in everyone.items() if deployment.app_name == APP_NAME)
+
+
 def application_status() -> StatusOverview:
     """`serve.status()` would take a twentieth of a second of CPU for each call."""
     return _get_global_client().get_serve_status(APP_NAME)

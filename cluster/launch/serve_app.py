@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import BaseModel
 from ray import serve
 
-from memplane.actors.membership import application_status
+from memplane.actors.membership import is_anything_running
 from memplane.actors.mounted_secret import load_secret, secret_digest
 from memplane.cluster.config.file import validate
 from memplane.cluster.config.schema import ConfigError
@@ -61,7 +61,7 @@ def _await_files(folder: Path, digests: dict[str, str]) -> None:
 
 def _await_secret(digest: str) -> None:
     """So does a changed Secret. It may also have changed again since, and new pods have the latest."""
-    if not digest or not application_status().deployment_statuses:
+    if not digest or not is_anything_running():
         return
     deadline_s = time.monotonic() + FILES_DEADLINE_S
     while secret_digest() != digest:
