@@ -47,11 +47,14 @@ class StandInShard:
         self._new: list[Key] = []
         self._began_s = time.monotonic()
 
-    def store(self, joined: bytes) -> None:
+    def store(self, joined: bytes) -> int:
+        """Returns how many of the chunks it had."""
         keys = [joined[start : start + KEY_BYTES] for start in range(0, len(joined), KEY_BYTES)]
+        num_held = next((count for count in range(len(keys), 0, -1) if keys[count - 1] in self._known), 0)
         told = {key for key in keys if key[-1] % RUN_CHUNKS == 0}.union(keys[:1], keys[-1:])
         self._new += told - self._known
         self._known |= told
+        return num_held
 
     @exposed
     async def events(self, epoch: str | None, serial: int) -> tuple[ShardEvents, Speeds]:
@@ -94,9 +97,9 @@ class StandInEngine:
 
     async def add(self, ticket: str, generation: Generation, listener: Any) -> None:
         await asyncio.sleep(random.uniform(0, 2 * _PREFILL_S))
-        self._shard.store(generation.options.keys)
+        reused = Reused(dram=self._shard.store(generation.options.keys) * REPLICA_INFO.cache.chunk_tokens)
         miss = Miss(cause=MissCause.END_OF_PROMPT, at_token=len(generation.tokens))
-        reports = [Report(ticket=ticket, reused=Reused(), exact=True, miss=miss, scheduled_s=time.monotonic())]
+        reports = [Report(ticket=ticket, reused=reused, exact=True, miss=miss, scheduled_s=time.monotonic())]
         for num_left in reversed(range(generation.sampling_params.max_tokens)):
             reason = None if num_left else FinishReason.LENGTH
             output = EngineCoreOutput(ticket, [random.choice(_WORDS)], finish_reason=reason)
