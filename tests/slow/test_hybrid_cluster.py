@@ -9,6 +9,8 @@ import pytest
 from capsule_calls import FILLER, add, ask, cached, post
 from live_cluster import TENANTS, new_tokens, reused
 from local_cluster import LocalCluster
+from replica_faults import drain, joined, replace_member, stream
+from waiting import until
 
 from memplane.benchmarks.models.families import save_family
 
@@ -107,6 +109,24 @@ def test_what_cannot_be_right_for_a_state_is_refused_by_name(cluster):
     tokens, account = cluster.complete(second, prompt)
     assert (tokens, reused(account), account["exact"]) == (expected, {"dram": 128}, True)
     assert post(cluster, "/v1/cluster/verify", samples=1)["unchecked"] == ["hybrid"]
+
+
+def test_a_state_goes_from_a_prefill_replica_to_a_decoder_and_on_with_a_stream_that_moves(cluster):
+    body = {"model": "hybrid", "prompt": new_tokens(300), "max_tokens": 200, "temperature": 0, "ignore_eos": True}
+    body |= {"return_token_ids": True}
+    model = cluster.ingress._models[0]
+    first, second = cluster.replicas("hybrid")
+    with replace_member(cluster, first["id"], only_prefills=True):
+        until(model.prefillers.router.answering)
+        handed_over = stream(cluster, body)
+    assert handed_over[-1]["memplane"]["prefill_replica"] == first["id"]
+    assert joined(handed_over)[1] == cluster.complete(second, body["prompt"], 200, cache="off")[0]
+
+    until(lambda: len(model.router.answering()) == 2)
+    moved = stream(cluster, body, drain)
+    assert joined(moved) == joined(handed_over)
+    assert sum(moved[-1]["memplane"]["moves"][0]["reused"].values()) >= 256
+    until(lambda: len(model.router.answering()) == 2)
 
 
 def test_an_image_in_a_chat_is_reused_on_another_replica(cluster):
