@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 from memplane.kvpool.index.keys import Key
+from memplane.kvpool.index.tree import Chunk
 from memplane.kvpool.shard import Shard
 from memplane.kvpool.tiers.copies import Unreadable
 from memplane.kvpool.tiers.tier import REGION_STRIDE
@@ -19,7 +20,10 @@ class Stored(NamedTuple):
 class Inspector:
     """Its calls block, and may come on any thread."""
 
-    def __init__(self, shard: Shard, locked: Callable[[], AbstractContextManager[object]]) -> None:
+    def __init__(
+        self, shard: Shard, locked: Callable[[], AbstractContextManager[object]], on_faulty: Callable[[Chunk], None]
+    ) -> None:
+        self._on_faulty = on_faulty
         self._shard = shard
         self._locked = locked
         self._tiers = {tier.name: tier for tier in (shard.dram, *shard.placement.disks)}
@@ -53,9 +57,11 @@ class Inspector:
                 tier.let_go(chunk)
 
     def drop(self, key: Key, tier_name: str | None = None) -> None:
-        """With all that follows it, from one tier or from all."""
+        """With all that follows it, from the tier where it is faulty, or from all of the node's."""
         with self._locked():
             for name, tier in self._tiers.items():
                 if tier_name in (None, name) and (chunk := tier.chunks.get(key)):
+                    if tier_name:
+                        self._on_faulty(chunk)
                     tier.remove(chunk)
             self._shard.pins.release_removed()

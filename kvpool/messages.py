@@ -11,6 +11,8 @@ from memplane.kvpool.tiers.slab import Slot
 WAIT_FOR_WRITER_S = 1.0
 SHARED = "shared"
 """The shared tier's name, where a node's is expected."""
+UNSHARED_TENANT = "(unshared)"
+"""Its KV stays on its node. It is for a check's copy of a prompt, whose keys no erasure knows."""
 
 
 class Greeting(NamedTuple):

@@ -104,7 +104,7 @@ class ShardServer:
         if config.shared:
             self._open_shared(config, awaits_purges)
         self._purges = Purges(self.shard, [disk.files.identity() for disk in disks], self._note_purge)
-        self._inspector = Inspector(self.shard, self._changing)
+        self._inspector = Inspector(self.shard, self._changing, self._note_faulty)
         self._journal: Journal | None = None
         self._transfer_server: TransferServer | None = None
         self._transfer_client: TransferClient | None = None
@@ -362,6 +362,10 @@ class ShardServer:
     def _note_purge(self, purge: Purge) -> None:
         if self.shared:
             self.shared.note_purge(purge)
+
+    def _note_faulty(self, chunk: Chunk) -> None:
+        if self.shared:
+            self.shared.note_faulty(chunk)
 
     def _now_s(self) -> float:
         """Unix time, but for any step of the clock since the start."""

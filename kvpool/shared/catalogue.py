@@ -47,8 +47,8 @@ class Catalogue:
             if not self.checkpoints[segment.parent]:
                 del self.checkpoints[segment.parent]
 
-    def begins_segment(self, key: Key) -> bool:
-        return key in self._by_first
+    def beginning_with(self, key: Key) -> tuple[Segment, ...]:
+        return self._by_first.get(key, ())
 
     def spans(self, keys: Sequence[Key], left_out: Container[str] = ()) -> list[Span]:
         """They cover the longest prefix of `keys` that is held. Each ends later than the one before."""

@@ -20,6 +20,7 @@ logger = logging.getLogger(__name__)
 ROUND_S = 1.0
 SHORTEST_PAUSE_S = 0.05
 CALL_DEADLINE_S = 2.0
+SLOW_SWEEP_S = 30.0  # A mount that hangs raises nothing.
 Call = Callable[..., Awaitable[Any]]
 """Takes a node, a method of ShardServer, and its arguments."""
 
@@ -75,18 +76,27 @@ class Rounds:
     async def once(self, nodes: Collection[str], latest: int) -> None:
         replies = await asyncio.gather(*(self._ask(node, ShardServer.report_shared) for node in nodes))
         reports = {node: report for node, report in zip(nodes, replies, strict=True) if report}
+        loop = asyncio.get_running_loop()
+        sweep = loop.run_in_executor(self._thread, self._sweep, list(reports.values()), len(nodes), latest)
         try:
-            loop = asyncio.get_running_loop()
-            keeper = await loop.run_in_executor(self._thread, self._sweep, list(reports.values()), len(nodes), latest)
-        except Exception as error:
-            if (cause := cause_of(error)) != self.fault:
-                is_ours = not isinstance(error, OSError)
-                logger.warning("The shared tier at %s is not kept: %s.", self._config.url, cause, exc_info=is_ours)
-            self.fault = cause
-            await asyncio.gather(*(self._ask(node, ShardServer.note_shared_fault, cause) for node in reports))
+            await asyncio.wait([sweep], timeout=SLOW_SWEEP_S)
+            if not sweep.done():
+                await self._note_fault("it is too slow", reports)
+            keeper = await sweep
+        except asyncio.CancelledError:
+            sweep.cancel()
+            raise
+        except Exception as error:  # noqa: BLE001 - It is logged, and the next round tries again.
+            await self._note_fault(cause_of(error), reports, is_ours=not isinstance(error, OSError))
         else:
             self.fault = None
             await asyncio.gather(*(self._tell(node, keeper.updates(report)) for node, report in reports.items()))
+
+    async def _note_fault(self, cause: str, nodes: Collection[str], *, is_ours: bool = False) -> None:
+        if cause != self.fault:
+            logger.warning("The shared tier at %s is not kept: %s.", self._config.url, cause, exc_info=is_ours)
+        self.fault = cause
+        await asyncio.gather(*(self._ask(node, ShardServer.note_shared_fault, cause) for node in nodes))
 
     def _sweep(self, reports: list[ShardReport], num_shards: int, latest: int) -> Keeper:
         if self._keeper is None:  # On this thread, since even finding credentials can block.

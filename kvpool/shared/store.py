@@ -47,7 +47,8 @@ class Store:
         if any(int(match[1]) > VERSION for match in matches):
             raise StoreError("a newer memplane wrote it. Upgrade, or give another prefix")
         if not self._is_s3:
-            Path(self._root, "segments").mkdir(mode=0o700, parents=True, exist_ok=True)
+            for folder in (Path(self._root), Path(self._root, "segments")):
+                folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         if matches:
             return min(match[0] for match in matches)
         identity = f"identity-{VERSION}-{new_name()}"
@@ -75,6 +76,7 @@ class Store:
         try:
             content = self._get(f"segments/{segment.name}", segment.offset(first), segment.offset(end))
         except FileNotFoundError:
+            self._require_folder()
             return []
         return unpack(segment, first, content)
 
@@ -82,8 +84,10 @@ class Store:
         self._put(f"segments/{segment.name}", content.data)
 
     def delete(self, name: str) -> None:
-        with suppress(FileNotFoundError):
+        try:
             self._files.delete_file(f"{self._root}/segments/{name}")
+        except FileNotFoundError:
+            self._require_folder()
 
     def read_snapshot(self) -> bytes:
         with suppress(FileNotFoundError), self._files.open_input_file(f"{self._root}/catalogue") as file:
@@ -92,6 +96,11 @@ class Store:
 
     def write_snapshot(self, content: bytes) -> None:
         self._put("catalogue", content)
+
+    def _require_folder(self) -> None:
+        """Where a mount is lost, every segment seems gone."""
+        if not self._is_s3 and not Path(self._root, "segments").is_dir():
+            raise StoreError("its folder has gone. Mount it again")
 
     def _get(self, path: str, start: int, end: int) -> Buffer:
         with self._files.open_input_file(f"{self._root}/{path}") as file:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from memplane.kvpool.config import PoolConfig
 from memplane.kvpool.index.keys import Key
 from memplane.kvpool.index.tree import Chunk
-from memplane.kvpool.messages import SHARED, CheckpointEnds, Remote
+from memplane.kvpool.messages import SHARED, UNSHARED_TENANT, CheckpointEnds, Remote
 from memplane.kvpool.purge import Purge
 from memplane.kvpool.shard import TOLD_CHECKPOINTS
 from memplane.kvpool.shared.access import Access, Locked
@@ -29,7 +29,7 @@ class SharedTier:
         self.contents = Contents(is_behind=awaits_purges)
         self.access = Access(pool.shared, locked)
         left_out = {tenant for tenant, quota in pool.quotas_of("shared").items() if not quota}
-        self.writer = Writer(placement, self.contents, self.access, left_out)
+        self.writer = Writer(placement, self.contents, self.access, {*left_out, UNSHARED_TENANT})
         self._config = pool.shared
         self._dram = placement.dram
         self._reader = Reader(placement.dram, self.access, self.contents.note_broken)
@@ -76,6 +76,15 @@ class SharedTier:
         self.writer.drop_spills()
         for key in itertools.chain(purge.keys, *purge.branches):
             self._places.pop(key, None)
+
+    def note_faulty(self, chunk: Chunk) -> None:
+        """The copies of it and of all that follows it go too, or they would be read back in its place."""
+        catalogue = self.contents.catalogue
+        keys = [each.key for each in chunk.to_root()][::-1]
+        segments = [span.segment for span in catalogue.spans(keys) if span.end == len(keys)]
+        segments += [segment for each in chunk.family() for segment in catalogue.beginning_with(each.key)]
+        for name in {segment.name for segment in segments} - self.contents.uploading:
+            self.contents.note_broken(name)
 
     def report(self) -> ShardReport:
         return self.contents.report(self.access.doubtful)

@@ -186,7 +186,7 @@ class Writer:
         is_checkpoint = parent is not None and differ_only_in_number(chunks[0].key, parent)
         for index in range(1, len(keys)):
             begins_checkpoint = not is_checkpoint and differ_only_in_number(keys[index], keys[index - 1])
-            if begins_checkpoint or self._contents.catalogue.begins_segment(keys[index]):
+            if begins_checkpoint or self._contents.catalogue.beginning_with(keys[index]):
                 return index
         return len(keys)
 
@@ -205,7 +205,7 @@ class Writer:
                 tier.hold(chunk)
             self._begin(tier, ready[:count], parent, now_s)
             first += count
-            if first < len(way) and self._contents.catalogue.begins_segment(way[first].key):
+            if first < len(way) and self._contents.catalogue.beginning_with(way[first].key):
                 first = max(first, end_of(self._contents.catalogue.spans([chunk.key for chunk in way])))
         return first == len(way)
 

@@ -18,7 +18,8 @@ from waiting import until
 from memplane.benchmarks.fleet.s3_server import s3_server
 from memplane.kvpool.config import PoolConfig
 from memplane.kvpool.index.keys import checkpoint_keys, part_keys
-from memplane.kvpool.shared import access, keeper, reader
+from memplane.kvpool.messages import UNSHARED_TENANT
+from memplane.kvpool.shared import access, keeper, reader, rounds
 from memplane.kvpool.shared.store import Store
 from memplane.kvpool.standalone import StandaloneShard
 from memplane.storage.database import open_database
@@ -168,6 +169,44 @@ def test_a_missing_mount_confirms_no_erasure(fleet, tmp_path):
     fleet.restart_keeper()
     fleet.sweep()
     assert fleet.stored_keys() == set(SYSTEM) and not fleet.log.nodes_behind(number)
+
+
+@in_folder
+def test_a_node_that_loses_its_mount_has_nothing_deleted(fleet, tmp_path):
+    fleet.add().save(SECRET)
+    second = fleet.add()
+    (tmp_path / "shared").rename(tmp_path / "away")
+    assert second.get(SECRET) == 0
+    (tmp_path / "away").rename(tmp_path / "shared")
+    fleet.sweep()
+    assert fleet.stored_keys() == set(SECRET)
+    until(lambda: second.get(SECRET) == 8)
+
+
+@in_folder
+def test_a_sweep_that_hangs_is_shown_as_a_fault(fleet, monkeypatch):
+    node = fleet.add()
+    monkeypatch.setattr(rounds, "SLOW_SWEEP_S", 0.05)
+    gate = hold_back(monkeypatch, "identify")
+    fleet.purge()
+    with ThreadPoolExecutor(1) as thread:
+        seen = thread.submit(until, lambda: node.view["fault"] == "it is too slow")
+        seen.add_done_callback(lambda _: gate.set())
+        fleet.sweep()
+    assert (seen.exception(), fleet.rounds.fault, node.view["fault"]) == (None, None, None)
+
+
+@in_folder
+def test_a_check_leaves_no_copy_of_its_own_and_none_of_a_faulty_chunk(fleet):
+    node = fleet.add()
+    node.put(chain("reference", 4), tenant=UNSHARED_TENANT)
+    for keys in (SYSTEM, SECRET, chain("turn", 2, SECRET), OTHER):
+        node.save(keys)
+    fleet.sweep()
+    node.server.drop(SECRET[4], "dram")
+    assert node.offered(SECRET) == 4
+    fleet.sweep()
+    assert fleet.stored_keys() == set(OTHER)
 
 
 @in_folder
