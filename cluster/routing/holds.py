@@ -8,7 +8,8 @@ until it falls silent, or is held. A turn is held only if all of these are so:
 - computing the contexts again at each turn would take much of the engines' time;
 - its tenant has booked more than an equal share.
 
-It goes on when there is room, when its tenant falls below its share, when a replica is idle, or at its deadline.
+It goes on when there is room, when its tenant falls below its share, when replicas are often idle, or at its deadline.
+A moment's idleness is not enough: one that is let in with no room pushes out others, which are held in turn.
 """
 
 import math
@@ -19,7 +20,9 @@ from memplane.cluster.routing.bookings import Bookings
 from memplane.cluster.routing.conversations import Conversation
 
 REFILL_SHARE = 0.9  # Of the capacity. The rest is for the growth of those that are in.
-SAFE_TURNS = 8  # After a hold, so that a context is used for a while once it has been computed.
+SAFE_TURNS = 16  # After a hold, so that a context is used for a while once it has been computed.
+IDLE_SHARE = 0.25  # Of the last few seconds.
+IDLE_MEMORY_S = 3.0
 BEARABLE_PREFILL_SHARE = 0.5  # Of the engines' time.
 LOST_SHARE = 1 / 8  # Of a context. A smaller miss is no sign of eviction.
 REMEMBERED_GAPS = 128
@@ -57,6 +60,9 @@ class Holds:
         self._usual_gap_s = 0.0
         self._reply_s = 0.0
         self._lost_s = -math.inf
+        self._idle_share = 0.0
+        self._was_idle = False
+        self._looked_s = 0.0
 
     def __len__(self) -> int:
         return len(self._held)
@@ -92,6 +98,7 @@ class Holds:
         """The next that may go on, if any. `is_idle`: a replica has nothing to do."""
         if not self._held:
             return None
+        self._note_idleness(now_s, is_idle=is_idle)
         self._free_silent(now_s)
         if now_s >= self.next_deadline_s:  # It gets no safe turns: too many could be in that cannot be held.
             return self._let_in(next(iter(self._held)))
@@ -100,7 +107,7 @@ class Holds:
         needed = self.bookings.needed(conversation)
         has_room = self.bookings.total + needed <= REFILL_SHARE * capacity.num_marks or not self.bookings.total
         is_owed = self.bookings.by_tenant[tenant] + needed <= REFILL_SHARE * self._share(capacity, tenant)
-        if not (is_idle or has_room or is_owed):
+        if not ((is_idle and self._idle_share >= IDLE_SHARE) or has_room or is_owed):
             return None
         self._safe_until_turn[conversation] = conversation.num_turns + SAFE_TURNS
         return self._let_in(conversation)
@@ -120,6 +127,12 @@ class Holds:
             self._pausing[conversation] = now_s
         if reply_s is not None:
             self._reply_s += (reply_s - self._reply_s) / GAPS_PER_ESTIMATE
+
+    def _note_idleness(self, now_s: float, *, is_idle: bool) -> None:
+        weight = 1 - math.exp(-(now_s - self._looked_s) / IDLE_MEMORY_S)
+        self._idle_share += weight * (self._was_idle - self._idle_share)
+        self._was_idle = is_idle
+        self._looked_s = now_s
 
     def _is_thrashing(self, capacity: Capacity, now_s: float) -> bool:
         prefill_s = (self.bookings.total + self._num_held_marks) / capacity.marks_per_s

@@ -83,7 +83,8 @@ async def begin(admission, name, request="request"):
     return task
 
 
-async def test_a_held_turn_is_counted_lets_others_pass_and_goes_once_the_replica_is_idle():
+async def test_a_held_turn_is_counted_lets_others_pass_and_goes_once_the_replica_is_idle(monkeypatch):
+    monkeypatch.setattr("memplane.cluster.routing.holds.IDLE_MEMORY_S", 0.1)
     admission, running = await thrashing()
     admission.export("held")
     held = await begin(admission, "x")
@@ -92,8 +93,8 @@ async def test_a_held_turn_is_counted_lets_others_pass_and_goes_once_the_replica
     assert not held.done()
     assert admission.num_waiting == REGISTRY.get_sample_value("memplane_held_conversations", {"model": "held"}) == 1
     admission.end(running)
+    await asyncio.wait_for(held, 30)
     assert admission.num_held == 0
-    await held
 
 
 async def test_a_held_turn_goes_at_its_deadline_though_nothing_else_happens():

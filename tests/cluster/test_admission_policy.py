@@ -2,6 +2,7 @@
 
 import heapq
 import itertools
+import math
 import random
 from collections import Counter, OrderedDict
 
@@ -89,16 +90,17 @@ class World:
         for number, tenant in enumerate(Counter(agents).elements()):
             self.at(number / 10, self.arrive, tenant, chain(number, self.rng.randint(7, 12)), turns)
         while self.events or self.held:
-            if self.events and self.events[0][0] <= self.holds.next_deadline_s:
+            look_s = min(self.holds.next_deadline_s, self.now_s + 0.25 if self.held else math.inf)
+            if self.events and self.events[0][0] <= look_s:
                 self.now_s, _, happen, arguments = heapq.heappop(self.events)
                 happen(*arguments)
             else:
-                self.now_s = self.holds.next_deadline_s
+                self.now_s = look_s
             while conversation := self.holds.release(self.capacity, self.now_s, is_idle=self.free_s <= self.now_s):
                 since_s, num_left = self.held.pop(conversation)
                 self.waits_s.append(self.now_s - since_s)
                 self.run(conversation, num_left)
-            assert not self.held or self.free_s > self.now_s
+            assert not self.held or self.now_s - self.free_s < 1.5  # It idles only for a moment.
 
     def at(self, time_s, happen, *arguments):
         heapq.heappush(self.events, (time_s, next(self.serials), happen, arguments))
