@@ -15,11 +15,11 @@ from typing import Any
 
 import numpy as np
 import uvloop
-from vllm.v1.engine import EngineCoreOutput, FinishReason
 
 from memplane.actors.quick_start import long_lived_objects
 from memplane.benchmarks.scale.growth import REPLICA_INFO
 from memplane.benchmarks.scale.setting import KEYS_PER_REQUEST, REPLICAS_PER_NODE, STEP_S
+from memplane.engine.channel.codec import token_output
 from memplane.engine.channel.messages import Generation
 from memplane.engine.channel.server import ReplicaServer
 from memplane.engine.config import ModelConfig
@@ -101,8 +101,7 @@ class StandInEngine:
         miss = Miss(cause=MissCause.END_OF_PROMPT, at_token=len(generation.tokens))
         reports = [Report(ticket=ticket, reused=reused, exact=True, miss=miss, scheduled_s=time.monotonic())]
         for num_left in reversed(range(generation.sampling_params.max_tokens)):
-            reason = None if num_left else FinishReason.LENGTH
-            output = EngineCoreOutput(ticket, [random.choice(_WORDS)], finish_reason=reason)
+            output = token_output(ticket, random.choice(_WORDS), is_last=not num_left)
             listener.on_step([output], reports, SimpleNamespace(timestamp=time.monotonic(), weight_version=None))
             reports = []
             await asyncio.sleep(STEP_S)

@@ -8,7 +8,7 @@ from vllm.entrypoints.serve.exception_handling.error_response import create_erro
 from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalKwargsItem, PlaceholderRange
 from vllm.sampling_params import SamplingParams
-from vllm.v1.engine import EngineCoreOutput
+from vllm.v1.engine import EngineCoreOutput, FinishReason
 from vllm.v1.serial_utils import CUSTOM_TYPE_RAW_VIEW, MsgpackDecoder, MsgpackEncoder
 
 from memplane.engine.channel.messages import Generation
@@ -70,6 +70,11 @@ def encode_outputs(outputs: list[EngineCoreOutput]) -> bytes:
 
 def decode_outputs(packed: bytes) -> list[EngineCoreOutput]:
     return _outputs.decode(packed)
+
+
+def token_output(ticket: str, token: int, *, is_last: bool) -> EngineCoreOutput:
+    """For a stand-in replica, which has no engine to make one."""
+    return EngineCoreOutput(ticket, [token], finish_reason=FinishReason.LENGTH if is_last else None)
 
 
 def is_plain(output: EngineCoreOutput) -> bool:

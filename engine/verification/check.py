@@ -17,6 +17,7 @@ from memplane.engine.verification import blocks
 from memplane.engine.verification.findings import Fault, Sample, TierCheck
 from memplane.kvpool.client import Shards
 from memplane.kvpool.index.keys import Key, part_keys
+from memplane.kvpool.messages import UNSHARED_TENANT
 from memplane.kvpool.server import ShardServer
 from memplane.wire.errors import ApiError
 
@@ -46,7 +47,7 @@ class Check:
         if not (num_chunks := max(count for tiers in held for count in tiers.values())):
             return []
         tokens, salt = sample.tokens[: num_chunks * self._info.cache.chunk_tokens], uuid.uuid4().hex
-        reference = self._generation(sample._replace(tokens=tokens, salt=salt))
+        reference = self._generation(sample._replace(tokens=tokens, salt=salt, tenant=UNSHARED_TENANT))
         reference.options.quotes = {salt: 0}
         fresh_keys = reference.chunk_keys(self._info)
         checks = {tier: TierCheck(tier=tier) for tier in held[0]}
