@@ -218,6 +218,12 @@ def test_rdma_can_be_left_out_or_renamed(rdma, asked):
     assert worker["resources"]["limits"].keys() - {"cpu", "memory", "nvidia.com/gpu"} == asked
 
 
+def test_a_release_that_reuses_older_values_gets_the_defaults_of_the_new_ones():
+    redis = {"address": "redis:6379"}
+    older = {"shared": None, "serviceAccount": None, "head": {"redis": redis | {"outageSeconds": None}}}
+    assert render(**older) == render(head={"redis": redis})
+
+
 def test_a_large_number_keeps_its_digits():
     objects = render("bench", image={"tag": 20261229}, bench={"args": ["--context", 1 << 20]})
     assert container(groups(objects)[0])["image"] == "memplane:20261229"
@@ -248,6 +254,7 @@ def test_a_users_text_stays_text():
         ({"head": {"redis": {"required": True}}}, "Set head.redis.address"),
         ({"config": {"http": {"placement": "any"}, "database": None}}, "need PostgreSQL"),
         ({"shared": {"url": "s3://kv"}}, "Set shared.capacity"),
+        ({"shared": {"url": "s3://key:password@kv", "capacity": "1Ti"}}, "url"),
         ({"shared": {"url": "s3://kv", "claim": "kv", "capacity": "1Ti"}}, "Keep one"),
         ({"config": {"pool": {"shared": {}}}}, "see `shared`"),
     ],

@@ -44,6 +44,9 @@ imagePullSecrets: {{ toJson . }}
 {{- $worker := not .isHead -}}
 {{- $own := ternary $values.head $values.worker .isHead -}}
 {{- $serves := not $values.bench.name -}}
+{{- /* Under --reuse-values, a release lacks the values that the chart has gained since its install. */ -}}
+{{- $sharedClaim := ($values.shared).claim -}}
+{{- $outageSeconds := int ($values.head.redis.outageSeconds | default 3600) -}}
 {{- $disk := and $worker $own.disk.capacity -}}
 {{- $resources := dict "cpu" $own.cpu "memory" $own.memory -}}
 {{- if $worker }}{{ $resources = merge $resources ($own.rdma | default dict) }}{{ end -}}
@@ -98,7 +101,7 @@ spec:
         - {name: CUDA_VISIBLE_DEVICES, value: ""}  # Its machine may have GPUs that are not this pod's.
         {{- end }}
         {{- if and $worker $values.head.redis.address }}
-        - {name: RAY_gcs_rpc_server_reconnect_timeout_s, value: "{{ int $values.head.redis.outageSeconds }}"}
+        - {name: RAY_gcs_rpc_server_reconnect_timeout_s, value: "{{ $outageSeconds }}"}
         {{- end }}
         {{- include "memplane.env" .root | trim | nindent 8 }}
       {{- with $values.secret }}
@@ -137,7 +140,7 @@ spec:
         {{- if and $serves $values.secret }}
         - {name: secret, mountPath: /var/lib/memplane/secret, readOnly: true}
         {{- end }}
-        {{- if $values.shared.claim }}
+        {{- if $sharedClaim }}
         - {name: shared, mountPath: /var/lib/memplane/shared}
         {{- end }}
         - {name: kv, mountPath: /var/lib/memplane/kv}
@@ -167,7 +170,7 @@ spec:
     - name: secret  # Unlike the variables, it follows a change.
       secret: {secretName: {{ quote $values.secret }}, defaultMode: 0440}
     {{- end }}
-    {{- with $values.shared.claim }}
+    {{- with $sharedClaim }}
     - name: shared
       persistentVolumeClaim: {claimName: {{ quote . }}}
     {{- end }}
