@@ -3,7 +3,6 @@
 import asyncio
 import json
 import os
-import resource
 from collections.abc import Awaitable
 from contextlib import suppress
 from copy import deepcopy
@@ -61,6 +60,7 @@ from memplane.engine.protocols.tokenization import TOKEN_PATHS
 from memplane.storage.database import OUTAGES, open_database, outage_error
 from memplane.wire.errors import ApiError
 from memplane.wire.fair_threads import TENANT, FairThreads
+from memplane.wire.open_files import allow_many_sockets
 
 if TYPE_CHECKING:
     from memplane.cluster.serving.spans import Spans
@@ -94,8 +94,7 @@ class Ingress:
 
     async def start(self, node_ip: str | None = None) -> None:
         """With `node_ip`, it also takes the connections that other nodes forward."""
-        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # A socket for each replica and client.
+        allow_many_sockets()
         threads = FairThreads("reads", min(READING_THREADS_EACH, self._config.connections_per_tenant))
         asyncio.get_running_loop().set_default_executor(threads)
         with explained("ingress"):
@@ -205,7 +204,8 @@ class Ingress:
 
     def _start_spans(self) -> None:
         endpoint = self._config.http.otlp_endpoint
-        is_wanted = os.environ.get("OTEL_TRACES_EXPORTER") != "none" and any(map(os.environ.get, COLLECTOR_VARIABLES))
+        exporters = os.environ.get("OTEL_TRACES_EXPORTER") or "otlp"
+        is_wanted = "otlp" in exporters and any(map(os.environ.get, COLLECTOR_VARIABLES))
         if endpoint or is_wanted:
             from memplane.cluster.serving.spans import Spans
 

@@ -4,7 +4,6 @@ The launcher imports this file too, so what is slow to import waits for a constr
 """
 
 import asyncio
-import resource
 from typing import Any
 
 import ray
@@ -30,6 +29,7 @@ from memplane.engine import gpus
 from memplane.engine.config import ModelConfig
 from memplane.kvpool.client import Shards
 from memplane.wire import metrics
+from memplane.wire.open_files import allow_many_sockets
 
 NOTICE_S = 1.0  # For forwarders to hear that an ingress is leaving.
 NEW_MODEL_S = 1800
@@ -105,8 +105,7 @@ class UpkeepDeployment(Reachable):
     async def __init__(self, config: Config) -> None:  # type: ignore[misc]
         log_as_json()
         load_secret()
-        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # A socket for each replica.
+        allow_many_sockets()
         with long_lived_objects():
             from memplane.cluster.upkeep.service import Upkeep
             from memplane.storage.database import open_database
@@ -125,6 +124,7 @@ class WorkerDeployment(WorkflowWorker):
 
         listen_on_node_address()
         log_as_json()
+        load_secret()
         oracle: Any = RemoteOracle(config) if config.templates else None
 
         with long_lived_objects():

@@ -66,8 +66,9 @@ def _exporter(endpoint: str | None) -> SpanExporter:
     protocol = os.environ.get("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL") or os.environ.get("OTEL_EXPORTER_OTLP_PROTOCOL")
     if protocol == "grpc":
         return GrpcExporter()
-    if protocol and protocol != "http/protobuf":
-        raise ConfigError(f"OTEL_EXPORTER_OTLP_PROTOCOL is {protocol}. Set it to http/protobuf or grpc.")
+    if protocol and protocol not in ("http/protobuf", "http/json"):  # A collector takes both at one address.
+        fix = "Set it to http/protobuf or grpc, or set OTEL_TRACES_EXPORTER=none to send no spans."
+        raise ConfigError(f"OTEL_EXPORTER_OTLP_PROTOCOL is {protocol}. {fix}")
     return HttpExporter()
 
 

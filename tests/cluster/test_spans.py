@@ -34,7 +34,7 @@ def send(spans, *traceparents):
     asyncio.run(run())
 
 
-@pytest.mark.parametrize("protocol", ["http/protobuf", "grpc"])
+@pytest.mark.parametrize("protocol", ["http/protobuf", "http/json", "grpc"])
 def test_the_standard_variables_name_the_collector_its_protocol_and_the_service(protocol, monkeypatch):
     with Collector() as collector:
         url = collector.listen_for_grpc() if protocol == "grpc" else collector.url
@@ -60,6 +60,6 @@ def test_a_trace_that_its_caller_does_not_sample_has_no_spans_and_a_bad_header_b
 def test_a_collector_that_cannot_be_used_is_refused_at_the_start(monkeypatch):
     with pytest.raises(ValueError, match="such as http://HOST:4318"):
         HttpConfig(otlp_endpoint="127.0.0.1:4318")
-    monkeypatch.setenv("OTEL_EXPORTER_OTLP_PROTOCOL", "http/json")
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_PROTOCOL", "thrift")
     with pytest.raises(ConfigError, match="http/protobuf or grpc"):
         Spans("ingress", None)
