@@ -3,6 +3,7 @@
 import gc
 import json
 import logging
+import os
 import shlex
 import signal
 import time
@@ -44,6 +45,8 @@ def run_pool(file: Path | None, dram: str | None, disks: Sequence[str], socket: 
                 _serve(host.server, config, path)
     except (ConfigError, PoolError, DiskError) as error:
         raise CommandError(str(error)) from None
+    if config.shared:
+        os._exit(0)  # All is closed, and Python would wait for any call that hangs in the store.
 
 
 def pool_config(file: Path | None, dram: str | None, disks: Sequence[str]) -> PoolConfig:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from stock_vllm import running_pool
+from waiting import until
 
 from memplane.cli.output import CommandError
 from memplane.cli.pool import pool_config, run_pool, vllm_options
@@ -69,6 +70,17 @@ def test_a_socket_goes_only_where_it_is_private_and_displaces_nothing(folder):
     assert "Another user can write" in refusal(folder / "pool.sock")
     with pytest.raises(ConnectionError, match="Another user can write"):
         PoolSlab(str(folder / "pool.sock")).map()
+
+
+@pytest.mark.slow
+def test_it_stops_though_the_shared_tier_hangs(folder):
+    os.mkfifo(folder / "catalogue")
+    file = folder / "memplane.yaml"
+    file.write_text(f"pool: {{dram: 16MiB, shared: {{url: {folder}, capacity: 1GiB}}}}")
+    with running_pool(str(file)) as pool:
+        until(lambda: list(folder.glob("identity-*")))
+        assert "Traceback" not in pool.stop()
+        assert (pool.process.returncode, os.path.lexists(pool.socket)) == (0, False)
 
 
 @pytest.mark.slow
