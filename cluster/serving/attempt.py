@@ -78,8 +78,12 @@ class Attempt:
                 self._prefill = handover.report
                 job.call.prefill_replica = handover.replica
                 work_s = 0
+        if self._run.can_move and self._model.should_leave(self):  # Its drain began during one of those waits.
+            raise Drained
         self._channel = self._model.fleet.channel(self.replica)
         self._channel.start(self._run, generation, work_s)
+        if self._prefill:
+            job.stream.count_as_cached(self._prefill.reused.total)
 
     def note(self, output: Any) -> None:
         call = self._job.call

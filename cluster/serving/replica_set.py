@@ -7,8 +7,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from vllm.v1.engine.output_processor import OutputProcessor
-
 from memplane.cluster.config.schema import Config
 from memplane.cluster.routing.admission import Admission
 from memplane.cluster.routing.fleet import TICK_S, Fleet
@@ -22,7 +20,7 @@ from memplane.cluster.serving.seen_prompts import SeenPrompts
 from memplane.engine.channel.client import ReplicaChannel
 from memplane.engine.channel.messages import Generation, Heartbeat, ReplicaInfo
 from memplane.engine.channel.server import ReplicaService
-from memplane.engine.channel.stream import Stream
+from memplane.engine.channel.stream import OutputProcessor, Stream
 from memplane.engine.connector.options import ConnectorOptions
 from memplane.kvpool.index.keys import Key
 from memplane.wire.errors import ApiError
@@ -117,6 +115,11 @@ class ReplicaSet:
     def roots(self) -> set[str]:
         return {replica.heartbeat.info.cache.root for replica in self.router.replicas.values()}
 
+    def should_leave(self, attempt: Attempt) -> bool:
+        """In an upgrade, another root may be another model, which must not finish this one's sentences."""
+        is_leaving = attempt.replica not in self.members.running
+        return is_leaving and bool(self.router.answering()) and self.roots() == {attempt.root}
+
     def replays(self, root: str, keys: Sequence[Key], first_chunk: int) -> list[tuple[float, float, float]]:
         return self.router.replays(root, keys, first_chunk, time.monotonic())
 
@@ -142,11 +145,8 @@ class ReplicaSet:
         lengths = (replica.heartbeat.info.max_tokens for replica in self.router.replicas.values())
         if shortest := min(filter(None, lengths), default=None):
             self.on_max_tokens(shortest)
-        # In an upgrade, another root may be another model, which must not finish this one's sentences.
-        roots = self.roots() if self.router.answering() else set()
-        for attempt in self._attempts:
-            if attempt.replica not in self.members.running and roots == {attempt.root}:
-                attempt.drain()
+        for attempt in filter(self.should_leave, self._attempts):
+            attempt.drain()
 
     def _prepare_move(self, job: Job, attempt: Attempt, error: Exception) -> None:
         """Raises ApiError if the prompt cannot go on elsewhere."""

@@ -85,6 +85,7 @@ class Engine:
         self._last_first_token_s = 0.0
         self._last_step_s = 0.0
         self._processes: list[psutil.Process] = []
+        self._probe: asyncio.Task[object] | None = None
 
         # vLLM's output processor stays, to count for its metrics. The text is made in the ingress, under the same ids.
         self._outputs = self._llm.output_processor
@@ -98,16 +99,25 @@ class Engine:
     def num_running(self) -> int:
         return self._llm.get_num_unfinished_requests()
 
+    @property
+    def _is_probed(self) -> bool:
+        return self._probe is not None and not self._probe.done()
+
     async def until_dead(self) -> None:
         await asyncio.wait([self._llm.output_handler])
 
     async def until_unfrozen(self) -> None:
-        """A step may take any time, but an engine that has work and uses no CPU at all is frozen."""
-        while self._running and time.monotonic() - self._last_step_s > STALL_S:
+        """A step may take any time, but an engine that has work and uses no CPU at all is frozen.
+
+        It is then given a call to answer, or it would seem well again as soon as its requests had moved.
+        """
+        while (self._running or self._is_probed) and time.monotonic() - self._last_step_s > STALL_S:
             before = self._cpu_times()
             await asyncio.sleep(STALL_S)
             if self._cpu_times() != before:
                 return
+            if self._running and not self._is_probed:
+                self._probe = asyncio.create_task(self._llm.engine_core.get_supported_tasks_async())
 
     async def warm_up(self, node: str) -> ReplicaInfo:
         """Prove that the engine answers, and time it."""
@@ -239,7 +249,7 @@ class Engine:
         return report
 
     def _cpu_times(self) -> list[object]:
-        times = []
+        times: list[object] = []
         for process in self._processes:
             with suppress(psutil.NoSuchProcess):
                 times.append(process.cpu_times())

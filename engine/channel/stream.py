@@ -4,6 +4,7 @@ import time
 import uuid
 from collections.abc import Callable
 from copy import copy
+from dataclasses import replace
 from typing import Any
 
 from vllm.exceptions import VLLMError
@@ -14,6 +15,14 @@ from vllm.v1.engine.parallel_sampling import ParentRequest
 
 from memplane.engine.channel.codec import api_error, is_plain
 from memplane.engine.channel.messages import Generation
+
+__all__ = ["OutputProcessor", "Stream", "for_one_token"]  # Only this folder may import vLLM.
+
+
+def for_one_token(generation: Generation) -> Generation:
+    """The same prompt, with the least that an engine can generate."""
+    params = SamplingParams(max_tokens=1, temperature=0, detokenize=False)
+    return replace(generation, sampling_params=params, shortcut=None)
 
 
 class Stream:
@@ -68,6 +77,11 @@ class Stream:
             child = copy(request)
             child.request_id, child.sampling_params = parent.get_child_info(index)
             self._add(child, parent, index)
+
+    def count_as_cached(self, num_tokens: int) -> None:
+        """In its usage, in place of what its replica finds cached. Call before its first token."""
+        for _, state in self._sequences.values():
+            state.remote_prefill_cached_tokens = num_tokens
 
     def remainders(self, generation: Generation) -> dict[str, Generation]:
         """For each unfinished sequence, by its id: what another replica needs to go on from its last token."""
