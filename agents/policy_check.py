@@ -31,6 +31,12 @@ def misspellings(
                 yield f'The policy names {kind}::"{name}", which does not exist. Did you mean {near[0]}?'
 
 
+def named_tools(config: WorkflowsConfig, server: str) -> set[str]:
+    """Those of that server which the policy names, without the server's name."""
+    actions = (name.partition(".") for kind, name in _entities(config.policy_text) if kind == "Action")
+    return {tool for named_server, _, tool in actions if named_server == server}
+
+
 def mixed_units(config: WorkflowsConfig) -> Iterator[str]:
     """Cedar gets a `decimal` in minor units, so the arguments that one of its rules reads must have the same places."""
     for name, policy in _policies(config).items():

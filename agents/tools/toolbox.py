@@ -3,7 +3,7 @@
 import asyncio
 from typing import Any
 
-from memplane.agents import sql_threads
+from memplane.agents import policy_check, sql_threads
 from memplane.agents.config import WorkflowsConfig
 from memplane.agents.tools.pins import Tool, ToolPins
 from memplane.agents.tools.server import ToolServer, ToolUnavailable
@@ -22,6 +22,7 @@ class Toolbox:
         """Servers start on first use."""
         self._config, self._pins = config, pins
         self._pinned: dict[str, Tool] = {}
+        self._checked: set[str] = set()  # The servers that offer every tool of theirs that the policy names.
         self.servers = tool_servers(config)
 
     async def describe(self, tool: str) -> Tool:
@@ -54,6 +55,12 @@ class Toolbox:
 
     async def _offered(self, tool: str) -> Tool:
         server, _, name = tool.partition(".")
-        if found := (await self.servers[server].tools()).get(name):
+        tools = await self.servers[server].tools()
+        if server not in self._checked:  # It may have been away at the start, when a misspelt `forbid` is looked for.
+            if unknown := policy_check.named_tools(self._config, server) - tools.keys():
+                message = f"The policy names a tool that the server '{server}' does not offer."
+                raise ToolUnavailable(message, f"Correct {server}.{min(unknown)} there.")
+            self._checked.add(server)
+        if found := tools.get(name):
             return found
         raise ToolUnavailable(f"The tool server '{server}' does not offer the tool '{name}'.")

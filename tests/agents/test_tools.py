@@ -8,9 +8,10 @@ from contextlib import contextmanager
 import psutil
 import pytest
 from live_cluster import is_running
-from shop import LIST, REFUND, SERVER, SHIP_RULE, statuses
+from shop import LIST, PERMIT_ALL, REFUND, SERVER, SHIP_RULE, statuses
 
 from memplane.agents.preflight import examine
+from memplane.agents.tools.server import ToolUnavailable
 from memplane.agents.workflow import Owner, Resolution
 from memplane.cluster.launch.preflight import free_port
 from memplane.memory.access import Viewer
@@ -130,3 +131,9 @@ async def test_a_tool_whose_schema_changes_is_not_called_until_the_operator_pins
     await examine(shop.config(allow=allow), ["acme"], repin=True)
     assert statuses(await shop.run(("note", {"text": "c"}))) == ["executed"]
     assert shop.effects == [{"note": "a"}, {"note": "c"}]
+
+
+async def test_no_call_goes_to_a_server_that_lacks_a_tool_which_the_policy_names(shop):
+    await shop.start(policy=PERMIT_ALL + 'forbid(principal, action == Action::"shop.list_ordres", resource);')
+    with pytest.raises(ToolUnavailable, match="The policy names a tool"):
+        await shop.service._runner.toolbox.confirm("shop.list_orders")
