@@ -52,7 +52,7 @@ _ROLES = {"prefill", "decode"}
 _RANGES = TypeAdapter(dict[str, ReplicaRange])
 
 
-class Replicas(ReplicaRange):
+class Replicas(ReplicaRange, frozen=True):
     """How many answer requests, and how many more only compute long prompts for those."""
 
     prefill: ReplicaRange | None = Field(default=None, exclude_if=lambda value: value is None)

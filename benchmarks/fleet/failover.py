@@ -19,7 +19,7 @@ from memplane.benchmarks.namespaces import NamespaceCluster, Node
 from memplane.benchmarks.overhead.random_model import ON_CPU, save_random_model, served
 from memplane.cluster.launch.preflight import SPARE_STORE_BYTES, free_port
 
-STREAMS_EACH = 40
+STREAMS_EACH = 80
 PROMPT_TOKENS = 300
 STREAM_TOKENS = 300
 STRIKE_AT_TOKEN = 20
@@ -74,8 +74,8 @@ FAULTS: dict[str, Fault] = {
 METHOD = (
     f"A tiny Llama with random weights, on two namespace nodes with one engine each. For each of {len(FAULTS)} faults, "
     f"{STREAMS_EACH} greedy streams of {STREAM_TOKENS} tokens begin, and one node is struck once all have "
-    f"{STRIKE_AT_TOKEN}. A stream has failed unless it ends well with exactly the tokens of a run with no fault. A "
-    "fault is noticed when the ingress gives up its last stream there."
+    f"{STRIKE_AT_TOKEN}. A stream has failed unless it ends well, with exactly the tokens of a run that has no fault "
+    "and shares no KV with it. A fault is noticed when the ingress gives up its last stream there."
 )
 
 
@@ -113,7 +113,7 @@ async def _run(url: str, nodes: NamespaceCluster, progress: Callable[[str], obje
             if not (moves := [move for each in streams for move in (each.account or {}).get("moves", ())]):
                 raise BenchmarkError(f"No stream moved after a {name.replace('_', ' ')}.")
             figures[f"{name}_noticed_s"] = max(move["created"] for move in moves) - struck
-            expected = await asyncio.gather(*(read(client, each, STREAM_TOKENS, Reading()) for each in prompts))
+            expected = await asyncio.gather(*(read(client, each, STREAM_TOKENS, Reading(), "calm") for each in prompts))
             for stream, calm in zip(streams, expected, strict=True):
                 num_failed += not (stream.account and calm.account and stream.tokens == calm.tokens)
             readings += streams

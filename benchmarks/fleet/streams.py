@@ -30,9 +30,11 @@ def new_client(url: str) -> httpx.AsyncClient:
     return httpx.AsyncClient(base_url=url, timeout=180, limits=httpx.Limits(max_connections=None), trust_env=False)
 
 
-async def read(client: httpx.AsyncClient, prompt: Sequence[int], num_tokens: int, into: Reading) -> Reading:
+async def read(
+    client: httpx.AsyncClient, prompt: Sequence[int], num_tokens: int, into: Reading, salt: str = "fleet"
+) -> Reading:
     body = {"prompt": prompt, "max_tokens": num_tokens, "temperature": 0, "ignore_eos": True}
-    body |= {"stream": True, "return_token_ids": True}
+    body |= {"stream": True, "return_token_ids": True, "cache_salt": salt}
     try:
         async with client.stream("POST", "/v1/completions", json=body) as reply:
             async for line in reply.aiter_lines():

@@ -6,18 +6,14 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
 from typing import NamedTuple
-
-from vllm.sampling_params import SamplingParams
-from vllm.v1.engine.output_processor import OutputProcessor
 
 from memplane.cluster.routing.fleet import Fleet
 from memplane.cluster.routing.router import Prompt, Route, Router
 from memplane.cluster.routing.shard_watch import ShardWatch
 from memplane.engine.channel.client import Run
 from memplane.engine.channel.messages import Generation, ReplicaInfo
-from memplane.engine.channel.stream import Stream
+from memplane.engine.channel.stream import OutputProcessor, Stream, for_one_token
 from memplane.engine.reuse import Report
 from memplane.kvpool.index.keys import Key, part_keys
 from memplane.kvpool.messages import Pin
@@ -94,8 +90,7 @@ class Prefillers:
         holders = [node for node in nodes if node != source.node]
         # Pinned, a model with windows or recurrent layers leaves a checkpoint at the prompt's end.
         prompt_only = generation.with_options(holders=holders, is_pinned=True, demand=None, openers=None, reply=())
-        params = SamplingParams(max_tokens=1, temperature=0, detokenize=False)
-        prompt_only = replace(prompt_only, sampling_params=params, shortcut=None)
+        prompt_only = for_one_token(prompt_only)
         channel = self.fleet.channel(route.replica.id)
         reports: list[Report] = []
         run = Run(Stream(self._processor, prompt_only, int), reports.append, can_move=True)
