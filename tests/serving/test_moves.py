@@ -47,6 +47,23 @@ def test_a_stream_goes_on_from_its_last_token_on_another_replica(cluster, unmove
     assert chunks[-1]["usage"]["completion_tokens"] == 16
 
 
+def test_plain_text_on_the_other_protocols_and_a_sessions_record_are_whole_after_a_move(cluster):
+    settings = {"model": "small", "temperature": 0}
+    question = "Tell me a long story."
+    body = settings | {"input": question, "max_output_tokens": 14, "store": False}
+    events = stream(cluster, body, die_in_mid_frame, "/v1/responses", after=9)
+    text = "".join(event["delta"] for event in events if event["type"] == "response.output_text.delta")
+    assert events[-1]["memplane"]["moves"] and events[-1]["response"]["output"][0]["content"][0]["text"] == text
+    assert [event["sequence_number"] for event in events] == list(range(len(events)))
+
+    session = cluster.http.post("/v1/sessions", json={"model": "small"}).json()["id"]
+    body = settings | {"messages": [{"role": "user", "content": question}], "max_tokens": 14}
+    events = stream(cluster, body | {"memplane": {"session": session}}, drain, "/v1/messages")
+    assert "".join(event["delta"].get("text", "") for event in events if "delta" in event) == text
+    assert events[-1]["memplane"]["moves"]
+    assert json.dumps(text) in cluster.http.get(f"/v1/sessions/{session}").text
+
+
 def test_seeds_penalties_logprobs_and_stop_strings_hold_across_a_move_for_every_choice(cluster):
     body = GREEDY | {"prompt": STORY, "n": 2, "temperature": 1, "seed": 3, "frequency_penalty": 2, "logprobs": 1}
     body |= {"stop": [joined(stream(cluster, body), 1)[0][-12:-2]]}
