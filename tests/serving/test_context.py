@@ -12,6 +12,11 @@ def test_the_ingress_follows_a_context_that_an_engine_has_fitted_to_its_memory(c
     monkeypatch.setattr("memplane.cluster.routing.fleet.IDLE_HEARTBEAT_S", 0.1)
 
     def until_context_is(length):
+        members = cluster.peers.replicas[2]
+        running = members.running
+        cluster.call(members.update, {})  # What a replica says of itself is read as it joins.
+        cluster.call(members.update, running)
+        until(cluster.ingress._models[2].router.answering)
         until(lambda: gpt.models.retrieve("windowed").max_model_len == length, 30)
 
     with monkeypatch.context() as patch:
