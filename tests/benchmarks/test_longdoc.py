@@ -27,6 +27,7 @@ def test_questions_take_the_documents_in_turn_and_each_holds_its_answer_once(tex
 
 
 @pytest.mark.slow
+@pytest.mark.soak
 def test_answers_from_exact_kv_equal_the_uncached_ones_under_eviction(tiny_model, text_file, tmp_path):
     config_file = shutil.copytree(tiny_model, tmp_path / "model") / "config.json"
     config_file.write_text(json.dumps(json.loads(config_file.read_text()) | {"max_position_embeddings": 4096}))

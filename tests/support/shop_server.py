@@ -90,6 +90,7 @@ async def misbehave(how: str) -> str:
     if how == "freeze":  # Deaf to the end of its input, too.
         time.sleep(60)
     if how == "wait":
+        Path(f"waiting-{os.getpid()}").touch()
         for _ in range(3000):
             if Path("go").exists():
                 break

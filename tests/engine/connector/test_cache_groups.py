@@ -38,7 +38,7 @@ CASES = {
     ),
     "two stages": ("qwen3.5", WIDE, LARGE_BLOCKS | {"pipeline_parallel_size": 2}),
 }
-LIKE_OTHERS = ("gpt-oss", "nemotron-h", "windows only")  # They have the kinds of group that other cases have.
+LIKE_OTHERS = ("gpt-oss", "nemotron-h", "windows only", "two stages")  # Other cases have their kinds of group.
 PARAMETERS = [pytest.param(name, marks=pytest.mark.soak if name in LIKE_OTHERS else ()) for name in CASES]
 
 
