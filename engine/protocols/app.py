@@ -140,6 +140,8 @@ class Protocols:
         """Whether it is a stream of one prompt, each of whose tokens vLLM would only pass on."""
         if not body.get("stream") or (self._args.stream_interval or 1) > 1 or self._args.sse_keep_alive_interval:
             return False
+        if body.get("return_token_ids"):  # One token can give two texts, and its id would then pass for the template's.
+            return False
         if path == COMPLETIONS_PATH:
             prompt = body.get("prompt")
             is_one = isinstance(prompt, str) or (isinstance(prompt, list) and prompt[:1] and type(prompt[0]) is int)

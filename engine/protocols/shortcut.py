@@ -96,7 +96,7 @@ class TextShortcut:
             text = output.outputs[0].text
             template = _template_of(self._events[0], text) if len(self._events) == 1 and text else None
             earlier_template, earlier_text = self._seen
-            # Under two texts, anything else that follows the tokens, such as their ids, would differ too.
+            # Under two texts, anything else that changes, such as a count of tokens, would differ too.
             if template == earlier_template and text != earlier_text:
                 self._template = template
             self._seen = template, text
