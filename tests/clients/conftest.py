@@ -56,7 +56,7 @@ def served(tmp_path_factory, cpu_context):
     if not namespaces.is_inside():
         pytest.fail("Run these with `make test-clients`.")
     folder = tmp_path_factory.mktemp("clients")
-    config = yaml.safe_load(code_blocks("yaml")[0])
+    config = yaml.safe_load(code_blocks("agent.md", "yaml")[0])
     (model,) = config["models"]
     model["name"] = str(folder / "model")
     model["replicas"] = 2
