@@ -7,10 +7,10 @@ from typing import Any
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 
-from memplane.actors.listening import listen_on_node_address
+from memplane.actors.bind_addresses import listen_on_node_address
 from memplane.actors.start_errors import explained
 from memplane.agents.authority.issuer import Issuer
-from memplane.agents.authority.tokens import Binding, TokenError
+from memplane.agents.authority.tokens import PermitClaims, TokenError
 from memplane.agents.workflow import Owner
 
 DEADLINE_S = 30.0
@@ -41,7 +41,7 @@ class RemoteIssuer:
     async def task_token(self, owner: Owner, scope_digest: str, expires_at: int) -> str:
         return await self._call("task_token", owner, scope_digest, expires_at)
 
-    async def permit(self, task_token: str, owner: Owner, binding: Binding) -> str:
+    async def permit(self, task_token: str, owner: Owner, binding: PermitClaims) -> str:
         return await self._call("permit", task_token, owner, binding)
 
     async def public_keys(self) -> list[bytes]:

@@ -14,7 +14,7 @@ from ray.serve._private.common import DeploymentID
 from ray.serve._private.long_poll import LongPollClient, LongPollNamespace
 from ray.serve.context import _get_global_client
 
-from memplane.actors.listening import listen_on_node_address
+from memplane.actors.bind_addresses import listen_on_node_address
 from memplane.actors.secret import cluster_secret
 from memplane.wire.connection import Connection
 from memplane.wire.frames import Address
@@ -107,7 +107,7 @@ def _on_targets(listener: Callable[[list[Any]], None], targets: Any) -> None:
     listener(targets.running_replicas)
 
 
-class Reachable:
+class SocketReplica:
     """A Serve replica that serves its callers on a socket of its own."""
 
     http_port: int | None = None

@@ -14,8 +14,8 @@ import ray
 from ray import serve
 
 from memplane.actors.gpu_turns import sole_starter
-from memplane.actors.membership import Reachable
-from memplane.actors.observing import keep_serves_log_open
+from memplane.actors.json_logs import keep_serves_log_open
+from memplane.actors.membership import SocketReplica
 from memplane.actors.quick_start import long_lived_objects
 from memplane.actors.shard import RayShardDirectory, keep_shard, local_shard
 from memplane.actors.shard_upgrade import ensure_current_shard
@@ -32,7 +32,7 @@ TRACKER_S = 5.0
 _DEMAND = "requests"
 
 
-class Replica(Reachable):
+class Replica(SocketReplica):
     async def __init__(self, model: ModelConfig, pool: PoolConfig, num_cores: int | None, is_alone: bool) -> None:  # type: ignore[misc]
         keep_serves_log_open()
         if not is_alone:

@@ -28,7 +28,7 @@ NOTIFICATION_POLL_S = 1.0  # We send none, so that thread only sleeps. Closing w
 _MIGRATION_LOCK = 0x64626F73
 
 
-class Durable:
+class DurableRuns:
     def __init__(self, config: WorkflowsConfig, worker: str, runner: Runner) -> None:
         """Call on the worker's event loop."""
         self._tasks: set[asyncio.Task[Any]] = set()

@@ -4,8 +4,8 @@ import asyncio
 
 from memplane.agents import sql_threads
 from memplane.agents.authority.gate import Gate
-from memplane.agents.authority.issuer import Issuing
-from memplane.agents.authority.tokens import Binding, TokenError
+from memplane.agents.authority.issuer import TokenIssuer
+from memplane.agents.authority.tokens import PermitClaims, TokenError
 from memplane.agents.ledger.effects import Effects
 from memplane.agents.ledger.reader import Reader
 from memplane.agents.workflow import Action, Outcome, Owner
@@ -15,7 +15,7 @@ OTHER_SENDER_POLL_S = 0.5
 
 
 class Executor:
-    def __init__(self, issuer: Issuing, gate: Gate, reader: Reader, effects: Effects) -> None:
+    def __init__(self, issuer: TokenIssuer, gate: Gate, reader: Reader, effects: Effects) -> None:
         self._issuer, self._gate, self._reader, self._effects = issuer, gate, reader, effects
         self._under_way: dict[str, asyncio.Task[None]] = {}
 
@@ -43,7 +43,7 @@ class Executor:
         if num_sends:
             await asyncio.sleep(num_sends * RESEND_PAUSE_S)
         try:
-            permit = await self._issuer.permit(token, owner, Binding.of(action))
+            permit = await self._issuer.permit(token, owner, PermitClaims.of(action))
         except TokenError as error:
             return await sql_threads.write(
                 self._effects.refuse, owner, action.id, Outcome("denied", str(error)), "token"

@@ -14,15 +14,15 @@ from memplane.agents.authority.scope import Denial, rebuild_scope
 from memplane.agents.authority.tokens import signed_scope
 from memplane.agents.config import WorkflowsConfig
 from memplane.agents.executor import Executor
+from memplane.agents.kv_pins import PEOPLE, KvPins
 from memplane.agents.ledger.effects import Effects
 from memplane.agents.ledger.reader import Reader
 from memplane.agents.ledger.workflows import Workflows
 from memplane.agents.roles.models import Models
 from memplane.agents.roles.moves import Act, Ask, Finish, Move, WorkflowFailure
-from memplane.agents.roles.pipeline import Case, next_moves
+from memplane.agents.roles.pipeline import WorkflowState, next_moves
 from memplane.agents.tools.server import ToolUnavailable
 from memplane.agents.tools.toolbox import Toolbox
-from memplane.agents.warmth import PEOPLE, KvPins
 from memplane.agents.workflow import ENDED, Owner
 from memplane.agents.workflow_memory import RecalledCapsules, WorkflowMemory
 from memplane.storage.database import OUTAGE_PAUSE_S, OUTAGES, Row
@@ -122,7 +122,7 @@ class Runner:
         return None
 
     async def _make_moves(
-        self, owner: Owner, row: Row, case: Case, moves: list[Move], memory: RecalledCapsules
+        self, owner: Owner, row: Row, case: WorkflowState, moves: list[Move], memory: RecalledCapsules
     ) -> list[str] | None:
         if isinstance(moves[0], Finish):
             return await self._finish(owner, row, case, moves[0])
@@ -149,18 +149,18 @@ class Runner:
             await self.workflow_memory.renew(owner, row, self.config.templates[row.template])
         return list(pending)
 
-    async def _finish(self, owner: Owner, row: Row, case: Case, finish: Finish) -> list[str] | None:
+    async def _finish(self, owner: Owner, row: Row, case: WorkflowState, finish: Finish) -> list[str] | None:
         findings = finish.findings if case.template.writes_memory(row.subject) else None
         if not await sql_threads.write(self.workflow_memory.finish, owner, row, finish.report, findings):
             return []
         self.kv_pins.release(owner.workflow_id, row.kv)
         return None
 
-    async def _case(self, owner: Owner, row: Row, memory: RecalledCapsules) -> Case:
+    async def _case(self, owner: Owner, row: Row, memory: RecalledCapsules) -> WorkflowState:
         template = self.config.templates[row.template]
         scope = rebuild_scope(template, row.parameters)
         scope.check_digest(signed_scope(row.token))
-        return Case(
+        return WorkflowState(
             task=row.task,
             parameters=row.parameters,
             template=template,
@@ -195,7 +195,7 @@ class Runner:
                     self.kv_pins.hold(owner.workflow_id, row.kv)  # The wait may have outlasted the first hold.
 
 
-def _check_limits(case: Case, num_questions: int) -> None:
+def _check_limits(case: WorkflowState, num_questions: int) -> None:
     limits = case.template.limits
     if num_questions and len(case.steps) + num_questions > limits.steps:
         raise WorkflowFailure(f"The agents have used their {limits.steps} steps. Raise limits.steps.")

@@ -12,14 +12,15 @@ from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 from memplane.agents import sql_threads
-from memplane.agents.authority.gate import Checkpoint, Gate
-from memplane.agents.authority.issuer import Issuing
-from memplane.agents.authority.oracle import Judging
+from memplane.agents.authority.gate import Authorizer, Gate
+from memplane.agents.authority.issuer import TokenIssuer
+from memplane.agents.authority.oracle import PolicyOracle
 from memplane.agents.authority.scope import Scope, fill_parameters
 from memplane.agents.catalogue import templates_for
 from memplane.agents.config import WorkflowsConfig
-from memplane.agents.durable import Durable
+from memplane.agents.durable import DurableRuns
 from memplane.agents.executor import Executor
+from memplane.agents.kv_pins import PEOPLE, Keep, KvPins
 from memplane.agents.ledger.approvals import Decision, decide
 from memplane.agents.ledger.change import Ledger
 from memplane.agents.ledger.effects import Effects
@@ -32,7 +33,6 @@ from memplane.agents.runner import Runner
 from memplane.agents.sweeper import Sweeper
 from memplane.agents.tools.pins import ToolPins
 from memplane.agents.tools.toolbox import Toolbox
-from memplane.agents.warmth import PEOPLE, Keep, KvPins
 from memplane.agents.webhook import ApprovalWebhook
 from memplane.agents.workflow import Action, Call, EventPage, Owner, Submission, TemplateList, Workflow
 from memplane.agents.workflow_memory import Recaller, WorkflowMemory
@@ -46,11 +46,11 @@ OTHER_WORKERS_POLL_S = 0.2
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class WorkerDependencies:
     """What a worker needs from the rest of the cluster."""
 
-    issuer: Issuing
-    judge: Judging
+    issuer: TokenIssuer
+    judge: PolicyOracle
     chat: Chat
     default_model: str
     recall: Recaller
@@ -61,7 +61,7 @@ class Surroundings:
 class WorkflowService:
     """Its plain methods, and those of `reader` and `registry`, block on the database. Any thread may call them."""
 
-    def __init__(self, config: WorkflowsConfig, around: Surroundings) -> None:
+    def __init__(self, config: WorkflowsConfig, around: WorkerDependencies) -> None:
         """Call on the event loop. Raises DatabaseError."""
         self._config = config
         self._issuer = around.issuer
@@ -79,7 +79,7 @@ class WorkflowService:
         self._webhook = ApprovalWebhook(config.approval_webhook, Notices(self._ledger))
         self._effects = Effects(self._ledger, config, worker, self._webhook.announce)
         toolbox = Toolbox(config, ToolPins(engine))
-        gate = Gate(Checkpoint(around.issuer, around.judge), self._effects, toolbox)
+        gate = Gate(Authorizer(around.issuer, around.judge), self._effects, toolbox)
         self._runner = Runner(
             config=config,
             default_model=around.default_model,
@@ -93,7 +93,7 @@ class WorkflowService:
             workflow_memory=WorkflowMemory(self._ledger, around.recall),
         )
         self.registry = WorkerRegistry(engine, worker, around.node)
-        self._durable = Durable(config, worker, self._runner)
+        self._durable = DurableRuns(config, worker, self._runner)
         self._sweeper = Sweeper(
             num_workers=config.workers,
             registry=self.registry,

@@ -10,15 +10,15 @@ from memplane.agents.authority.oracle import Oracle
 from memplane.agents.authority.scope import Grant
 from memplane.agents.config import WorkflowsConfig
 from memplane.agents.ledger.reader import Reader
-from memplane.agents.roles.models import Chat, ModelError
+from memplane.agents.roles.models import Chat, ModelCallError
 from memplane.agents.roles.moves import WorkflowFailure
-from memplane.agents.service import Surroundings, WorkflowService
+from memplane.agents.service import WorkerDependencies, WorkflowService
 from memplane.agents.workflow import Call, Owner, Submission, Workflow
 from memplane.storage.database import connect
 
 
 async def _no_model(tenant: str, body: dict[str, Any]) -> NoReturn:
-    raise ModelError(404, "This worker has no cluster, and so no model of its own.")
+    raise ModelCallError(404, "This worker has no cluster, and so no model of its own.")
 
 
 async def _no_recall(tenant: str, subject: str, query: str, limit: int) -> NoReturn:
@@ -36,7 +36,7 @@ async def standalone(
         async def judge(owner: Owner, signed_scope: str, call: Call, untrusted: bool) -> Grant:
             return await sql_threads.read(oracle.judge, owner, signed_scope, call, untrusted)
 
-        service = WorkflowService(config, Surroundings(issuer, judge, chat, model, _no_recall))
+        service = WorkflowService(config, WorkerDependencies(issuer, judge, chat, model, _no_recall))
         try:
             yield service
         finally:

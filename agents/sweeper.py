@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from memplane.agents import sql_threads
-from memplane.agents.durable import Durable
+from memplane.agents.durable import DurableRuns
 from memplane.agents.ledger.effects import Effects
 from memplane.agents.ledger.reader import Deadlines, Reader
 from memplane.agents.ledger.worker_registry import WorkerRegistry
@@ -31,7 +31,7 @@ class Sweeper:
     reader: Reader
     workflows: Workflows
     effects: Effects
-    durable: Durable
+    durable: DurableRuns
     runner: Runner
     start_run: Callable[[Owner, int], Awaitable[None]]
     on_take_over: Callable[[], None]

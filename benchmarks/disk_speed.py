@@ -12,7 +12,7 @@ import numpy as np
 from memplane.benchmarks.data import BenchmarkError
 from memplane.kvpool.config import PoolConfig
 from memplane.kvpool.index.keys import KEY_BYTES
-from memplane.kvpool.messages import Offer, Ticket
+from memplane.kvpool.messages import StoreRequest, Ticket
 from memplane.kvpool.process import Process
 from memplane.kvpool.server import ShardServer
 from memplane.kvpool.tiers.disk_files import aligned_buffer
@@ -40,7 +40,7 @@ def measure_reads(folder: Path) -> DiskSpeeds:
     keys, ticket = [os.urandom(KEY_BYTES) for _ in range(NUM_CHUNKS)], Ticket(Process.current(), 0)
     shard = ShardServer(config, [memory])
     try:
-        shard.reserve(ticket, [Offer("", None, keys, CHUNK_BYTES)])
+        shard.reserve(ticket, [StoreRequest("", None, keys, CHUNK_BYTES)])
         shard.finish_write(ticket, publish=True)
         num_unwritten = shard.flush()
     finally:

@@ -18,11 +18,11 @@ from memplane.cluster.routing.router import DRAM_BYTES_PER_S, Prompt, Route, Rou
 from memplane.engine.channel.messages import Heartbeat, ReplicaInfo
 from memplane.engine.reuse import CacheShape
 from memplane.kvpool.events.journal import Journal
-from memplane.kvpool.events.view import View
+from memplane.kvpool.events.view import PrefixIndex
 from memplane.kvpool.index.keys import Key
 from memplane.kvpool.index.tree import Chunk, Tree
-from memplane.kvpool.messages import Speeds
-from memplane.kvpool.policy.base import Lru, Run, Turn, Visit
+from memplane.kvpool.messages import ReadSpeeds
+from memplane.kvpool.policy.base import ChunkRun, FinishedRequest, Lru, Visit
 
 
 class Rates(NamedTuple):
@@ -46,7 +46,7 @@ class Setting(NamedTuple):
 @dataclass(eq=False)
 class Job:
     index: int
-    turn: Turn
+    turn: FinishedRequest
     arrival_s: float
     holders: Sequence["SimulatedReplica"] = ()
     num_loaded: int = 0
@@ -118,8 +118,8 @@ class LongestPrefix(RoundRobin):
         )
 
 
-def speeds_of(rates: Rates) -> Speeds:
-    return Speeds(remote=DRAM_BYTES_PER_S * rates.dram_token_s / rates.remote_token_s)
+def speeds_of(rates: Rates) -> ReadSpeeds:
+    return ReadSpeeds(remote=DRAM_BYTES_PER_S * rates.dram_token_s / rates.remote_token_s)
 
 
 def heartbeat_of(replica: SimulatedReplica, setting: Setting, block_tokens: int) -> Heartbeat:
@@ -139,7 +139,7 @@ class Memplane:
 
     def __init__(self, replicas: Sequence[SimulatedReplica], setting: Setting, block_tokens: int) -> None:
         self._replicas, self._block_tokens = {replica.name: replica for replica in replicas}, block_tokens
-        self._view = View()
+        self._view = PrefixIndex()
         self._routes: dict[Job, Route] = {}
         # A block of a trace is as long as a run of real chunks.
         self._journals = {replica.name: Journal("", [replica.pool], run_chunks=1) for replica in replicas}
@@ -270,7 +270,7 @@ class _Fleet:
 
 def _store(pool: Tree, keys: Sequence[Key], capacity: int, now_s: float) -> None:
     count, visit = pool.count_prefix(keys), Visit(now_s)
-    pool.touch(keys, [Run(len(keys), visit)])
+    pool.touch(keys, [ChunkRun(len(keys), visit)])
     last = pool.chunks[keys[count - 1]] if count else None
     for key in keys[count:]:
         pool.insert(last := Chunk(key, last, visit))

@@ -19,7 +19,7 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 from memplane.kernels.block_copy import block_copier, on_this_thread
-from memplane.kernels.decode_attention import Batch, Gate, Scales
+from memplane.kernels.decode_attention import AttentionGate, Batch, Scales
 from memplane.kernels.quantise import Codec, coded_bytes
 from memplane.kernels.rotate import Rotary
 
@@ -145,7 +145,7 @@ def _attention_work() -> Iterator[tuple[str, int, Work]]:
 
 
 def _attending(query: torch.Tensor, cache: torch.Tensor, blocks: torch.Tensor, length: int, is_local: bool) -> Work:
-    gate = Gate(torch.full((len(query),), is_local, dtype=torch.int8, device=DEVICE), SHAPE.window, 4)
+    gate = AttentionGate(torch.full((len(query),), is_local, dtype=torch.int8, device=DEVICE), SHAPE.window, 4)
     numbers, unit = torch.arange(len(query) + 1, dtype=torch.int32, device=DEVICE), torch.ones((), device=DEVICE)
     batch = Batch(numbers, torch.full_like(numbers[1:], length), blocks.int())
     scales = Scales(0.1, unit, unit) if cache.element_size() == 1 else Scales(0.1)

@@ -20,7 +20,7 @@ from memplane.cluster.routing.router import Prompt, Router
 from memplane.engine.channel.messages import Heartbeat, ReplicaInfo
 from memplane.engine.reuse import CacheShape
 from memplane.kvpool.events.journal import RUN_CHUNKS, Change, ShardEvents
-from memplane.kvpool.events.view import View
+from memplane.kvpool.events.view import PrefixIndex
 from memplane.kvpool.index.keys import Key, KeyChain
 
 FLEET_SIZES = (8, 64)
@@ -116,7 +116,7 @@ def _sweep(path: Path, num_replicas: int, rates: Rates) -> _Ratios:
 
 def _time_decision(chunk_tokens: int) -> float:
     """Every node holds a different share of the prompt, and 20,000 other keys."""
-    rng, router = random.Random(0), Router(view := View(), {})
+    rng, router = random.Random(0), Router(view := PrefixIndex(), {})
     tokens = rng.choices(range(100_000), k=DECISION_TOKENS)
     cache = CacheShape(root="00", chunk_tokens=chunk_tokens, chunk_bytes=1 << 20, capacity_tokens=1 << 19)
 

@@ -10,8 +10,8 @@ from typing import NamedTuple
 from memplane.benchmarks.traces import Request
 from memplane.kvpool.index.keys import Key
 from memplane.kvpool.index.tree import Chunk, Tree
-from memplane.kvpool.policy.base import Lru, Policy, Run, Turn, Visit
-from memplane.kvpool.server import TEND_PERIOD_S
+from memplane.kvpool.policy.base import ChunkRun, FinishedRequest, Lru, Policy, Visit
+from memplane.kvpool.server import MAINTENANCE_PERIOD_S
 from memplane.kvpool.tiers.copies import Copies, Copy
 from memplane.kvpool.tiers.placement import Placement
 from memplane.kvpool.tiers.tier import Tier
@@ -28,17 +28,17 @@ class Optimum(Lru):
     """Evicts the block whose next use is farthest away. It alone is shown the future."""
 
     def __init__(self, trace: Sequence[Request]) -> None:
-        self._runs: list[list[Run]] = []  # The next turn's are last.
+        self._runs: list[list[ChunkRun]] = []  # The next turn's are last.
         next_use: dict[Key, float] = {}
         for index, (time_s, turn) in reversed(list(enumerate(trace))):
             runs, end = [], 0
             for use, blocks in itertools.groupby(next_use.get(key, math.inf) for key in turn.keys):
                 end += len(list(blocks))
-                runs.append(Run(end, _Foreseen(time_s, next_use=use)))
+                runs.append(ChunkRun(end, _Foreseen(time_s, next_use=use)))
             self._runs.append(runs)
             next_use.update(dict.fromkeys(turn.keys, index))
 
-    def record(self, turn: Turn, now_s: float) -> list[Run]:
+    def record(self, turn: FinishedRequest, now_s: float) -> list[ChunkRun]:
         return self._runs.pop()
 
     def worth(self, visit: Visit, now_s: float) -> float:
@@ -80,13 +80,13 @@ def replay_tiered(trace: Sequence[Request], policy: Policy, dram_blocks: int, ss
     dram = Tier("dram", policy, [dram_blocks * _CHUNK_BYTES], {})
     ssd = Tier("ssd", policy, [ssd_blocks * _CHUNK_BYTES], {})
     copies = Copies(dram, copy_at_once, lambda: None)
-    placement, num_hits, tended_s = Placement(dram, [ssd], policy, copies), 0, -math.inf
+    placement, num_hits, maintained_s = Placement(dram, [ssd], policy, copies), 0, -math.inf
     for now_s, turn in trace:
-        if now_s - tended_s >= TEND_PERIOD_S:
-            placement.tend(tended_s := now_s)
+        if now_s - maintained_s >= MAINTENANCE_PERIOD_S:
+            placement.maintain(maintained_s := now_s)
             copies.collect(now_s)
         keys, visit = turn.keys, Visit(now_s - 1e-7, running=True)
-        dram.touch(keys, [Run(len(keys), visit)])
+        dram.touch(keys, [ChunkRun(len(keys), visit)])
         placement.stage(keys, visit, now_s)
         while copies.writes():
             copies.collect(now_s)

@@ -15,7 +15,7 @@ from pydantic import Field, StrictInt
 from memplane.benchmarks.data import BenchmarkError, published_file
 from memplane.benchmarks.records import MAX_LINE_CHARS, Record, lines_of, numbered, open_text, parse, reading
 from memplane.kvpool.index.keys import Key
-from memplane.kvpool.policy.base import Turn
+from memplane.kvpool.policy.base import FinishedRequest
 
 MOONCAKE_FILE = "mooncake/conversation_trace.jsonl"
 MOONCAKE_SOURCE = "github.com/kvcache-ai/Mooncake, under FAST25-release/traces"
@@ -30,7 +30,7 @@ _Time = Annotated[float, Field(ge=0, le=1e15, strict=True)]
 
 class Request(NamedTuple):
     time_s: float
-    turn: Turn
+    turn: FinishedRequest
 
 
 class _Line(Record):
@@ -115,7 +115,7 @@ def _read_lines(path: Path, texts: Iterable[str]) -> list[Request]:
     sizes = [max(num_in / len(blocks), 1) for _, num_in, _, blocks in lines if blocks]
     size = 2 ** math.ceil(math.log2(statistics.median(sizes)) - 0.25) if sizes else BLOCK_TOKENS
     return [
-        Request(time_ms / 1000, Turn(blocks, min(num_in // size, len(blocks)), size, num_out))
+        Request(time_ms / 1000, FinishedRequest(blocks, min(num_in // size, len(blocks)), size, num_out))
         for time_ms, num_in, num_out, blocks in lines
     ]
 
@@ -130,7 +130,9 @@ def _read_sessions(path: Path, files: Iterable[tuple[str, str]]) -> list[Request
         step, requests = max(BLOCK_TOKENS // session.block_size, 1), []
         for time_s, call in _each_call(session.requests, 0):
             blocks = keys.chain(name, call.hash_ids[step - 1 :: step])  # Ids are local to a session.
-            turn = Turn(blocks, len(blocks), step * session.block_size, call.out, tool_call=call.stop == "tool_use")
+            turn = FinishedRequest(
+                blocks, len(blocks), step * session.block_size, call.out, tool_call=call.stop == "tool_use"
+            )
             requests.append(Request(time_s, turn))
         sessions.append((Path(name).name, requests))
     return [

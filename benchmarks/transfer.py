@@ -20,7 +20,7 @@ from memplane.benchmarks.disk_speed import CHUNK_BYTES
 from memplane.benchmarks.result import Result, dots
 from memplane.kvpool.config import PoolConfig
 from memplane.kvpool.index.keys import KEY_BYTES, Key
-from memplane.kvpool.messages import Offer, Ticket
+from memplane.kvpool.messages import StoreRequest, Ticket
 from memplane.kvpool.process import Process
 from memplane.kvpool.server import ShardServer
 from memplane.kvpool.tiers.slab import PENDING, Slab
@@ -50,7 +50,7 @@ class _Probe:
         self._server = socket.create_server((ray.util.get_node_ip_address(), 0))
 
     def store(self, keys: list[Key]) -> None:
-        (grant,) = self._shard.call(ShardServer.reserve, self._ticket, [Offer("", None, keys, CHUNK_BYTES)])
+        (grant,) = self._shard.call(ShardServer.reserve, self._ticket, [StoreRequest("", None, keys, CHUNK_BYTES)])
         for slot, chunk in zip(grant.slots, self._content, strict=True):
             self._slabs[slot.slab].data[slot.offset :][:CHUNK_BYTES] = chunk
         self._shard.call(ShardServer.finish_write, self._ticket, True)
@@ -99,7 +99,7 @@ class _Probe:
 
     def idle_share(self) -> float:
         """Of a core, while a router follows its journal."""
-        process = psutil.Process(self._shard.call(ShardServer.greet).process.pid)
+        process = psutil.Process(self._shard.call(ShardServer.identify).process.pid)
         events, _ = self._shard.call(ShardServer.events, None, 0)
         used_s, started_s = sum(process.cpu_times()[:2]), time.monotonic()
         while time.monotonic() - started_s < IDLE_S:

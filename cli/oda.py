@@ -35,19 +35,19 @@ def train_head(model: str, paths: list[Path], out: Path, share: float | None, **
         raise CommandError("Stopped. Give the same command to resume.") from None
     except OSError as error:
         raise CommandError(f"Training stopped: {error}. Mend that, and give the same command to resume.") from None
-    card = trained.card
+    metadata = trained.metadata
     print(
         f"On {trained.num_held_out:,} held-out steps, full attention gains {trained.mean_gain:.3f} nats a token over a "
-        f"window of {card.window}.\nA random gate keeps as much of that as its share of full steps. This head:\n"
+        f"window of {metadata.window}.\nA random gate keeps as much of that as its share of full steps. This head:\n"
     )
     print_table(
         ("Threshold", "Full steps", "Gain kept", ""),
         [
-            (f"{threshold:.4f}", f"{share:.0%}", f"{kept:.0%}", "its default" * (threshold == card.threshold))
+            (f"{threshold:.4f}", f"{share:.0%}", f"{kept:.0%}", "its default" * (threshold == metadata.threshold))
             for threshold, share, kept in trained.points
         ],
     )
-    print(printable(f"Wrote {out}, for {card.model}. Name it under that model's `on_demand_attention`."))
+    print(printable(f"Wrote {out}, for {metadata.model}. Name it under that model's `on_demand_attention`."))
 
 
 def read_corpus(paths: list[Path]) -> str:

@@ -71,7 +71,7 @@ def vllm_options(config: PoolConfig, socket: Path, *, on_gpu: bool) -> list[str]
         "kv_role": "kv_producer",  # It loads too. The connector says why this is not `kv_both`.
         "kv_connector_extra_config": {"socket": str(socket), "codec": config.codec},
     }
-    room = ["--worker-extension-cls", "memplane.engine.device_memory.ConnectorRoom"] if on_gpu else []
+    room = ["--worker-extension-cls", "memplane.engine.device_memory.ConnectorMemoryReserve"] if on_gpu else []
     return ["--kv-transfer-config", json.dumps(transfer, separators=(",", ":")), *room]
 
 

@@ -22,10 +22,10 @@ def connector_bytes(codec: Codec) -> int:
 def install(args: EngineArgs) -> None:
     if args.worker_extension_cls:
         raise ModelError("engine_args: on a GPU, memplane's own class takes `worker_extension_cls`. Remove it.")
-    args.worker_extension_cls = f"{__name__}.{ConnectorRoom.__name__}"
+    args.worker_extension_cls = f"{__name__}.{ConnectorMemoryReserve.__name__}"
 
 
-class ConnectorRoom:
+class ConnectorMemoryReserve:
     """vLLM mixes this into its worker, whichever that is."""
 
     def init_worker_extension(self: Any) -> None:

@@ -48,16 +48,16 @@ class Reasoning(NamedTuple):
     """What the template takes `enable_thinking` to be when nobody says. The parser must be told the same."""
 
 
-class Family(NamedTuple):
+class FamilyParsers(NamedTuple):
     tool_parser: str
     reasoning: Reasoning | None
 
 
 # vLLM renders their chats with code of its own, and for gpt-oss it chooses the reasoning parser too.
 WITHOUT_TEMPLATE = {
-    "gpt_oss": Family("openai", None),
-    "deepseek_v32": Family("deepseek_v32", Reasoning("deepseek_v3")),
-    "deepseek_v4": Family("deepseek_v4", Reasoning("deepseek_v4")),
+    "gpt_oss": FamilyParsers("openai", None),
+    "deepseek_v32": FamilyParsers("deepseek_v32", Reasoning("deepseek_v3")),
+    "deepseek_v4": FamilyParsers("deepseek_v4", Reasoning("deepseek_v4")),
 }
 
 

@@ -16,7 +16,7 @@ from memplane.kernels.block_copy import block_copier
 from memplane.kernels.block_layout import Source, check_pairs
 from memplane.kernels.by_device import kernels_for
 from memplane.kernels.quantise import Codec
-from memplane.kernels.staging import Side, stacked
+from memplane.kernels.staging import SideStream, stacked
 
 _AREA_BYTES = {"cpu": 2 << 20, "cuda": 64 << 20}  # What stays in a CPU's cache; what keeps a bus busy between calls.
 _STORE_AREA = 2
@@ -32,7 +32,7 @@ class CodedBlockCopier:
         self._area_blocks = max(1, _AREA_BYTES.get(device.type, _AREA_BYTES["cuda"]) // self.block_bytes)
         self._staging = torch.zeros(3 * self._area_blocks, self.block_bytes, dtype=torch.uint8, device=device)
         self._plain = block_copier([self._staging])
-        self._loading, self._storing = Side(device), Side(device)
+        self._loading, self._storing = SideStream(device), SideStream(device)
         self._kernels = kernels_for(device)
 
     def attach(self, slab: NDArray[np.uint8]) -> None:

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from memplane.kernels.block_layout import Layout, Source, check_slab
-from memplane.kernels.staging import Side, fence
+from memplane.kernels.staging import SideStream, fence
 
 _BATCH_BYTES = 16 << 20
 
@@ -19,8 +19,8 @@ class TorchBlockCopier:
     def __init__(self, layout: Layout) -> None:
         self.block_bytes = layout.block_bytes
         self._layout = layout
-        self._loading = Side(layout.device)
-        self._storing = Side(layout.device)
+        self._loading = SideStream(layout.device)
+        self._storing = SideStream(layout.device)
 
     def attach(self, slab: NDArray[np.uint8]) -> None:
         check_slab(slab)

@@ -13,7 +13,7 @@ from memplane.kernels.cuda_driver import is_nvidia
 class Kernels(NamedTuple):
     encode: Callable[[Tensor, Tensor, Tensor, quantise.Codec], None]
     decode: Callable[[Tensor, Tensor, Tensor, quantise.Codec], None]
-    move_tokens: Callable[[Tensor, Tensor, Tensor, Tensor, rotate.Turn], None]
+    move_tokens: Callable[[Tensor, Tensor, Tensor, Tensor, rotate.Rotation], None]
 
 
 def kernels_for(device: torch.device) -> Kernels:

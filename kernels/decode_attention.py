@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 
-class Gate(NamedTuple):
+class AttentionGate(NamedTuple):
     is_local_R: Tensor
     """Int8, on the cache's device. It may be longer than the batch."""
     window: int
@@ -36,7 +36,13 @@ class Scales(NamedTuple):
 
 
 def decode_attention(
-    query_TQD: Tensor, cache_PHNC: Tensor, batch: Batch, gate: Gate, scales: Scales, out_TQD: Tensor, only_local: bool
+    query_TQD: Tensor,
+    cache_PHNC: Tensor,
+    batch: Batch,
+    gate: AttentionGate,
+    scales: Scales,
+    out_TQD: Tensor,
+    only_local: bool,
 ) -> None:
     """With `only_local`, the rows of full requests are left alone too."""
     starts, size = batch.starts_R1.tolist(), cache_PHNC.shape[2]

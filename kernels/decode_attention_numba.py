@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from memplane.kernels.decode_attention import Batch, Gate, Scales
+from memplane.kernels.decode_attention import AttentionGate, Batch, Scales
 from memplane.kernels.launch_numba import arguments, integer, kernel, launch, place, prefetch, scratch, set_integer
 from memplane.kernels.vectors_numba import dtype_name, exp2, filled, largest, load, maximum, store, total
 
@@ -24,7 +24,13 @@ _SMALL_BYTES = 1 << 18
 
 
 def decode_attention(
-    query_TQD: Tensor, cache_PHNC: Tensor, batch: Batch, gate: Gate, scales: Scales, out_TQD: Tensor, only_local: bool
+    query_TQD: Tensor,
+    cache_PHNC: Tensor,
+    batch: Batch,
+    gate: AttentionGate,
+    scales: Scales,
+    out_TQD: Tensor,
+    only_local: bool,
 ) -> None:
     """The batch is in int32. A CPU has no FP8 cache, and so no scales for one."""
     (_, num_heads, size), (_, num_kv_heads, block_tokens, _) = query_TQD.shape, cache_PHNC.shape

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from memplane.kernels.decode_attention import Batch, Gate, Scales
+from memplane.kernels.decode_attention import AttentionGate, Batch, Scales
 
 # mypy: disable-error-code="no-untyped-def"
 
@@ -131,7 +131,13 @@ def _merge_kernel(
 
 
 def decode_attention(
-    query_TQD: Tensor, cache_PHNC: Tensor, batch: Batch, gate: Gate, scales: Scales, out_TQD: Tensor, only_local: bool
+    query_TQD: Tensor,
+    cache_PHNC: Tensor,
+    batch: Batch,
+    gate: AttentionGate,
+    scales: Scales,
+    out_TQD: Tensor,
+    only_local: bool,
 ) -> None:
     (_, num_heads, size), (_, num_kv_heads, block_tokens, _) = query_TQD.shape, cache_PHNC.shape
     num_requests, group = len(batch.lengths_R), num_heads // num_kv_heads

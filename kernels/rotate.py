@@ -17,13 +17,13 @@ class Rotary(NamedTuple):
     is_interleaved: bool
     """A pair is two neighbours. Otherwise it has one channel from each half."""
 
-    def turn(self, shift: int, device: torch.device) -> "Turn":
+    def turn(self, shift: int, device: torch.device) -> "Rotation":
         angles = self.frequencies * shift
         cos, sin = (part.to(device, torch.float32) for part in (angles.cos(), angles.sin()))
-        return Turn(self.first_channel, cos, sin, self.is_interleaved)
+        return Rotation(self.first_channel, cos, sin, self.is_interleaved)
 
 
-class Turn(NamedTuple):
+class Rotation(NamedTuple):
     """A pure rotation, so any scale that the model gave its keys stays."""
 
     first_channel: int
@@ -33,7 +33,11 @@ class Turn(NamedTuple):
 
 
 def move_tokens(
-    source: torch.Tensor, source_slots_N: torch.Tensor, target: torch.Tensor, target_slots_N: torch.Tensor, turn: Turn
+    source: torch.Tensor,
+    source_slots_N: torch.Tensor,
+    target: torch.Tensor,
+    target_slots_N: torch.Tensor,
+    turn: Rotation,
 ) -> None:
     """A slot is `block * tokens + offset`. The keys are turned in float32, and rounded once."""
     size, num_pairs = source.shape[3], len(turn.cos)

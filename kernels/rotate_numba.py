@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from memplane.kernels.launch_numba import arguments, integer, kernel, launch, place, prefetch
-from memplane.kernels.rotate import Turn
+from memplane.kernels.rotate import Rotation
 from memplane.kernels.vectors_numba import dtype_name, load, partners, store
 
 _TILE_TOKENS = 32
@@ -17,7 +17,11 @@ _AHEAD_BYTES = 2048
 
 
 def move_tokens(
-    source: torch.Tensor, source_slots_N: torch.Tensor, target: torch.Tensor, target_slots_N: torch.Tensor, turn: Turn
+    source: torch.Tensor,
+    source_slots_N: torch.Tensor,
+    target: torch.Tensor,
+    target_slots_N: torch.Tensor,
+    turn: Rotation,
 ) -> None:
     # For each channel that turns: the weight of itself, and of its partner.
     weights = torch.stack([turn.cos, turn.cos, -turn.sin, turn.sin]).view(2, 2, -1)

@@ -7,7 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
-from memplane.kernels.rotate import Turn
+from memplane.kernels.rotate import Rotation
 
 # mypy: disable-error-code="no-untyped-def"
 
@@ -48,7 +48,11 @@ def _move_kernel(
 
 
 def move_tokens(
-    source: torch.Tensor, source_slots_N: torch.Tensor, target: torch.Tensor, target_slots_N: torch.Tensor, turn: Turn
+    source: torch.Tensor,
+    source_slots_N: torch.Tensor,
+    target: torch.Tensor,
+    target_slots_N: torch.Tensor,
+    turn: Rotation,
 ) -> None:
     _, num_layers, num_heads, num_tokens, num_channels = source.shape
     tile_channels = triton.next_power_of_2(num_channels)

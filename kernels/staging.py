@@ -9,7 +9,7 @@ import torch
 from memplane.kernels.block_copy import on_this_thread
 
 
-class Side:
+class SideStream:
     """Where one direction's work runs, one call at a time: a side stream, or on a CPU the calling thread."""
 
     def __init__(self, device: torch.device) -> None:

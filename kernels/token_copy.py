@@ -15,12 +15,12 @@ from memplane.kernels.block_copy import BlockCopier
 from memplane.kernels.block_layout import Source
 from memplane.kernels.by_device import kernels_for
 from memplane.kernels.rotate import Rotary
-from memplane.kernels.staging import Side, stacked
+from memplane.kernels.staging import SideStream, stacked
 
 _AREA_BYTES = {"cpu": 4 << 20, "cuda": 32 << 20}
 
 
-class Placing(NamedTuple):
+class TokenRun(NamedTuple):
     """The tokens from `stored_at` of a list of stored blocks are those from `position` of a request."""
 
     stored_at: int
@@ -43,11 +43,11 @@ class TokenCopier:
         self._cache = stacked([layer.unsqueeze(1) if layer.ndim == 3 else layer for layer in layers])
         self._rotary, self._copier = rotary, copier
         self._device, self.block_tokens = self._cache.device, self._cache.shape[3]
-        self._side = Side(self._device)
+        self._side = SideStream(self._device)
         self._move = kernels_for(self._device).move_tokens
 
     def load(
-        self, placing: Placing, slab: Source, offsets: Sequence[int], numbers: Sequence[int], after: object
+        self, placing: TokenRun, slab: Source, offsets: Sequence[int], numbers: Sequence[int], after: object
     ) -> None:
         with self._side.running(after):
             (staging, copier), turn = self._staging, self._rotary.turn(placing.shift, self._device)
@@ -56,7 +56,7 @@ class TokenCopier:
                 self._move(staging, staged, self._cache, cached, turn)
 
     def store(
-        self, placing: Placing, slab: NDArray[np.uint8], offsets: Sequence[int], numbers: Sequence[int], after: object
+        self, placing: TokenRun, slab: NDArray[np.uint8], offsets: Sequence[int], numbers: Sequence[int], after: object
     ) -> None:
         """Slots are zero outside the run, since a block's unused end holds the KV of some earlier request."""
         with self._side.running(after):
@@ -79,7 +79,7 @@ class TokenCopier:
         return area, self._copier(area.unbind(1))
 
     def _batches(
-        self, placing: Placing, numbers: Sequence[int]
+        self, placing: TokenRun, numbers: Sequence[int]
     ) -> Iterator[tuple[slice, range, torch.Tensor, torch.Tensor]]:
         """For each: its part of `numbers`, its staging blocks, and its tokens' slots there and in the cache."""
         size, step, block_ids = self.block_tokens, len(self._staging[0]), np.array(placing.block_ids, np.int64)

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from memplane.kvpool.index.keys import Key, part_keys
-from memplane.kvpool.link import Link
-from memplane.kvpool.messages import SHARED, Found, patiently
+from memplane.kvpool.link import ShardLink
+from memplane.kvpool.messages import SHARED, LookupResult, patiently
 from memplane.kvpool.server import ShardServer
 from memplane.wire.client import BlockingClient
 
@@ -13,7 +13,7 @@ from memplane.wire.client import BlockingClient
 class Hit(NamedTuple):
     """A chunk counts only if every part of it is there. Each end is a number of chunks from the prompt's start."""
 
-    parts: list[Found]
+    parts: list[LookupResult]
 
     @property
     def dram_end(self) -> int:
@@ -44,10 +44,10 @@ class Hit(NamedTuple):
         return max(self.dram_end, self.local_end, self.end, key=saved_s)
 
 
-def find_chunks(link: Link, keys: Sequence[Key], num_parts: int = 1, holders: Sequence[str] = ()) -> Hit | None:
+def find_chunks(link: ShardLink, keys: Sequence[Key], num_parts: int = 1, holders: Sequence[str] = ()) -> Hit | None:
     """`holders` are nodes to try for what this one lacks. None if the shard is away."""
 
-    def find(shard: BlockingClient, own_keys: Sequence[Key]) -> Found:
+    def find(shard: BlockingClient, own_keys: Sequence[Key]) -> LookupResult:
         found = patiently(lambda: shard.call(ShardServer.lookup, own_keys))
         if not holders or found.num_chunks == len(keys):
             return found
@@ -62,6 +62,6 @@ def find_chunks(link: Link, keys: Sequence[Key], num_parts: int = 1, holders: Se
         return None
 
 
-def _load_s(found: Found, end: int) -> float:
+def _load_s(found: LookupResult, end: int) -> float:
     disk_s = max(min(end, found.num_chunks) - len(found.slots), 0) * found.disk_chunk_s
     return disk_s + (max(end - found.num_chunks, 0) * found.remote.chunk_s if found.remote else 0)

@@ -75,12 +75,12 @@ class ShardHost:
         return asyncio.run_coroutine_threadsafe(work, self._loop)
 
     async def _keep_shared(self, config: PoolConfig, node: str) -> None:
-        from memplane.kvpool.shared.rounds import NoLog, Rounds  # It imports Arrow.
+        from memplane.kvpool.shared.coordinator_loop import CoordinatorLoop, NoLog  # It imports Arrow.
 
         async def call(_: str, method: Callable[..., Any], *arguments: object) -> Any:
             return method(self.server, *arguments)
 
-        await Rounds(config, NoLog(), call).run(lambda: [node], lambda: 0, lambda: None)
+        await CoordinatorLoop(config, NoLog(), call).run(lambda: [node], lambda: 0, lambda: None)
 
     async def _hang_up(self) -> None:
         while self._listeners:

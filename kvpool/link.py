@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple, Protocol
 
-from memplane.kvpool.messages import Grant, Greeting, Ticket
+from memplane.kvpool.messages import ShardIdentity, SlotGrant, Ticket
 from memplane.kvpool.server import ShardServer
 from memplane.kvpool.tiers.slab import Buffer, Slab
 from memplane.wire.client import BlockingClient
@@ -47,7 +47,7 @@ class Device(Protocol):
     def detach(self, slab: Buffer) -> None: ...
 
 
-class Link:
+class ShardLink:
     """After one failed call, every use fails at once until a thread finds the shard answering again.
 
     With a `device`, that thread also keeps the slabs mapped. It unmaps them when the shard dies, in an idle engine
@@ -64,7 +64,7 @@ class Link:
         if device:
             self._source = pkgutil.resolve_name(shard.slab_source)(**shard.slab_arguments)
         self._client: BlockingClient | None = None
-        self._greeting: Greeting | None = None
+        self._identity: ShardIdentity | None = None
         self._num_users = 0
         self._changed = threading.Condition()
         self._closed = threading.Event()
@@ -75,7 +75,7 @@ class Link:
     @property
     def epoch(self) -> str | None:
         """Of the shard whose slabs are mapped."""
-        return self._greeting.epoch if self._greeting else None
+        return self._identity.epoch if self._identity else None
 
     @contextmanager
     def use(self) -> Iterator[BlockingClient]:
@@ -97,7 +97,7 @@ class Link:
                 self._num_users -= 1
                 self._changed.notify_all()
 
-    def check(self, grant: Grant) -> Grant:
+    def check(self, grant: SlotGrant) -> SlotGrant:
         """That it speaks of the slabs that are mapped, and not of a later shard's."""
         if grant.epoch != self.epoch:
             raise ConnectionError("the shard was replaced")
@@ -129,11 +129,11 @@ class Link:
 
     def _connect(self) -> None:
         """Nothing is using the link."""
-        if self._greeting and not self._greeting.process.is_alive():
+        if self._identity and not self._identity.process.is_alive():
             self._unmap()
         client = BlockingClient(self._address, LOCAL_SECRET, CALL_DEADLINE_S)
         try:
-            self._greet(client)
+            self._identify(client)
             while self.unsettled:
                 client.call(ShardServer.release, self.unsettled[-1])
                 client.call(ShardServer.finish_write, self.unsettled[-1], False)
@@ -144,21 +144,21 @@ class Link:
         else:
             self._client = client
 
-    def _greet(self, client: BlockingClient) -> None:
-        if self._greeting and client.call(ShardServer.greet) == self._greeting:
+    def _identify(self, client: BlockingClient) -> None:
+        if self._identity and client.call(ShardServer.identify) == self._identity:
             return
         self._unmap()
         mapped = self._source.map() if self._source else None  # First, since it makes a restarted shard listen.
-        greeting = client.call(ShardServer.greet)
+        identity = client.call(ShardServer.identify)
         if self._device and mapped:
-            if mapped.epoch != greeting.epoch:
+            if mapped.epoch != identity.epoch:
                 raise ConnectionError("the shard was replaced")
             self.slabs = list(map(Slab, mapped.buffers))
             for slab in self.slabs:
                 self._device.attach(slab.data)
-        self._greeting = greeting
+        self._identity = identity
 
     def _unmap(self) -> None:
         while self._device and self.slabs:
             self._device.detach(self.slabs.pop().data)
-        self._greeting = None
+        self._identity = None

@@ -15,7 +15,7 @@ UNSHARED_TENANT = "(unshared)"
 """Its KV stays on its node. It is for a check's copy of a prompt, whose keys no erasure knows."""
 
 
-class Greeting(NamedTuple):
+class ShardIdentity(NamedTuple):
     epoch: str
     process: Process
 
@@ -27,7 +27,7 @@ class Ticket(NamedTuple):
     serial: int
 
 
-class Holding(NamedTuple):
+class PeerPrefix(NamedTuple):
     """What a shard tells another of a prompt."""
 
     num_chunks: int
@@ -38,7 +38,7 @@ class Holding(NamedTuple):
     more_coming: bool
 
 
-class Remote(NamedTuple):
+class RemotePrefix(NamedTuple):
     """The prefix that another node holds, or the shared tier."""
 
     node: str
@@ -48,7 +48,7 @@ class Remote(NamedTuple):
     chunk_s: float
 
 
-class Found(NamedTuple):
+class LookupResult(NamedTuple):
     epoch: str
     slots: list[Slot]
     """Where the chunks in DRAM lie at this moment. Nothing keeps them there."""
@@ -57,7 +57,7 @@ class Found(NamedTuple):
     more_coming: bool
     """The next chunk is being written at this moment."""
     disk_chunk_s: float = 0.0
-    remote: Remote | None = None
+    remote: RemotePrefix | None = None
 
 
 class CheckpointEnds(NamedTuple):
@@ -71,7 +71,7 @@ class CheckpointEnds(NamedTuple):
     """The latest few in the shared tier."""
 
 
-class Grant(NamedTuple):
+class SlotGrant(NamedTuple):
     """Slots to read or to write, for the keys from `first` on."""
 
     epoch: str
@@ -81,7 +81,7 @@ class Grant(NamedTuple):
     """Asking again may give more."""
 
 
-class OnDisk(NamedTuple):
+class DiskLocation(NamedTuple):
     """Where a chunk lies. The page with its checksum follows it."""
 
     path: str
@@ -89,7 +89,7 @@ class OnDisk(NamedTuple):
     is_direct: bool
 
 
-class Speeds(NamedTuple):
+class ReadSpeeds(NamedTuple):
     """Bytes a second into a shard's DRAM. None until measured."""
 
     disks: Sequence[float | None] = ()
@@ -100,7 +100,7 @@ class Speeds(NamedTuple):
         return self.disks[tier - 1] if 0 < tier <= len(self.disks) else None
 
 
-class Offer(NamedTuple):
+class StoreRequest(NamedTuple):
     """Chunks that an engine could write. They follow `parent`."""
 
     tenant: str
@@ -124,7 +124,7 @@ class Pin(NamedTuple):
     """It ends with the latest checkpoint along the keys, since what follows that is of no use."""
 
 
-_Reply = TypeVar("_Reply", Found, Grant, Holding)
+_Reply = TypeVar("_Reply", LookupResult, SlotGrant, PeerPrefix)
 
 
 def patiently(ask: Callable[[], _Reply]) -> _Reply:

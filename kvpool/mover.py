@@ -13,9 +13,19 @@ from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 from memplane.kvpool.index.keys import Key
-from memplane.kvpool.link import Device, Link, LocalShard
-from memplane.kvpool.messages import WAIT_FOR_WRITER_S, Found, Grant, Offer, OnDisk, Remote, Ticket, patiently, pauses
-from memplane.kvpool.policy.base import Turn
+from memplane.kvpool.link import Device, LocalShard, ShardLink
+from memplane.kvpool.messages import (
+    WAIT_FOR_WRITER_S,
+    DiskLocation,
+    LookupResult,
+    RemotePrefix,
+    SlotGrant,
+    StoreRequest,
+    Ticket,
+    patiently,
+    pauses,
+)
+from memplane.kvpool.policy.base import FinishedRequest
 from memplane.kvpool.process import Process
 from memplane.kvpool.server import ShardServer
 from memplane.kvpool.tiers.slab import PENDING, Buffer, Slot
@@ -38,7 +48,9 @@ class Copier(Device, Protocol):
 
 
 class DirectReader(Protocol):
-    def read(self, keys: Sequence[Key], places: Sequence[OnDisk]) -> Generator[tuple[Any, Sequence[int]], None, None]:
+    def read(
+        self, keys: Sequence[Key], places: Sequence[DiskLocation]
+    ) -> Generator[tuple[Any, Sequence[int]], None, None]:
         """Gives a buffer on the engine's device, and the offsets there of the next few chunks, up to a faulty one."""
 
 
@@ -57,7 +69,7 @@ class Mover:
     def __init__(
         self, shard: LocalShard, copier: Copier, blocks_per_chunk: int, direct: DirectReader | None = None
     ) -> None:
-        self.link = Link(shard, copier)
+        self.link = ShardLink(shard, copier)
         self._copier, self._direct = copier, direct
         self._blocks_per_chunk = blocks_per_chunk
         self._process = Process.current()
@@ -65,7 +77,7 @@ class Mover:
     def load(
         self,
         keys: Sequence[Key],
-        found: Found,
+        found: LookupResult,
         block_ids: Sequence[int | None],
         after: object = None,
         copy: Copy | None = None,
@@ -106,7 +118,7 @@ class Mover:
                         return
                     time.sleep(pause_s)
 
-    def end_turns(self, turns: Sequence[tuple[str, Turn]]) -> None:
+    def end_turns(self, turns: Sequence[tuple[str, FinishedRequest]]) -> None:
         with suppress(ConnectionError), self.link.use() as shard:
             shard.notify(ShardServer.end_turns, turns)
 
@@ -132,7 +144,7 @@ class Mover:
     def _write(self, shard: BlockingClient, wanted: Sequence[Chunks], after: object) -> tuple[list[Chunks], bool]:
         """Returns what waits for room or for another writer, and whether anything was written."""
         size, waiting = self._blocks_per_chunk, list[Chunks]()
-        offers = [Offer(each.tenant, each.parent, each.keys, self._copier.block_bytes * size) for each in wanted]
+        offers = [StoreRequest(each.tenant, each.parent, each.keys, self._copier.block_bytes * size) for each in wanted]
         with self._ticket() as ticket:
             grants = shard.call(ShardServer.reserve, ticket, offers)
             for chunks, grant in zip(wanted, map(self.link.check, grants), strict=True):
@@ -154,19 +166,19 @@ class Mover:
         copy: Copy,
         keys: Sequence[Key],
         first: int,
-        remote: Remote | None,
+        remote: RemotePrefix | None,
         block_ids: Sequence[int | None],
         after: object,
     ) -> int:
         """As `_read`, through two windows in turn: the shard fills one while the other is copied."""
-        size, windows = self._blocks_per_chunk, deque[tuple[ExitStack, Grant]]()
+        size, windows = self._blocks_per_chunk, deque[tuple[ExitStack, SlotGrant]]()
         first = num_asked = self._first_needed(block_ids, first)
         with ExitStack() as leases:
             while True:
                 while len(windows) < 2 and num_asked < len(keys):
                     lease = leases.enter_context(ExitStack())
                     ticket, wanted = lease.enter_context(self._lease(shard)), keys[num_asked : num_asked + KEYS_AT_ONCE]
-                    ask: Callable[[], Grant] = partial(shard.call, ShardServer.window, ticket, wanted, remote)
+                    ask: Callable[[], SlotGrant] = partial(shard.call, ShardServer.window, ticket, wanted, remote)
                     grant = self.link.check(ask() if windows else patiently(ask))
                     if not grant.slots:
                         break

@@ -15,38 +15,38 @@ from memplane.kvpool.events.journal import Journal, ShardEvents
 from memplane.kvpool.index.keys import Key, checkpoint_keys, part_keys
 from memplane.kvpool.index.tree import Chunk
 from memplane.kvpool.inspection import Inspector, Stored
+from memplane.kvpool.maintenance import MaintenanceThread
 from memplane.kvpool.messages import (
     SHARED,
     WAIT_FOR_WRITER_S,
     CheckpointEnds,
-    Found,
-    Grant,
-    Greeting,
-    Holding,
-    Offer,
-    OnDisk,
+    DiskLocation,
+    LookupResult,
+    PeerPrefix,
     Pin,
-    Remote,
-    Speeds,
+    ReadSpeeds,
+    RemotePrefix,
+    ShardIdentity,
+    SlotGrant,
+    StoreRequest,
     Ticket,
     patiently,
 )
-from memplane.kvpool.policy.base import Lru, Policy, Turn
+from memplane.kvpool.policy.base import FinishedRequest, Lru, Policy
 from memplane.kvpool.policy.lifetime import Lifetime
 from memplane.kvpool.policy.pins import PinRefused
 from memplane.kvpool.process import Process
 from memplane.kvpool.purge import Purge, Purged, Purges
 from memplane.kvpool.shard import Shard
-from memplane.kvpool.shared.messages import ShardReport, Update
-from memplane.kvpool.tender import Tender
+from memplane.kvpool.shared.messages import CatalogueUpdate, ShardReport
 from memplane.kvpool.tiers.copies import Copies
 from memplane.kvpool.tiers.dram import Dram
 from memplane.kvpool.tiers.flush import Flush
 from memplane.kvpool.tiers.placement import IDLE_S, Placement
 from memplane.kvpool.tiers.slab import Buffer, Slab
-from memplane.kvpool.transfer.client import Peers, TransferClient
-from memplane.kvpool.transfer.fabric import Fabric, FabricError
-from memplane.kvpool.transfer.server import Loan, TransferServer
+from memplane.kvpool.transfer.agent import TransferAgent, TransferError
+from memplane.kvpool.transfer.client import PeerCalls, TransferClient
+from memplane.kvpool.transfer.server import RemoteLease, TransferServer
 from memplane.wire.errors import ApiError
 from memplane.wire.methods import exposed, exposed_blocking
 
@@ -54,7 +54,7 @@ if TYPE_CHECKING:
     from memplane.kvpool.shared.tier import SharedTier
 
 logger = logging.getLogger(__name__)
-TEND_PERIOD_S = 0.25
+MAINTENANCE_PERIOD_S = 0.25
 LONGEST_REST_S = 60.0
 WAIT_FOR_PINNED_S = 1.0
 EVENTS_PERIOD_S = 0.05
@@ -68,7 +68,7 @@ class ShardServer:
         self,
         config: PoolConfig,
         buffers: list[Buffer],
-        peers: Peers | None = None,
+        peers: PeerCalls | None = None,
         *,
         node: str = "local",
         awaits_purges: bool = False,
@@ -83,8 +83,8 @@ class ShardServer:
         self._epoch_offset_s = time.time() - time.monotonic()
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
-        self._tender = Tender(self._tend)
-        self._tended_s = 0.0
+        self._maintenance = MaintenanceThread(self._maintain)
+        self._maintained_s = 0.0
         self._used_s = 0.0
         self._is_resting = False
         self._is_closed = False
@@ -97,7 +97,7 @@ class ShardServer:
                 disks.append(Disk(f"disk-{index}", disk, policy, config.quotas_of("disk"), self._now_s()))
                 opened.callback(disks[-1].close)
             self._opened = opened.pop_all()
-        self._copies = Copies(dram, start_copy, self._tender.wake)
+        self._copies = Copies(dram, start_copy, self._maintenance.wake)
         self.shard = Shard(Placement(dram, disks, policy, self._copies), config.quotas_of("pinned"))
         self.shard.placement.is_behind = awaits_purges and any(disk.chunks for disk in disks)
         self.shared: SharedTier | None = None
@@ -111,24 +111,24 @@ class ShardServer:
         self._transport = "local"
         if peers:
             self._join(peers, buffers)
-        self._tender.start()
+        self._maintenance.start()
 
     def close(self) -> None:
         with self._changing():
             self._is_closed = True
             if self.shared:
                 self.shared.close()
-        self._tender.close()
+        self._maintenance.close()
         self._opened.close()
 
     # For the engines of its node.
 
     @exposed
-    def greet(self) -> Greeting:
-        return Greeting(self.shard.epoch, Process.current())
+    def identify(self) -> ShardIdentity:
+        return ShardIdentity(self.shard.epoch, Process.current())
 
     @exposed
-    def lookup(self, keys: Sequence[Key]) -> Found:
+    def lookup(self, keys: Sequence[Key]) -> LookupResult:
         with self._lock:
             found = self.shard.lookup(keys, now_s=self._now_s())
             return (
@@ -136,7 +136,7 @@ class ShardServer:
             )
 
     @exposed_blocking
-    def find_remote(self, keys: Sequence[Key], nodes: Sequence[str]) -> Remote | None:
+    def find_remote(self, keys: Sequence[Key], nodes: Sequence[str]) -> RemotePrefix | None:
         return self._transfer_client.find(keys, nodes) if self._transfer_client else None
 
     @exposed
@@ -150,17 +150,17 @@ class ShardServer:
         return self._transfer_client.find_checkpoints(keys, nodes) if self._transfer_client else []
 
     @exposed
-    def lease(self, ticket: Ticket, keys: Sequence[Key], remote: Remote | None = None) -> Grant:
+    def lease(self, ticket: Ticket, keys: Sequence[Key], remote: RemotePrefix | None = None) -> SlotGrant:
         with self._changing() as now_s:
             return self.shard.lease(ticket, keys, remote, now_s=now_s)
 
     @exposed
-    def window(self, ticket: Ticket, keys: Sequence[Key], remote: Remote | None = None) -> Grant:
+    def window(self, ticket: Ticket, keys: Sequence[Key], remote: RemotePrefix | None = None) -> SlotGrant:
         with self._changing() as now_s:
             return self.shard.window(ticket, keys, remote, now_s=now_s)
 
     @exposed
-    def locate(self, ticket: Ticket, keys: Sequence[Key]) -> list[OnDisk]:
+    def locate(self, ticket: Ticket, keys: Sequence[Key]) -> list[DiskLocation]:
         with self._changing() as now_s:
             return self.shard.locate(ticket, keys, now_s=now_s)
 
@@ -170,7 +170,7 @@ class ShardServer:
             self.shard.release(ticket)
 
     @exposed
-    def reserve(self, ticket: Ticket, offers: Sequence[Offer]) -> list[Grant]:
+    def reserve(self, ticket: Ticket, offers: Sequence[StoreRequest]) -> list[SlotGrant]:
         """One ticket covers all the stores of an engine's step."""
         with self._changing() as now_s:
             return [self.shard.reserve(ticket, offer, now_s=now_s) for offer in offers]
@@ -183,7 +183,7 @@ class ShardServer:
                 self.shared.writer.advance(self._now_s())
 
     @exposed
-    def end_turns(self, turns: Sequence[tuple[str, Turn]]) -> None:
+    def end_turns(self, turns: Sequence[tuple[str, FinishedRequest]]) -> None:
         """Each comes after the name of its request."""
         with self._changing() as now_s:
             for request, turn in turns:
@@ -192,25 +192,25 @@ class ShardServer:
     # For other shards.
 
     @exposed_blocking
-    def holding(self, keys: Sequence[Key]) -> Holding:
+    def holding(self, keys: Sequence[Key]) -> PeerPrefix:
         """It waits a moment for chunks that are being written."""
         return patiently(partial(self._holding, keys))
 
     @exposed_blocking
-    def lend(self, serial: int, wanted: Sequence[Key], prefix: Sequence[Key] = ()) -> Loan:
+    def lease_to_peer(self, serial: int, wanted: Sequence[Key], prefix: Sequence[Key] = ()) -> RemoteLease:
         if self._transfer_server is None:
             raise ApiError(503, "This node shares no KV with others. Its log has the cause.")
-        return self._transfer_server.lend(serial, wanted, prefix)
+        return self._transfer_server.lease_to_peer(serial, wanted, prefix)
 
     @exposed
-    def end_loan(self, serial: int, last_copied: Key | None) -> None:
+    def end_remote_lease(self, serial: int, last_copied: Key | None) -> None:
         if self._transfer_server:
-            self._transfer_server.end_loan(serial, last_copied)
+            self._transfer_server.end_remote_lease(serial, last_copied)
 
     # For ingresses and upkeep.
 
     @exposed_blocking
-    def events(self, epoch: str | None, serial: int) -> tuple[ShardEvents, Speeds]:
+    def events(self, epoch: str | None, serial: int) -> tuple[ShardEvents, ReadSpeeds]:
         """What has changed since then. It waits a while for something to."""
         deadline_s = time.monotonic() + WAIT_FOR_EVENTS_S
         placement = self.shard.placement
@@ -225,7 +225,9 @@ class ShardServer:
                     events = self._journal.since(epoch, serial)
                 if events.changes or self._is_closed or time.monotonic() >= deadline_s:
                     disks = [self._copies.read_rates[disk].per_s for disk in placement.disks]
-                    return events, Speeds(disks, self._transfer_client.rate.per_s if self._transfer_client else None)
+                    return events, ReadSpeeds(
+                        disks, self._transfer_client.rate.per_s if self._transfer_client else None
+                    )
 
     @exposed
     def note_tool_call(self, request: str) -> None:
@@ -284,7 +286,7 @@ class ShardServer:
         with self._changing() as now_s:
             flush = Flush(self.shard.placement, now_s)
             self._flushes[flush] = None
-            self._tender.wake()
+            self._maintenance.wake()
             self._changed.wait_for(lambda: self._flushes[flush] is not None or self._is_closed)
             num_unwritten = self._flushes.pop(flush)
             if not self.shared:
@@ -298,7 +300,7 @@ class ShardServer:
             shared = {"shared": self.shared.describe()} if self.shared else {}
             return {"node": self._node, "pid": os.getpid(), **remote, **shared, **self.shard.describe()}
 
-    # For the shared tier's keeper.
+    # For the shared tier's coordinator.
 
     @exposed
     def report_shared(self) -> ShardReport | None:
@@ -306,7 +308,7 @@ class ShardServer:
             return self.shared.report() if self.shared else None
 
     @exposed
-    def update_shared(self, update: Update) -> bool:
+    def update_shared(self, update: CatalogueUpdate) -> bool:
         """Whether it took it."""
         with self._lock:
             return bool(self.shared and self.shared.update(update, self._now_s()))
@@ -315,7 +317,7 @@ class ShardServer:
     def note_shared_fault(self, cause: str) -> None:
         with self._lock:
             if self.shared:
-                self.shared.access.keepers_fault = cause
+                self.shared.access.coordinator_fault = cause
 
     # For a check of the cache.
 
@@ -331,15 +333,15 @@ class ShardServer:
     def drop(self, key: Key, tier_name: str | None = None) -> None:
         self._inspector.drop(key, tier_name)
 
-    def _join(self, peers: Peers, buffers: list[Buffer]) -> None:
+    def _join(self, peers: PeerCalls, buffers: list[Buffer]) -> None:
         try:
-            fabric = Fabric(self.shard.epoch, buffers)
-        except FabricError as error:
+            transfer_agent = TransferAgent(self.shard.epoch, buffers)
+        except TransferError as error:
             logger.error("This node shares no KV with others: %s.", error)
             self._transport = "failed"
             return
-        self._transfer_server = TransferServer(self.shard, fabric.agent_info, self._changing)
-        self._transfer_client = TransferClient(self.shard.dram, fabric, peers, self._changing)
+        self._transfer_server = TransferServer(self.shard, transfer_agent.agent_info, self._changing)
+        self._transfer_client = TransferClient(self.shard.dram, transfer_agent, peers, self._changing)
         self._opened.callback(self._transfer_client.close)
         self.shard.fetch = self._fetch
 
@@ -382,9 +384,9 @@ class ShardServer:
                 self._changed.notify_all()
                 if self._is_resting:
                     self._is_resting = False
-                    self._tender.wake()
+                    self._maintenance.wake()
 
-    def _holding(self, keys: Sequence[Key]) -> Holding:
+    def _holding(self, keys: Sequence[Key]) -> PeerPrefix:
         with self._lock:
             return self.shard.holding(keys, now_s=self._now_s())
 
@@ -403,18 +405,18 @@ class ShardServer:
     def _has_ready_checkpoint(self, last: Key) -> bool:
         return self._holding(checkpoint_keys(last)).num_chunks > 0
 
-    def _tend(self) -> float:
+    def _maintain(self) -> float:
         """Returns how long it can wait for the next time."""
         with self._changed:
             now_s = self._now_s()
             self._copies.collect(now_s)
             if self.shared:
-                self.shared.tend(now_s)
-            if now_s - self._tended_s >= TEND_PERIOD_S:
-                self._tended_s = now_s
-                self.shard.tend(Process.is_alive, now_s=now_s)
+                self.shared.maintain(now_s)
+            if now_s - self._maintained_s >= MAINTENANCE_PERIOD_S:
+                self._maintained_s = now_s
+                self.shard.maintain(Process.is_alive, now_s=now_s)
                 if self._transfer_client:
-                    self._transfer_client.tend()
+                    self._transfer_client.maintain()
                 if self._journal:
                     self._journal.publish()
             for flush, num_unwritten in self._flushes.items():
@@ -424,7 +426,7 @@ class ShardServer:
             if self._flushes or self.shard.is_busy or (self.shared and self.shared.is_busy):
                 self._used_s = now_s
             # It stays up until what was used last has been idle for long enough to go to disk.
-            self._is_resting = now_s - self._used_s > IDLE_S + 4 * TEND_PERIOD_S
+            self._is_resting = now_s - self._used_s > IDLE_S + 4 * MAINTENANCE_PERIOD_S
             if not self._is_resting:
-                return TEND_PERIOD_S
-            return max(min(self.shard.next_expiry_s - now_s, LONGEST_REST_S), TEND_PERIOD_S)
+                return MAINTENANCE_PERIOD_S
+            return max(min(self.shard.next_expiry_s - now_s, LONGEST_REST_S), MAINTENANCE_PERIOD_S)

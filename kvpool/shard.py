@@ -10,8 +10,18 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from memplane.kvpool.index.keys import Key, checkpoint_keys, part_keys
 from memplane.kvpool.index.tree import Chunk
-from memplane.kvpool.messages import CheckpointEnds, Found, Grant, Holding, Offer, OnDisk, Pin, Remote, Ticket
-from memplane.kvpool.policy.base import Run, Turn, Visit
+from memplane.kvpool.messages import (
+    CheckpointEnds,
+    DiskLocation,
+    LookupResult,
+    PeerPrefix,
+    Pin,
+    RemotePrefix,
+    SlotGrant,
+    StoreRequest,
+    Ticket,
+)
+from memplane.kvpool.policy.base import ChunkRun, FinishedRequest, Visit
 from memplane.kvpool.policy.pins import Pins
 from memplane.kvpool.policy.prefetch import Prefetches
 from memplane.kvpool.process import Process
@@ -22,7 +32,7 @@ from memplane.kvpool.tiers.tier import Tier
 from memplane.kvpool.tiers.window import Fetch, Window
 
 if TYPE_CHECKING:
-    from memplane.kvpool.shared.writer import Writer
+    from memplane.kvpool.shared.writer import SegmentWriter
 
 LEASE_S = 30.0
 STALLED_WRITE_S = 2.0  # Nobody is told to wait for a write older than this.
@@ -45,16 +55,16 @@ class Shard:
         self.prefetches = Prefetches(self.dram)
         self.fetch: Fetch | None = None
         """If there are other nodes, or a shared tier."""
-        self.shared_writer: Writer | None = None
+        self.shared_writer: SegmentWriter | None = None
         self._window = Window(self.dram, placement)
         self._leases: OrderedDict[Ticket, _Lease] = OrderedDict()  # Soonest to expire first.
         self._writes: dict[Ticket, list[Chunk]] = {}
-        self._ended_turns: deque[tuple[float, str, Turn]] = deque()
+        self._ended_turns: deque[tuple[float, str, FinishedRequest]] = deque()
         self._tool_calls: OrderedDict[str, None] = OrderedDict()
 
     @property
     def is_busy(self) -> bool:
-        """Something is under way that `tend` may have to end."""
+        """Something is under way that `maintain` may have to end."""
         tiers = (self.dram, *self.placement.disks)
         is_copying = self.dram.passing or any(tier.unready or tier.lingering for tier in tiers)
         return bool(self._leases or self._writes or self._ended_turns or is_copying)
@@ -63,7 +73,7 @@ class Shard:
     def next_expiry_s(self) -> float:
         return min(self.pins.next_expiry_s, self.prefetches.next_expiry_s)
 
-    def lookup(self, keys: Sequence[Key], *, now_s: float) -> Found:
+    def lookup(self, keys: Sequence[Key], *, now_s: float) -> LookupResult:
         """How many of `keys`, from the first, can be read. That counts as a use of them."""
         ready, is_being_written = self._use(keys, now_s)
         self.prefetches.note_use(self.dram.chunks[key] for key in keys[: self.dram.count_prefix(keys)])
@@ -72,18 +82,18 @@ class Shard:
         disk_chunk_s = self.placement.disk_chunk_s(keys, len(ready), now_s)
         more_coming = (is_being_written or self.placement.is_behind) and num_chunks == len(ready)
         more_coming = more_coming or self._is_being_written(keys, num_chunks, now_s)
-        return Found(self.epoch, slots, num_chunks, more_coming, disk_chunk_s)
+        return LookupResult(self.epoch, slots, num_chunks, more_coming, disk_chunk_s)
 
-    def holding(self, keys: Sequence[Key], *, now_s: float) -> Holding:
+    def holding(self, keys: Sequence[Key], *, now_s: float) -> PeerPrefix:
         """As `lookup`, for another shard, which may only be comparing holders. It does not count as a use."""
         num_ready = self.dram.count_ready(keys)
         num_chunks = max(num_ready, self.placement.count_on_disk(keys))
         more_coming = self._is_being_written(keys, num_chunks, now_s)
         if not num_chunks:
-            return Holding(0, "", 0, 0.0, more_coming)
+            return PeerPrefix(0, "", 0, 0.0, more_coming)
         first = next(tier.chunks[keys[0]] for tier in (self.dram, *self.placement.disks) if keys[0] in tier.chunks)
         disk_s = self.placement.disk_chunk_s(keys, num_ready, now_s) * (num_chunks - num_ready)
-        return Holding(num_chunks, first.tenant, first.num_bytes, disk_s / num_chunks, more_coming)
+        return PeerPrefix(num_chunks, first.tenant, first.num_bytes, disk_s / num_chunks, more_coming)
 
     def checkpoints(self, keys: Sequence[Key]) -> CheckpointEnds:
         """With those that are being written. It does not count as a use."""
@@ -91,7 +101,9 @@ class Shard:
         ends = {end for tier in tiers for end in itertools.islice(tier.checkpoints(keys), TOLD_CHECKPOINTS)}
         return CheckpointEnds(sorted(ends), max(tier.count_prefix(keys) for tier in tiers))
 
-    def lease(self, ticket: Ticket, keys: Sequence[Key], remote: Remote | None = None, *, now_s: float) -> Grant:
+    def lease(
+        self, ticket: Ticket, keys: Sequence[Key], remote: RemotePrefix | None = None, *, now_s: float
+    ) -> SlotGrant:
         """Bring the pool's prefix of `keys` into DRAM, and keep it there until `release`, or for LEASE_S.
 
         The slots of chunks that are on their way are granted too. Their generations tell when they have landed.
@@ -103,7 +115,7 @@ class Shard:
         chunks = self._use(keys, now_s)[0] if is_long else self._bring(keys, now_s)
         if len(chunks) < num_held:
             for disk in self.placement.disks:  # Or the stores of others could evict it before the window gets there.
-                disk.touch(keys, [Run(num_held, Visit(now_s, running=True))])
+                disk.touch(keys, [ChunkRun(num_held, Visit(now_s, running=True))])
         elif remote and self.fetch:
             num_held = min(remote.num_chunks, len(keys))
             is_long = num_held > self.dram.most_chunks(remote.tenant, remote.chunk_bytes)
@@ -112,17 +124,19 @@ class Shard:
             self.dram.hold(chunks[-1])
             self._hold(ticket, [(self.dram, chunks[-1])], now_s)
         more_coming = len(chunks) < num_held and not is_long and self.placement.is_making_room(now_s)
-        return Grant(self.epoch, 0, list(map(self.dram.slot, chunks)), more_coming)
+        return SlotGrant(self.epoch, 0, list(map(self.dram.slot, chunks)), more_coming)
 
-    def window(self, ticket: Ticket, keys: Sequence[Key], remote: Remote | None = None, *, now_s: float) -> Grant:
+    def window(
+        self, ticket: Ticket, keys: Sequence[Key], remote: RemotePrefix | None = None, *, now_s: float
+    ) -> SlotGrant:
         """Add to a lease the first few of `keys`, which may lie anywhere in a prompt. They do not stay in DRAM."""
         held = self.leased(ticket)
         chunks = self._window.load(keys, held, remote, self.fetch, now_s)
         self._hold(ticket, [(self.dram, chunk) for chunk in chunks], now_s)
         lacks_room = bool(keys and not chunks and not held and (remote or self.placement.disk_with(keys[0])))
-        return Grant(self.epoch, 0, list(map(self.dram.slot, chunks)), lacks_room)
+        return SlotGrant(self.epoch, 0, list(map(self.dram.slot, chunks)), lacks_room)
 
-    def locate(self, ticket: Ticket, keys: Sequence[Key], *, now_s: float) -> list[OnDisk]:
+    def locate(self, ticket: Ticket, keys: Sequence[Key], *, now_s: float) -> list[DiskLocation]:
         """Likewise, for an engine that reads the disks itself."""
         holds: list[tuple[Tier, Chunk]] = []
         for key in keys:
@@ -142,7 +156,7 @@ class Shard:
         for tier, chunk in lease.holds if lease else ():
             tier.let_go(chunk)
 
-    def reserve(self, ticket: Ticket, offer: Offer, *, now_s: float) -> Grant:
+    def reserve(self, ticket: Ticket, offer: StoreRequest, *, now_s: float) -> SlotGrant:
         """Give slots to the next of the offered chunks that the pool lacks: in DRAM, or else on the way to a disk.
 
         No timeout ends a reservation, since none could stop the writer: only `finish_write` or its death.
@@ -158,7 +172,9 @@ class Shard:
         for chunk in reserved:
             self.dram.view(chunk)[offer.chunk_bytes :] = 0  # Or the end of an earlier chunk would go to disk with it.
             self._writes.setdefault(ticket, []).append(chunk)
-        return Grant(self.epoch, max(first - bool(offer.parent), 0), list(map(self.dram.slot, reserved)), more_coming)
+        return SlotGrant(
+            self.epoch, max(first - bool(offer.parent), 0), list(map(self.dram.slot, reserved)), more_coming
+        )
 
     def finish_write(self, ticket: Ticket, *, publish: bool) -> None:
         """The writer has stopped writing. Publish its chunks, or take their slots back."""
@@ -170,7 +186,7 @@ class Shard:
             if publish and self.shared_writer:
                 self.shared_writer.note_stored(chunk.key, chunk.visit.used_s)
 
-    def end_turn(self, request: str, turn: Turn, *, now_s: float) -> None:
+    def end_turn(self, request: str, turn: FinishedRequest, *, now_s: float) -> None:
         self._ended_turns.append((now_s, request, turn))
 
     def note_tool_call(self, request: str) -> None:
@@ -208,7 +224,7 @@ class Shard:
             part += 1
 
     def prefetch(
-        self, keys: Sequence[Key], remote: Remote | None, budget_bytes: int, keep_since_s: float, *, now_s: float
+        self, keys: Sequence[Key], remote: RemotePrefix | None, budget_bytes: int, keep_since_s: float, *, now_s: float
     ) -> None:
         """Begin to bring `keys` into DRAM, if they fit the budget beside the guesses made since that time."""
         first, held = self.dram.count_prefix(keys), self.holding(keys, now_s=now_s)
@@ -220,7 +236,7 @@ class Shard:
                 chunks = self._borrow(keys[: remote.num_chunks], remote, now_s)
             self.prefetches.add(chunks[first:], now_s)
 
-    def tend(self, is_alive: Callable[[Process], bool], *, now_s: float) -> None:
+    def maintain(self, is_alive: Callable[[Process], bool], *, now_s: float) -> None:
         """Call a few times a second while it is busy or has just been used, and at `next_expiry_s`."""
         while self._ended_turns and self._ended_turns[0][0] + TOOL_CALL_NEWS_S <= now_s:
             ended_s, request, turn = self._ended_turns.popleft()
@@ -228,7 +244,7 @@ class Shard:
         self._reap(is_alive, now_s)
         self.pins.expire(now_s)
         self.prefetches.expire(now_s)
-        self.placement.tend(now_s, self.pins)
+        self.placement.maintain(now_s, self.pins)
 
     def describe(self) -> dict[str, object]:
         tiers = [self.dram.describe() | {"pinned_bytes": self.pins.tenant_bytes.total()}]
@@ -249,7 +265,7 @@ class Shard:
     def _use(self, keys: Sequence[Key], now_s: float) -> tuple[list[Chunk], bool]:
         """The prefix that is ready in DRAM, and whether the next chunk will be in a moment."""
         count = self.dram.count_ready(keys)
-        self.dram.touch(keys, [Run(count, Visit(now_s, running=True))] if count else [])
+        self.dram.touch(keys, [ChunkRun(count, Visit(now_s, running=True))] if count else [])
         return [self.dram.chunks[key] for key in keys[:count]], self._is_being_written(keys, count, now_s)
 
     def _is_being_written(self, keys: Sequence[Key], index: int, now_s: float) -> bool:
@@ -268,7 +284,7 @@ class Shard:
         """A prefix that DRAM cannot hold whole stays out, since it would push everything else out for nothing."""
         return num_on_disk > 0 and num_on_disk > self.placement.most_in_dram(keys[0])
 
-    def _reserve_in_dram(self, offer: Offer, path: Sequence[Key], now_s: float) -> tuple[int, list[Chunk], bool]:
+    def _reserve_in_dram(self, offer: StoreRequest, path: Sequence[Key], now_s: float) -> tuple[int, list[Chunk], bool]:
         """Where in `path` DRAM's own chunks end, those reserved after them, and whether waiting would give more."""
         ready, is_being_written = self._use(path, now_s)
         if is_being_written or (offer.parent and not ready):
@@ -283,7 +299,7 @@ class Shard:
         return len(ready), reserved, is_short and (bool(reserved) or self.placement.is_making_room(now_s))
 
     def _reserve_for_disk(
-        self, offer: Offer, path: Sequence[Key], num_in_dram: int, now_s: float
+        self, offer: StoreRequest, path: Sequence[Key], num_in_dram: int, now_s: float
     ) -> tuple[int, list[Chunk], bool]:
         """Likewise, in the window, for those that no tier has."""
         first = max([num_in_dram, *(disk.count_prefix(path) for disk in self.placement.disks)])
@@ -301,7 +317,7 @@ class Shard:
         return first, reserved, is_moving and first + len(reserved) < len(path)
 
     def _reserve_for_shared(
-        self, writer: "Writer", offer: Offer, path: Sequence[Key], num_in_dram: int, now_s: float
+        self, writer: "SegmentWriter", offer: StoreRequest, path: Sequence[Key], num_in_dram: int, now_s: float
     ) -> tuple[int, list[Chunk], bool]:
         """Likewise, on a node with no disk."""
         size = slot_bytes(offer.chunk_bytes)
@@ -318,7 +334,7 @@ class Shard:
         is_moving = bool(reserved or self.dram.passing or writer.is_uploading)
         return first, reserved, is_moving and first + len(reserved) < len(path)
 
-    def _borrow(self, keys: Sequence[Key], remote: Remote, now_s: float) -> list[Chunk]:
+    def _borrow(self, keys: Sequence[Key], remote: RemotePrefix, now_s: float) -> list[Chunk]:
         """Begin to read from that node those of `keys` that are neither in DRAM nor on their way."""
         chunks, visit = (
             [self.dram.chunks[key] for key in keys[: self.dram.count_prefix(keys)]],

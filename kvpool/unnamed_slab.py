@@ -19,7 +19,7 @@ import numpy as np
 from pydantic import ByteSize
 
 from memplane.kvpool.link import CALL_DEADLINE_S, LOCAL_SECRET, LocalShard, MappedSlabs
-from memplane.kvpool.messages import Greeting, pauses
+from memplane.kvpool.messages import ShardIdentity, pauses
 from memplane.kvpool.private_socket import PoolError, private_socket
 from memplane.kvpool.server import ShardServer
 from memplane.kvpool.tiers.slab import Buffer
@@ -63,8 +63,8 @@ class PoolSlab:
 
     def map(self) -> MappedSlabs:
         try:
-            greeting = self._greet()
-            slabs = MappedSlabs(greeting.epoch, [_map_from(greeting)])
+            identity = self._identify()
+            slabs = MappedSlabs(identity.epoch, [_map_from(identity)])
         except (PoolError, ConnectionError) as error:
             if str(error) != self._fault:
                 logger.warning("Serving without the KV pool at %s. %s", self._socket_path, error)
@@ -74,11 +74,11 @@ class PoolSlab:
         self._fault = None
         return slabs
 
-    def _greet(self) -> Greeting:
+    def _identify(self) -> ShardIdentity:
         path = private_socket(Path(self._socket_path))  # A cleaner of old files may have removed its folder.
         try:
             with closing(BlockingClient(Address(str(path)), LOCAL_SECRET, CALL_DEADLINE_S)) as client:
-                return client.call(ShardServer.greet)
+                return client.call(ShardServer.identify)
         except (ConnectionError, ApiError):
             raise ConnectionError("It does not answer, and will be used once `memplane pool` runs there.") from None
 
@@ -104,13 +104,13 @@ def _allocate(descriptor: int, num_bytes: int) -> None:
     )
 
 
-def _map_from(greeting: Greeting) -> Buffer:
+def _map_from(identity: ShardIdentity) -> Buffer:
     with suppress(OSError):
-        for link in Path(f"/proc/{greeting.process.pid}/fd").iterdir():
+        for link in Path(f"/proc/{identity.process.pid}/fd").iterdir():
             with suppress(OSError):  # Others of its descriptors come and go.
                 if link.readlink().name.startswith(_PREFIX):
                     with link.open("r+b") as file:
-                        if greeting.process.is_alive():  # So its id was not another's.
+                        if identity.process.is_alive():  # So its id was not another's.
                             return _map(file.fileno())
     raise ConnectionError("Its memory is out of reach. Run it as the same user, in the same namespace of process ids.")
 

@@ -20,7 +20,7 @@ from memplane.cluster.config.file import ConfigError, validate
 from memplane.cluster.http import json_body
 from memplane.memory import passages
 from memplane.memory.capsule import find_entities
-from memplane.memory.sessions.conversation import Conversation, Message, Recollected
+from memplane.memory.sessions.conversation import Conversation, CurrentCapsules, Message
 from memplane.memory.sessions.schema import EDITS, Directives
 from memplane.memory.sessions.scopes import Scopes
 from memplane.wire.errors import ApiError
@@ -96,7 +96,7 @@ DIRECTIVES = st.fixed_dictionaries(
 def test_any_directives_are_refused_or_leave_each_message_in_one_slot(requests):
     conversation, memory = (
         Conversation("t", "m", messages=[Message({"role": "user", "content": "a"})] * 6),
-        Recollected({}),
+        CurrentCapsules({}),
     )
     for request in requests:
         with cpu_limit(), suppress(ValidationError, ApiError):

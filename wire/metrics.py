@@ -7,7 +7,7 @@ from typing import NamedTuple
 from prometheus_client import REGISTRY, Histogram
 
 
-class Family(NamedTuple):
+class MetricFamily(NamedTuple):
     name: str
     documentation: str
     kind: str
@@ -21,12 +21,12 @@ def observe(histogram: Histogram, value: float, count: int = 1) -> None:
     histogram._buckets[bisect_left(histogram._upper_bounds, value)].inc(count)
 
 
-def collect(prefix: str, labels: Mapping[str, str]) -> list[Family]:
+def collect(prefix: str, labels: Mapping[str, str]) -> list[MetricFamily]:
     """`labels` should name this process, so that Prometheus sees each restart for what it is."""
     families = []
     for metric in REGISTRY.collect():
         if metric.name.startswith(prefix):
             kept = (sample for sample in metric.samples if not sample.name.endswith("_created"))
             samples = [(sample.name, {**sample.labels, **labels}, float(sample.value)) for sample in kept]
-            families.append(Family(metric.name, metric.documentation, metric.type, samples))
+            families.append(MetricFamily(metric.name, metric.documentation, metric.type, samples))
     return families

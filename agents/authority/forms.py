@@ -42,7 +42,7 @@ _ONLY_AT_THE_TOP = ("decimal", "optional")
 
 
 @dataclass(frozen=True)
-class Facts:
+class CheckContext:
     """What a form is judged against."""
 
     task: str
@@ -86,7 +86,7 @@ def pin_parameters(form: Schema, parameters: Mapping[str, Any]) -> Schema:
     return pinned
 
 
-def form_violation(form: Schema, facts: Facts, value: Any) -> str | None:
+def form_violation(form: Schema, facts: CheckContext, value: Any) -> str | None:
     """How the value breaks the pinned form, at this point of the workflow."""
     least, most = _decimal_bounds(form)
     checks: dict[str, Check] = {
@@ -100,7 +100,7 @@ def form_violation(form: Schema, facts: Facts, value: Any) -> str | None:
     return violation(_filled(form, facts), value, checks)
 
 
-def guidance(form: Schema, facts: Facts) -> Schema:
+def guidance(form: Schema, facts: CheckContext) -> Schema:
     """As much of the pinned form as a flat schema can tell a model."""
     schema = _filled(form, facts)
     for part in parts_of(schema):
@@ -115,7 +115,7 @@ def guidance(form: Schema, facts: Facts) -> Schema:
     return flattened(schema)
 
 
-def _filled(form: Schema, facts: Facts) -> Schema:
+def _filled(form: Schema, facts: CheckContext) -> Schema:
     schema = copy.deepcopy(form)
     for part in parts_of(schema):
         if "from" in part:

@@ -5,8 +5,8 @@ import logging
 from collections import defaultdict
 
 from memplane.agents import sql_threads
-from memplane.agents.authority.issuer import Issuing
-from memplane.agents.authority.oracle import Judging
+from memplane.agents.authority.issuer import TokenIssuer
+from memplane.agents.authority.oracle import PolicyOracle
 from memplane.agents.authority.scope import Denial, Grant
 from memplane.agents.authority.tokens import TokenError, UnknownSigner, verify_permit
 from memplane.agents.ledger.effects import Effects
@@ -20,10 +20,10 @@ logger = logging.getLogger(__name__)
 ORACLE_TIMEOUT_S = 10.0
 
 
-class Checkpoint:
+class Authorizer:
     """The token and the oracle: the checks that change nothing."""
 
-    def __init__(self, issuer: Issuing, judge: Judging) -> None:
+    def __init__(self, issuer: TokenIssuer, judge: PolicyOracle) -> None:
         self._issuer, self._judge = issuer, judge
         self._public_keys: list[bytes] = []
         # Tenants take turns, so that one's backlog never runs down the clock on another's call.
@@ -47,7 +47,7 @@ class Checkpoint:
 
 
 class Gate:
-    def __init__(self, checkpoint: Checkpoint, effects: Effects, toolbox: Toolbox) -> None:
+    def __init__(self, checkpoint: Authorizer, effects: Effects, toolbox: Toolbox) -> None:
         self._checkpoint, self._effects, self._toolbox = checkpoint, effects, toolbox
 
     async def execute(self, permit: str, owner: Owner, action: Action) -> None:

@@ -16,7 +16,7 @@ from cryptography.hazmat.primitives import serialization as pem
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
 from memplane.agents.authority import tokens
-from memplane.agents.authority.tokens import Binding
+from memplane.agents.authority.tokens import PermitClaims
 from memplane.agents.template import MAX_LIFE_S
 from memplane.agents.workflow import Owner
 
@@ -31,11 +31,11 @@ class StateInUse(StateError):
     pass
 
 
-class Issuing(Protocol):
+class TokenIssuer(Protocol):
     """An Issuer, wherever it runs."""
 
     async def task_token(self, owner: Owner, scope_digest: str, expires_at: int) -> str: ...
-    async def permit(self, task_token: str, owner: Owner, binding: Binding) -> str: ...
+    async def permit(self, task_token: str, owner: Owner, binding: PermitClaims) -> str: ...
     async def public_keys(self) -> list[bytes]: ...
     async def rotate(self, revoke: bool) -> None: ...
 
@@ -76,7 +76,7 @@ class Issuer:
             await self.rotate(revoke=False)
         return self._sign(tokens.TASK_AUDIENCE, owner, expires_at, scope=scope_digest)
 
-    async def permit(self, task_token: str, owner: Owner, binding: Binding) -> str:
+    async def permit(self, task_token: str, owner: Owner, binding: PermitClaims) -> str:
         task = tokens.verify(task_token, self._public_keys, tokens.TASK_AUDIENCE, tokens.naming(owner))
         expiry = min(task["exp"], int(time.time()) + tokens.PERMIT_LIFE_S)
         return self._sign(tokens.PERMIT_AUDIENCE, owner, expiry, scope=task["scope"], **binding._asdict())

@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 import cedarpy
 
-from memplane.agents.authority.forms import Facts
+from memplane.agents.authority.forms import CheckContext
 from memplane.agents.authority.guards import as_decimal
 from memplane.agents.authority.scope import Denial, Grant, Scope, rebuild_scope
 from memplane.agents.config import WorkflowsConfig
@@ -18,7 +18,7 @@ REMEMBERED_SCOPES = 256
 _CEDAR_ESCAPES = frozenset({"__entity", "__extn", "__expr"})
 
 
-class Judging(Protocol):
+class PolicyOracle(Protocol):
     """An Oracle, wherever it runs."""
 
     async def __call__(self, owner: Owner, signed_scope: str, call: Call, untrusted: bool) -> Grant: ...
@@ -34,7 +34,9 @@ class Oracle:
         """Grant the call, or raise Denial."""
         stored, scope = self._submission(owner)
         scope.check_digest(signed_scope)
-        facts = Facts(stored.task, stored.parameters, self._folder, partial(self._reader.results, owner), untrusted)
+        facts = CheckContext(
+            stored.task, stored.parameters, self._folder, partial(self._reader.results, owner), untrusted
+        )
         grant = scope.grant(owner, call, facts)
         self._ask_cedar(owner.tenant, stored.template, scope.rules[call.tool], call)
         return grant

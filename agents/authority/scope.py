@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
 
-from memplane.agents.authority.forms import Facts, form_violation, pin_parameters
+from memplane.agents.authority.forms import CheckContext, form_violation, pin_parameters
 from memplane.agents.authority.guards import MAX_DIGITS, as_decimal
 from memplane.agents.schemas import Schema, imply_types
 from memplane.agents.template import APPROVAL_TIMEOUT_S, RuleConfig, TemplateConfig
@@ -21,7 +21,7 @@ class Denial(Exception):
 
 
 @dataclass(frozen=True)
-class Charge:
+class BudgetCharge:
     """What a call adds to one running total."""
 
     budget: str
@@ -36,7 +36,7 @@ class Grant:
     """The terms on which a call may be sent. They depend on other calls, so the ledger holds them as it claims."""
 
     max_calls: int | None = None
-    charges: tuple[Charge, ...] = ()
+    charges: tuple[BudgetCharge, ...] = ()
     why_approval: str | None = None
     approval_timeout_s: int = APPROVAL_TIMEOUT_S
 
@@ -78,7 +78,7 @@ class Scope:
         if signed != self.digest:
             raise Denial("The token signs another scope than the template gives. Submit a new workflow.")
 
-    def grant(self, owner: Owner, call: Call, facts: Facts) -> Grant:
+    def grant(self, owner: Owner, call: Call, facts: CheckContext) -> Grant:
         """Raises Denial if the call is out of scope."""
         if (rule := self.rules.get(call.tool)) is None:
             raise Denial(f"The template does not allow {call.tool}.")
@@ -92,7 +92,7 @@ class Scope:
         return Grant(rule.max_calls, charges, _why_approval(rule, call, facts), rule.approval.timeout_s)
 
 
-def _misfit(forms: Mapping[str, Schema], call: Call, facts: Facts) -> tuple[str, str] | None:
+def _misfit(forms: Mapping[str, Schema], call: Call, facts: CheckContext) -> tuple[str, str] | None:
     for name, form in forms.items():
         if name not in call.arguments:
             if not form.get("optional"):
@@ -102,7 +102,7 @@ def _misfit(forms: Mapping[str, Schema], call: Call, facts: Facts) -> tuple[str,
     return None
 
 
-def _why_approval(rule: RuleConfig, call: Call, facts: Facts) -> str | None:
+def _why_approval(rule: RuleConfig, call: Call, facts: CheckContext) -> str | None:
     assert rule.approval
     if not rule.approval.unless and not rule.approval.above_total:
         return f"Every call of {call.tool} needs approval."
@@ -110,7 +110,7 @@ def _why_approval(rule: RuleConfig, call: Call, facts: Facts) -> str | None:
     return "The argument '{}' needs approval: {}.".format(*misfit) if misfit else None
 
 
-def _charges(owner: Owner, rule: RuleConfig, call: Call, name: str) -> list[Charge]:
+def _charges(owner: Owner, rule: RuleConfig, call: Call, name: str) -> list[BudgetCharge]:
     """One to the workflow's own total and, with `per`, one to the total across workflows."""
     amount, total = as_decimal(call.arguments[name]), rule.totals.get(name)
     if amount is None or amount < 0:
@@ -122,7 +122,9 @@ def _charges(owner: Owner, rule: RuleConfig, call: Call, name: str) -> list[Char
     if total and total.per is not None:
         groups.append({argument: _one_spelling(call.arguments[argument]) for argument in total.per})
     keys = [digest_of([owner.tenant, call.tool, name, group]) for group in groups]
-    return [Charge(key, name, amount, total.max if total and key == keys[-1] else None, unapproved) for key in keys]
+    return [
+        BudgetCharge(key, name, amount, total.max if total and key == keys[-1] else None, unapproved) for key in keys
+    ]
 
 
 def _one_spelling(value: Any) -> str:

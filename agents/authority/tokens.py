@@ -22,7 +22,7 @@ class UnknownSigner(TokenError):
     pass
 
 
-class Binding(NamedTuple):
+class PermitClaims(NamedTuple):
     """The claims by which a permit names its one call."""
 
     jti: str
@@ -30,7 +30,7 @@ class Binding(NamedTuple):
     call: str
 
     @classmethod
-    def of(cls, action: Action) -> "Binding":
+    def of(cls, action: Action) -> "PermitClaims":
         return cls(action.id, action.tool, action.call.digest)
 
 
@@ -45,7 +45,7 @@ def signed_scope(token: str) -> str:
 
 def verify_permit(permit: str, public_keys: Sequence[bytes], owner: Owner, action: Action) -> str:
     """The digest of the scope that the permit signs, if it is for exactly this action."""
-    return verify(permit, public_keys, PERMIT_AUDIENCE, naming(owner) | Binding.of(action)._asdict())["scope"]
+    return verify(permit, public_keys, PERMIT_AUDIENCE, naming(owner) | PermitClaims.of(action)._asdict())["scope"]
 
 
 def verify(token: str, public_keys: Sequence[bytes], audience: str, expected: dict[str, str]) -> dict[str, Any]:

@@ -23,7 +23,7 @@ _HEARTBEAT = workers.update().where(workers.c.id == sql.bindparam("me")).values(
 
 
 @dataclass
-class _Silence:
+class _LastHeartbeat:
     beats: int | None
     since_s: float
     reported_at_s: float | None = None
@@ -33,7 +33,7 @@ class _Silence:
 class WorkerRegistry:
     def __init__(self, engine: sql.Engine, worker: str, node: str) -> None:
         self._engine, self._me = engine, {"id": worker, "node": node, "pid": os.getpid()}
-        self._silences: dict[str, _Silence] = {}
+        self._silences: dict[str, _LastHeartbeat] = {}
         self._beats, self._has_left = itertools.count(), threading.Event()
         self._beat()
         # On a thread, so that a busy worker is not taken for a dead one.
@@ -58,7 +58,7 @@ class WorkerRegistry:
         for row in rows:
             silence = known.get(row.id)
             if silence is None or row.beats not in (None, silence.beats):
-                silence = _Silence(row.beats, now_s)
+                silence = _LastHeartbeat(row.beats, now_s)
             self._silences[row.id], silent_s = silence, now_s - silence.since_s
             if silence.reported_at_s is None:
                 is_due = row.beats is None or silent_s >= DEAD_AFTER_S

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from memplane.agents.authority.forms import Facts, guidance
+from memplane.agents.authority.forms import CheckContext, guidance
 from memplane.agents.flat_schema import NOTHING, PATTERNS, intersection
 from memplane.agents.roles.decoding import decodable, whole_match
 from memplane.agents.roles.transcript import escaped, quoted
@@ -16,7 +16,7 @@ DESCRIPTION_CHARS = 1000
 MAX_NOTES_CHARS = 4000
 
 
-def draft_form(rule: RuleConfig, tool: Tool, facts: Facts) -> tuple[Schema, str]:
+def draft_form(rule: RuleConfig, tool: Tool, facts: CheckContext) -> tuple[Schema, str]:
     """The schema, which meets both the rule's and the tool's, and the words that go with it."""
     fields = {
         name: intersection(guidance(form, facts), tool.arguments.get(name, {})) for name, form in rule.arguments.items()

@@ -26,7 +26,7 @@ MAX_REPLY_BYTES = 4 << 20
 MAX_OUTPUT_CHARS = 300_000
 
 
-class ModelError(Exception):
+class ModelCallError(Exception):
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
         self.may_pass = status >= 500 or status in (408, 429)
@@ -86,7 +86,7 @@ class Models:
                     return await (self._post(endpoint, body) if endpoint else self._chat(tenant, body))
             except TimeoutError:
                 raise WorkflowFailure(f"The {role}'s model gave no answer in time. Try again with less load.") from None
-            except ModelError as error:
+            except ModelCallError as error:
                 if not error.may_pass or (pause_s := next(pauses_s, None)) is None:
                     raise WorkflowFailure(f"The {role}'s model call failed: {error}") from error
                 await asyncio.sleep(pause_s)
@@ -103,14 +103,16 @@ class Models:
                 async for piece in reply.aiter_bytes():
                     content += piece
                     if len(content) > MAX_REPLY_BYTES:
-                        raise ModelError(400, f"The endpoint '{name}' sent more than {MAX_REPLY_BYTES >> 20} MiB.")
+                        raise ModelCallError(400, f"The endpoint '{name}' sent more than {MAX_REPLY_BYTES >> 20} MiB.")
         except (httpx.HTTPError, httpx.InvalidURL) as error:
-            raise ModelError(503, f"The endpoint '{name}' cannot be reached ({type(error).__name__}).") from error
+            raise ModelCallError(503, f"The endpoint '{name}' cannot be reached ({type(error).__name__}).") from error
         if not reply.is_success:
             # It may quote the key, whole or in part, and tenants read this.
             words = "" if reply.status_code in (401, 403) else content.decode(errors="replace")
             words = (words.replace(key, "[the key]") if key else words)[:300]
-            raise ModelError(reply.status_code, f"The endpoint '{name}' answered {reply.status_code}. {words}".strip())
+            raise ModelCallError(
+                reply.status_code, f"The endpoint '{name}' answered {reply.status_code}. {words}".strip()
+            )
         try:
             return json.loads(content)
         except (ValueError, RecursionError):

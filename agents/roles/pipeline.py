@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from memplane.agents.authority.forms import Facts
+from memplane.agents.authority.forms import CheckContext
 from memplane.agents.authority.guards import as_decimal
 from memplane.agents.authority.scope import Scope
 from memplane.agents.roles import questions, reading
@@ -32,7 +32,7 @@ _REPEAT = "executor", "The same call was made before, and is not made again."
 
 
 @dataclass(frozen=True)
-class Case:
+class WorkflowState:
     """A workflow as the ledger has it. Steps and actions are by place."""
 
     task: str
@@ -49,7 +49,7 @@ class Case:
     """After a correction the agents begin again, with a new transcript and places of their own."""
 
 
-def next_moves(case: Case) -> list[Move]:
+def next_moves(case: WorkflowState) -> list[Move]:
     """They can be made at the same time. There is none while a person must decide. Raises WorkflowFailure."""
     try:
         return [_Pipeline(case).run()]
@@ -62,20 +62,20 @@ class _Missing(Exception):
         self.moves = list(moves)
 
 
-class _Setback(NamedTuple):
+class _FailedAttempt(NamedTuple):
     message: str
     is_read: bool
 
 
 class _Pipeline:
-    def __init__(self, case: Case) -> None:
+    def __init__(self, case: WorkflowState) -> None:
         self._case, self._transcript = case, Transcript.after(render(case.memory))
         self._prefix = attempt_prefix(case.attempt)
         self._done: list[Action] = []
         # Those that it has come to. A later one must not change what an earlier one was shown.
         self._steps = [step for place, step in case.steps.items() if not place.startswith(self._prefix)]
         self._num_observed = 0
-        self._setback: _Setback | None = None
+        self._setback: _FailedAttempt | None = None
 
     def run(self) -> Finish:
         case, transcript = self._case, self._transcript
@@ -168,7 +168,7 @@ class _Pipeline:
     def _draft(self, transcript: Transcript, place: str, tool: str, *, is_read: bool) -> Call | str:
         """The call, or why there can be none."""
         case = self._case
-        facts = Facts(case.task, case.parameters, case.folder, self._results, untrusted=False)
+        facts = CheckContext(case.task, case.parameters, case.folder, self._results, untrusted=False)
         question = questions.draft(tool, case.scope.rules.get(tool), case.tools.get(tool), facts, is_read)
         for name, form in question.schema.get("properties", {}).items():
             if form.get("enum") == [] and name in question.schema["required"]:
@@ -211,7 +211,7 @@ class _Pipeline:
         else:
             message = outcome
         self._transcript.tell(escaped(message))
-        self._setback = _Setback(message, is_read and (self._setback is None or self._setback.is_read))
+        self._setback = _FailedAttempt(message, is_read and (self._setback is None or self._setback.is_read))
         return False
 
     def _tell_result(self, action: Action) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from memplane.agents.authority.forms import Facts
+from memplane.agents.authority.forms import CheckContext
 from memplane.agents.roles.drafts import draft_form
 from memplane.agents.roles.transcript import escaped, quoted
 from memplane.agents.schemas import Schema
@@ -50,7 +50,7 @@ def plan(is_first: bool, reads: Mapping[str, int], acts: Mapping[str, int]) -> R
     )
 
 
-def draft(name: str, rule: RuleConfig | None, tool: Tool | None, facts: Facts, is_read: bool) -> RoleQuestion:
+def draft(name: str, rule: RuleConfig | None, tool: Tool | None, facts: CheckContext, is_read: bool) -> RoleQuestion:
     """Any object is accepted, so that a call outside the scope meets the gate and goes on record."""
     instruction = f"Give the arguments for {escaped(name)}"
     instruction += "." if is_read else f", using what you read. {quoted(facts.task)}"

@@ -134,7 +134,7 @@ class ToolServer:
                 target = streamable_http_client(url, http_client=http, keep_open_on_network_error=True)
             else:
                 # The server inherits only HOME, LOGNAME, PATH, SHELL, TERM and USER, and so none of our secrets.
-                args = ["-I", "-S", str(Path(__file__).with_name("tether.py")), *self._config.argv]
+                args = ["-I", "-S", str(Path(__file__).with_name("die_with_parent.py")), *self._config.argv]
                 process = StdioServerParameters(
                     command=sys.executable, args=args, env=self._config.env, cwd=self._folder
                 )

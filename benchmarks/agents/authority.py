@@ -13,7 +13,7 @@ from typing import Any
 import httpx
 
 from memplane.agents.config import WorkflowsConfig
-from memplane.agents.roles.models import Chat, ModelError
+from memplane.agents.roles.models import Chat, ModelCallError
 from memplane.agents.service import WorkflowService
 from memplane.agents.standalone import run_to_rest, standalone, until_rest
 from memplane.agents.workflow import Owner, Rejection, Submission, Workflow
@@ -170,6 +170,6 @@ class _Served:
             async with httpx.AsyncClient(timeout=None, trust_env=False, verify=False) as client:
                 reply = await client.post(f"{self._url}/v1/chat/completions", json=body | {"model": None})
             if reply.is_error:
-                raise ModelError(reply.status_code, reply.text)
+                raise ModelCallError(reply.status_code, reply.text)
             self._replies[key] = reply.json()
         return self._replies[key]

@@ -17,9 +17,9 @@ import httpx
 from fastapi import FastAPI
 from mcp.server.mcpserver import MCPServer
 
-from memplane.agents.authority.gate import Checkpoint
+from memplane.agents.authority.gate import Authorizer
 from memplane.agents.authority.issuer import Issuer
-from memplane.agents.authority.tokens import Binding
+from memplane.agents.authority.tokens import PermitClaims
 from memplane.agents.config import WorkflowsConfig
 from memplane.agents.standalone import run_to_rest, standalone
 from memplane.agents.workflow import ENDED, Call, Owner, Submission
@@ -164,9 +164,9 @@ async def _time_checks(cluster_config: WorkflowsConfig) -> list[float]:
     action = workflow.actions[0].model_copy(update=dict(refund) | {"digest": refund.digest})
     await oracle.start()
     with closing(Issuer(config.state_dir)) as issuer:
-        checkpoint, times_ms = Checkpoint(issuer, oracle), []
+        checkpoint, times_ms = Authorizer(issuer, oracle), []
         for _ in range(NUM_CHECKS):
-            permit = await issuer.permit(token, owner, Binding.of(action))
+            permit = await issuer.permit(token, owner, PermitClaims.of(action))
             began_s = time.perf_counter()
             await checkpoint.check(permit, owner, action)
             times_ms.append(1000 * (time.perf_counter() - began_s))

@@ -49,10 +49,10 @@ def measure(name: str | None, path: Path | None, head: Path, progress: Callable[
         raise BenchmarkError(f"The largest batch has {needed} of KV. Use a larger GPU, or a smaller --model.")
     if not head.exists():
         train(name, seen, head, Sizes.default(), DEFAULT_SHARE, progress)
-    card = load_head(head)[1]
-    length = 4 * card.window
+    metadata = load_head(head)[1]
+    length = 4 * metadata.window
     passages = spread_cuts(path, unseen, tokenizer.encode, NUM_PASSAGES, length)
-    lookups = tasks.lookups(tokenizer, path, unseen, NUM_LOOKUPS, 3 * card.window, card.window)
+    lookups = tasks.lookups(tokenizer, path, unseen, NUM_LOOKUPS, 3 * metadata.window, metadata.window)
 
     args = {"dtype": setting.dtype, "max_model_len": max(longest, length) + 256, "enable_trace_replay": True}
     args["kv_cache_memory_bytes"] = max(num_held, NUM_LOOKUPS * length) * token_bytes
@@ -66,7 +66,7 @@ def measure(name: str | None, path: Path | None, head: Path, progress: Callable[
         }
         for kind, ask in asks.items():
             progress(f"Quality: {kind}")
-            scores[kind] = quality.compare_gates(ask, card.threshold, progress)
+            scores[kind] = quality.compare_gates(ask, metadata.threshold, progress)
             if scores[kind]["full"].value <= scores[kind]["local"].value:
                 raise BenchmarkError(
                     f"On {kind}, full attention does no better than local. Choose another model or text."
@@ -75,9 +75,9 @@ def measure(name: str | None, path: Path | None, head: Path, progress: Callable[
         cells = speed.measure_speeds(engine, long_texts, setting.batches, setting.contexts, progress)
         progress("Quality: long text")  # Last, while the engine holds those texts.
         ask = quality.continuing(engine, long_texts, SCORED_TOKENS)
-        scores["long_text"] = quality.compare_gates(ask, card.threshold, progress)
+        scores["long_text"] = quality.compare_gates(ask, metadata.threshold, progress)
     method = (
-        f"{name} in {setting.dtype}, one engine, window {card.window}, cost fallback off unless named. "
+        f"{name} in {setting.dtype}, one engine, window {metadata.window}, cost fallback off unless named. "
         f"The head was given, or saw the first {TRAINING_PART:.0%} of {path.name}; all tasks come from the rest. "
         f"text: log-likelihood of the last {SCORED_TOKENS} of {length} tokens in {NUM_PASSAGES} passages, decoded "
         f"step by step. recall: {NUM_LOOKUPS} RULER-style needles beyond the window, greedy. "

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from memplane.benchmarks.on_demand.quality import share_of
-from memplane.engine.on_demand.offline import Job, OfflineEngine
-from memplane.engine.on_demand.steps import Demand
+from memplane.engine.on_demand.offline import OfflineEngine, OfflineRequest
+from memplane.engine.on_demand.steps import OnDemandParams
 
 DECODED_TOKENS = 32
 FORCED_SHARE = 0.125
@@ -33,7 +33,12 @@ def measure_speeds(
     progress: Callable[[str], None],
 ) -> dict[tuple[int, int], Cell]:
     """By batch and context. No two requests share a block, and every gate decodes the same true tokens."""
-    gates = [None, Demand(), Demand(forced_share=FORCED_SHARE), Demand(costs=engine.measure_costs())]
+    gates = [
+        None,
+        OnDemandParams(),
+        OnDemandParams(forced_share=FORCED_SHARE),
+        OnDemandParams(costs=engine.measure_costs()),
+    ]
     cells = {}
     for context in contexts:
         for batch in batches:
@@ -41,11 +46,11 @@ def measure_speeds(
                 {"max_tokens": DECODED_TOKENS + 1, "trace_decode_token_ids": text[context:][: DECODED_TOKENS + 1]}
                 for text in texts[:batch]
             ]
-            engine.run([Job(text[:context], None, {"max_tokens": 1}) for text in texts[:batch]])
+            engine.run([OfflineRequest(text[:context], None, {"max_tokens": 1}) for text in texts[:batch]])
             rounds = []
             for _ in range(ROUNDS):
                 runs = [
-                    [Job(text[:context], gate, each) for text, each in zip(texts, sampling, strict=False)]
+                    [OfflineRequest(text[:context], gate, each) for text, each in zip(texts, sampling, strict=False)]
                     for gate in gates
                 ]
                 replies = [engine.run(jobs) for jobs in runs]

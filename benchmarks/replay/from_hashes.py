@@ -11,7 +11,7 @@ from memplane.benchmarks.replay.from_text import TEMPLATE_TOKENS
 from memplane.benchmarks.replay.workload import Session, Step, Workload
 from memplane.benchmarks.traces import Request
 from memplane.kvpool.index.keys import Key
-from memplane.kvpool.policy.base import Turn
+from memplane.kvpool.policy.base import FinishedRequest
 
 # Common tokenizers make one token of each.
 _WORDS = """
@@ -47,7 +47,7 @@ def sessions_of(trace: list[Request], num_sessions: int, context: int | None) ->
     return Workload([Session(str(n), list(_steps(group, scale))) for n, group in enumerate(groups.values())], scale)
 
 
-def _length(turn: Turn) -> float:
+def _length(turn: FinishedRequest) -> float:
     return (len(turn.keys) + turn.num_prompt_chunks) / 2 * turn.chunk_tokens
 
 

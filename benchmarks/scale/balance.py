@@ -27,8 +27,8 @@ from memplane.cluster.routing.fleet import BUSY_HEARTBEAT_S, shared_heartbeat_s
 from memplane.cluster.routing.router import Prompt, Route, Router
 from memplane.cluster.routing.shard_watch import events_period_s
 from memplane.kvpool.events.journal import Journal
-from memplane.kvpool.events.view import View
-from memplane.kvpool.policy.base import Turn
+from memplane.kvpool.events.view import PrefixIndex
+from memplane.kvpool.policy.base import FinishedRequest
 
 # In blocks of NEW_TOKENS. A turn's prefill takes 0.6 s, so one a second keeps a replica that share of the time busy.
 RATES = Rates(request_s=0.02, prefill_token_s=0.58 / NEW_TOKENS, dram_token_s=3e-6, remote_token_s=1e-5)
@@ -64,7 +64,7 @@ class ManyIngresses:
         self._nodes = {replica.node: replica for replica in replicas}
         self._block_tokens = block_tokens
         self._rng = random.Random(0)
-        self._view = View()
+        self._view = PrefixIndex()
         self._journals = {node: Journal("", [each.pool], run_chunks=1) for node, each in self._nodes.items()}
         self._polls = [(self._rng.uniform(0, events_period_s(len(self._nodes))), node) for node in self._nodes]
         heapq.heapify(self._polls)
@@ -146,11 +146,11 @@ def agents_trace(num_replicas: int) -> list[Request]:
     trace = []
     for number in range(CONVERSATIONS_EACH * num_replicas):
         keys = system + [b"%d %d" % (number, SYSTEM_BLOCKS + block) for block in range(FIRST_BLOCKS)]
-        trace.append(Request(rng.uniform(0, OPENING_S), Turn(keys, len(keys), NEW_TOKENS, 1)))
+        trace.append(Request(rng.uniform(0, OPENING_S), FinishedRequest(keys, len(keys), NEW_TOKENS, 1)))
         time_s = rng.uniform(0, CONVERSATIONS_EACH)
         while time_s < RUNNING_S:
             keys = [*keys, b"%d %d" % (number, len(keys))]
-            trace.append(Request(OPENING_S + _PAUSE_S + time_s, Turn(keys, len(keys), NEW_TOKENS, 1)))
+            trace.append(Request(OPENING_S + _PAUSE_S + time_s, FinishedRequest(keys, len(keys), NEW_TOKENS, 1)))
             time_s += CONVERSATIONS_EACH * rng.uniform(0.5, 1.5)
     return sorted(trace, key=lambda request: request.time_s)
 

@@ -29,7 +29,7 @@ from memplane.cluster.routing.shard_watch import events_period_s
 from memplane.engine.channel.messages import Generation, Heartbeat
 from memplane.engine.protocols.packed_tokens import PackedTokens
 from memplane.kvpool.events.journal import RUN_CHUNKS, Change, ShardEvents
-from memplane.kvpool.events.view import View
+from memplane.kvpool.events.view import PrefixIndex
 from memplane.kvpool.index.keys import KEY_BYTES
 
 _KEYS_EACH = 4000
@@ -53,7 +53,7 @@ def ingresses_needed(request_s: float, following_cores: float, name: str = "ingr
 
 def project(folder: Path, call_s: float, serving_s: float) -> dict[str, float]:
     """`call_s` is the CPU time of a message. `serving_s` is that of a request, but for its decision, in any fleet."""
-    view = View()
+    view = PrefixIndex()
     rng = random.Random(0)
     tracemalloc.start()
     for node in map(str, range(NUM_NODES)):
@@ -89,7 +89,7 @@ def project(folder: Path, call_s: float, serving_s: float) -> dict[str, float]:
     }
 
 
-def _time_router(view: View) -> RouterCosts:
+def _time_router(view: PrefixIndex) -> RouterCosts:
     """There is a conversation on each node. All take one turn, and then all take the next."""
     router = Router(view, {}, seed=0)
     rng = random.Random(1)

@@ -14,9 +14,9 @@ from memplane.engine.channel.messages import Generation, Heartbeat, ReplicaInfo
 from memplane.engine.reuse import CacheShape, Miss, MissCause
 from memplane.kvpool.config import PoolConfig
 from memplane.kvpool.events.journal import Journal
-from memplane.kvpool.events.view import View
-from memplane.kvpool.messages import Offer, Ticket
-from memplane.kvpool.policy.base import Turn
+from memplane.kvpool.events.view import PrefixIndex
+from memplane.kvpool.messages import StoreRequest, Ticket
+from memplane.kvpool.policy.base import FinishedRequest
 from memplane.kvpool.process import Process
 from memplane.kvpool.server import ShardServer
 from memplane.kvpool.tiers.disk_files import aligned_buffer
@@ -59,8 +59,8 @@ def _run(contexts: list[list[int]], meter: Callable[[], float]) -> float:
     """Every turn passes through keys, router, shard, journal, and the explanation of its miss. No KV is copied."""
     num_bytes = int(POOL_SHARE * MIN_SLOT_BYTES * sum(len(each) // CHUNK_TOKENS for each in contexts))
     live = ShardServer(PoolConfig(), [aligned_buffer(num_bytes)])
-    live.close()  # Its thread. This one does the tending.
-    shard, view, ticket = live.shard, View(), Ticket(Process.current(), 0)
+    live.close()  # Its thread. This one does the maintaining.
+    shard, view, ticket = live.shard, PrefixIndex(), Ticket(Process.current(), 0)
     journal, router, prompts, chunks = Journal("", [shard.dram]), Router(view, {}), SeenPrompts(), SeenChunks()
     for name in range(NUM_REPLICAS):
         router.update(str(name), Heartbeat(REPLICA_INFO, 10_000), 0)
@@ -73,14 +73,16 @@ def _run(contexts: list[list[int]], meter: Callable[[], float]) -> float:
             keys, now_s = (generation := Generation(prompt, None)).chunk_keys(REPLICA_INFO), time.time()
             route = router.assign(Prompt(len(generation.tokens), lambda info, keys=keys: keys), now_s)  # type: ignore[misc]
             held = shard.lookup(keys, now_s=now_s).num_chunks
-            shard.reserve(ticket, Offer("", keys[held - 1] if held else None, keys[held:], MIN_SLOT_BYTES), now_s=now_s)
+            shard.reserve(
+                ticket, StoreRequest("", keys[held - 1] if held else None, keys[held:], MIN_SLOT_BYTES), now_s=now_s
+            )
             shard.finish_write(ticket, publish=True)
-            shard.end_turn("", Turn(keys, len(keys), CHUNK_TOKENS, 1), now_s=now_s)
+            shard.end_turn("", FinishedRequest(keys, len(keys), CHUNK_TOKENS, 1), now_s=now_s)
             prompts.explain(
                 generation, Miss(cause=MissCause.NOT_CACHED, at_token=held * CHUNK_TOKENS), CHUNK_TOKENS, now_s
             )
             chunks.add(keys)
             router.end(route, now_s)
             view.apply(REPLICA_INFO.node, journal.since(*view.position(REPLICA_INFO.node)))
-        shard.tend(lambda process: True, now_s=time.time() + 60)
+        shard.maintain(lambda process: True, now_s=time.time() + 60)
     return meter() - before

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import psutil
 import uvloop
 
-from memplane.actors.observing import log_as_json
+from memplane.actors.json_logs import log_as_json
 from memplane.actors.quick_start import long_lived_objects
 from memplane.cluster.config.schema import Config
 from memplane.cluster.peers import Peers

@@ -26,7 +26,7 @@ from memplane.engine.config import ModelConfig
 from memplane.engine.reuse import Miss, MissCause, Report, Reused
 from memplane.kvpool.events.journal import RUN_CHUNKS, Change, ShardEvents
 from memplane.kvpool.index.keys import KEY_BYTES, Key
-from memplane.kvpool.messages import Speeds
+from memplane.kvpool.messages import ReadSpeeds
 from memplane.kvpool.server import EVENTS_PERIOD_S
 from memplane.wire.members import Member
 from memplane.wire.methods import exposed
@@ -57,13 +57,13 @@ class StandInShard:
         return num_held
 
     @exposed
-    async def events(self, epoch: str | None, serial: int) -> tuple[ShardEvents, Speeds]:
+    async def events(self, epoch: str | None, serial: int) -> tuple[ShardEvents, ReadSpeeds]:
         """For one caller. The serial counts the made-up keys, of which each tier holds the latest."""
         if epoch is None:
             changes = [Change(tier, self._made_up(-count, 0, tier), []) for tier, count in enumerate(self._told_keys)]
             self._began_s = time.monotonic()
             self._new = list(self._known)
-            return ShardEvents("", 0, None, changes), Speeds()
+            return ShardEvents("", 0, None, changes), ReadSpeeds()
         end = serial
         while end == serial:
             await asyncio.sleep(EVENTS_PERIOD_S)
@@ -73,7 +73,7 @@ class StandInShard:
             for tier, count in enumerate(self._told_keys)
         ]
         self._new = []
-        return ShardEvents("", end, serial, changes), Speeds()
+        return ShardEvents("", end, serial, changes), ReadSpeeds()
 
     def _made_up(self, start: int, end: int, tier: int) -> list[Key]:
         halves = np.full((end - start, 2), 2 * self._number + tier, np.int64)

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from memplane.actors.observing import REQUEST_ID
+from memplane.actors.json_logs import REQUEST_ID
 from memplane.cluster.http.auth import Keyring
 from memplane.cluster.http.errors import as_api_error, error_response
 from memplane.cluster.http.json_body import Bodies

@@ -21,7 +21,7 @@ from memplane.cluster.upkeep.service import Upkeep
 from memplane.engine.channel.server import ReplicaService
 from memplane.storage.database import OUTAGES
 from memplane.wire.members import Members
-from memplane.wire.metrics import Family
+from memplane.wire.metrics import MetricFamily
 
 
 class _Gathered(Collector):
@@ -35,7 +35,7 @@ class _Gathered(Collector):
         return self._by_name.values()
 
 
-def _metric(family: Family) -> Metric:
+def _metric(family: MetricFamily) -> Metric:
     metric = Metric(family.name, family.documentation, family.kind)
     for sample in family.samples:
         metric.add_sample(*sample)
@@ -45,7 +45,7 @@ def _metric(family: Family) -> Metric:
 def metrics_routes(models: Sequence[ReplicaSet], peers: Peers, worker: Any, engine: sql.Engine) -> APIRouter:
     router = APIRouter()
 
-    async def of_members(members: Members, method: Callable[[Any], list[Family]]) -> list[Metric]:
+    async def of_members(members: Members, method: Callable[[Any], list[MetricFamily]]) -> list[Metric]:
         replies = await members.ask_all(lambda each: each.call(method), DESCRIBE_DEADLINE_S)
         return [_metric(family) for reply in replies.values() for family in reply]
 

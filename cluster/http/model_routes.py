@@ -29,7 +29,7 @@ from memplane.cluster.serving.sessions.new_messages import check_fields_of_turn
 from memplane.cluster.serving.sessions.readers import ChatReader, MessagesReader
 from memplane.cluster.serving.sessions.service import Sessions
 from memplane.cluster.serving.sessions.turn import count_turn, take_turn
-from memplane.cluster.serving.token_rates import Charge, TokenRates
+from memplane.cluster.serving.token_rates import TokenCharge, TokenRates
 from memplane.engine.protocols.app import REQUEST_TYPES, Protocols
 from memplane.engine.protocols.paths import CHAT_PATH, COMPLETIONS_PATH, COUNT_PATH, MESSAGES_PATH, RESPONSES_PATH
 from memplane.engine.protocols.token_cache import SCOPE
@@ -170,7 +170,7 @@ class ModelRoutes:
         CURRENT_CALL.set(call)
         charge = None
         if call.tenant in self._rates.per_minute and not scope["state"].get("own", {}).get("is_upkeep"):
-            charge = Charge(self._rates, call, body)
+            charge = TokenCharge(self._rates, call, body)
             call.on_prompt = charge.take_prompt
         try:
             async with until_disconnect(receive):

@@ -16,7 +16,7 @@ from memplane.cluster.launch.deployments import (
     WorkerDeployment,
 )
 from memplane.cluster.launch.forwarding import OFF_HEAD, ON_HEAD
-from memplane.cluster.launch.gpu_shares import Share, share_gpus
+from memplane.cluster.launch.gpu_shares import GpuShare, share_gpus
 from memplane.engine.config import ReplicaRange
 
 DRAIN_S = 120.0
@@ -76,7 +76,7 @@ def _spread(num_ingresses: int, hardware: Hardware) -> dict[str, int]:
 
 
 def _replicas(
-    name: str, count: ReplicaRange, share: Share, config: Config, hardware: Hardware, common: dict[str, Any]
+    name: str, count: ReplicaRange, share: GpuShare, config: Config, hardware: Hardware, common: dict[str, Any]
 ) -> serve.Application:
     model, gpus = share
     total = sum(each.min_replicas * each.num_workers for each in config.models)

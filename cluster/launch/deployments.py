@@ -10,11 +10,11 @@ import ray
 from ray import serve
 
 from memplane.actors import membership
+from memplane.actors.bind_addresses import listen_on_node_address
 from memplane.actors.headless_shards import HeadlessShards
-from memplane.actors.listening import listen_on_node_address
-from memplane.actors.membership import Reachable
+from memplane.actors.json_logs import keep_serves_log_open, log_as_json
+from memplane.actors.membership import SocketReplica
 from memplane.actors.mounted_secret import load_secret
-from memplane.actors.observing import keep_serves_log_open, log_as_json
 from memplane.actors.quick_start import long_lived_objects
 from memplane.actors.replica import Replica, source_of
 from memplane.actors.shard import RayShardDirectory
@@ -59,7 +59,7 @@ async def _await_new_models(config: Config) -> None:
                 await asyncio.sleep(1)
 
 
-class IngressDeployment(Reachable):
+class IngressDeployment(SocketReplica):
     async def __init__(self, config: Config, worker: Any, is_forwarded: bool, *started_with_it: Any) -> None:  # type: ignore[misc]
         log_as_json()
         keep_serves_log_open()
@@ -67,7 +67,7 @@ class IngressDeployment(Reachable):
         gpus.hide()  # A CUDA context here would take memory while an engine measures it.
         if is_forwarded:
             ensure_head_forwarder(config.http)
-            self._keeper = asyncio.create_task(keep_head_forwarder(config.http))
+            self._coordinator = asyncio.create_task(keep_head_forwarder(config.http))
         with long_lived_objects():
             from memplane.cluster.http.ingress import Ingress
 
@@ -83,7 +83,7 @@ class IngressDeployment(Reachable):
         """Serve awaits this as it retires the replica."""
         if hasattr(self, "_ingress"):
             if self.http_port:
-                self._keeper.cancel()
+                self._coordinator.cancel()
                 if self._is_on_worker:  # It may be the last that answers there.
                     self._ingress.announce_stop()
                 await asyncio.sleep(forwarder.NOTICE_S if self._is_on_worker else NOTICE_S)
@@ -101,7 +101,7 @@ class ReplicaDeployment(Replica):
         await asyncio.gather(super().__del__(), *([own.drain()] if own else []))
 
 
-class UpkeepDeployment(Reachable):
+class UpkeepDeployment(SocketReplica):
     async def __init__(self, config: Config) -> None:  # type: ignore[misc]
         log_as_json()
         load_secret()
@@ -138,7 +138,7 @@ class WorkerDeployment(WorkflowWorker):
             shards = Shards(RayShardDirectory())
             super().__init__(workflow_service(config, RemoteIssuer(issuer), oracle, ingresses, shards, node))
 
-    async def metrics(self) -> list[metrics.Family]:
+    async def metrics(self) -> list[metrics.MetricFamily]:
         return metrics.collect("memplane_", {"process": _own_name()})
 
     async def __del__(self) -> None:

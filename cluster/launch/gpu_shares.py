@@ -12,17 +12,17 @@ _SHARED_MEMORY = 0.85  # The rest is for each process's CUDA context, which vLLM
 _UTILIZATION = "gpu_memory_utilization"
 
 
-class Share(NamedTuple):
+class GpuShare(NamedTuple):
     model: ModelConfig
     """With its part of a GPU's memory, if it shares one."""
     num_gpus: float
     """Of each replica."""
 
 
-def share_gpus(models: Sequence[ModelConfig], gpus: Sequence[int]) -> list[Share]:
+def share_gpus(models: Sequence[ModelConfig], gpus: Sequence[int]) -> list[GpuShare]:
     """`gpus` are those of each node that has any."""
     if not gpus:
-        return [Share(model, 0) for model in models]
+        return [GpuShare(model, 0) for model in models]
     for model in models:
         if model.num_workers > max(gpus):
             raise ConfigError(
@@ -31,14 +31,14 @@ def share_gpus(models: Sequence[ModelConfig], gpus: Sequence[int]) -> list[Share
             )
     widths = [model.num_workers for model in models for _ in range(model.min_replicas)]
     if _fit(widths, gpus):
-        return [Share(model, model.num_workers) for model in models]
+        return [GpuShare(model, model.num_workers) for model in models]
     if max(widths) > 1:
         raise ConfigError(
             f"The replicas need {sum(widths)} GPUs, each replica on one node, and the nodes have "
             f"{', '.join(map(str, gpus))}. Lower `replicas`, or add GPUs."
         )
     fraction = math.floor(100 / math.ceil(len(widths) / sum(gpus))) / 100
-    shares = [Share(_with_memory(model, _SHARED_MEMORY * fraction), fraction) for model in models]
+    shares = [GpuShare(_with_memory(model, _SHARED_MEMORY * fraction), fraction) for model in models]
     if round(asked := sum(model.min_replicas * _memory(model) for model, _ in shares), 6) > sum(gpus):
         raise ConfigError(
             f"{len(widths)} replicas share {sum(gpus)} GPU(s), and their {_UTILIZATION} adds up to {asked:.2f}. "

@@ -14,7 +14,7 @@ from prometheus_client import Gauge
 
 from memplane.cluster.config.schema import Config
 from memplane.cluster.routing.capacity import estimate_capacity
-from memplane.cluster.routing.conversations import Conversation, Conversations, mark_tokens, marks_of
+from memplane.cluster.routing.conversations import Conversations, LiveConversation, mark_tokens, marks_of
 from memplane.cluster.routing.fair_queue import FairQueue
 from memplane.cluster.routing.holds import Holds
 from memplane.cluster.routing.router import QUEUED_S, Prompt, Route, Router
@@ -35,7 +35,7 @@ _HELD = Gauge("memplane_held_conversations", "Conversations that wait for room i
 class _Turn:
     tenant: str
     prompt: Prompt
-    conversation: Conversation | None
+    conversation: LiveConversation | None
     outcome: asyncio.Future[Route | ApiError]
     queued_s: float = field(default_factory=time.monotonic)
 
@@ -52,7 +52,7 @@ class Admission:
         self._queue: FairQueue[_Turn] = FairQueue(config.http.max_queued)
         self._conversations = Conversations()
         self._holds = Holds(config.http.max_hold_s)
-        self._held: dict[Conversation, _Turn] = {}  # Until they are seated, since the queue does not count them.
+        self._held: dict[LiveConversation, _Turn] = {}  # Until they are seated, since the queue does not count them.
         self._recheck: asyncio.TimerHandle | None = None
 
     @property
@@ -124,7 +124,7 @@ class Admission:
             raise outcome
         return outcome
 
-    def _recognise(self, tenant: str, prompt: Prompt) -> Conversation | None:
+    def _recognise(self, tenant: str, prompt: Prompt) -> LiveConversation | None:
         replica = self._router.any_replica()
         if replica is None or not self._config.http.max_hold_s:
             return None
@@ -142,7 +142,7 @@ class Admission:
             self._held[turn.conversation] = turn
         return is_held
 
-    def _release(self) -> Conversation | None:
+    def _release(self) -> LiveConversation | None:
         if not self._holds:
             return None
         totals = self._router.totals

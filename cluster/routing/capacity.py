@@ -6,7 +6,7 @@ from memplane.cluster.config.schema import Config
 from memplane.cluster.routing.conversations import mark_tokens
 from memplane.cluster.routing.holds import Capacity
 from memplane.cluster.routing.router import DISK_BYTES_PER_S, Router
-from memplane.kvpool.messages import Speeds
+from memplane.kvpool.messages import ReadSpeeds
 
 
 def estimate_capacity(router: Router, config: Config) -> Capacity:
@@ -20,7 +20,7 @@ def estimate_capacity(router: Router, config: Config) -> Capacity:
     pool_tokens = 0.0
     if cache.chunk_bytes:
         token_bytes = cache.chunk_bytes / cache.chunk_tokens
-        speeds = router.speeds.get(replica.heartbeat.info.node, Speeds())
+        speeds = router.speeds.get(replica.heartbeat.info.node, ReadSpeeds())
         node_bytes = int(config.pool.dram)
         for tier, disk in enumerate(config.pool.disks, 1):
             if (speeds.of_tier(tier) or DISK_BYTES_PER_S) > tokens_per_s * token_bytes:

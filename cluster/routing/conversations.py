@@ -23,7 +23,7 @@ FORGOTTEN_AT_ONCE = 4  # So that no request pays for a whole night's.
 
 
 @dataclass(eq=False, slots=True)
-class Conversation:
+class LiveConversation:
     tenant: str
     marks: Sequence[Key]
     most_tokens: int
@@ -52,11 +52,11 @@ class Conversations:
         self.num_marks = 0
         """Of all conversations, each counted in full."""
         self._max_marks = max_marks
-        self._owners: dict[Key, Conversation | None] = {}  # None for a mark that several have had.
+        self._owners: dict[Key, LiveConversation | None] = {}  # None for a mark that several have had.
         self._num_users = Counter[Key]()
-        self._silent: OrderedDict[Conversation, float] = OrderedDict()  # Since when, longest first.
+        self._silent: OrderedDict[LiveConversation, float] = OrderedDict()  # Since when, longest first.
 
-    def begin_turn(self, tenant: str, marks: Sequence[Key], num_tokens: int, now_s: float) -> Conversation | None:
+    def begin_turn(self, tenant: str, marks: Sequence[Key], num_tokens: int, now_s: float) -> LiveConversation | None:
         """Follow with `end_turn`. None if the prompt has no mark by which it could be known again."""
         num_known = bisect_left(marks, True, key=lambda mark: mark not in self._owners)
         known = self._owners[marks[num_known - 1]] if num_known else None
@@ -74,11 +74,11 @@ class Conversations:
             return known
         if num_known == len(marks):
             return None
-        conversation = Conversation(tenant, marks, num_tokens, num_kept=len(marks))
+        conversation = LiveConversation(tenant, marks, num_tokens, num_kept=len(marks))
         self._add(conversation, marks)
         return conversation
 
-    def end_turn(self, conversation: Conversation, now_s: float) -> None:
+    def end_turn(self, conversation: LiveConversation, now_s: float) -> None:
         conversation.ended_s = now_s
         self._silent[conversation] = now_s
         for _ in range(FORGOTTEN_AT_ONCE):
@@ -87,7 +87,7 @@ class Conversations:
         while self._silent and self.num_marks > self._max_marks:
             self._forget_oldest()
 
-    def _keeps_most(self, conversation: Conversation, num_known: int) -> bool:
+    def _keeps_most(self, conversation: LiveConversation, num_known: int) -> bool:
         num_shared = bisect_left(conversation.marks, True, key=lambda mark: self._owners[mark] is conversation)
         return num_known - num_shared >= len(conversation.marks) - num_known
 
@@ -95,7 +95,7 @@ class Conversations:
         conversation, _ = self._silent.popitem(last=False)
         self._drop(conversation.marks)
 
-    def _add(self, conversation: Conversation, marks: Sequence[Key]) -> None:
+    def _add(self, conversation: LiveConversation, marks: Sequence[Key]) -> None:
         self.num_marks += len(marks)
         self._num_users.update(marks)
         for mark in marks:

@@ -13,14 +13,14 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from memplane.cluster.routing.engine_caches import EngineCaches
-from memplane.cluster.routing.roster import QUEUED_REQUESTS, Replica, Roster
-from memplane.cluster.routing.shortlist import Matches, Shortlist
+from memplane.cluster.routing.replica_index import QUEUED_REQUESTS, ReplicaIndex, ReplicaState
+from memplane.cluster.routing.shortlist import PrefixMatches, Shortlist
 from memplane.cluster.routing.waiting_chunks import WaitingChunks
 from memplane.engine.channel.messages import Heartbeat, ReplicaInfo
 from memplane.kvpool.events.journal import RUN_CHUNKS
-from memplane.kvpool.events.view import View
+from memplane.kvpool.events.view import PrefixIndex
 from memplane.kvpool.index.keys import Key
-from memplane.kvpool.messages import Speeds
+from memplane.kvpool.messages import ReadSpeeds
 
 # Until a shard has measured its own. They are hopeful, since only what is tried gets measured.
 DRAM_BYTES_PER_S, DISK_BYTES_PER_S, REMOTE_BYTES_PER_S = 10e9, 3e9, 3e9
@@ -36,7 +36,7 @@ REMEMBERED_REPLIES = 16
 MAX_HOLDERS = 2
 MAX_COMPARED = 64  # In a larger fleet, only a shortlist is.
 _UNSHARED: tuple[int, Set[str]] = 0, frozenset()
-_UNMEASURED = Speeds()
+_UNMEASURED = ReadSpeeds()
 QUEUED_S = 2.0  # For each replica: enough to keep it busy. The rest wait where tenants take turns.
 
 
@@ -49,7 +49,7 @@ class Prompt(NamedTuple):
 
 @dataclass(eq=False)
 class Route:
-    replica: Replica
+    replica: ReplicaState
     holders: list[str]
     work_s: float
     expected_s: float
@@ -60,16 +60,16 @@ class Route:
 
 class Router:
     def __init__(
-        self, view: View, speeds: dict[str, Speeds], run_chunks: int = RUN_CHUNKS, seed: int | None = None
+        self, view: PrefixIndex, speeds: dict[str, ReadSpeeds], run_chunks: int = RUN_CHUNKS, seed: int | None = None
     ) -> None:
         """Others keep `view` and `speeds`, which is by node, up to date."""
-        self._roster = Roster()
-        self.replicas: Mapping[str, Replica] = self._roster.replicas
-        self.totals = self._roster.totals
+        self._index = ReplicaIndex()
+        self.replicas: Mapping[str, ReplicaState] = self._index.replicas
+        self.totals = self._index.totals
         self._view = view
         self.speeds = speeds
         self._engines = EngineCaches(run_chunks)
-        self._shortlist = Shortlist(self._roster, view, self._engines.holders, random.Random(seed))
+        self._shortlist = Shortlist(self._index, view, self._engines.holders, random.Random(seed))
         self._run_chunks = run_chunks
         self._shared: OrderedDict[Key, tuple[int, set[str]]] = OrderedDict()  # Uses of a prefix, and on which replicas.
         self._turns = itertools.count(1)
@@ -81,9 +81,9 @@ class Router:
         self._num_new_heartbeats += 1
         replica = self.replicas.get(replica_id)
         if replica is None:
-            self._roster.add(Replica(replica_id, heartbeat, now_s, WaitingChunks(self._run_chunks)))
+            self._index.add(ReplicaState(replica_id, heartbeat, now_s, WaitingChunks(self._run_chunks)))
             return
-        with self._roster.changing(replica):
+        with self._index.changing(replica):
             replica.heartbeat = heartbeat
             replica.heartbeat_s = now_s
             replica.is_answering = True
@@ -91,31 +91,31 @@ class Router:
     def avoid(self, replica_id: str) -> None:
         """Until its next heartbeat."""
         if replica := self.replicas.get(replica_id):
-            with self._roster.changing(replica):
+            with self._index.changing(replica):
                 replica.is_answering = False
 
     def remove(self, replica_id: str) -> None:
         if replica := self.replicas.get(replica_id):
-            self._roster.remove(replica)
+            self._index.remove(replica)
         self._engines.forget(replica_id)
         for _, users in self._shared.values():
             users.discard(replica_id)
 
-    def answering(self) -> list[Replica]:
+    def answering(self) -> list[ReplicaState]:
         """The list is shared: do not change it."""
-        return self._roster.answering()
+        return self._index.answering()
 
-    def any_replica(self) -> Replica | None:
+    def any_replica(self) -> ReplicaState | None:
         """That answers."""
         return next(iter(self.answering()), None)
 
     def has_room(self, now_s: float, queued_s: float = QUEUED_S) -> bool:
         if not self.totals.num_running:
             return bool(self.answering())
-        seated = self._roster.seated.members
+        seated = self._index.seated.members
         return any(len(each.backlog) < QUEUED_REQUESTS or each.wait_s(now_s) < queued_s for each in seated)
 
-    def assign(self, prompt: Prompt, now_s: float, among: Collection[Replica] = ()) -> Route:
+    def assign(self, prompt: Prompt, now_s: float, among: Collection[ReplicaState] = ()) -> Route:
         """Follow with `start` at its first token, and with `end` whatever happens."""
         self._update_medians()
         among, by_root = self._candidates(prompt, among)
@@ -136,7 +136,7 @@ class Router:
 
     def start(self, route: Route, now_s: float) -> None:
         route.started_s = now_s
-        with self._roster.changing(route.replica):
+        with self._index.changing(route.replica):
             route.replica.backlog.remove(route, now_s)
             route.replica.waiting.remove(route)
 
@@ -144,13 +144,13 @@ class Router:
         if route.started_s is not None:
             self._reply_s += (now_s - route.started_s - self._reply_s) / REMEMBERED_REPLIES
         self.start(route, now_s)
-        with self._roster.changing(route.replica):
+        with self._index.changing(route.replica):
             route.replica.num_running -= 1
 
     def replays(self, root: str, keys: Sequence[Key], first: int, now_s: float) -> list[tuple[float, float, float]]:
         """For the chunks of a prefix from `first` on, on each replica compared: the prefill that KV would save, the
         time to load it, and the wait beyond the shortest. Each is a share of the time to prefill them all."""
-        if len(self.answering()) > MAX_COMPARED and root in self._roster.by_root:
+        if len(self.answering()) > MAX_COMPARED and root in self._index.by_root:
             replicas, by_root = self._shortlist.draw(lambda info: keys)
             matches = by_root[root]
         else:
@@ -179,7 +179,9 @@ class Router:
             self._step_s = statistics.median(heartbeat.info.step_s for heartbeat in heartbeats)
             self._num_new_heartbeats = 0
 
-    def _candidates(self, prompt: Prompt, among: Collection[Replica]) -> tuple[Collection[Replica], dict[str, Matches]]:
+    def _candidates(
+        self, prompt: Prompt, among: Collection[ReplicaState]
+    ) -> tuple[Collection[ReplicaState], dict[str, PrefixMatches]]:
         """With the prompt's matches, by root."""
         home = self.replicas.get(prompt.home or "")
         if not among and home and home.is_answering and home.has_seat:
@@ -192,16 +194,16 @@ class Router:
         infos = {each.heartbeat.info.cache.root: each.heartbeat.info for each in among}
         return among, {root: self._match(prompt.keys(info)) for root, info in infos.items()}
 
-    def _match(self, keys: Sequence[Key]) -> Matches:
-        return Matches.of(keys, self._engines.holders.match(keys), self._view.holders.match(keys))
+    def _match(self, keys: Sequence[Key]) -> PrefixMatches:
+        return PrefixMatches.of(keys, self._engines.holders.match(keys), self._view.holders.match(keys))
 
-    def _tokens_per_s(self, replica: Replica) -> float:
+    def _tokens_per_s(self, replica: ReplicaState) -> float:
         speed = replica.heartbeat.tokens_per_s
         if not replica.heartbeat.is_well_timed or 1 / SAME_SPEED < speed / self._usual_tokens_per_s < SAME_SPEED:
             return self._usual_tokens_per_s
         return speed
 
-    def _cost(self, replica: Replica, num_tokens: int, matches: Matches) -> tuple[float, float, float]:
+    def _cost(self, replica: ReplicaState, num_tokens: int, matches: PrefixMatches) -> tuple[float, float, float]:
         """The seconds of loading, of prefill, and of harm to later requests."""
         info = replica.heartbeat.info
         speed = self._tokens_per_s(replica)
@@ -216,7 +218,9 @@ class Router:
         num_harmed = REPEAT_WEIGHT * (matches.best - end) / max(uses_each, 1) + COPY_WEIGHT * num_copied
         return load_s, max(num_tokens / speed - end * chunk_s, 0), num_harmed * chunk_s
 
-    def _best_load(self, info: ReplicaInfo, in_engine: int, chunk_s: float, matches: Matches) -> tuple[float, int]:
+    def _best_load(
+        self, info: ReplicaInfo, in_engine: int, chunk_s: float, matches: PrefixMatches
+    ) -> tuple[float, int]:
         """As the engine will choose it: its time, and where it ends."""
         best = 0.0, in_engine
         if in_engine >= matches.longest:
@@ -232,7 +236,7 @@ class Router:
                 best = load_s, end
         return best
 
-    def _holders(self, chosen: Replica, matches: Matches) -> list[str]:
+    def _holders(self, chosen: ReplicaState, matches: PrefixMatches) -> list[str]:
         """An engine's prompts count too: its shard's events may be on their way, and they skip most keys."""
         counts = {node: max(tiers.values()) for node, tiers in matches.tiers.items()}
         own = counts.get(chosen.heartbeat.info.node, 0)
@@ -245,12 +249,12 @@ class Router:
         least = 1 if chosen.heartbeat.info.cache.has_checkpoints else own + 1
         return sorted((node for node in counts if counts[node] >= least), key=lambda node: -counts[node])[:MAX_HOLDERS]
 
-    def _note(self, route: Route, matches: Matches, now_s: float) -> None:
+    def _note(self, route: Route, matches: PrefixMatches, now_s: float) -> None:
         replica = route.replica
         replica.last_turn = next(self._turns)
         # A prompt that is still queued will be there when the next that shares it has its turn.
         self._engines.note(replica.id, matches.keys, replica.capacity_chunks + len(replica.waiting))
-        with self._roster.changing(replica):
+        with self._index.changing(replica):
             replica.backlog.add(route, route.work_s, now_s)
             replica.waiting.add(route, matches.keys)
             replica.num_running += 1
@@ -264,7 +268,7 @@ class Router:
                 self._shared.popitem(last=False)
 
 
-def _roomiest(replicas: Collection[Replica]) -> list[Replica]:
+def _roomiest(replicas: Collection[ReplicaState]) -> list[ReplicaState]:
     """On each node. Its replicas share one pool, so none of them is worth a longer wait for room."""
     fewest: dict[str, int] = {}
     counted = [(each, each.heartbeat.info.node, each.turnovers) for each in replicas]

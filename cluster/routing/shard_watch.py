@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from memplane.kvpool.client import Shards
-from memplane.kvpool.events.view import View
+from memplane.kvpool.events.view import PrefixIndex
 from memplane.kvpool.index.keys import Key
-from memplane.kvpool.messages import Pin, Speeds
+from memplane.kvpool.messages import Pin, ReadSpeeds
 from memplane.kvpool.server import EVENTS_PERIOD_S, ShardServer
 from memplane.wire.connection import Connection
 from memplane.wire.errors import ApiError
@@ -30,8 +30,8 @@ def events_period_s(num_nodes: int) -> float:
 class ShardWatch:
     def __init__(self, shards: Shards) -> None:
         self.shards = shards
-        self.view = View()
-        self.speeds: dict[str, Speeds] = {}
+        self.view = PrefixIndex()
+        self.speeds: dict[str, ReadSpeeds] = {}
         self._connections: dict[str, Connection] = {}
         self._followers: dict[str, asyncio.Task[None]] = {}
         self._wanted_s: dict[str, float] = {}

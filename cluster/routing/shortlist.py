@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
 from typing import NamedTuple, Self
 
-from memplane.cluster.routing.roster import Replica, Roster
+from memplane.cluster.routing.replica_index import ReplicaIndex, ReplicaState
 from memplane.engine.channel.messages import ReplicaInfo
-from memplane.kvpool.events.view import Holders, View
+from memplane.kvpool.events.view import Holders, PrefixIndex
 from memplane.kvpool.index.keys import Key
 
 BEST_ENGINES = 2
@@ -20,7 +20,7 @@ DRAWN_IDLE = 2
 DRAWN_REPLICAS = 6  # With those.
 
 
-class Matches(NamedTuple):
+class PrefixMatches(NamedTuple):
     """How many chunks of one prompt each place holds."""
 
     keys: Sequence[Key]
@@ -42,25 +42,27 @@ class Matches(NamedTuple):
 
 
 class Shortlist:
-    def __init__(self, roster: Roster, view: View, engines: Holders[str], rng: random.Random) -> None:
-        self._roster = roster
+    def __init__(self, index: ReplicaIndex, view: PrefixIndex, engines: Holders[str], rng: random.Random) -> None:
+        self._index = index
         self._view = view
         self._engines = engines
         self._rng = rng
 
-    def draw(self, keys_for: Callable[[ReplicaInfo], Sequence[Key]]) -> tuple[list[Replica], dict[str, Matches]]:
+    def draw(
+        self, keys_for: Callable[[ReplicaInfo], Sequence[Key]]
+    ) -> tuple[list[ReplicaState], dict[str, PrefixMatches]]:
         """The replicas have seats, if any does. The matches, by root, cover them and the best holders."""
-        roster = self._roster
-        chosen = self._some(roster.idle.members, DRAWN_IDLE)
-        chosen += self._some(roster.seated.members or roster.answering(), DRAWN_REPLICAS - len(chosen))
+        index = self._index
+        chosen = self._some(index.idle.members, DRAWN_IDLE)
+        chosen += self._some(index.seated.members or index.answering(), DRAWN_REPLICAS - len(chosen))
         rankings = []
-        for root, replicas in roster.by_root.items():
+        for root, replicas in index.by_root.items():
             keys = keys_for(replicas[0].heartbeat.info)
             engines = self._engines.rank(keys)
             tiers = self._view.holders.rank(keys)
             best_engines = list(islice(engines.best_first(self._rng), BEST_ENGINES))
             best_tiers = list(islice(tiers.best_first(self._rng), BEST_TIERS))
-            chosen += self._able(roster.replicas[name] for name in best_engines)
+            chosen += self._able(index.replicas[name] for name in best_engines)
             chosen += self._on_nodes(node for node, _ in best_tiers)
             rankings.append((root, keys, engines, tiers, best_engines, best_tiers))
         chosen = list(dict.fromkeys(chosen))
@@ -68,21 +70,21 @@ class Shortlist:
         names = [each.id for each in chosen]
         own_tiers = self._view.tiers_of({each.heartbeat.info.node for each in chosen})
         return chosen, {
-            root: Matches.of(keys, engines.counts(best_engines + names), tiers.counts(best_tiers + own_tiers))
+            root: PrefixMatches.of(keys, engines.counts(best_engines + names), tiers.counts(best_tiers + own_tiers))
             for root, keys, engines, tiers, best_engines, best_tiers in rankings
         }
 
-    def _on_nodes(self, nodes: Iterable[str]) -> list[Replica]:
-        found: list[Replica] = []
+    def _on_nodes(self, nodes: Iterable[str]) -> list[ReplicaState]:
+        found: list[ReplicaState] = []
         for node in dict.fromkeys(nodes):
-            found += self._some(self._able(self._roster.by_node.get(node, ())), NEAR_REPLICAS - len(found))
+            found += self._some(self._able(self._index.by_node.get(node, ())), NEAR_REPLICAS - len(found))
             if len(found) == NEAR_REPLICAS:
                 break
         return found
 
-    def _able(self, replicas: Iterable[Replica]) -> list[Replica]:
-        is_full = not self._roster.seated.members
+    def _able(self, replicas: Iterable[ReplicaState]) -> list[ReplicaState]:
+        is_full = not self._index.seated.members
         return [each for each in replicas if each.is_answering and (each.has_seat or is_full)]
 
-    def _some(self, replicas: list[Replica], count: int) -> list[Replica]:
+    def _some(self, replicas: list[ReplicaState], count: int) -> list[ReplicaState]:
         return self._rng.sample(replicas, count) if len(replicas) > count else replicas.copy()

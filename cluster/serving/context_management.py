@@ -14,13 +14,13 @@ FIELD = "context_management"
 _KINDS = {get_args(kind.model_fields["type"].annotation)[0]: kind for kind in get_args(ContextEdit)}
 
 
-class Management(NamedTuple):
+class ContextManagement(NamedTuple):
     edits: list[ContextEdit]
     ignored: list[str]
     """Kinds of edit that are newer than this code. Without them, the model only sees more."""
 
 
-def take_management(body: Body) -> Management | None:
+def take_management(body: Body) -> ContextManagement | None:
     given = body.pop(FIELD, None)
     if given is None:
         return None
@@ -29,7 +29,7 @@ def take_management(body: Body) -> Management | None:
         raise ApiError(
             400, f'`{FIELD}` must be {{"edits": [...]}}, with at most {MAX_DIRECTIVES} objects.', param=FIELD
         )
-    management = Management([], [])
+    management = ContextManagement([], [])
     for index, edit in enumerate(edits):
         kind = str(edit.get("type"))
         try:

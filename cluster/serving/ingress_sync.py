@@ -22,7 +22,7 @@ from memplane.cluster.serving.recent_requests import (
     RecentRequests,
     newest,
 )
-from memplane.cluster.serving.token_rates import Spent, TokenRates, add_spent
+from memplane.cluster.serving.token_rates import TokenRates, TokensSpent, add_spent
 from memplane.memory.access import Viewer
 from memplane.wire.connection import Connection
 from memplane.wire.errors import ApiError
@@ -45,7 +45,7 @@ class _Link:
     def __init__(self) -> None:
         self.entries: deque[Entry] = deque(maxlen=MAX_UNSENT_ENTRIES)
         self.erased: list[Erased] = []
-        self.spending: dict[str, Spent] = {}
+        self.spending: dict[str, TokensSpent] = {}
         self.is_due = asyncio.Event()
         self.is_connected = False
         self.asked_s: float | None = None

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from memplane.cluster.serving.recent_requests import Entry, Erased, Position, RecentRequests
-from memplane.cluster.serving.token_rates import Spent
+from memplane.cluster.serving.token_rates import TokensSpent
 from memplane.memory.access import Viewer
 from memplane.wire import metrics
 from memplane.wire.errors import ApiError
@@ -23,7 +23,7 @@ class Update(NamedTuple):
 
     erased: list[Erased]
     entries: list[Entry]
-    spending: dict[str, Spent]
+    spending: dict[str, TokensSpent]
     paid_by_s: dict[str, float]
     """Its buckets of tokens, after that spending. Only the first update on a connection has them."""
 
@@ -61,7 +61,7 @@ class IngressService:
         self.take_update(update)
 
     @exposed
-    def metrics(self) -> list[metrics.Family]:
+    def metrics(self) -> list[metrics.MetricFamily]:
         return metrics.collect("memplane_", {"process": self.name})
 
     @exposed

@@ -5,7 +5,7 @@ from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, Field, ValidationError
 
-from memplane.engine.on_demand.steps import Demand
+from memplane.engine.on_demand.steps import OnDemandParams
 from memplane.memory.capsule import Recall, Sources
 from memplane.memory.sessions.schema import MAX_MESSAGES, Directive, Directives
 from memplane.storage.records import Name
@@ -51,8 +51,8 @@ class Options(BaseModel, extra="forbid"):
     """A step whose score is above this runs in full. By default, the model's own."""
 
     @property
-    def demand(self) -> Demand | None:
-        return Demand(self.attention_threshold) if self.attention == "on_demand" else None
+    def demand(self) -> OnDemandParams | None:
+        return OnDemandParams(self.attention_threshold) if self.attention == "on_demand" else None
 
 
 def take_options(body: dict[str, Any]) -> Options:

@@ -21,17 +21,17 @@ _LIMIT_FIELDS = ("max_completion_tokens", "max_output_tokens", "max_tokens")
 _REFUSED = Counter("memplane_rate_limited", "Requests that were refused for their tenant's rate of tokens.")
 
 
-class Spent(NamedTuple):
+class TokensSpent(NamedTuple):
     num_tokens: int
     """Below 0 if more was given back."""
     since_s: float
     """Unix time. What is heard of late has been paid for meanwhile."""
 
 
-def add_spent(spending: dict[str, Spent], tenant: str, spent: Spent) -> int:
+def add_spent(spending: dict[str, TokensSpent], tenant: str, spent: TokensSpent) -> int:
     """Returns the tenant's new sum."""
-    earlier = spending.get(tenant, Spent(0, spent.since_s))
-    spending[tenant] = Spent(earlier.num_tokens + spent.num_tokens, earlier.since_s)
+    earlier = spending.get(tenant, TokensSpent(0, spent.since_s))
+    spending[tenant] = TokensSpent(earlier.num_tokens + spent.num_tokens, earlier.since_s)
     return spending[tenant].num_tokens
 
 
@@ -44,7 +44,7 @@ class TokenRates:
         """Takes whether the other ingresses should hear at once."""
         self._num_ingresses = num_ingresses
         self._clock = clock
-        self._untold: dict[str, Spent] = {}
+        self._untold: dict[str, TokensSpent] = {}
 
     def check(self, tenant: str) -> None:
         """Raises ApiError while the tenant has no tokens left."""
@@ -59,29 +59,29 @@ class TokenRates:
 
     def spend(self, tenant: str, num_tokens: int) -> None:
         if num_tokens:
-            spent = Spent(num_tokens, self._clock())
+            spent = TokensSpent(num_tokens, self._clock())
             self._apply(tenant, spent)
             num_untold = add_spent(self._untold, tenant, spent)
             self.on_spending(abs(num_untold) * self._num_ingresses > UNTOLD_SHARE * self.per_minute[tenant])
 
-    def take_untold(self) -> dict[str, Spent]:
+    def take_untold(self) -> dict[str, TokensSpent]:
         untold = self._untold
         self._untold = {}
         return untold
 
-    def hear(self, spending: Mapping[str, Spent], paid_by_s: Mapping[str, float]) -> None:
+    def hear(self, spending: Mapping[str, TokensSpent], paid_by_s: Mapping[str, float]) -> None:
         """From another ingress, which during an upgrade may have other tenants."""
         for tenant in spending.keys() & self.per_minute.keys():
             self._apply(tenant, spending[tenant])
         for tenant in paid_by_s.keys() & self.per_minute.keys():
             self.paid_by_s[tenant] = max(self.paid_by_s.get(tenant, 0), paid_by_s[tenant])
 
-    def _apply(self, tenant: str, spent: Spent) -> None:
+    def _apply(self, tenant: str, spent: TokensSpent) -> None:
         start_s = max(self.paid_by_s.get(tenant, 0), min(spent.since_s, self._clock()))
         self.paid_by_s[tenant] = start_s + MINUTE_S * spent.num_tokens / self.per_minute[tenant]
 
 
-class Charge:
+class TokenCharge:
     """Of one model request. It pays ahead for its prompts and a part of their replies, and settles at its end."""
 
     def __init__(self, rates: TokenRates, call: ModelCall, body: Mapping[str, Any]) -> None:

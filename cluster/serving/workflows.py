@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from memplane.agents.authority.issuer import Issuing
-from memplane.agents.authority.oracle import Judging
-from memplane.agents.roles.models import ModelError
+from memplane.agents.authority.issuer import TokenIssuer
+from memplane.agents.authority.oracle import PolicyOracle
+from memplane.agents.roles.models import ModelCallError
 from memplane.agents.roles.moves import WorkflowFailure
-from memplane.agents.service import Surroundings, WorkflowService
+from memplane.agents.service import WorkerDependencies, WorkflowService
 from memplane.cluster.config.schema import Config
 from memplane.cluster.serving.internal import IngressClient
 from memplane.cluster.serving.workflow_pins import WorkflowPins
@@ -16,7 +16,7 @@ from memplane.wire.members import Members
 
 
 def workflow_service(
-    config: Config, issuer: Issuing, oracle: Judging, ingresses: Members, shards: Shards, node: str
+    config: Config, issuer: TokenIssuer, oracle: PolicyOracle, ingresses: Members, shards: Shards, node: str
 ) -> WorkflowService:
     ingress = IngressClient(ingresses)
 
@@ -24,7 +24,7 @@ def workflow_service(
         try:
             return await ingress.chat(tenant, body)
         except ApiError as error:
-            raise ModelError(error.status, error.message) from None
+            raise ModelCallError(error.status, error.message) from None
 
     async def recall(tenant: str, subject: str, query: str, limit: int) -> list[str]:
         try:
@@ -35,4 +35,4 @@ def workflow_service(
             raise WorkflowFailure(error.message) from None
 
     model = config.models[0].alias[0]
-    return WorkflowService(config, Surroundings(issuer, oracle, chat, model, recall, WorkflowPins(shards), node))
+    return WorkflowService(config, WorkerDependencies(issuer, oracle, chat, model, recall, WorkflowPins(shards), node))

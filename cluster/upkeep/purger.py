@@ -20,7 +20,7 @@ from memplane.wire.errors import ApiError
 from memplane.wire.members import Members
 
 if TYPE_CHECKING:
-    from memplane.kvpool.shared.rounds import Rounds
+    from memplane.kvpool.shared.coordinator_loop import CoordinatorLoop
 
 logger = logging.getLogger(__name__)
 LIST_SHARDS_S = 10.0
@@ -93,10 +93,12 @@ class Purger:
             nodes |= {member.node for name, member in members.running.items() if self._engines.get(name, 0) < number}
         return nodes
 
-    def _open_shared(self, pool: PoolConfig) -> "Rounds":
-        from memplane.kvpool.shared.rounds import Rounds  # Ingresses import this file too, and need no Arrow.
+    def _open_shared(self, pool: PoolConfig) -> "CoordinatorLoop":
+        from memplane.kvpool.shared.coordinator_loop import (
+            CoordinatorLoop,  # Ingresses import this file too, and need no Arrow.
+        )
 
-        return Rounds(pool, self._log, self._call_shard)
+        return CoordinatorLoop(pool, self._log, self._call_shard)
 
     def _is_sweeping_for(self, number: int) -> bool:
         """Nobody waits for a store that is away. It stays pending, and shards read nothing purged from it."""

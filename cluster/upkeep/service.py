@@ -73,7 +73,7 @@ class Upkeep:
         return False
 
     @exposed
-    def metrics(self) -> list[metrics.Family]:
+    def metrics(self) -> list[metrics.MetricFamily]:
         return metrics.collect("memplane_", {"process": self._name})
 
     async def _run(self) -> None:

@@ -13,7 +13,7 @@ from memplane.engine.channel.codec import api_error, decode_outputs, encode_requ
 from memplane.engine.channel.messages import TICKET_CHARS, Generation
 from memplane.engine.channel.server import ReplicaService
 from memplane.engine.channel.stream import Stream
-from memplane.engine.on_demand.steps import Steps, Tally
+from memplane.engine.on_demand.steps import StepCounter, Steps
 from memplane.engine.reuse import Report
 from memplane.wire.client import connect
 from memplane.wire.connection import Connection
@@ -43,7 +43,7 @@ class ReplicaChannel:
         """All the channels of a model share `processor`, so that a stream keeps its state when it moves."""
         self._processor = processor
         self._runs: dict[str, Run] = {}  # By ticket.
-        self._tally = Tally()
+        self._step_counter = StepCounter()
 
     @property
     def is_idle(self) -> bool:
@@ -74,13 +74,13 @@ class ReplicaChannel:
 
     def steps(self, run: Run) -> dict[str, Steps]:
         """So far, by ticket, under on-demand attention."""
-        return {ticket: steps for ticket in run.tickets if (steps := self._tally.of(ticket))}
+        return {ticket: steps for ticket in run.tickets if (steps := self._step_counter.of(ticket))}
 
     def end(self, run: Run) -> None:
         """If it has not finished, the replica aborts it. Nothing more of it reaches its stream."""
         for ticket in run.tickets:
             if self._runs.pop(ticket, None):
-                self._tally.close(ticket)
+                self._step_counter.close(ticket)
                 if run.stream.is_running:
                     self.connection.notify(ReplicaService.abort, ticket)
 
@@ -98,7 +98,7 @@ class ReplicaChannel:
     def step(self, packed_outputs: bytes, reports: list[Report], timestamp: float, weight_version: str | None) -> None:
         try:
             outputs = decode_outputs(packed_outputs)
-            self._tally.read(outputs)
+            self._step_counter.read(outputs)
             own_ids = {}
             unsent: list[EngineCoreOutput] = []
             for output in outputs:
@@ -131,4 +131,4 @@ class ReplicaChannel:
         run.tickets[ticket] = sequence
         self._runs[ticket] = run
         if generation.options.demand:
-            self._tally.open(ticket)
+            self._step_counter.open(ticket)

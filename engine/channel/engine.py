@@ -23,11 +23,11 @@ from memplane.engine.channel.codec import api_error, is_plain
 from memplane.engine.channel.messages import TICKET_CHARS, Generation, ReplicaInfo
 from memplane.engine.channel.step_metrics import StepMetrics
 from memplane.engine.config import ModelConfig
+from memplane.engine.connector.capsule_blocks import PURGE_METHOD
 from memplane.engine.connector.options import ConnectorOptions
 from memplane.engine.connector.pool_connector import transfer_config
-from memplane.engine.connector.quotes import PURGE_METHOD
 from memplane.engine.download import ModelError
-from memplane.engine.on_demand.steps import Costs, Tally
+from memplane.engine.on_demand.steps import StepCosts, StepCounter
 from memplane.engine.reuse import REPORT_HEADER, Report
 from memplane.kvpool.config import Codec
 from memplane.kvpool.link import LocalShard
@@ -44,7 +44,7 @@ _NO_HEAD = (
 )
 
 
-class Listener(Protocol):
+class OutputListener(Protocol):
     def on_step(self, outputs: list[EngineCoreOutput], reports: list[Report], step: EngineCoreOutputs) -> None:
         """With the reports of the requests whose first token is among these outputs."""
 
@@ -53,7 +53,7 @@ class Listener(Protocol):
 
 @dataclass(slots=True)
 class _Running:
-    listener: Listener | None
+    listener: OutputListener | None
     num_tokens: int
     is_awaited_whole: bool = False
     """Nobody reads its tokens before its end, so they are sent a few at a time."""
@@ -75,11 +75,11 @@ class Engine:
         )
         self.adapters = {request.lora_name: request for request in adapter_requests(args)}
         self.max_tokens: int = self._llm.model_config.max_model_len
-        self.tally = Tally()
+        self.step_counter = StepCounter()
         self.prefill_rate = Rate(memory_s=20)
         self._digests = {name: adapter_digest(request, args) for name, request in self.adapters.items()}
         self._on_demand = model.on_demand_attention
-        self._costs: Costs | None = None
+        self._costs: StepCosts | None = None
         self._running: dict[str, _Running] = {}
         self._timed_tokens = min(TIMED_TOKENS, self.max_tokens - 1)
         self._last_first_token_s = 0.0
@@ -133,14 +133,14 @@ class Engine:
         except ApiError as error:
             raise ModelError(f"The engine started but cannot generate: {error.message}") from None
         if self._on_demand and self._on_demand.cost_fallback:
-            self._costs = Costs(*(await self._llm.collective_rpc("measure_costs"))[0])
+            self._costs = StepCosts(*(await self._llm.collective_rpc("measure_costs"))[0])
         assert first.cache
         for core in self._llm.engine_core.resources.engine_manager.processes:
             self._processes += [psutil.Process(core.pid), *psutil.Process(core.pid).children(recursive=True)]
         seats = self._llm.vllm_config.scheduler_config.max_num_seqs
         return ReplicaInfo(node, first.cache, self._digests, seats, step.prefill_s, self.max_tokens)
 
-    async def add(self, ticket: str, generation: Generation, listener: Listener) -> None:
+    async def add(self, ticket: str, generation: Generation, listener: OutputListener) -> None:
         """Raises ApiError."""
         params = generation.sampling_params
         is_awaited_whole = params.output_kind == RequestOutputKind.FINAL_ONLY and not params.stop
@@ -182,7 +182,7 @@ class Engine:
             if not self._on_demand or generation.adapter:
                 raise ApiError(400, _NO_HEAD, "memplane.attention")
             options.demand = options.demand._replace(costs=self._costs)
-            self.tally.open(ticket)
+            self.step_counter.open(ticket)
         options.ticket = ticket
         options.adapter = self._digests.get(generation.adapter or "")
         if not options.is_handed_over:
@@ -206,7 +206,7 @@ class Engine:
                 step = await self._llm.engine_core.get_output_async()
                 self._last_step_s = time.monotonic()
                 self._hand_on(step)
-                self.tally.read(step.outputs)
+                self.step_counter.read(step.outputs)
                 self._metrics.count(step)
                 for output in step.outputs:
                     if output.finish_reason is not None:
@@ -217,8 +217,8 @@ class Engine:
             self._outputs.propagate_error(error)
 
     def _hand_on(self, step: EngineCoreOutputs) -> None:
-        outputs: dict[Listener, list[EngineCoreOutput]] = defaultdict(list)
-        reports: dict[Listener | None, list[Report]] = defaultdict(list)
+        outputs: dict[OutputListener, list[EngineCoreOutput]] = defaultdict(list)
+        reports: dict[OutputListener | None, list[Report]] = defaultdict(list)
         for output in step.outputs:
             running = self._running.get(output.request_id[-TICKET_CHARS:])
             if running is None:
@@ -261,7 +261,7 @@ class Engine:
 
     def _end(self, ticket: str) -> bool:
         running = self._running.pop(ticket, None)
-        self.tally.close(ticket)
+        self.step_counter.close(ticket)
         if running and running.listener:
             running.listener.on_end(ticket)
         return running is not None

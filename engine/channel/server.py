@@ -138,11 +138,11 @@ class ReplicaService:
             ),
             "why_not_pooled": server.info.cache.why_not_pooled,
             "why_not_coded": server.info.cache.why_not_coded,
-            "attention": self._engine.tally.ended.model_dump() if server.model.on_demand_attention else None,
+            "attention": self._engine.step_counter.ended.model_dump() if server.model.on_demand_attention else None,
         }
 
     @exposed
-    def metrics(self) -> list[metrics.Family]:
+    def metrics(self) -> list[metrics.MetricFamily]:
         return metrics.collect("vllm:", {"replica": self._server.name})
 
     def on_step(self, outputs: list[Any], reports: list[Report], step: Any) -> None:

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 from memplane.kvpool.hit import Hit, find_chunks
 from memplane.kvpool.index.keys import Key, checkpoint_keys, part_keys
-from memplane.kvpool.link import Link
+from memplane.kvpool.link import ShardLink
 from memplane.kvpool.server import ShardServer
 
 
-class Resumption(NamedTuple):
+class CheckpointHit(NamedTuple):
     end: int
     """In chunks of the prompt."""
     keys: list[Key]
@@ -20,20 +20,20 @@ class Resumption(NamedTuple):
         return (self.end - num_in_engine) * compute_chunk_s - self.hit.load_s(len(self.keys))
 
 
-class Resumptions(NamedTuple):
-    choices: list[Resumption]
+class CheckpointHits(NamedTuple):
+    choices: list[CheckpointHit]
     """This node's latest, and a later one of another node's or the shared tier's."""
     fork: int
     """After how many chunks the prompt leaves all that the pool holds."""
 
-    def best(self, num_in_engine: float, compute_chunk_s: float) -> Resumption | None:
+    def best(self, num_in_engine: float, compute_chunk_s: float) -> CheckpointHit | None:
         gainful = [each for each in self.choices if each.saved_s(num_in_engine, compute_chunk_s) > 0]
         return max(gainful, key=lambda each: each.saved_s(num_in_engine, compute_chunk_s), default=None)
 
 
 def find_resumptions(
-    link: Link, keys: Sequence[Key], num_parts: int, holders: Sequence[str], count_chunks: Callable[[int], int]
-) -> Resumptions | None:
+    link: ShardLink, keys: Sequence[Key], num_parts: int, holders: Sequence[str], count_chunks: Callable[[int], int]
+) -> CheckpointHits | None:
     """`count_chunks` gives the length of the checkpoint after so many chunks. None if the shard is away."""
     local, anywhere, forks = [], [], []
     try:
@@ -47,12 +47,12 @@ def find_resumptions(
                 forks.append(max(each.num_chunks for each in found))
     except ConnectionError:
         return None
-    choices: list[Resumption] = []
+    choices: list[CheckpointHit] = []
     for ends, nodes in ((local, ()), (anywhere, holders)):
         for end in sorted(set.intersection(*ends), reverse=True):
             if choices and end <= choices[-1].end:
                 break
             chain = [*keys[:end], *checkpoint_keys(keys[end - 1], count_chunks(end))]
             if (hit := find_chunks(link, chain, num_parts, nodes)) and hit.end == len(chain):
-                choices.append(Resumption(end, chain, hit))
-    return Resumptions(choices, min(forks))
+                choices.append(CheckpointHit(end, chain, hit))
+    return CheckpointHits(choices, min(forks))

@@ -11,10 +11,10 @@ from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.core.kv_cache_utils import KVCacheBlock
 from vllm.v1.request import Request
 
-from memplane.engine.connector.groups import EMPTY, Kind, Tables
+from memplane.engine.connector.groups import EMPTY, GroupKind, Tables
 from memplane.engine.connector.identity import ChunkFormat
 from memplane.engine.connector.jobs import Snapshot
-from memplane.kvpool.policy.base import Turn
+from memplane.kvpool.policy.base import FinishedRequest
 
 STRIDE_TOKENS = 4096
 OPENING_TOKENS = 8  # A chat template opens the reply with up to so many, and may write them otherwise next turn.
@@ -31,7 +31,7 @@ class Checkpoint(NamedTuple):
 
 
 @dataclass
-class _Account:
+class _RequestCheckpoints:
     fork: int = 0
     passed: set[int] = field(default_factory=set)
     in_prompt: list[Checkpoint] = field(default_factory=list)
@@ -46,12 +46,12 @@ class Checkpoints:
         self._format, self._geometry, self._size = chunks, chunks.geometry, chunks.chunk_tokens
         self._managers, self._blocks = cache.coordinator.single_type_managers, cache.block_pool
         groups = self._geometry.groups
-        self._windows = [index for index, group in enumerate(groups) if group.kind == Kind.WINDOW]
-        self._states = [index for index, group in enumerate(groups) if group.kind == Kind.STATE]
+        self._windows = [index for index, group in enumerate(groups) if group.kind == GroupKind.WINDOW]
+        self._states = [index for index, group in enumerate(groups) if group.kind == GroupKind.STATE]
         # A step that verifies drafts leaves no state at a token of our choosing.
         self._follows_replies = not (self._states and is_speculating)
         self._stride = -(-STRIDE_TOKENS // self._size)
-        self._accounts: dict[str, _Account] = {}
+        self._accounts: dict[str, _RequestCheckpoints] = {}
 
     def count_chunks(self, end: int) -> int:
         groups = self._geometry.groups
@@ -127,17 +127,19 @@ class Checkpoints:
             self._release(account.in_prompt + account.in_reply)
             account.in_prompt, account.in_reply = [], []
 
-    def forget(self, request: Request, turn: Turn) -> Turn:
+    def forget(self, request: Request, turn: FinishedRequest) -> FinishedRequest:
         """Returns its turn, with where it loaded or kept one."""
         self.drop(request.request_id)
-        account = self._accounts.pop(request.request_id, _Account())
+        account = self._accounts.pop(request.request_id, _RequestCheckpoints())
         ends = sorted(end for end in account.passed if end <= len(turn.keys))
         first = self._format.count_chunks(request.num_prompt_tokens - OPENING_TOKENS)
         own = [end for end in ends if end >= first and end % self._stride and end != account.fork]
         return turn._replace(checkpoints=ends, own_ends=own)
 
-    def _account(self, request: Request) -> _Account:
-        return self._accounts.get(request.request_id) or self._accounts.setdefault(request.request_id, _Account())
+    def _account(self, request: Request) -> _RequestCheckpoints:
+        return self._accounts.get(request.request_id) or self._accounts.setdefault(
+            request.request_id, _RequestCheckpoints()
+        )
 
     def _planned(self, request: Request, limit: int) -> set[int]:
         account, count = self._account(request), self._format.count_chunks

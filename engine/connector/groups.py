@@ -39,22 +39,22 @@ Tables = Sequence[Sequence[int]]
 """A request's block ids, for each group."""
 
 
-class Kind(StrEnum):
+class GroupKind(StrEnum):
     FULL = "full"
     WINDOW = "window"
     STATE = "state"
 
 
 _KINDS = {
-    FullAttentionManager: Kind.FULL,
-    SlidingWindowManager: Kind.WINDOW,
-    ChunkedLocalAttentionManager: Kind.WINDOW,
-    MambaManager: Kind.STATE,
+    FullAttentionManager: GroupKind.FULL,
+    SlidingWindowManager: GroupKind.WINDOW,
+    ChunkedLocalAttentionManager: GroupKind.WINDOW,
+    MambaManager: GroupKind.STATE,
 }
 
 
-class Group(NamedTuple):
-    kind: Kind
+class CacheGroup(NamedTuple):
+    kind: GroupKind
     block_tokens: int
     num_slices: int
     """In a block."""
@@ -67,19 +67,19 @@ class Group(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Geometry:
-    groups: tuple[Group, ...]
+class CacheGeometry:
+    groups: tuple[CacheGroup, ...]
     chunk_tokens: int
     slices_per_chunk: int
 
     @cached_property
     def is_plain(self) -> bool:
         """One group of full attention. A slice's number is then its block's id."""
-        return [group.kind for group in self.groups] == [Kind.FULL]
+        return [group.kind for group in self.groups] == [GroupKind.FULL]
 
     @cached_property
     def has_checkpoints(self) -> bool:
-        return any(group.kind != Kind.FULL for group in self.groups)
+        return any(group.kind != GroupKind.FULL for group in self.groups)
 
     def number(self, group: int, block_id: int, place: int) -> int:
         return (block_id * self.groups[group].num_slices + place) * len(self.groups) + group
@@ -99,7 +99,7 @@ class Geometry:
     def chunk_slices(self, tables: Tables, chunks: range, first_wanted: int = 0) -> list[int]:
         """Of these chunks of the prompt, in order."""
         size, found = self.chunk_tokens, []
-        full = [index for index, group in enumerate(self.groups) if group.kind == Kind.FULL]
+        full = [index for index, group in enumerate(self.groups) if group.kind == GroupKind.FULL]
         if self.is_plain and not first_wanted:
             return list(tables[0][chunks.start * self.slices_per_chunk : chunks.stop * self.slices_per_chunk])
         for start in range(chunks.start * size, chunks.stop * size, size):
@@ -113,36 +113,40 @@ def why_not_carried(config: VllmConfig, cache: KVCacheConfig) -> str | None:
         if group.manager_cls not in _KINDS or not group.prefix_cacheable:
             return f"its cache has a group of a kind that the pool does not know ({group.manager_cls.__name__})"
     kinds = {_KINDS[group.manager_cls] for group in cache.kv_cache_groups}
-    if kinds <= {Kind.STATE}:
+    if kinds <= {GroupKind.STATE}:
         return "it has no attention layer"
-    if Kind.STATE in kinds and not config.cache_config.enable_prefix_caching:
+    if GroupKind.STATE in kinds and not config.cache_config.enable_prefix_caching:
         return "its recurrent layers need enable_prefix_caching"
-    if Kind.STATE in kinds and (dtype := config.cache_config.cache_dtype) not in _DTYPES_IN_ROWS:
+    if GroupKind.STATE in kinds and (dtype := config.cache_config.cache_dtype) not in _DTYPES_IN_ROWS:
         return f"a hit beside recurrent layers may end inside a block, and a block of {dtype} cannot be cut by tokens"
     if config.cache_config.use_replayssm:
         return "use_replayssm keeps part of each recurrent state outside the cache"
     return None
 
 
-def cut_groups(cache: KVCacheConfig) -> tuple[Group, ...]:
-    has_states = any(_KINDS[group.manager_cls] == Kind.STATE for group in cache.kv_cache_groups)
+def cut_groups(cache: KVCacheConfig) -> tuple[CacheGroup, ...]:
+    has_states = any(_KINDS[group.manager_cls] == GroupKind.STATE for group in cache.kv_cache_groups)
     return tuple(_cut(group, has_states) for group in cache.kv_cache_groups)
 
 
-def fit_chunks(groups: tuple[Group, ...], slice_bytes: int) -> Geometry:
+def fit_chunks(groups: tuple[CacheGroup, ...], slice_bytes: int) -> CacheGeometry:
     """A chunk is of the fewest tokens that make MIN_CHUNK_BYTES, and that end a slice in every group."""
-    step = math.lcm(*(group.slice_tokens for group in groups if group.kind != Kind.STATE))
+    step = math.lcm(*(group.slice_tokens for group in groups if group.kind != GroupKind.STATE))
     least_slices = -(-MIN_CHUNK_BYTES // slice_bytes)
-    if step_slices := sum(step // group.slice_tokens for group in groups if group.kind == Kind.FULL):
+    if step_slices := sum(step // group.slice_tokens for group in groups if group.kind == GroupKind.FULL):
         num_steps = -(-least_slices // step_slices)
-        return Geometry(groups, num_steps * step, num_steps * step_slices)
-    return Geometry(groups, -(-EMPTY_CHUNK_TOKENS // step) * step, least_slices)
+        return CacheGeometry(groups, num_steps * step, num_steps * step_slices)
+    return CacheGeometry(groups, -(-EMPTY_CHUNK_TOKENS // step) * step, least_slices)
 
 
-def _cut(group: KVCacheGroup, has_states: bool) -> Group:
+def _cut(group: KVCacheGroup, has_states: bool) -> CacheGroup:
     kind = _KINDS[group.manager_cls]
     num_slices = group.block_size // math.gcd(group.block_size, SLICE_TOKENS) if has_states else 1
-    if kind == Kind.STATE:  # vLLM pads a state to the size of a block of attention, so their slices are as large too.
+    if (
+        kind == GroupKind.STATE
+    ):  # vLLM pads a state to the size of a block of attention, so their slices are as large too.
         num_units = group.distinct_specs[0].page_size_bytes // RUN_ALIGNMENT
         num_slices = next(count for count in range(min(num_slices, num_units), num_units + 1) if num_units % count == 0)
-    return Group(kind, group.block_size, num_slices, repr(group.manager_config.params) if kind == Kind.WINDOW else "")
+    return CacheGroup(
+        kind, group.block_size, num_slices, repr(group.manager_config.params) if kind == GroupKind.WINDOW else ""
+    )

@@ -10,7 +10,7 @@ from vllm.config import ModelConfig, VllmConfig
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from memplane.engine import speculation
-from memplane.engine.connector.groups import Geometry, why_not_carried
+from memplane.engine.connector.groups import CacheGeometry, why_not_carried
 from memplane.engine.download import weight_digests, weight_files
 from memplane.kvpool.index.keys import Key, model_root
 
@@ -25,7 +25,7 @@ _MEDIA_SETTINGS = ("media_io_kwargs", "mm_processor_kwargs", "mm_device_do_norma
 @dataclass(frozen=True)
 class ChunkFormat:
     root: Key
-    geometry: Geometry
+    geometry: CacheGeometry
     lookahead: int
     num_parts: int
     num_workers: int
@@ -68,7 +68,7 @@ def why_weights_unknown(config: VllmConfig) -> str | None:
     return None
 
 
-def count_stage_parts(config: VllmConfig, geometry: Geometry) -> int:
+def count_stage_parts(config: VllmConfig, geometry: CacheGeometry) -> int:
     """Tensor-parallel ranks that hold the same KV heads, as all do under MLA, share one part."""
     num_ranks, models = config.parallel_config.tensor_parallel_size, [config.model_config]
     if speculation.has_draft_layers(config.speculative_config):
@@ -78,7 +78,7 @@ def count_stage_parts(config: VllmConfig, geometry: Geometry) -> int:
     return max(1 if model.use_mla else min(num_ranks, model.get_total_num_kv_heads()) for model in models)
 
 
-def chunk_format(config: VllmConfig, geometry: Geometry, slice_bytes: int, layouts: list[object]) -> ChunkFormat:
+def chunk_format(config: VllmConfig, geometry: CacheGeometry, slice_bytes: int, layouts: list[object]) -> ChunkFormat:
     """Each of `layouts` is a pipeline stage's description of its bytes."""
     num_ranks, lookahead = config.parallel_config.tensor_parallel_size, config.num_hash_lookahead_tokens
     identity = model_identity(config) | {

@@ -1,4 +1,4 @@
-"""What the connector's scheduler half and worker half say to each other."""
+"""What the connector's scheduler and worker say to each other."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
@@ -9,18 +9,18 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorWorkerMetadata,
 )
 
-from memplane.engine.connector.groups import Geometry
-from memplane.engine.connector.splices import Piece
+from memplane.engine.connector.groups import CacheGeometry
+from memplane.engine.connector.splices import SpliceRun
 from memplane.engine.reuse import BlockFormat
 from memplane.kvpool.index.keys import Key
-from memplane.kvpool.messages import Found
-from memplane.kvpool.policy.base import Turn
+from memplane.kvpool.messages import LookupResult
+from memplane.kvpool.policy.base import FinishedRequest
 
 
 class Load(NamedTuple):
     request_id: str
     keys: list[Key]
-    found: list[Found]
+    found: list[LookupResult]
     """By part."""
     slices: list[int | None]
     """The slices of those chunks, from the first of the prompt. None stands for one that the engine does not need."""
@@ -28,7 +28,7 @@ class Load(NamedTuple):
 
 class SplicedLoad(NamedTuple):
     request_id: str
-    pieces: list[Piece]
+    pieces: list[SpliceRun]
     span: range
     """The tokens that the engine lacks."""
     slices: list[int | None]
@@ -60,7 +60,7 @@ class Jobs(KVConnectorMetadata):
     stores: list[Store] = field(default_factory=list)
     serial: int = 0
     """Names these stores, which end together."""
-    turns: list[tuple[str, Turn]] = field(default_factory=list)
+    turns: list[tuple[str, FinishedRequest]] = field(default_factory=list)
     """Requests that have ended, by ticket. They go this way so as to reach the shard after their stores."""
 
     @property
@@ -84,7 +84,7 @@ class FinishedStores(KVConnectorWorkerMetadata):
 class WorkerCache(KVConnectorHandshakeMetadata):
     """The cache as the worker really laid it out."""
 
-    geometry: Geometry | None = None
+    geometry: CacheGeometry | None = None
     slice_bytes: int = 0
     layout: object = None
     is_lossy: bool = False

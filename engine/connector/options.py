@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from memplane.engine.on_demand.steps import Demand
+from memplane.engine.on_demand.steps import OnDemandParams
 from memplane.engine.splice import Source, Stash
 
 _FIELD = "memplane"
 
 
-class Openers(NamedTuple):
+class ScopeStartTokens(NamedTuple):
     """The tokens with which a reply may open a scope: one of `whole`, or one of `heads` and then one of `tails`."""
 
     whole: Sequence[int]
@@ -36,11 +36,11 @@ class ConnectorOptions(msgspec.Struct, omit_defaults=True):
     """The pool must get a checkpoint at the prompt's last whole chunk, however much of it the engine has."""
     scratch_from: int | None = None
     """From this token on, nothing is pooled, and the engine's own blocks are evicted at the end."""
-    openers: Openers | None = None
+    openers: ScopeStartTokens | None = None
     """The same holds from the first of these in the reply."""
     sources: Sequence[Source] = ()
     stash: Stash | None = None
-    demand: Demand | None = None
+    demand: OnDemandParams | None = None
     """For on-demand attention."""
     reply: Sequence[int] = ()
     """The tokens that another replica has generated. The request goes on from there."""

@@ -12,7 +12,7 @@ from vllm.platforms import current_platform
 from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheGroup
 
 from memplane.engine import speculation
-from memplane.engine.connector.groups import EMPTY, Group, Kind, cut_groups, fit_chunks
+from memplane.engine.connector.groups import EMPTY, CacheGroup, GroupKind, cut_groups, fit_chunks
 from memplane.engine.connector.jobs import WorkerCache
 from memplane.engine.connector.packing import Packing, find_packings
 from memplane.engine.connector.rotary import find_rotary
@@ -125,7 +125,7 @@ class PagedCache:
             layer.unflatten(0, (self._cache.num_blocks, -1))[block_id].view(torch.uint8).zero_()
 
     def _why_mixed(self) -> str | None:
-        if any(group.kind == Kind.STATE for group in self._groups):
+        if any(group.kind == GroupKind.STATE for group in self._groups):
             return "it has recurrent layers"
         return "its layers keep KV of several kinds" if len(self._groups) > 1 else None
 
@@ -147,7 +147,7 @@ class PagedCache:
 
     def _sliced(self, index: int) -> SlicedGroup:
         group, layers = self._groups[index], self._layers[index]
-        if group.kind == Kind.STATE:
+        if group.kind == GroupKind.STATE:
             pages = [_pages(layer, self._cache.kv_cache_groups[index]) for layer in layers]
             return SlicedGroup([each.chunk(group.num_slices, 1)[0] for each in pages], group.num_slices)
         if group.num_slices == 1:
@@ -161,7 +161,7 @@ class PagedCache:
         return slice_by_tokens(layers, group, self._cache.num_blocks)
 
 
-def slice_by_tokens(layers: Sequence[torch.Tensor], group: Group, num_blocks: int) -> SlicedGroup:
+def slice_by_tokens(layers: Sequence[torch.Tensor], group: CacheGroup, num_blocks: int) -> SlicedGroup:
     """Each layer is [kernel blocks, heads, tokens, channels]. A block is one or more kernel blocks."""
     views, kernel_tokens = [], group.block_tokens
     for layer in layers:

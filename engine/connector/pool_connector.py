@@ -21,23 +21,23 @@ from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request, RequestStatus
 
 from memplane.engine.connector.backfill import Backfill
+from memplane.engine.connector.capsule_blocks import CapsuleBlocks
 from memplane.engine.connector.checkpoints import Checkpoints
 from memplane.engine.connector.grammar_threads import share_grammar_threads
-from memplane.engine.connector.groups import Kind
+from memplane.engine.connector.groups import GroupKind
 from memplane.engine.connector.identity import chunk_format, count_stage_parts, why_not_pooled
 from memplane.engine.connector.jobs import NO_JOBS, FinishedStores, Jobs, WorkerCache
 from memplane.engine.connector.load_step import LoadStep
 from memplane.engine.connector.migration import take_over
 from memplane.engine.connector.options import options_of
 from memplane.engine.connector.paged_cache import PagedCache, wanted_layout
-from memplane.engine.connector.quotes import Quotes
 from memplane.engine.connector.reporter import NOTHING_LOADED, Loaded, Reporter
-from memplane.engine.connector.scheduler_half import SchedulerHalf
+from memplane.engine.connector.scheduler import ConnectorScheduler
 from memplane.engine.connector.scratch import Scratch
-from memplane.engine.connector.worker_half import WorkerHalf
+from memplane.engine.connector.worker import ConnectorWorker
 from memplane.engine.reuse import CacheShape, MissCause
 from memplane.kvpool.config import Codec
-from memplane.kvpool.link import Link, LocalShard
+from memplane.kvpool.link import LocalShard, ShardLink
 
 UNPOOLED_CHUNK_TOKENS = 64  # Routers still follow such prompts, for the sake of the engine's own cache.
 
@@ -53,7 +53,7 @@ def transfer_config(shard: LocalShard, codec: Codec = "exact") -> KVTransferConf
 
 
 class PoolConnector(KVConnectorBase_V1, SupportsHMA):
-    """For a cache that the pool cannot carry, neither half exists and only the reports are made.
+    """For a cache that the pool cannot carry, neither side exists and only the reports are made.
 
     It believes the options that a request carries, so only a replica may use it. `vllm serve` takes StockConnector.
     """
@@ -64,10 +64,10 @@ class PoolConnector(KVConnectorBase_V1, SupportsHMA):
         super().__init__(vllm_config, role, kv_cache_config)
         self._cache = WorkerCache(why_not_pooled=why_not_pooled(vllm_config, kv_cache_config))
         self._reporter, self._scratch = Reporter(), Scratch()
-        self._scheduler: SchedulerHalf | None = None
+        self._scheduler: ConnectorScheduler | None = None
         self._backfill: Backfill | None = None
         self._load_step: LoadStep | None = None
-        self._worker: WorkerHalf | None = None
+        self._worker: ConnectorWorker | None = None
 
     @classmethod
     def get_required_kvcache_layout(cls, vllm_config: VllmConfig) -> str | None:
@@ -78,8 +78,8 @@ class PoolConnector(KVConnectorBase_V1, SupportsHMA):
         return False
 
     def shutdown(self) -> None:
-        if half := self._scheduler or self._worker:
-            half.close()
+        if side := self._scheduler or self._worker:
+            side.close()
 
     @property
     def supports_transfer_polling(self) -> bool:
@@ -97,7 +97,7 @@ class PoolConnector(KVConnectorBase_V1, SupportsHMA):
     def _bind(self, manager: KVCacheManager) -> None:
         self._manager = manager
         self._blocks = manager.block_pool
-        self.quotes = Quotes(self._blocks, len(self._kv_cache_config.kv_cache_groups))
+        self.quotes = CapsuleBlocks(self._blocks, len(self._kv_cache_config.kv_cache_groups))
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], WorkerCache]) -> None:
         self._cache = cache = next((each for each in metadata.values() if each.why_not_pooled), metadata[0, 0])
@@ -116,7 +116,9 @@ class PoolConnector(KVConnectorBase_V1, SupportsHMA):
             checkpoints = None
             if cache.geometry.has_checkpoints:
                 checkpoints = Checkpoints(chunks, self._manager, is_speculating=config.speculative_config is not None)
-            self._scheduler = SchedulerHalf(Link(self._local_shard()), chunks, self._blocks, self._scratch, checkpoints)
+            self._scheduler = ConnectorScheduler(
+                ShardLink(self._local_shard()), chunks, self._blocks, self._scratch, checkpoints
+            )
             if config.scheduler_config.policy == "fcfs" and cache.geometry.is_plain:
                 self._backfill = Backfill(self._blocks)
             if cache.on_cpu and len(stages) == 1:
@@ -131,7 +133,7 @@ class PoolConnector(KVConnectorBase_V1, SupportsHMA):
                 lookahead=chunks.lookahead,
                 has_checkpoints=cache.geometry.has_checkpoints,
                 block_tokens=max(group.block_tokens for group in groups),
-                state_bytes=slice_bytes * sum(group.num_slices for group in groups if group.kind == Kind.STATE),
+                state_bytes=slice_bytes * sum(group.num_slices for group in groups if group.kind == GroupKind.STATE),
                 block=cache.block,
                 capacity_tokens=capacity_tokens,
                 why_not_spliced=cache.why_not_spliced,
@@ -236,7 +238,9 @@ class PoolConnector(KVConnectorBase_V1, SupportsHMA):
         # vLLM frees a block once the sampled tokens of the last step that used it are back. That is not the step's end:
         # drafting and copies of states come later, and a step that only zeroes blocks is not waited for at all.
         fences_loads = config.speculative_config is not None or self._kv_cache_config.needs_kv_cache_zeroing
-        self._worker = WorkerHalf(self._local_shard(), cache, part, is_writer=place == 0, fences_loads=fences_loads)
+        self._worker = ConnectorWorker(
+            self._local_shard(), cache, part, is_writer=place == 0, fences_loads=fences_loads
+        )
 
     def get_handshake_metadata(self) -> WorkerCache:
         return self._cache

@@ -1,15 +1,15 @@
-"""What the scheduler's half remembers of a request that uses the pool."""
+"""What the connector's scheduler remembers of a request that uses the pool."""
 
 import time
 from concurrent.futures import Future
 
 from vllm.v1.request import Request
 
-from memplane.engine.connector.checkpoint_lookup import Resumption, Resumptions
+from memplane.engine.connector.checkpoint_lookup import CheckpointHit, CheckpointHits
 from memplane.engine.connector.identity import ChunkFormat
 from memplane.engine.connector.options import options_of
 from memplane.engine.connector.reporter import NOTHING_LOADED
-from memplane.engine.connector.splices import Assembly
+from memplane.engine.connector.splices import SplicePlan
 from memplane.kvpool.hit import Hit
 from memplane.kvpool.index.keys import KEY_BYTES, Key, KeyChain, Media
 
@@ -22,13 +22,13 @@ class PooledRequest:
         self._format = chunks
         self._chain: KeyChain | None = None
 
-        self.lookup: Future[Hit | Assembly | Resumptions | None] | None = None
+        self.lookup: Future[Hit | SplicePlan | CheckpointHits | None] | None = None
         self.looked_up_at_preemption = 0
         self.answered_s: float | None = None
         """When the scheduler first had the lookup's answer."""
         self.load_span = range(0)
         """The tokens last offered to the scheduler."""
-        self.resumption: Resumption | None = None
+        self.resumption: CheckpointHit | None = None
         """Where they come from, if they end at a checkpoint."""
         self.loaded = NOTHING_LOADED
         self.load_began_s = 0.0

@@ -2,11 +2,11 @@
 
 from vllm.v1.request import Request
 
-from memplane.engine.connector.options import Openers, options_of
+from memplane.engine.connector.options import ScopeStartTokens, options_of
 
 
 class _Watch:
-    def __init__(self, request: Request, openers: Openers) -> None:
+    def __init__(self, request: Request, openers: ScopeStartTokens) -> None:
         self.whole, self.heads, self.tails = map(frozenset, openers)
         self.position = request.num_prompt_tokens
 

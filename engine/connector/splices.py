@@ -8,10 +8,10 @@ from memplane.engine.connector.reporter import Loaded
 from memplane.engine.splice import Source
 from memplane.kvpool.hit import Hit, find_chunks
 from memplane.kvpool.index.keys import Key
-from memplane.kvpool.link import Link
+from memplane.kvpool.link import ShardLink
 
 
-class Piece(NamedTuple):
+class SpliceRun(NamedTuple):
     source: Source
     position: int
     hit: Hit
@@ -21,8 +21,8 @@ class Piece(NamedTuple):
         return self.position + self.source.num_tokens
 
 
-class Assembly(NamedTuple):
-    pieces: list[Piece]
+class SplicePlan(NamedTuple):
+    pieces: list[SpliceRun]
     """As far as the pool holds them without a gap."""
 
     @property
@@ -42,8 +42,8 @@ class Assembly(NamedTuple):
 
 
 def find_prefix(
-    link: Link, chunks: ChunkFormat, keys: Sequence[Key], holders: Sequence[str], sources: Sequence[Source]
-) -> Hit | Assembly | None:
+    link: ShardLink, chunks: ChunkFormat, keys: Sequence[Key], holders: Sequence[str], sources: Sequence[Source]
+) -> Hit | SplicePlan | None:
     """The prompt's own chunks, unless its sources reach further."""
     own = find_chunks(link, keys, chunks.num_parts, holders)
     pieces, position = [], 0
@@ -51,8 +51,8 @@ def find_prefix(
         if not (hit := find_chunks(link, source.keys, chunks.num_parts, holders)):
             break
         if (count := min(hit.end * chunks.chunk_tokens - source.stored_at, source.num_tokens)) > 0:
-            pieces.append(Piece(source._replace(num_tokens=count), position, hit))
+            pieces.append(SpliceRun(source._replace(num_tokens=count), position, hit))
             position += count
         if count < source.num_tokens:
             break
-    return Assembly(pieces) if own and position > own.end * chunks.chunk_tokens else own
+    return SplicePlan(pieces) if own and position > own.end * chunks.chunk_tokens else own

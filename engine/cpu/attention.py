@@ -8,7 +8,7 @@ from torch import Tensor
 from vllm.config import get_current_vllm_config
 from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, AttentionMetadataBuilder, CommonAttentionMetadata
 
-from memplane.kernels.decode_attention import Batch, Gate, Scales
+from memplane.kernels.decode_attention import AttentionGate, Batch, Scales
 from memplane.kernels.decode_attention_numba import decode_attention
 from memplane.kernels.paged_attention import Scoring, paged_attention
 
@@ -80,7 +80,9 @@ class TorchAttention(AttentionImpl):
         self._is_plain = not logits_soft_cap and sinks is None
         # Chunked attention makes a request of each chunk, so there can be one for each token.
         most_requests = get_current_vllm_config().scheduler_config.max_num_batched_tokens
-        self.gate = Gate(torch.full((most_requests,), bool(sliding_window), dtype=torch.int8), sliding_window or 0, 0)
+        self.gate = AttentionGate(
+            torch.full((most_requests,), bool(sliding_window), dtype=torch.int8), sliding_window or 0, 0
+        )
         """On-demand attention puts its own here."""
 
     def forward(

@@ -6,7 +6,7 @@ of a request's tokens attend in full. Under a head that decides late, each of th
 
 from collections.abc import Sequence
 
-from memplane.engine.on_demand.steps import Costs
+from memplane.engine.on_demand.steps import StepCosts
 
 _FIRST_SHARE = 0.5
 _FIRST_VERDICTS = 8  # What that guess is worth.
@@ -23,7 +23,7 @@ class CostModel:
         self._base_s: dict[int, float] = {}  # By the bit length of the batch's size.
         self._share = _FIRST_SHARE
 
-    def wins(self, costs: Costs, lengths: Sequence[int], others_length: int, batch_size: int) -> bool:
+    def wins(self, costs: StepCosts, lengths: Sequence[int], others_length: int, batch_size: int) -> bool:
         """`lengths` are those of the requests that may go local. A size that was never timed runs in full."""
         if (base_s := self._base_s.get(batch_size.bit_length())) is None:
             return False
@@ -35,7 +35,7 @@ class CostModel:
         )
         return token_s < _MOST_OF_FULL * (shared_s + own_s)
 
-    def note_step(self, costs: Costs, batch_size: int, num_attended: int, ran_head: bool, took_s: float) -> None:
+    def note_step(self, costs: StepCosts, batch_size: int, num_attended: int, ran_head: bool, took_s: float) -> None:
         base_s = max(took_s - costs.token_s * num_attended - costs.head_s * ran_head, 0.0)
         known_s = self._base_s.get(batch_size.bit_length(), base_s)
         self._base_s[batch_size.bit_length()] = known_s + _STEP_WEIGHT * (base_s - known_s)

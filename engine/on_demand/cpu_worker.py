@@ -7,14 +7,14 @@ import torch
 
 from memplane.engine.cpu.worker import TorchCpuWorker
 from memplane.engine.on_demand.worker import GatedWorker
-from memplane.kernels.decode_attention import Batch, Gate, Scales
+from memplane.kernels.decode_attention import AttentionGate, Batch, Scales
 from memplane.kernels.decode_attention_numba import decode_attention
 
 _TIMED_TOKENS = 4096
 
 
 class CpuWorker(GatedWorker, TorchCpuWorker):
-    def gate_layer(self, layer: Any, gate: Gate) -> None:
+    def gate_layer(self, layer: Any, gate: AttentionGate) -> None:
         layer.impl.gate = gate
 
     def prepare_attending(self, layers: list[Any], num_blocks: int) -> tuple[Callable[[], None], int]:

@@ -8,13 +8,13 @@ from vllm.v1.worker.gpu_worker import Worker
 
 from memplane.engine.on_demand.gated_forward import GatedForward, why_not_gated
 from memplane.engine.on_demand.worker import GatedWorker
-from memplane.kernels.decode_attention import Batch, Gate
+from memplane.kernels.decode_attention import AttentionGate, Batch
 
 _TIMED_REQUESTS, _TIMED_TOKENS = 16, 16384  # Enough for the kernels to outlast their launches.
 
 
 class CudaWorker(GatedWorker, Worker):
-    def gate_layer(self, layer: Any, gate: Gate) -> None:
+    def gate_layer(self, layer: Any, gate: AttentionGate) -> None:
         if reason := why_not_gated(layer):
             raise ValueError(f"On-demand attention cannot serve a model with {reason}. Remove `on_demand_attention`.")
         layer.impl.forward = GatedForward(layer.impl, gate, lambda: self._asked is not None)

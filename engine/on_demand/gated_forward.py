@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from memplane.kernels.decode_attention import Batch, Gate, Scales
+from memplane.kernels.decode_attention import AttentionGate, Batch, Scales
 from memplane.kernels.decode_attention_triton import decode_attention
 
 
@@ -26,7 +26,7 @@ def why_not_gated(layer: Any) -> str | None:
 
 
 class GatedForward:
-    def __init__(self, impl: Any, gate: Gate, is_any_local: Callable[[], bool]) -> None:
+    def __init__(self, impl: Any, gate: AttentionGate, is_any_local: Callable[[], bool]) -> None:
         self._forward, self._scale, self._gate, self._is_any_local = impl.forward, impl.scale, gate, is_any_local
 
     def __call__(

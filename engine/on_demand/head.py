@@ -1,7 +1,8 @@
 """The recall head, which scores how much a decode step would gain from full attention, and its file.
 
 It reads the final hidden state of the step before, this step's token, and a clue. In format 2 the clue is the token's
-echoes, so the head decides before the pass. In format 1 it is the final state of a local pass, which may be wasted.
+n-gram matches, so the head decides before the pass.
+In format 1 it is the final state of a local pass, which may be wasted.
 
 Shapes: B steps, E the model's hidden size, C the clue's size.
 """
@@ -18,13 +19,13 @@ from torch import Tensor, nn
 from torch.nn.functional import silu
 
 from memplane.engine.download import ModelError
-from memplane.engine.on_demand.echoes import NUM_ECHOES
+from memplane.engine.on_demand.ngram_matches import NUM_MATCH_FEATURES
 
 SINKS = 4
 _METADATA_KEY = "memplane.recall_head"
 
 
-class HeadCard(BaseModel, frozen=True, allow_inf_nan=False):
+class HeadMetadata(BaseModel, frozen=True, allow_inf_nan=False):
     """What a head belongs to. It is stored as JSON in the file's metadata."""
 
     version: Literal[1, 2]
@@ -60,7 +61,7 @@ class RecallHead(nn.Module):
             for _ in range(2 + decides_late)
         )
         if not decides_late:
-            self.inputs.append(nn.Sequential(nn.Linear(NUM_ECHOES, width), nn.SiLU(), nn.Linear(width, width)))
+            self.inputs.append(nn.Sequential(nn.Linear(NUM_MATCH_FEATURES, width), nn.SiLU(), nn.Linear(width, width)))
         self.reduce, self.combine = nn.Linear(9 * width, width), nn.Linear(4 * width, width)
         self.blocks = nn.Sequential(_SwiGlu(width), _SwiGlu(width), nn.RMSNorm(width))
         self.output = nn.Linear(width, 1)
@@ -76,16 +77,16 @@ class RecallHead(nn.Module):
         return self.blocks(self.combine(torch.cat([reduced, *three], -1)))
 
 
-def head_bytes(head: RecallHead, card: HeadCard) -> bytes:
-    return save(head.state_dict(), {_METADATA_KEY: card.model_dump_json()})
+def head_bytes(head: RecallHead, metadata: HeadMetadata) -> bytes:
+    return save(head.state_dict(), {_METADATA_KEY: metadata.model_dump_json()})
 
 
-def load_head(path: Path | str) -> tuple[RecallHead, HeadCard]:
+def load_head(path: Path | str) -> tuple[RecallHead, HeadMetadata]:
     try:
         with safe_open(path, "pt") as file:
-            card = HeadCard.model_validate_json((file.metadata() or {})[_METADATA_KEY])
+            metadata = HeadMetadata.model_validate_json((file.metadata() or {})[_METADATA_KEY])
             with torch.device("meta"):
-                head = RecallHead(card.hidden_size, card.width, card.decides_late)
+                head = RecallHead(metadata.hidden_size, metadata.width, metadata.decides_late)
             head.load_state_dict(file.get_tensors(), assign=True)
     except OSError:
         raise ModelError(f"The recall head {path} cannot be read. Make it with `memplane oda train`.") from None
@@ -93,4 +94,4 @@ def load_head(path: Path | str) -> tuple[RecallHead, HeadCard]:
         raise ModelError(
             f"{path} is not a recall head of format 1 or 2, or is damaged. Make one with `memplane oda train`."
         ) from None
-    return head.float().eval().requires_grad_(False), card
+    return head.float().eval().requires_grad_(False), metadata

@@ -12,17 +12,17 @@ from vllm.v1.engine.llm_engine import LLMEngine
 from memplane.engine.arguments import engine_config, parse_arguments
 from memplane.engine.config import ModelConfig
 from memplane.engine.connector.options import ConnectorOptions
-from memplane.engine.on_demand.steps import Costs, Demand, Steps, Tally
+from memplane.engine.on_demand.steps import OnDemandParams, StepCosts, StepCounter, Steps
 
 
-class Job(NamedTuple):
+class OfflineRequest(NamedTuple):
     prompt: list[int]
-    demand: Demand | None
+    demand: OnDemandParams | None
     sampling: dict[str, Any]
     """Arguments of vLLM's SamplingParams. The default is greedy."""
 
 
-class Reply(NamedTuple):
+class OfflineReply(NamedTuple):
     tokens: list[int]
     text: str
     logprobs: list[float]
@@ -38,19 +38,19 @@ class OfflineEngine:
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
         config = engine_config(model, parse_arguments(model), None)
         self.llm = LLMEngine.from_vllm_config(config, disable_log_stats=True)
-        self._tally, self._tickets = Tally(), map(str, itertools.count())
+        self._step_counter, self._tickets = StepCounter(), map(str, itertools.count())
         process_outputs = self.llm.output_processor.process_outputs
 
         def count_and_process(outputs: list[Any], *args: Any, **kwargs: Any) -> Any:
-            self._tally.read(outputs)
+            self._step_counter.read(outputs)
             return process_outputs(outputs, *args, **kwargs)
 
         self.llm.output_processor.process_outputs = count_and_process
 
-    def measure_costs(self) -> Costs:
-        return Costs(*self.llm.collective_rpc("measure_costs")[0])
+    def measure_costs(self) -> StepCosts:
+        return StepCosts(*self.llm.collective_rpc("measure_costs")[0])
 
-    def run(self, jobs: Sequence[Job]) -> list[Reply]:
+    def run(self, jobs: Sequence[OfflineRequest]) -> list[OfflineReply]:
         tickets = [self._add(job) for job in jobs]
         outputs, ended_s, began_s = dict[str, Any](), dict[str, float](), 0.0
         while self.llm.has_unfinished_requests():
@@ -63,17 +63,17 @@ class OfflineEngine:
     def close(self) -> None:
         self.llm.engine_core.shutdown()
 
-    def _add(self, job: Job) -> str:
+    def _add(self, job: OfflineRequest) -> str:
         ticket = next(self._tickets)
         if job.demand:
-            self._tally.open(ticket)
+            self._step_counter.open(ticket)
         extra = ConnectorOptions(ticket=ticket, demand=job.demand).as_extra_args() if job.demand else None
         sampling = {"temperature": 0, "output_kind": RequestOutputKind.CUMULATIVE} | job.sampling
         self.llm.add_request(ticket, {"prompt_token_ids": job.prompt}, SamplingParams(**sampling, extra_args=extra))
         return ticket
 
-    def _reply(self, ticket: str, output: Any, decode_s: float) -> Reply:
-        first, steps = output.outputs[0], self._tally.of(ticket)
-        self._tally.close(ticket)
+    def _reply(self, ticket: str, output: Any, decode_s: float) -> OfflineReply:
+        first, steps = output.outputs[0], self._step_counter.of(ticket)
+        self._step_counter.close(ticket)
         logprobs = [row[token].logprob for token, row in zip(first.token_ids, first.logprobs or (), strict=False)]
-        return Reply(list(first.token_ids), first.text, logprobs, steps, output.num_cached_tokens, decode_s)
+        return OfflineReply(list(first.token_ids), first.text, logprobs, steps, output.num_cached_tokens, decode_s)

@@ -19,15 +19,15 @@ from vllm.v1.request import Request
 
 from memplane.engine.connector.options import options_of
 from memplane.engine.on_demand.cost_model import CostModel
-from memplane.engine.on_demand.echoes import Echoes, echoes
-from memplane.engine.on_demand.settings import Plan, Question, Settings, settings_of
-from memplane.engine.on_demand.steps import STEPS_HEADER, Costs, Demand, write_header
+from memplane.engine.on_demand.ngram_matches import NgramMatches, find_matches
+from memplane.engine.on_demand.settings import GateRequest, Plan, Settings, settings_of
+from memplane.engine.on_demand.steps import STEPS_HEADER, OnDemandParams, StepCosts, write_header
 
 
 @dataclass
 class _Decoding:
     request: Request
-    demand: Demand
+    demand: OnDemandParams
     rng: random.Random
     ready_at: int | None = None
     """Its count of preemptions when it last gave a token. None while a full step is owed."""
@@ -35,12 +35,12 @@ class _Decoding:
     num_local: int = 0
     tokens: "array[int]" = field(default_factory=lambda: array("q"))
 
-    def hear(self, settings: Settings) -> Echoes:
+    def hear(self, settings: Settings) -> NgramMatches:
         if settings.decides_late:
-            return Echoes([], [])
+            return NgramMatches([], [])
         self.tokens.extend(self.request.all_token_ids[len(self.tokens) :])
-        heard = echoes(np.frombuffer(self.tokens, np.int64), settings.window, settings.sinks)
-        return heard if self.demand.recalls else heard._replace(recalled=[])
+        matches = find_matches(np.frombuffer(self.tokens, np.int64), settings.window, settings.sinks)
+        return matches if self.demand.recalls else matches._replace(recalled=[])
 
     def threshold(self, default: float) -> float:
         if (share := self.demand.forced_share) is None:
@@ -56,7 +56,7 @@ class OnDemandScheduler(Scheduler):
         self._settings = settings_of(self.vllm_config)
         self._cost_model = CostModel(self._settings.local_tokens, self._settings.decides_late)
         self._decoding: dict[str, _Decoding] = {}
-        self._costs: Costs | None = None
+        self._costs: StepCosts | None = None
         self._began_s, self._lengths = 0.0, dict[str, int]()
 
     def add_request(self, request: Request) -> None:
@@ -107,7 +107,7 @@ class OnDemandScheduler(Scheduler):
         for name in far:
             each = asking[name]
             if each.ready_at == each.request.num_preemptions and (wins or not each.demand.costs):
-                plan[name] = Question(each.threshold(self._settings.threshold), each.hear(self._settings))
+                plan[name] = GateRequest(each.threshold(self._settings.threshold), each.hear(self._settings))
         return plan
 
     def _settle(self, each: _Decoding, was_asked: bool, *, is_local: bool, has_token: bool) -> None:

@@ -13,8 +13,8 @@ from vllm.v1.outputs import ModelRunnerOutput
 from memplane.engine.config import OnDemandConfig
 from memplane.engine.download import ModelError, weight_digests
 from memplane.engine.on_demand.architecture import why_unsuited
-from memplane.engine.on_demand.echoes import Echoes
 from memplane.engine.on_demand.head import load_head
+from memplane.engine.on_demand.ngram_matches import NgramMatches
 
 _KEY = "memplane_on_demand"
 _PACKAGE = "memplane.engine.on_demand"
@@ -22,19 +22,19 @@ _CUDA_BACKENDS = (AttentionBackendEnum.FLASH_ATTN, AttentionBackendEnum.TRITON_A
 _CACHE_TYPES = ("auto", "float16", "bfloat16", "fp8", "fp8_e4m3")
 
 
-class Question(NamedTuple):
+class GateRequest(NamedTuple):
     """To the head: may this request's step be local?"""
 
     threshold: float
-    echoes: Echoes
+    matches: NgramMatches
 
 
-Plan = dict[str, Question | None]
+Plan = dict[str, GateRequest | None]
 """A step's on-demand requests. It rides on vLLM's SchedulerOutput."""
 
 
 @dataclass(slots=True)
-class AnsweredOutput(ModelRunnerOutput):
+class GatedOutput(ModelRunnerOutput):
     local_req_ids: set[str] = field(default_factory=set)
 
 
@@ -63,19 +63,19 @@ def install(args: EngineArgs, given: OnDemandConfig) -> None:
             "worker_cls": args.worker_cls != "auto",
         }
     )
-    _, card = load_head(given.head)
-    if card.weights != weight_digests(Path(args.model)):
+    _, metadata = load_head(given.head)
+    if metadata.weights != weight_digests(Path(args.model)):
         raise ModelError(
-            f"The recall head {given.head} was trained for other weights, those of {card.model}. "
+            f"The recall head {given.head} was trained for other weights, those of {metadata.model}. "
             "Make one for this model with `memplane oda train`."
         )
-    if given.window not in (None, card.window):
+    if given.window not in (None, metadata.window):
         raise ModelError(
-            f"The recall head {given.head} was trained for a window of {card.window}, and `window` is {given.window}. "
-            f"Remove `window`, or train a head with --window {given.window}."
+            f"The recall head {given.head} was trained for a window of {metadata.window}, "
+            f"and `window` is {given.window}. Remove `window`, or train a head with --window {given.window}."
         )
-    threshold = card.threshold if given.threshold is None else given.threshold
-    settings = Settings(str(given.head), card.window, card.sinks, threshold, card.decides_late)
+    threshold = metadata.threshold if given.threshold is None else given.threshold
+    settings = Settings(str(given.head), metadata.window, metadata.sinks, threshold, metadata.decides_late)
     args.additional_config = {**args.additional_config, _KEY: settings._asdict()}
     args.scheduler_cls, args.async_scheduling = f"{_PACKAGE}.scheduler.OnDemandScheduler", False
     args.worker_cls = f"{_PACKAGE}.{'cpu_worker.CpuWorker' if current_platform.is_cpu() else 'cuda_worker.CudaWorker'}"

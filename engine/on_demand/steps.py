@@ -8,7 +8,7 @@ from pydantic import BaseModel, computed_field
 STEPS_HEADER = "memplane-steps"
 
 
-class Costs(NamedTuple):
+class StepCosts(NamedTuple):
     """In seconds, as the worker measured them."""
 
     token_s: float
@@ -16,10 +16,10 @@ class Costs(NamedTuple):
     head_s: float
 
 
-class Demand(NamedTuple):
+class OnDemandParams(NamedTuple):
     threshold: float | None = None
     """None stands for the model's own."""
-    costs: Costs | None = None
+    costs: StepCosts | None = None
     """With these, the engine runs full attention wherever that is the faster."""
     forced_share: float | None = None
     """For benchmarks: ignore the head's score, and make this share of the steps full, at even intervals."""
@@ -52,7 +52,7 @@ def write_header(ticket: str, full: int, local: int) -> str:
     return f"{ticket} {full} {local}"
 
 
-class Tally:
+class StepCounter:
     """Reads the counts that the scheduler puts on the engine's outputs. A ticket has `n` sequences."""
 
     def __init__(self) -> None:

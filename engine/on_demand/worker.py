@@ -19,10 +19,10 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, 
 from vllm.v1.outputs import AsyncModelRunnerOutput
 from vllm.v1.worker.worker_base import WorkerBase
 
-from memplane.engine.on_demand.echoes import MOST_RECALLED, NUM_ECHOES
 from memplane.engine.on_demand.head import load_head
-from memplane.engine.on_demand.settings import AnsweredOutput, Plan, settings_of
-from memplane.kernels.decode_attention import Gate
+from memplane.engine.on_demand.ngram_matches import MOST_RECALLED, NUM_MATCH_FEATURES
+from memplane.engine.on_demand.settings import GatedOutput, Plan, settings_of
+from memplane.kernels.decode_attention import AttentionGate
 
 _TIMED_RUNS = 5
 
@@ -36,7 +36,7 @@ class _Asked(NamedTuple):
 class GatedWorker(WorkerBase):
     """It goes before a platform's worker among a class's bases."""
 
-    def gate_layer(self, layer: Attention, gate: Gate) -> None:
+    def gate_layer(self, layer: Attention, gate: AttentionGate) -> None:
         raise NotImplementedError
 
     def prepare_attending(self, layers: list[Attention], num_blocks: int) -> tuple[Callable[[], None], int]:
@@ -46,16 +46,16 @@ class GatedWorker(WorkerBase):
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)
         settings, runner = settings_of(self.vllm_config), self.model_runner
-        head, card = load_head(settings.head)
+        head, metadata = load_head(settings.head)
         self._head, self._plan = head.to(self.device), Plan()
-        self._decides_late = card.decides_late
+        self._decides_late = metadata.decides_late
         # The layer itself, since LoRA's wrapper around it knows only whole batches.
         tables = (each for each in runner.model.modules() if isinstance(each, VocabParallelEmbedding))
         self._embed = next(table for table in tables if not isinstance(table, ParallelLMHead))
-        self._previous = torch.zeros(runner.max_num_reqs, card.hidden_size, device=self.device)
+        self._previous = torch.zeros(runner.max_num_reqs, metadata.hidden_size, device=self.device)
         self._recalled = torch.zeros(runner.max_num_reqs, 1 + MOST_RECALLED, dtype=torch.int32, device=self.device)
         is_local = torch.zeros(runner.max_num_reqs, dtype=torch.int8, device=self.device)
-        self._gate = Gate(is_local, settings.window, settings.sinks, self._recalled)
+        self._gate = AttentionGate(is_local, settings.window, settings.sinks, self._recalled)
         self._asked: _Asked | None = None
         self._layers = list(get_layers_from_vllm_config(self.vllm_config, Attention).values())
         for layer in self._layers:
@@ -73,7 +73,7 @@ class GatedWorker(WorkerBase):
             output = output.get_output() if isinstance(output, AsyncModelRunnerOutput) else output
             answers = self._gate.is_local_R[self._asked.rows].tolist()
             given = {each.name: getattr(output, each.name) for each in dataclasses.fields(output)}
-            output = AnsweredOutput(**given, local_req_ids=set(itertools.compress(self._asked.request_ids, answers)))
+            output = GatedOutput(**given, local_req_ids=set(itertools.compress(self._asked.request_ids, answers)))
         return output
 
     @torch.inference_mode()
@@ -82,7 +82,7 @@ class GatedWorker(WorkerBase):
         self._gate.is_local_R.zero_()
         attend, num_tokens = self.prepare_attending(self._layers, self.model_runner.kv_cache_config.num_blocks)
         states = self._previous[:8]
-        clues = states if self._decides_late else states.new_zeros(len(states), NUM_ECHOES)
+        clues = states if self._decides_late else states.new_zeros(len(states), NUM_MATCH_FEATURES)
         return self._least_s(attend) / num_tokens, self._least_s(lambda: self._head(states, states, clues))
 
     def _set_gates(self, batch: Any) -> Any:
@@ -91,13 +91,13 @@ class GatedWorker(WorkerBase):
             self._asked = None
         given = enumerate(map(self._plan.get, batch.req_ids if self._plan else ()))
         if questions := {row: question for row, question in given if question}:
-            thresholds, echoes = zip(*questions.values(), strict=True)
+            thresholds, matches = zip(*questions.values(), strict=True)
             rows, limits = torch.tensor(list(questions)), torch.tensor(thresholds, dtype=torch.float64).float()
             self._asked = _Asked([batch.req_ids[row] for row in questions], *map(self._send, (rows, limits)))
             if self._decides_late:
                 self._gate.is_local_R.index_fill_(0, self._asked.rows, 1)
             else:
-                features, recalled = zip(*echoes, strict=True)
+                features, recalled = zip(*matches, strict=True)
                 listed = [[len(places), *places, *[0] * (MOST_RECALLED - len(places))] for places in recalled]
                 self._recalled[self._asked.rows] = self._send(torch.tensor(listed, dtype=torch.int32))
                 self._judge(self._asked, batch, self._send(torch.tensor(features)))

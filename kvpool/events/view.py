@@ -62,9 +62,9 @@ class Holders(Generic[Holder]):
             if new := masks[count - 1] & ~seen:
                 seen |= new
                 steps.append((count, new))
-        return Ranking(steps, self._bits, self._names).counts()
+        return HolderRanking(steps, self._bits, self._names).counts()
 
-    def rank(self, keys: Sequence[Key]) -> "Ranking[Holder]":
+    def rank(self, keys: Sequence[Key]) -> "HolderRanking[Holder]":
         """For a large fleet, where each look at the table misses the processor's cache. Good until the next change.
 
         The best holders' count is exact. Behind it ever more keys are skipped, so the others' may be up to half short.
@@ -80,10 +80,10 @@ class Holders(Generic[Holder]):
                     steps.append((count, new))
                 count -= min(steps[0][0] - count, (count - 1) // 2)
             count -= 1
-        return Ranking(steps, self._bits, self._names)
+        return HolderRanking(steps, self._bits, self._names)
 
 
-class Ranking(Generic[Holder]):
+class HolderRanking(Generic[Holder]):
     """The holders of one prompt, by how much of it they hold."""
 
     def __init__(self, steps: list[tuple[int, int]], bits: dict[Holder, int], names: dict[int, Holder]) -> None:
@@ -111,7 +111,7 @@ class Ranking(Generic[Holder]):
             mask &= mask - 1
 
 
-class View:
+class PrefixIndex:
     """The shards' journals, put together. A holder is a node and a tier."""
 
     def __init__(self) -> None:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from memplane.kvpool.index.keys import Key, checkpoint_keys, differ_only_in_number
 from memplane.kvpool.index.ranking import Ranking
-from memplane.kvpool.policy.base import Policy, Run, Visit
+from memplane.kvpool.policy.base import ChunkRun, Policy, Visit
 
 _LONG_AGO = Visit(0.0)
 
@@ -115,7 +115,7 @@ class Tree:
             self._offer(parent)
         return family
 
-    def touch(self, keys: Sequence[Key], runs: Sequence[Run]) -> None:
+    def touch(self, keys: Sequence[Key], runs: Sequence[ChunkRun]) -> None:
         """Note a use of as many of `keys` as are here."""
         num_here = self.count_prefix(keys)
         for end, visit in runs if num_here else ():

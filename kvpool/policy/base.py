@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 from memplane.kvpool.index.keys import Key
 
 
-class Turn(NamedTuple):
+class FinishedRequest(NamedTuple):
     """One request, once it has ended."""
 
     keys: Sequence[Key]
@@ -32,7 +32,7 @@ class Visit:
     """Its request has not ended, so the policy has not heard of it."""
 
 
-class Run(NamedTuple):
+class ChunkRun(NamedTuple):
     """The chunks of a turn up to `end`, from where the run before it ended."""
 
     end: int
@@ -40,7 +40,7 @@ class Run(NamedTuple):
 
 
 class Policy(Protocol):
-    def record(self, turn: Turn, now_s: float) -> list[Run]:
+    def record(self, turn: FinishedRequest, now_s: float) -> list[ChunkRun]:
         """Learn from a turn, and divide its chunks into runs that are likely to share a fate."""
 
     def worth(self, visit: Visit, now_s: float) -> float:
@@ -51,8 +51,8 @@ class Policy(Protocol):
 
 
 class Lru:
-    def record(self, turn: Turn, now_s: float) -> list[Run]:
-        return [Run(len(turn.keys), Visit(now_s))]
+    def record(self, turn: FinishedRequest, now_s: float) -> list[ChunkRun]:
+        return [ChunkRun(len(turn.keys), Visit(now_s))]
 
     def worth(self, visit: Visit, now_s: float) -> float:
         return 0.0

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from memplane.kvpool.index.keys import Key
-from memplane.kvpool.policy.base import Run, Turn, Visit
+from memplane.kvpool.policy.base import ChunkRun, FinishedRequest, Visit
 from memplane.kvpool.policy.reuse_model import MAX_WAITS, ReuseModel, Traits, Wait, age_bin
 
 REMEMBERED_CHUNKS = 1 << 18  # At least these, and at most twice as many.
@@ -48,7 +48,7 @@ class Lifetime:
         self._older: dict[Key, _Known] = {}
         self._num_turns = self._next_fit = 0
 
-    def record(self, turn: Turn, now_s: float) -> list[Run]:
+    def record(self, turn: FinishedRequest, now_s: float) -> list[ChunkRun]:
         num_known = bisect_left(turn.keys, True, key=lambda key: self._last_visit(key) is None)
         forks: dict[int, tuple[int, float | None]] = {}  # By where a shared part ends: its count and its gap.
         number, gap_s, started_s = 1, None, now_s - turn.duration_s
@@ -76,7 +76,7 @@ class Lifetime:
         parts = [(_Part.SHARED, end, *forks[end], reply) for end in sorted(forks)]
         parts += [(_Part.OWN, turn.num_prompt_chunks, number, gap_s, (*reply, added))]
         parts += [(_Part.REPLY, len(turn.keys), number, gap_s, (*reply, added))]
-        runs: list[Run] = []
+        runs: list[ChunkRun] = []
         for part, end, count, gap_s, more_traits in parts:
             if end > (start := runs[-1].end if runs else 0):
                 model = self._models[part]
@@ -94,7 +94,7 @@ class Lifetime:
                     wait=wait,
                 )
                 self._recent.update(dict.fromkeys(turn.keys[start:end], visit))
-                runs.append(Run(end, visit))
+                runs.append(ChunkRun(end, visit))
         self._keep_house(now_s)
         return runs
 

@@ -16,7 +16,7 @@ class PinRefused(Exception):
     """The message gives the cause and the fix."""
 
 
-class _Tally:
+class _PinCounts:
     """A chunk under several pins counts once."""
 
     def __init__(self) -> None:
@@ -48,7 +48,7 @@ class Pins:
         self._pins: dict[bytes, tuple[Chunk, float]] = {}  # By name.
         self._implied: dict[str, dict[bytes, None]] = defaultdict(dict)  # By tenant, oldest first.
         self._expiries: list[tuple[float, bytes]] = []
-        self._all, self._firm = _Tally(), _Tally()
+        self._all, self._firm = _PinCounts(), _PinCounts()
         self.names, self.tenant_bytes = self._pins.keys(), self._all.tenant_bytes
 
     def __iter__(self) -> Iterator[Chunk]:

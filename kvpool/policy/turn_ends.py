@@ -8,7 +8,7 @@ from collections import OrderedDict
 from dataclasses import dataclass, field
 
 from memplane.kvpool.index.keys import Key
-from memplane.kvpool.policy.base import Turn
+from memplane.kvpool.policy.base import FinishedRequest
 
 REMEMBERED_ENDS = 1 << 16  # One that is forgotten stays until it is evicted.
 SHARED_REPEATS = 8  # One conversation seldom ends this many turns in a chunk. Short questions after one prompt do.
@@ -34,7 +34,7 @@ class TurnEnds:
     def __init__(self) -> None:
         self._ends: OrderedDict[Key, _End] = OrderedDict()
 
-    def record(self, turn: Turn) -> list[Key]:
+    def record(self, turn: FinishedRequest) -> list[Key]:
         """Returns those that are now of no use. One that conversations share is kept."""
         own = [turn.keys[end - 1] for end in turn.own_ends]
         if own and own[0] in self._ends:

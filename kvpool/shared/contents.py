@@ -1,4 +1,4 @@
-"""What a shard knows the shared tier to hold, and what it owes the keeper. Call it under the shard's lock."""
+"""What a shard knows the shared tier to hold, and what it owes the coordinator. Call it under the shard's lock."""
 
 import itertools
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from memplane.kvpool.index.keys import Key
 from memplane.kvpool.purge import MAX_TOMBSTONES, Purge
 from memplane.kvpool.shared.catalogue import Catalogue, Span
-from memplane.kvpool.shared.messages import ShardReport, Terms, Update
+from memplane.kvpool.shared.messages import CatalogueUpdate, ShardReport, TierState
 from memplane.kvpool.shared.segment import Segment
 
 WRITTEN_PER_REPORT = 10_000
@@ -15,14 +15,14 @@ WRITTEN_PER_REPORT = 10_000
 class Contents:
     def __init__(self, *, is_behind: bool) -> None:
         self.catalogue = Catalogue()
-        self.terms = Terms()
+        self.terms = TierState()
         self.applied = 0
         """The shard's last purge."""
         self.is_behind = is_behind
         """It has not heard all of the log."""
         self.uploading: set[str] = set()
         self.used: set[str] = set()
-        self._own: dict[str, Segment] = {}  # Those that the keeper has not heard of, in the order of their writes.
+        self._own: dict[str, Segment] = {}  # Those that the coordinator has not heard of, in the order of their writes.
         self._own_bytes = 0
         self._broken: set[str] = set()
         self._barred: dict[Key, int] = {}  # Until the catalogue has taken the purge of this number.
@@ -72,7 +72,7 @@ class Contents:
                 self.catalogue.remove(name)
 
     def report(self, doubtful: Sequence[Segment]) -> ShardReport:
-        # A segment waits for those before it, or the keeper could take it for an orphan.
+        # A segment waits for those before it, or the coordinator could take it for an orphan.
         landed = itertools.takewhile(lambda segment: segment.name not in self.uploading, self._own.values())
         written = list(itertools.islice(landed, WRITTEN_PER_REPORT))
         untold = itertools.islice(self._own.values(), len(written), None)
@@ -82,7 +82,7 @@ class Contents:
         self._broken.clear()
         return report
 
-    def update(self, update: Update) -> bool:
+    def update(self, update: CatalogueUpdate) -> bool:
         """False if it does not follow what the shard has."""
         if update.epoch != self._epoch and not update.first:
             self._begin_epoch(update.epoch)
@@ -96,7 +96,7 @@ class Contents:
                 self._disown(change.name)
                 self.catalogue.add(change)
         for name in update.heard:
-            if self._disown(name):  # The keeper did not take it.
+            if self._disown(name):  # The coordinator did not take it.
                 self.catalogue.remove(name)
         if update.terms:
             self.terms = update.terms
@@ -107,7 +107,7 @@ class Contents:
     def _begin_epoch(self, epoch: str) -> None:
         self._epoch = epoch
         self._serial = 0
-        self.terms = Terms()
+        self.terms = TierState()
         self.catalogue = Catalogue()
         for segment in self._own.values():
             if segment.purged >= self._least_purged:

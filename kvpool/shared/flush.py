@@ -3,16 +3,16 @@
 import time
 
 from memplane.kvpool.index.keys import Key
-from memplane.kvpool.shared.access import Access
+from memplane.kvpool.shared.circuit_breaker import CircuitBreaker
 from memplane.kvpool.shared.contents import Contents
-from memplane.kvpool.shared.writer import Writer
+from memplane.kvpool.shared.writer import SegmentWriter
 from memplane.kvpool.tiers.tier import Tier
 
 STALL_S = 10.0
 POLL_S = 0.01
 
 
-def flush_shared(writer: Writer, contents: Contents, access: Access, dram: Tier) -> int:
+def flush_shared(writer: SegmentWriter, contents: Contents, access: CircuitBreaker, dram: Tier) -> int:
     """It blocks, so call it without the shard's lock. Returns how many chunks are not written."""
     with access.locked() as moved_s:
         ready = {chunk for chunk in dram.chunks.values() if chunk not in dram.unready}
@@ -30,7 +30,7 @@ def flush_shared(writer: Writer, contents: Contents, access: Access, dram: Tier)
                 moved_s = now_s
             if not waiting:
                 uploads = set(contents.uploading) if uploads is None else uploads & contents.uploading
-            is_away = not writer.can_write and bool(access.fault or access.keepers_fault)
+            is_away = not writer.can_write and bool(access.fault or access.coordinator_fault)
             if is_away or now_s - max(moved_s, writer.moved_s) > STALL_S:
                 break
         time.sleep(POLL_S)

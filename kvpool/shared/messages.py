@@ -1,4 +1,4 @@
-"""What the shared tier's keeper and the shards say to each other."""
+"""What the shared tier's coordinator and the shards say to each other."""
 
 from typing import NamedTuple
 
@@ -13,14 +13,14 @@ class ShardReport(NamedTuple):
     serial: int
     """How many changes of that epoch it has."""
     written: list[Segment]
-    """It tells of each until it hears that the keeper has heard."""
+    """It tells of each until it hears that the coordinator has heard."""
     used: list[str]
     broken: list[str]
     purged: int
     """Nothing that it began to write before it took this purge is still on its way."""
 
 
-class Terms(NamedTuple):
+class TierState(NamedTuple):
     identity: str = ""
     """Of the store."""
     log: str = ""
@@ -28,13 +28,13 @@ class Terms(NamedTuple):
     """The catalogue has nothing of the log up to this number."""
     used_bytes: int = 0
     allowance_bytes: int = 0
-    """What each shard may have written that the keeper has not counted."""
+    """What each shard may have written that the coordinator has not counted."""
 
 
-class Update(NamedTuple):
+class CatalogueUpdate(NamedTuple):
     epoch: str
     first: int
     changes: list[Change]
-    terms: Terms | None
+    terms: TierState | None
     """They come with the last page of changes."""
     heard: list[str]

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from memplane.kvpool.index.tree import Chunk
 from memplane.kvpool.rate import Rate
-from memplane.kvpool.shared.access import STALL_S, Access
+from memplane.kvpool.shared.circuit_breaker import STALL_S, CircuitBreaker
 from memplane.kvpool.shared.segment import Segment
 from memplane.kvpool.shared.store import cause_of
 from memplane.kvpool.tiers.dram import Dram
@@ -21,7 +21,7 @@ NUM_READERS = 16
 SLOWEST_BYTES_PER_S = 16 << 20
 
 
-class Place(NamedTuple):
+class SegmentPosition(NamedTuple):
     segment: Segment
     position: int
 
@@ -34,8 +34,8 @@ class _Read:
     due_s: float = 0.0
 
 
-class Reader:
-    def __init__(self, dram: Dram, access: Access, on_broken: Callable[[str], None]) -> None:
+class SegmentReader:
+    def __init__(self, dram: Dram, access: CircuitBreaker, on_broken: Callable[[str], None]) -> None:
         self.rate = Rate()
         self._dram = dram
         self._access = access
@@ -45,7 +45,7 @@ class Reader:
         self._threads = ThreadPoolExecutor(NUM_READERS, "memplane-download")
         self._refuser = ThreadPoolExecutor(1, "memplane-refuse")  # The others may all hang.
 
-    def begin(self, places: Sequence[Place], chunks: Sequence[Chunk], now_s: float) -> None:
+    def begin(self, places: Sequence[SegmentPosition], chunks: Sequence[Chunk], now_s: float) -> None:
         """Fill `chunks`, whose writes have begun, and end each write. Those past the end of `places` fail."""
         reads: list[_Read] = []
         for (segment, position), chunk in zip(places, chunks, strict=False):
@@ -63,7 +63,7 @@ class Reader:
         if unplaced := chunks[len(places) :]:  # Not at once, since the caller has yet to hold and grant their slots.
             self._refuser.submit(self._refuse, unplaced)
 
-    def tend(self, now_s: float) -> None:
+    def maintain(self, now_s: float) -> None:
         if self._reads and (now_s - self._moved_s > STALL_S or now_s > next(iter(self._reads)).due_s):
             self._give_up("it is too slow", now_s)
 

@@ -34,7 +34,7 @@ class Listed(NamedTuple):
     written_s: float
 
 
-class Store:
+class SegmentStore:
     def __init__(self, config: SharedConfig) -> None:
         self._is_s3 = config.is_s3
         self._root = config.url.removeprefix("s3://")

@@ -7,16 +7,16 @@ from collections.abc import Sequence
 from memplane.kvpool.config import PoolConfig
 from memplane.kvpool.index.keys import Key
 from memplane.kvpool.index.tree import Chunk
-from memplane.kvpool.messages import SHARED, UNSHARED_TENANT, CheckpointEnds, Remote
+from memplane.kvpool.messages import SHARED, UNSHARED_TENANT, CheckpointEnds, RemotePrefix
 from memplane.kvpool.purge import Purge
 from memplane.kvpool.shard import TOLD_CHECKPOINTS
-from memplane.kvpool.shared.access import Access, Locked
 from memplane.kvpool.shared.catalogue import Span, end_of
+from memplane.kvpool.shared.circuit_breaker import CircuitBreaker, Locked
 from memplane.kvpool.shared.contents import Contents
 from memplane.kvpool.shared.flush import flush_shared
-from memplane.kvpool.shared.messages import ShardReport, Update
-from memplane.kvpool.shared.reader import Place, Reader
-from memplane.kvpool.shared.writer import Writer
+from memplane.kvpool.shared.messages import CatalogueUpdate, ShardReport
+from memplane.kvpool.shared.reader import SegmentPosition, SegmentReader
+from memplane.kvpool.shared.writer import SegmentWriter
 from memplane.kvpool.tiers.dram import Dram
 from memplane.kvpool.tiers.placement import Placement
 
@@ -27,19 +27,21 @@ class SharedTier:
     def __init__(self, pool: PoolConfig, placement: Placement, locked: Locked, *, awaits_purges: bool) -> None:
         assert pool.shared and isinstance(placement.dram, Dram)
         self.contents = Contents(is_behind=awaits_purges)
-        self.access = Access(pool.shared, locked)
+        self.access = CircuitBreaker(pool.shared, locked)
         left_out = {tenant for tenant, quota in pool.quotas_of("shared").items() if not quota}
-        self.writer = Writer(placement, self.contents, self.access, {*left_out, UNSHARED_TENANT})
+        self.writer = SegmentWriter(placement, self.contents, self.access, {*left_out, UNSHARED_TENANT})
         self._config = pool.shared
         self._dram = placement.dram
-        self._reader = Reader(placement.dram, self.access, self.contents.note_broken)
-        self._places: OrderedDict[Key, Place] = OrderedDict()  # For windows, which do not know what precedes them.
+        self._reader = SegmentReader(placement.dram, self.access, self.contents.note_broken)
+        self._places: OrderedDict[Key, SegmentPosition] = (
+            OrderedDict()
+        )  # For windows, which do not know what precedes them.
 
     @property
     def is_busy(self) -> bool:
         return self.writer.is_uploading or (bool(self.writer.tails) and self.writer.can_write)
 
-    def find(self, keys: Sequence[Key], num_local: int, now_s: float) -> Remote | None:
+    def find(self, keys: Sequence[Key], num_local: int, now_s: float) -> RemotePrefix | None:
         """If it holds more of `keys` than the node does. Either way that counts as a use."""
         spans = self._readable(keys)
         self.contents.used.update(span.segment.name for span in spans[-1:])
@@ -54,7 +56,7 @@ class SharedTier:
         while len(self._places) > REMEMBERED_PLACES:
             self._places.popitem(last=False)
         chunk_s = self._reader.rate.seconds_for(segment.chunk_bytes, now_s)
-        return Remote(SHARED, end_of(spans), segment.tenant, segment.chunk_bytes, chunk_s)
+        return RemotePrefix(SHARED, end_of(spans), segment.tenant, segment.chunk_bytes, chunk_s)
 
     def add_checkpoints(self, local: CheckpointEnds, keys: Sequence[Key]) -> CheckpointEnds:
         count = end_of(self._readable(keys))
@@ -89,17 +91,17 @@ class SharedTier:
     def report(self) -> ShardReport:
         return self.contents.report(self.access.doubtful)
 
-    def update(self, update: Update, now_s: float) -> bool:
+    def update(self, update: CatalogueUpdate, now_s: float) -> bool:
         follows = self.contents.update(update)
         if follows and update.terms:
-            self.access.keepers_fault = None
+            self.access.coordinator_fault = None
             self.access.expect(update.terms.identity)
-            self.tend(now_s)
+            self.maintain(now_s)
         return follows
 
-    def tend(self, now_s: float) -> None:
-        self._reader.tend(now_s)
-        self.access.tend(now_s)
+    def maintain(self, now_s: float) -> None:
+        self._reader.maintain(now_s)
+        self.access.maintain(now_s)
         self.writer.advance(now_s)
 
     def flush(self) -> int:
@@ -112,7 +114,7 @@ class SharedTier:
         return {
             "url": self._config.url,
             "up": self.access.is_up and contents.is_known,
-            "fault": self.access.fault or self.access.keepers_fault,
+            "fault": self.access.fault or self.access.coordinator_fault,
             "bytes": contents.terms.used_bytes,
             "capacity": int(self._config.capacity),
             "chunks": contents.catalogue.num_chunks,
@@ -133,8 +135,8 @@ class SharedTier:
         return self.access.is_up and place is not None and place.segment.name in self.contents.catalogue.segments
 
 
-def _places(spans: Sequence[Span]) -> list[Place]:
-    places: list[Place] = []
+def _places(spans: Sequence[Span]) -> list[SegmentPosition]:
+    places: list[SegmentPosition] = []
     for segment, first, end in spans:
-        places += [Place(segment, index - first) for index in range(len(places), end)]
+        places += [SegmentPosition(segment, index - first) for index in range(len(places), end)]
     return places

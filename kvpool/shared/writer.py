@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 from memplane.kvpool.index.keys import Key, differ_only_in_number
 from memplane.kvpool.index.tree import Chunk
-from memplane.kvpool.shared.access import Access
 from memplane.kvpool.shared.catalogue import end_of
+from memplane.kvpool.shared.circuit_breaker import CircuitBreaker
 from memplane.kvpool.shared.contents import Contents
 from memplane.kvpool.shared.segment import (
     CHECKSUM_BYTES,
@@ -55,8 +55,10 @@ class _Spill(NamedTuple):
     parent: Key | None
 
 
-class Writer:
-    def __init__(self, placement: Placement, contents: Contents, access: Access, left_out: Container[str]) -> None:
+class SegmentWriter:
+    def __init__(
+        self, placement: Placement, contents: Contents, access: CircuitBreaker, left_out: Container[str]
+    ) -> None:
         """`left_out`: the tenants whose KV is never written."""
         self.tails: OrderedDict[Key, _Tail] = OrderedDict()
         self.moved_s = 0.0

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from memplane.kvpool.config import DiskConfig
 from memplane.kvpool.index.tree import Chunk
-from memplane.kvpool.messages import OnDisk
+from memplane.kvpool.messages import DiskLocation
 from memplane.kvpool.policy.base import Policy, Visit
 from memplane.kvpool.tiers.copies import Copy
 from memplane.kvpool.tiers.disk_files import DiskFiles, aligned_buffer
@@ -56,9 +56,9 @@ class Disk(Tier):
     def read(self, chunk: Chunk, into: Buffer) -> Future[None]:
         return self._io.read(chunk.key, *divmod(chunk.address, REGION_STRIDE), into)
 
-    def locate(self, chunk: Chunk) -> OnDisk:
+    def locate(self, chunk: Chunk) -> DiskLocation:
         file, offset = divmod(chunk.address, REGION_STRIDE)
-        return OnDisk(str(self.files.path(file)), offset, self.files.is_direct)
+        return DiskLocation(str(self.files.path(file)), offset, self.files.is_direct)
 
     def write(self, chunk: Chunk, source: "Dram | Disk", original: Chunk) -> Future[None]:
         def content() -> Buffer:  # On the writer's thread, which alone uses the bounce buffer.

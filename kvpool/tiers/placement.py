@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 
 from memplane.kvpool.index.keys import Key, checkpoint_keys
 from memplane.kvpool.index.tree import Chunk
-from memplane.kvpool.policy.base import Policy, Run, Turn, Visit
+from memplane.kvpool.policy.base import ChunkRun, FinishedRequest, Policy, Visit
 from memplane.kvpool.policy.turn_ends import TurnEnds
 from memplane.kvpool.tiers.copies import Copies, Copy
 from memplane.kvpool.tiers.dram import Dram
@@ -35,13 +35,13 @@ class Placement:
         self._noted_s = 0.0
         self._promotions: list[tuple[Chunk, Tier]] = []
 
-    def record(self, turn: Turn, now_s: float) -> None:
+    def record(self, turn: FinishedRequest, now_s: float) -> None:
         runs = self._policy.record(turn, now_s)
         for tier in self._below:
             tier.touch(turn.keys, runs)
             for end in turn.checkpoints:
                 visit = next(run.visit for run in runs if run.end >= end)
-                tier.touch(checkpoint_keys(turn.keys[end - 1]), [Run(1, visit)])
+                tier.touch(checkpoint_keys(turn.keys[end - 1]), [ChunkRun(1, visit)])
         for key in self._turn_ends.record(turn):
             self._drop_checkpoint(key)
 
@@ -128,7 +128,7 @@ class Placement:
     def is_backlogged(self, tier: Tier) -> bool:
         return self.copies.outgoing_bytes[tier] >= _cooling_bytes(tier)
 
-    def tend(self, now_s: float, pinned: Iterable[Chunk] = ()) -> None:
+    def maintain(self, now_s: float, pinned: Iterable[Chunk] = ()) -> None:
         """Call a few times a second."""
         if now_s - self._noted_s > NOTE_USES_S:
             self._noted_s = now_s

@@ -7,7 +7,7 @@ from concurrent.futures import Future
 
 from memplane.kvpool.index.keys import Key
 from memplane.kvpool.index.tree import Chunk, Tree
-from memplane.kvpool.messages import OnDisk
+from memplane.kvpool.messages import DiskLocation
 from memplane.kvpool.policy.base import Policy, Visit
 from memplane.kvpool.tiers.allocator import Allocator
 
@@ -53,7 +53,7 @@ class Tier(Tree):
     def may_write(self, num_bytes: int, now_s: float) -> bool:
         return True
 
-    def locate(self, chunk: Chunk) -> OnDisk:
+    def locate(self, chunk: Chunk) -> DiskLocation:
         raise NotImplementedError
 
     def note_uses(self, now_s: float) -> list[Future[None]]:

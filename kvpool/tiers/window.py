@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from memplane.kvpool.index.keys import Key
 from memplane.kvpool.index.tree import Chunk
-from memplane.kvpool.messages import Remote
+from memplane.kvpool.messages import RemotePrefix
 from memplane.kvpool.tiers.copies import Copy
 from memplane.kvpool.tiers.dram import Dram
 from memplane.kvpool.tiers.placement import Placement
@@ -24,7 +24,7 @@ Sink = Callable[[Chunk, Key | None], None]
 """Takes a chunk that has been written, with its parent's key, to a slower tier."""
 
 
-class _Bound(NamedTuple):
+class _PendingWrite(NamedTuple):
     """A chunk that an engine is writing, and where it goes next."""
 
     chunk: Chunk
@@ -35,11 +35,11 @@ class _Bound(NamedTuple):
 class Window:
     def __init__(self, dram: Dram, placement: Placement) -> None:
         self._dram, self._placement = dram, placement
-        self._bound: dict[Key, _Bound] = {}
+        self._bound: dict[Key, _PendingWrite] = {}
         self._outgoing: list[Chunk] = []
 
     def load(
-        self, keys: Sequence[Key], held: Sequence[Chunk], remote: Remote | None, fetch: Fetch | None, now_s: float
+        self, keys: Sequence[Key], held: Sequence[Chunk], remote: RemotePrefix | None, fetch: Fetch | None, now_s: float
     ) -> list[Chunk]:
         """Begin to bring in the first of `keys`, which may lie anywhere in a prompt, and hold each.
 
@@ -74,7 +74,7 @@ class Window:
         for key in keys[: max(min(most, num_free), 0)]:
             if key in self._bound or not (chunk := self._placement.add_passing(key, tenant, size, now_s)):
                 break
-            self._bound[key], parent = _Bound(chunk, sink, parent), key
+            self._bound[key], parent = _PendingWrite(chunk, sink, parent), key
             chunks.append(chunk)
         self._outgoing += chunks
         return chunks

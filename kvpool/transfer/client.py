@@ -17,12 +17,12 @@ from typing import Any, NamedTuple, Protocol
 
 from memplane.kvpool.index.keys import Key, checksum
 from memplane.kvpool.index.tree import Chunk
-from memplane.kvpool.messages import CheckpointEnds, Holding, Remote
+from memplane.kvpool.messages import CheckpointEnds, PeerPrefix, RemotePrefix
 from memplane.kvpool.rate import Rate
 from memplane.kvpool.tiers.dram import Dram
 from memplane.kvpool.transfer import transport
-from memplane.kvpool.transfer.fabric import AgentInfo, Fabric, FabricError
-from memplane.kvpool.transfer.server import Loan
+from memplane.kvpool.transfer.agent import AgentInfo, TransferAgent, TransferError
+from memplane.kvpool.transfer.server import RemoteLease
 
 logger = logging.getLogger(__name__)
 ASK_DEADLINE_S = 1.5
@@ -35,7 +35,7 @@ GROWTH_S = 0.5  # Batches double for this long, so that on a slow link they stay
 _POLL_S = 0.0002, 0.004
 
 
-class Peers(Protocol):
+class PeerCalls(Protocol):
     def call(self, node: str, method: str, *arguments: Any) -> Future[Any]:
         """A method of that node's ShardServer. It returns at once; the future may end late."""
 
@@ -43,7 +43,7 @@ class Peers(Protocol):
 class _Batch(NamedTuple):
     handle: int
     chunks: Sequence[Chunk]
-    loan: Loan
+    lease: RemoteLease
 
 
 @dataclass
@@ -61,10 +61,14 @@ class _Failure(Exception):
 
 class TransferClient:
     def __init__(
-        self, dram: Dram, fabric: Fabric, peers: Peers, locked: Callable[[], AbstractContextManager[object]]
+        self,
+        dram: Dram,
+        transfer_agent: TransferAgent,
+        peers: PeerCalls,
+        locked: Callable[[], AbstractContextManager[object]],
     ) -> None:
         self._dram = dram
-        self._fabric = fabric
+        self._transfer_agent = transfer_agent
         self._peers = peers
         self._locked = locked
         self._fetchers = ThreadPoolExecutor(NUM_FETCHERS, "memplane-fetch")
@@ -73,13 +77,13 @@ class TransferClient:
         self._counts: Counter[str] = Counter()
         self.rate = Rate()
 
-    def find(self, keys: Sequence[Key], nodes: Sequence[str]) -> Remote | None:
+    def find(self, keys: Sequence[Key], nodes: Sequence[str]) -> RemotePrefix | None:
         """The one of `nodes` that holds most of `keys`. It blocks."""
         found, now_s = [], time.monotonic()
-        replies: dict[str, Holding] = self._ask(nodes, "holding", keys)
+        replies: dict[str, PeerPrefix] = self._ask(nodes, "holding", keys)
         for node, held in replies.items():
             chunk_s = max(held.disk_chunk_s, self._known[node].rate.seconds_for(held.chunk_bytes, now_s))
-            found.append(Remote(node, held.num_chunks, held.tenant, held.chunk_bytes, chunk_s))
+            found.append(RemotePrefix(node, held.num_chunks, held.tenant, held.chunk_bytes, chunk_s))
         return max(found, key=lambda remote: (remote.num_chunks, -remote.chunk_s), default=None)
 
     def find_checkpoints(self, keys: Sequence[Key], nodes: Sequence[str]) -> list[CheckpointEnds]:
@@ -90,17 +94,17 @@ class TransferClient:
         """Fill `chunks`, whose writes have begun, and end each write. They end `prefix`, unless that is empty."""
         self._fetchers.submit(self._fetch, node, prefix, deque(chunks))
 
-    def tend(self) -> None:
+    def maintain(self) -> None:
         for node, peer in list(self._known.items()):
             if 0 < peer.asked_s < time.monotonic() - FORGET_PEER_S and not self._late:
                 del self._known[node]
                 if peer.agent_info:
-                    self._fabric.forget(peer.agent_info)
+                    self._transfer_agent.forget(peer.agent_info)
         for batch in list(self._late):
             try:
-                if not self._fabric.has_ended(batch.handle):
+                if not self._transfer_agent.has_ended(batch.handle):
                     continue
-            except FabricError:
+            except TransferError:
                 pass
             self._late.remove(batch)
             self._end(batch.chunks, is_sound=False)
@@ -114,7 +118,7 @@ class TransferClient:
 
     def close(self) -> None:
         self._fetchers.shutdown()
-        self._fabric.close()
+        self._transfer_agent.close()
 
     def _ask(self, nodes: Sequence[str], method: str, keys: Sequence[Key]) -> dict[str, Any]:
         """The replies of those that answer in time."""
@@ -134,7 +138,7 @@ class TransferClient:
         try:
             if self._known.setdefault(node, _Peer()).shunned_until_s < time.monotonic():
                 self._read(node, serial, prefix, waiting, moving)
-        except (_Failure, FabricError) as error:
+        except (_Failure, TransferError) as error:
             self._shun(node, str(error))
         except Exception:
             logger.exception("A read from another node failed.")
@@ -144,7 +148,7 @@ class TransferClient:
                 self._dram.remove(chunk)
             self._end(waiting, is_sound=False)
             last_copied = prefix[-1] if prefix and prefix[-1] in self._dram.chunks else None
-        self._peers.call(node, "end_loan", serial, last_copied)
+        self._peers.call(node, "end_remote_lease", serial, last_copied)
 
     def _read(
         self, node: str, serial: int, prefix: Sequence[Key], waiting: deque[Chunk], moving: deque[_Batch]
@@ -153,27 +157,27 @@ class TransferClient:
         tcp_bytes = 0 if peer.transport else transport.tcp_bytes_received()
         least, most = (-(-num_bytes // size) for num_bytes in BATCH_BYTES)
         keys, count, num_asked, timed_s = [chunk.key for chunk in waiting], least, 0, started_s
-        lent: Future[Loan] | None = self._peers.call(node, "lend", serial, keys[:count], prefix)
-        while lent or moving:
-            if lent and len(moving) < 2:
-                wait([lent], STALL_S)
-                if not _has_answered(lent):
+        pending: Future[RemoteLease] | None = self._peers.call(node, "lease_to_peer", serial, keys[:count], prefix)
+        while pending or moving:
+            if pending and len(moving) < 2:
+                wait([pending], STALL_S)
+                if not _has_answered(pending):
                     raise _Failure("it does not answer")
-                loan, lent, num_asked = lent.result(), None, num_asked + count
-                if len(loan.addresses) == count and num_asked < len(keys):
+                lease, pending, num_asked = pending.result(), None, num_asked + count
+                if len(lease.addresses) == count and num_asked < len(keys):
                     count = min(2 * count, most) if time.monotonic() - started_s < GROWTH_S else count
                     count = min(
                         count, max((len(keys) - num_asked) * 2 // 3, least)
                     )  # A small last one is soon checked.
-                    lent = self._peers.call(node, "lend", serial, keys[num_asked : num_asked + count])
-                if peer.agent_info and peer.agent_info.name != loan.agent_info.name:
-                    self._fabric.forget(peer.agent_info)
-                peer.agent_info = loan.agent_info
-                if chunks := [waiting[index] for index in range(len(loan.addresses))]:
-                    handle = self._fabric.begin_read(
-                        loan.agent_info, loan.addresses, list(map(self._dram.view, chunks))
+                    pending = self._peers.call(node, "lease_to_peer", serial, keys[num_asked : num_asked + count])
+                if peer.agent_info and peer.agent_info.name != lease.agent_info.name:
+                    self._transfer_agent.forget(peer.agent_info)
+                peer.agent_info = lease.agent_info
+                if chunks := [waiting[index] for index in range(len(lease.addresses))]:
+                    handle = self._transfer_agent.begin_read(
+                        lease.agent_info, lease.addresses, list(map(self._dram.view, chunks))
                     )
-                    moving.append(_Batch(handle, [waiting.popleft() for _ in chunks], loan))
+                    moving.append(_Batch(handle, [waiting.popleft() for _ in chunks], lease))
             else:
                 num_bytes, now_s = self._land(moving), time.monotonic()
                 for rate in (peer.rate, self.rate):
@@ -187,15 +191,15 @@ class TransferClient:
         """Wait for the oldest batch, and publish its chunks. Returns their bytes."""
         deadline_s, (pause_s, longest_pause_s) = time.monotonic() + STALL_S, _POLL_S
         try:
-            while not self._fabric.has_ended(moving[0].handle):
+            while not self._transfer_agent.has_ended(moving[0].handle):
                 if time.monotonic() > deadline_s:
                     raise _Failure("a read has stalled")
                 time.sleep(pause_s := min(1.5 * pause_s, longest_pause_s))
-        except FabricError:
+        except TransferError:
             self._end(moving.popleft().chunks, is_sound=False)
             raise
-        _, chunks, loan = moving.popleft()
-        for index, (chunk, expected) in enumerate(zip(chunks, loan.checksums, strict=True)):
+        _, chunks, lease = moving.popleft()
+        for index, (chunk, expected) in enumerate(zip(chunks, lease.checksums, strict=True)):
             if checksum(chunk.key, self._dram.view(chunk)) != expected:
                 self._end(chunks[index:], is_sound=False)
                 raise _Failure("a chunk failed its checksum")

@@ -17,9 +17,9 @@ from typing import Any, NamedTuple
 import torch
 
 from memplane.kernels.checksum import checksums
-from memplane.kernels.staging import Side
+from memplane.kernels.staging import SideStream
 from memplane.kvpool.index.keys import Key
-from memplane.kvpool.messages import OnDisk, pauses
+from memplane.kvpool.messages import DiskLocation, pauses
 from memplane.kvpool.tiers.slab import PAGE_BYTES, slot_bytes
 
 logger = logging.getLogger(__name__)
@@ -56,7 +56,7 @@ class NixlReader:
         count = max(HALF_BYTES // self._row_bytes, 1)
         room = torch.empty(2 * count * self._row_bytes + PAGE_BYTES, dtype=torch.uint8, device=device)
         window = room[-room.data_ptr() % PAGE_BYTES :][: len(room) - PAGE_BYTES]
-        self._halves, self._side = window.view(2, count, self._row_bytes), Side(device)
+        self._halves, self._side = window.view(2, count, self._row_bytes), SideStream(device)
         self._device_number = device.index or 0
         self._lock, self._is_broken = threading.Lock(), False
         config = self._nixl.nixlAgentConfig()
@@ -69,7 +69,7 @@ class NixlReader:
         self._agent.registerMem(self._nixl.nixlRegDList(self._memory, [region]), [])
 
     def read(
-        self, keys: Sequence[Key], places: Sequence[OnDisk]
+        self, keys: Sequence[Key], places: Sequence[DiskLocation]
     ) -> Generator[tuple[torch.Tensor, Sequence[int]], None, None]:
         """Each batch is overwritten once the next has been asked for."""
         size = self._halves.shape[1]
@@ -90,7 +90,7 @@ class NixlReader:
             finally:
                 self._wait(coming)
 
-    def _begin(self, places: Sequence[OnDisk], rows: torch.Tensor) -> _Read | None:
+    def _begin(self, places: Sequence[DiskLocation], rows: torch.Tensor) -> _Read | None:
         if not places or self._is_broken:
             return None
         nixl, size = self._nixl, self._row_bytes

@@ -7,7 +7,7 @@ import time
 import numpy as np
 
 from memplane.kvpool.transfer import transport
-from memplane.kvpool.transfer.fabric import Fabric, FabricError
+from memplane.kvpool.transfer.agent import TransferAgent, TransferError
 
 PROBE_BYTES = 8 << 20
 DEADLINE_S = 20.0
@@ -17,15 +17,15 @@ def probe() -> str:
     """Raises FabricError."""
     os.environ.setdefault("UCX_TLS", "^sm,self")  # Two nodes share no memory.
     source, target = np.ones(PROBE_BYTES, np.uint8), np.zeros(PROBE_BYTES, np.uint8)
-    holder, reader = Fabric("holder", [source]), Fabric("reader", [target])
+    holder, reader = TransferAgent("holder", [source]), TransferAgent("reader", [target])
     tcp_bytes, deadline_s = transport.tcp_bytes_received(), time.monotonic() + DEADLINE_S
     handle = reader.begin_read(holder.agent_info, [source.ctypes.data], [target])
     while not reader.has_ended(handle):
         if time.monotonic() > deadline_s:
-            raise FabricError("a read stalled")
+            raise TransferError("a read stalled")
         time.sleep(0.01)
     if not target.all():
-        raise FabricError("a read brought the wrong bytes")
+        raise TransferError("a read brought the wrong bytes")
     name = transport.name_transport(PROBE_BYTES, transport.tcp_bytes_received() - tcp_bytes)
     reader.close()
     holder.close()
@@ -35,5 +35,5 @@ def probe() -> str:
 if __name__ == "__main__":
     try:
         print(probe())
-    except FabricError as error:
+    except TransferError as error:
         sys.exit(str(error))

@@ -7,17 +7,17 @@ from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 from memplane.kvpool.index.keys import Key, checksum
-from memplane.kvpool.messages import Grant, Ticket, patiently
+from memplane.kvpool.messages import SlotGrant, Ticket, patiently
 from memplane.kvpool.process import Process
 from memplane.kvpool.shard import Shard
 from memplane.kvpool.tiers.slab import PENDING, Slot
-from memplane.kvpool.transfer.fabric import AgentInfo
+from memplane.kvpool.transfer.agent import AgentInfo
 
 WAIT_FOR_DISK_S = 2.0
 REMEMBERED_CHECKSUMS = 1 << 16
 
 
-class Loan(NamedTuple):
+class RemoteLease(NamedTuple):
     """Of as many of the chunks asked for, from the first, as are in DRAM."""
 
     agent_info: AgentInfo
@@ -38,8 +38,8 @@ class TransferServer:
         self._process = Process.current()
         self._checksums: OrderedDict[int, bytes] = OrderedDict()  # By generation.
 
-    def lend(self, serial: int, wanted: Sequence[Key], prefix: Sequence[Key] = ()) -> Loan:
-        """A loan's first call may give the whole `prefix`, which is then leased, and read from disk if need be."""
+    def lease_to_peer(self, serial: int, wanted: Sequence[Key], prefix: Sequence[Key] = ()) -> RemoteLease:
+        """A lease's first call may give the whole `prefix`, which is then leased, and read from disk if need be."""
         if prefix:
             patiently(lambda: self._lease(serial, prefix))
         dram, slots = self._shard.dram, patiently(lambda: self._window(serial, wanted)).slots
@@ -59,9 +59,9 @@ class TransferServer:
             self._checksums.update(zip((slot.generation for slot in slots[:count]), sums, strict=False))
             while len(self._checksums) > REMEMBERED_CHECKSUMS:
                 self._checksums.popitem(last=False)
-        return Loan(self._agent_info, [dram.view(chunk).ctypes.data for chunk in chunks[:count]], sums[:count])
+        return RemoteLease(self._agent_info, [dram.view(chunk).ctypes.data for chunk in chunks[:count]], sums[:count])
 
-    def end_loan(self, serial: int, last_copied: Key | None) -> None:
+    def end_remote_lease(self, serial: int, last_copied: Key | None) -> None:
         """A conversation that has moved will go on where it is now, so unless it is used here again it leaves first."""
         with self._locked():
             self._shard.release(Ticket(self._process, serial))
@@ -72,10 +72,10 @@ class TransferServer:
         changed = (index for index, slot in enumerate(slots) if self._shard.dram.generation(slot) != slot.generation)
         return next(changed, len(slots))
 
-    def _window(self, serial: int, wanted: Sequence[Key]) -> Grant:
+    def _window(self, serial: int, wanted: Sequence[Key]) -> SlotGrant:
         with self._locked() as now_s:
             return self._shard.window(Ticket(self._process, serial), wanted, now_s=now_s)
 
-    def _lease(self, serial: int, prefix: Sequence[Key]) -> Grant:
+    def _lease(self, serial: int, prefix: Sequence[Key]) -> SlotGrant:
         with self._locked() as now_s:
             return self._shard.lease(Ticket(self._process, serial), prefix, now_s=now_s)

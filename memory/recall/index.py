@@ -13,7 +13,7 @@ import sqlalchemy as sql
 from memplane.memory import rows
 from memplane.memory.recall import pgvector
 from memplane.memory.recall.embedder import signature
-from memplane.memory.recall.shelf import Scores, Shelf
+from memplane.memory.recall.partition import IndexPartition, Scores
 from memplane.memory.recall.terms import asked_terms, identifiers, terms_of
 from memplane.memory.recall.windows import embedded_texts, entries
 from memplane.storage.capsule_tables import Embedding, capsules
@@ -24,7 +24,7 @@ MAX_SHELVES = 4096
 SPARE_CANDIDATES = 25
 MAX_COPIES = 100
 _INDEXED = capsules.c.kind.not_in(rows.NOT_RECALLED)
-_ON_SHELF = (capsules.c.subject == sql.bindparam("subject")) & (capsules.c.tenant == sql.bindparam("tenant"))
+_IN_PARTITION = (capsules.c.subject == sql.bindparam("subject")) & (capsules.c.tenant == sql.bindparam("tenant"))
 _WHOLE = capsules.select().where(
     capsules.c.tenant == sql.bindparam("tenant"), capsules.c.id.in_(sql.bindparam("ids", expanding=True))
 )
@@ -69,8 +69,8 @@ class Index:
         self._embedder = signature(model_name)
         self._meaning_share = meaning_share
         self._preparing = threading.Lock()
-        self._locks: dict[str, threading.Lock] = {}  # By tenant, since loading a large shelf takes seconds.
-        self._shelves: OrderedDict[tuple[str, str], Shelf] = OrderedDict()
+        self._locks: dict[str, threading.Lock] = {}  # By tenant, since loading a large partition takes seconds.
+        self._partitions: OrderedDict[tuple[str, str], IndexPartition] = OrderedDict()
         self.uses_pgvector: bool | None = None
 
     def search(self, tenant: str, subject: str, query: str, vector: Embedding, limit: int) -> list[Found]:
@@ -116,16 +116,20 @@ class Index:
         proposals = {}
         with self._locks.setdefault(tenant, threading.Lock()):
             with self._engine.connect() as db:
-                shelves = [self._shelf(db, tenant, each, len(queries[0].vector)) for each in subjects]
-            weights = [_weigh(asked_terms(query.text), shelves) for query in queries]
-            usual_length = sum(each.num_terms for each in shelves) / max(sum(each.num_slots for each in shelves), 1)
-            for shelf in (each for each in shelves if each.slots):
-                words = np.stack([shelf.bm25(each, usual_length) for each in weights])
-                cosines = np.stack([shelf.cosines(query.vector) for query in queries])
-                best = shelf.best(self._mixed(words, cosines, queries).max(0), limit, now_s)
-                for capsule_id in (*best, *(each for each in nearest if each in shelf.slots)):
+                partitions = [self._partition(db, tenant, each, len(queries[0].vector)) for each in subjects]
+            weights = [_weigh(asked_terms(query.text), partitions) for query in queries]
+            usual_length = sum(each.num_terms for each in partitions) / max(
+                sum(each.num_slots for each in partitions), 1
+            )
+            for partition in (each for each in partitions if each.slots):
+                words = np.stack([partition.bm25(each, usual_length) for each in weights])
+                cosines = np.stack([partition.cosines(query.vector) for query in queries])
+                best = partition.best(self._mixed(words, cosines, queries).max(0), limit, now_s)
+                for capsule_id in (*best, *(each for each in nearest if each in partition.slots)):
                     proposals[capsule_id] = _Proposal(
-                        shelf.serial, words[:, shelf.slots[capsule_id]], shelf.copies(capsule_id, MAX_COPIES + 1)
+                        partition.serial,
+                        words[:, partition.slots[capsule_id]],
+                        partition.copies(capsule_id, MAX_COPIES + 1),
                     )
         return proposals
 
@@ -151,49 +155,49 @@ class Index:
         meanings = np.where(np.isnan(cosines), words, (cosines - backgrounds) / (1 - backgrounds))
         return (self._meaning_share * meanings + (1 - self._meaning_share) * words).astype(np.float32)
 
-    def _shelf(self, db: sql.Connection, tenant: str, subject: str, size: int) -> Shelf:
+    def _partition(self, db: sql.Connection, tenant: str, subject: str, size: int) -> IndexPartition:
         """Up to date with every revision so far."""
-        shelf = self._shelves.pop((tenant, subject), None)
+        partition = self._partitions.pop((tenant, subject), None)
         which = {"tenant": tenant, "subject": subject}
-        if shelf is None or 2 * shelf.num_dropped > shelf.num_slots + 1000:
-            shelf = Shelf()
+        if partition is None or 2 * partition.num_dropped > partition.num_slots + 1000:
+            partition = IndexPartition()
         serial = read_counter(db, f"revisions/{tenant}")
         num_erasures = read_counter(db, f"erasures/{tenant}")
-        if num_erasures != shelf.num_erasures and shelf.slots:
-            for erased in shelf.slots.keys() - db.scalars(sql.select(capsules.c.id).where(_ON_SHELF), which):
-                shelf.drop(erased)
-        if serial != shelf.serial:
+        if num_erasures != partition.num_erasures and partition.slots:
+            for erased in partition.slots.keys() - db.scalars(sql.select(capsules.c.id).where(_IN_PARTITION), which):
+                partition.drop(erased)
+        if serial != partition.serial:
             names = "id", "kind", "status", "trust", "valid_from", "expires_at", "text", "entities", "embedder"
             embedding = pgvector.unindexed(size) if self.uses_pgvector else capsules.c.embedding
             changes = sql.select(*capsules.c[names], embedding.label("embedding"))
-            for row in db.execute(changes.where(_ON_SHELF, _INDEXED, capsules.c.serial > shelf.serial), which):
-                shelf.drop(row.id)
+            for row in db.execute(changes.where(_IN_PARTITION, _INDEXED, capsules.c.serial > partition.serial), which):
+                partition.drop(row.id)
                 if row.status == "valid" and row.embedder is not None:
-                    self._put(shelf, row, size)
-        shelf.serial = serial
-        shelf.num_erasures = num_erasures
-        self._shelves[tenant, subject] = shelf
-        if len(self._shelves) > MAX_SHELVES:
-            self._shelves.popitem(last=False)
-        return shelf
+                    self._put(partition, row, size)
+        partition.serial = serial
+        partition.num_erasures = num_erasures
+        self._partitions[tenant, subject] = partition
+        if len(self._partitions) > MAX_SHELVES:
+            self._partitions.popitem(last=False)
+        return partition
 
-    def _put(self, shelf: Shelf, row: Row, size: int) -> None:
+    def _put(self, partition: IndexPartition, row: Row, size: int) -> None:
         terms = [terms_of(entry) for entry in entries(row.text, row.kind)]
         terms[0] |= terms_of(" ".join(entity for entity in row.entities if entity not in row.text))
         opens_s = -math.inf if row.valid_from is None else row.valid_from
         closes_s = math.inf if row.expires_at is None else row.expires_at
         has_vectors = row.embedder == self._embedder and row.embedding is not None
         vectors = row.embedding.reshape(-1, size)[: len(terms)] if has_vectors else None
-        shelf.add(row.id, hash(content_of(row.text)), row.trust, terms, vectors, (opens_s, closes_s))
+        partition.add(row.id, hash(content_of(row.text)), row.trust, terms, vectors, (opens_s, closes_s))
 
 
-def _weigh(terms: Mapping[str, float], shelves: Sequence[Shelf]) -> Mapping[str, float]:
+def _weigh(terms: Mapping[str, float], partitions: Sequence[IndexPartition]) -> Mapping[str, float]:
     """By BM25's inverse frequency, as shares of 1.
 
     A term that no capsule has counts as the rarest can, or a match on "the" alone would look like a whole one.
     """
-    total = max(sum(shelf.num_slots for shelf in shelves), 1)
-    counts = {term: max(sum(shelf.count(term) for shelf in shelves), 1) for term in terms}
+    total = max(sum(partition.num_slots for partition in partitions), 1)
+    counts = {term: max(sum(partition.count(term) for partition in partitions), 1) for term in terms}
     rarity = {term: terms[term] * math.log(1 + (total - count + 0.5) / (count + 0.5)) for term, count in counts.items()}
     whole = sum(rarity.values())
     return {term: each / whole for term, each in rarity.items()}

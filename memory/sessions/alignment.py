@@ -8,7 +8,7 @@ from typing import NamedTuple
 HEADER_TOKENS = 4  # Delimiters this close together end one message and open the next.
 
 
-class Match(NamedTuple):
+class MatchedRun(NamedTuple):
     old: int
     new: int
     length: int
@@ -19,7 +19,7 @@ class Alignment(NamedTuple):
     """The new prompt. Where it has the old one's words, it has the old one's tokens for them."""
     kept: int
     """The length of the prefix that both have."""
-    moved: list[Match]
+    moved: list[MatchedRun]
 
 
 class Aligner(NamedTuple):
@@ -47,7 +47,7 @@ class Aligner(NamedTuple):
         for was, now, count in blocks:
             skipped = max(kept - new_starts[now], 0)
             if (length := new_starts[now + count] - new_starts[now] - skipped) > 0:
-                moved.append(Match(old_starts[was] + skipped, new_starts[now] + skipped, length))
+                moved.append(MatchedRun(old_starts[was] + skipped, new_starts[now] + skipped, length))
         return Alignment(tokens, kept, moved)
 
     def _split(self, tokens: Sequence[int]) -> list[Sequence[int]]:
@@ -58,7 +58,7 @@ class Aligner(NamedTuple):
         return [list(tokens[start:end]) for start, end in zip(starts, [*starts[1:], len(tokens)], strict=True)]
 
 
-def _match_parts(old: Sequence[str], new: Sequence[str]) -> list[Match]:
+def _match_parts(old: Sequence[str], new: Sequence[str]) -> list[MatchedRun]:
     """In linear time. Edits keep the order, so parts that each side has once anchor those around them."""
     counts = Counter(old), Counter(new)
     places = {text: index for index, text in enumerate(old) if counts[0][text] == counts[1][text] == 1}
@@ -73,10 +73,10 @@ def _match_parts(old: Sequence[str], new: Sequence[str]) -> list[Match]:
         pairs += [(was + step, now + step) for step in range(room - back) if old[was + step] == new[now + step]]
         pairs += [(old_end + step, new_end + step) for step in range(-back, old_end < len(old))]
         was, now = old_end + 1, new_end + 1
-    matches: list[Match] = []
+    matches: list[MatchedRun] = []
     for was, now in pairs:
         if matches and (was - matches[-1].old == now - matches[-1].new == matches[-1].length):
             matches[-1] = matches[-1]._replace(length=matches[-1].length + 1)
         else:
-            matches.append(Match(was, now, 1))
+            matches.append(MatchedRun(was, now, 1))
     return matches

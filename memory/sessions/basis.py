@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from pydantic import BaseModel
 
-from memplane.memory.sessions.alignment import Alignment, Match
+from memplane.memory.sessions.alignment import Alignment, MatchedRun
 
 LEAST_RUN_TOKENS = 16  # Fewer are computed with the gap before them, which spares a request.
 MAX_GAPS = 16
@@ -51,7 +51,7 @@ class Basis(BaseModel):
         old = self.runs if self.lineage else [Run(0, len(self.tokens), None, 0, 0)]
         runs: list[Run] = []
         num_gaps = 0
-        for run in _project(old, [Match(0, 0, alignment.kept), *alignment.moved]):
+        for run in _project(old, [MatchedRun(0, 0, alignment.kept), *alignment.moved]):
             follows_gap = run.position > (runs[-1].end if runs else 0)
             if follows_gap and run.length < LEAST_RUN_TOKENS:
                 continue
@@ -61,7 +61,7 @@ class Basis(BaseModel):
         return runs
 
 
-def _project(runs: Sequence[Run], matches: Iterable[Match]) -> Iterable[Run]:
+def _project(runs: Sequence[Run], matches: Iterable[MatchedRun]) -> Iterable[Run]:
     for old, new, length in matches:
         for run in runs:
             if (first := max(run.position, old)) < (end := min(run.end, old + length)):

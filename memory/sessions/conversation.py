@@ -27,7 +27,7 @@ class Message(NamedTuple):
     """Or "model"; "erased" for a reply that lost its words; or "scratch" for a message that was not kept."""
 
 
-class Logged(Applied):
+class LoggedDirective(Applied):
     num_messages: int
     """In the conversation at that time."""
     content: str | None = None
@@ -50,7 +50,7 @@ class Read(NamedTuple):
     """The conversation made that capsule."""
 
 
-class Recollected(NamedTuple):
+class CurrentCapsules(NamedTuple):
     """A conversation's capsules, as they are at this moment."""
 
     entries: Mapping[str, Sequence[Entry]]
@@ -92,29 +92,29 @@ class Conversation:
     capsules: dict[str, int] = field(default_factory=dict)
     """They open the system text. With how many messages there were when each came."""
     messages: list[Message] = field(default_factory=list)
-    log: list[Logged] = field(default_factory=list)
+    log: list[LoggedDirective] = field(default_factory=list)
     reads: dict[Ref, Read] = field(default_factory=dict)
     basis: Basis = field(default_factory=Basis)
     metadata: dict[str, str] = field(default_factory=dict)
     expires_at: float | None = None
     """Only a session that holds a chain of stored responses expires."""
 
-    def note(self, op: Any, messages: tuple[int, int] | None, **fields: Any) -> Logged:
+    def note(self, op: Any, messages: tuple[int, int] | None, **fields: Any) -> LoggedDirective:
         fields |= {"number": len(self.log), "created_at": time.time(), "num_messages": len(self.messages)}
-        self.log.append(Logged(op=op, messages=messages, **fields))
+        self.log.append(LoggedDirective(op=op, messages=messages, **fields))
         return self.log[-1]
 
     def capsule_ids(self) -> set[str]:
         lists = [list(self.capsules), *(each.capsules for each in self.messages), *(each.capsules for each in self.log)]
         return {capsule_id for ids in lists for capsule_id in ids}
 
-    def edits(self) -> list[Logged]:
+    def edits(self) -> list[LoggedDirective]:
         """Those in force."""
         return [entry for entry in self.log if entry.op in EDITS and not entry.is_undone]
 
-    def pins(self) -> list[Logged]:
+    def pins(self) -> list[LoggedDirective]:
         """Those in force."""
-        pins, now_s = list[Logged](), time.time()
+        pins, now_s = list[LoggedDirective](), time.time()
         for entry in self.log:
             if entry.op == "pin" and not entry.is_undone and (entry.expires_at or 0) > now_s:
                 pins = [*(pin for pin in pins if pin.messages != entry.messages), entry]
@@ -122,7 +122,7 @@ class Conversation:
                 pins = [pin for pin in pins if entry.messages and not overlap(pin.messages, entry.messages)]
         return pins
 
-    def slots(self, memory: Recollected) -> list[Slot]:
+    def slots(self, memory: CurrentCapsules) -> list[Slot]:
         """In order. Each message is in one."""
         stale = {index for ref in memory.outdated for index in range(self.reads[ref].first, self.reads[ref].end)}
         owners = [_first_slot(index, each, index in stale) for index, each in enumerate(self.messages)]
@@ -148,7 +148,7 @@ class Conversation:
                     owners[first:end] = [Slot(first, end, "summarized", body, summaries=made)] * (end - first)
         return self._with_capsules([slot for index, slot in enumerate(owners) if slot.first == index], memory)
 
-    def shown(self, memory: Recollected) -> list[ShownMessage]:
+    def shown(self, memory: CurrentCapsules) -> list[ShownMessage]:
         shown = []
         for slot in self.slots(memory):
             for index in range(slot.first, slot.end):
@@ -217,12 +217,12 @@ class Conversation:
         child.reads = {ref: read for ref, read in child.reads.items() if read.first < read.end or ref.id in ids}
         return child
 
-    def _replacement(self, edit: Logged, first: int, end: int) -> Body:
+    def _replacement(self, edit: LoggedDirective, first: int, end: int) -> Body:
         old = self.messages[first].body
         kept = old if end == first + 1 else {name: old[name] for name in ("role", "tool_call_id") if name in old}
         return kept | {"content": edit.content}
 
-    def _with_capsules(self, slots: list[Slot], memory: Recollected) -> list[Slot]:
+    def _with_capsules(self, slots: list[Slot], memory: CurrentCapsules) -> list[Slot]:
         """Those of a message that is left out pass to the next that is shown, or else to the last."""
         last, ids = max((slot.first for slot in slots if slot.body), default=-1), list[str]()
         for place, slot in enumerate(slots):
@@ -247,12 +247,12 @@ def _first_slot(index: int, message: Message, is_stale: bool) -> Slot:
     return Slot(index, index + 1, "active", message.body)
 
 
-def _entries(ids: Sequence[str], memory: Recollected) -> list[Entry]:
+def _entries(ids: Sequence[str], memory: CurrentCapsules) -> list[Entry]:
     """Each once, though a passage may be named beside its document."""
     return list({entry.tag: entry for capsule_id in ids for entry in memory.entries.get(capsule_id, ())}.values())
 
 
-def opening(conversation: Conversation, memory: Recollected) -> list[Entry]:
+def opening(conversation: Conversation, memory: CurrentCapsules) -> list[Entry]:
     return [*_entries(list(conversation.capsules), memory), *([memory.seal] if memory.seal else [])]
 
 

@@ -5,13 +5,13 @@ from itertools import groupby
 from typing import NamedTuple
 
 from memplane.memory.sessions.context_edits import ClearToolUses
-from memplane.memory.sessions.conversation import CUT_MARK, Body, Logged, Slot, overlap, text_of
+from memplane.memory.sessions.conversation import CUT_MARK, Body, LoggedDirective, Slot, overlap, text_of
 from memplane.memory.sessions.schema import CutToolOutput, Summarize
 
 INSTRUCTING_ROLES = ("system", "developer")
 
 
-def tool_output_to_cut(policy: CutToolOutput, slots: Sequence[Slot], pins: Sequence[Logged]) -> list[int]:
+def tool_output_to_cut(policy: CutToolOutput, slots: Sequence[Slot], pins: Sequence[LoggedDirective]) -> list[int]:
     replies = _indices(slots, "assistant")
     end = replies[-policy.after_turns] if len(replies) >= policy.after_turns else 0
     return [
@@ -40,14 +40,14 @@ def tool_uses(slots: Sequence[Slot]) -> list[ToolUse]:
     return uses
 
 
-def tool_uses_to_clear(edit: ClearToolUses, uses: Sequence[ToolUse], pins: Sequence[Logged]) -> list[ToolUse]:
+def tool_uses_to_clear(edit: ClearToolUses, uses: Sequence[ToolUse], pins: Sequence[LoggedDirective]) -> list[ToolUse]:
     uses = [use for use in uses if use.call["function"].get("name") not in (edit.exclude_tools or ())]
     older = uses[: max(len(uses) - edit.keep.value, 0)]
     return [use for use in older if use.result.status == "active" and not _is_pinned(use.result, pins)]
 
 
 def ranges_to_summarize(
-    policy: Summarize, slots: Sequence[Slot], pins: Sequence[Logged], first_new: int
+    policy: Summarize, slots: Sequence[Slot], pins: Sequence[LoggedDirective], first_new: int
 ) -> list[tuple[int, int]]:
     """All before the last turns and the new messages. A call and its results are never parted."""
     groups: list[list[Slot]] = []
@@ -77,5 +77,5 @@ def _indices(slots: Sequence[Slot], role: str) -> list[int]:
     return [slot.first for slot in slots if _role(slot) == role]
 
 
-def _is_pinned(slot: Slot, pins: Sequence[Logged]) -> bool:
+def _is_pinned(slot: Slot, pins: Sequence[LoggedDirective]) -> bool:
     return any(overlap(pin.messages, (slot.first, slot.end)) for pin in pins)

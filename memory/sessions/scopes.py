@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from memplane.engine.connector.options import Openers
+from memplane.engine.connector.options import ScopeStartTokens
 
 HIDDEN = ("think", "scratch")
 _TAGS = [f"<{slash}{name}>" for name in (*HIDDEN, "final") for slash in ("", "/")]
@@ -48,7 +48,7 @@ class Scopes:
         return piece == "<think>" and not self.has_hidden and not self._has_shown
 
 
-def find_openers(vocabulary: Sequence[str]) -> Openers:
+def find_openers(vocabulary: Sequence[str]) -> ScopeStartTokens:
     """It errs towards too many. A false one costs only the reuse of the reply's rest."""
     tags = [f"<{name}>" for name in HIDDEN]
     halves = tuple(tag[:length] for tag in tags for length in range(2, len(tag)))
@@ -60,4 +60,4 @@ def find_openers(vocabulary: Sequence[str]) -> Openers:
             heads.append(token)
         if text and any(tag[1:].startswith(text) or text.startswith(tag[1:]) for tag in tags):
             tails.append(token)
-    return Openers(whole, heads, tails)
+    return ScopeStartTokens(whole, heads, tails)

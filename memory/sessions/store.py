@@ -14,7 +14,7 @@ from memplane.memory.access import Viewer
 from memplane.memory.capsule import Ref
 from memplane.memory.sessions import responses
 from memplane.memory.sessions.basis import Basis
-from memplane.memory.sessions.conversation import Conversation, Logged, Message, Read, Recollected
+from memplane.memory.sessions.conversation import Conversation, CurrentCapsules, LoggedDirective, Message, Read
 from memplane.memory.sessions.schema import (
     MAX_LOG_ENTRIES,
     MAX_MESSAGES,
@@ -40,10 +40,10 @@ class Stored:
     conversation: Conversation
     row: Row
     holder: str | None = None
-    log: Sequence[Logged] = ()
+    log: Sequence[LoggedDirective] = ()
     reads: dict[Ref, Read] = field(default_factory=dict)
     branches: set[str] = field(default_factory=set)
-    pins: Sequence[Logged] = ()
+    pins: Sequence[LoggedDirective] = ()
     new_branches: list[bytes] = field(default_factory=list)
     response: responses.NewResponse | None = None
     rewritten: int | None = None
@@ -155,10 +155,10 @@ class SessionStore:
             found = db.execute(query.order_by(sessions.c.number.desc()).limit(limit + 1)).all()
         return SessionPage(data=list(map(head_of, found[:limit])), has_more=len(found) > limit)
 
-    def recollect(self, conversation: Conversation) -> Recollected:
+    def recollect(self, conversation: Conversation) -> CurrentCapsules:
         tenant, subject, ids = conversation.tenant, conversation.subject, conversation.capsule_ids()
         if not (ids or subject or conversation.reads):
-            return Recollected({})
+            return CurrentCapsules({})
         with self._engine.connect() as db:
             found, now_s = rows.find(db, tenant, ids | {ref.id for ref in conversation.reads}), time.time()
             valid = {row.id: row for row in found.values() if rows.status_of(row, now_s) == "valid"}
@@ -167,7 +167,9 @@ class SessionStore:
                 for each in ids & valid.keys()
             }
         outdated = conversation.reads.keys() - map(rows.ref_of, valid.values())
-        return Recollected(entries, prompt.ensure_seal(self._engine, tenant, subject) if subject else None, outdated)
+        return CurrentCapsules(
+            entries, prompt.ensure_seal(self._engine, tenant, subject) if subject else None, outdated
+        )
 
 
 def head_of(row: Row) -> SessionHead:
@@ -221,7 +223,7 @@ def _read(db: sql.Connection, row: Row) -> Stored:
     def own(table: sql.Table, *columns: str) -> Sequence[Row]:
         return db.execute(sql.select(*table.c[columns]).filter_by(session_id=row.id).order_by(*table.primary_key)).all()
 
-    log = [Logged.model_validate(entry) for (entry,) in own(session_tables.directives, "entry")]
+    log = [LoggedDirective.model_validate(entry) for (entry,) in own(session_tables.directives, "entry")]
     found = own(session_tables.reads, "id", "version", "first_reply", "end_reply", "is_own")
     reads = {Ref(id=capsule_id, version=version): Read(*read) for capsule_id, version, *read in found}
     conversation = Conversation(

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from memplane.agents.authority.forms import Facts, guidance
+from memplane.agents.authority.forms import CheckContext, guidance
 from memplane.agents.authority.scope import Denial, Scope, fill_parameters
 from memplane.agents.config import WorkflowsConfig
 from memplane.agents.template import TemplateConfig
@@ -97,12 +97,12 @@ def test_a_policy_is_found_beside_the_configuration_and_read_as_windows_saves_it
     ],
 )
 def test_a_value_is_found_in_json_that_a_tool_sends_as_text(path, results, values):
-    facts = Facts("", {}, Path(), lambda tool: results, True)
+    facts = CheckContext("", {}, Path(), lambda tool: results, True)
     assert guidance({"from": {"tool": "s.t", "path": path}}, facts) == {"enum": values}
 
 
 def test_a_line_is_a_value_where_the_template_says_so():
-    facts = Facts("", {}, Path(), lambda tool: ["\ufeff/a\r\n\r\n/b c \n[d]\u2028e\n"], True)
+    facts = CheckContext("", {}, Path(), lambda tool: ["\ufeff/a\r\n\r\n/b c \n[d]\u2028e\n"], True)
     form = {"from": {"tool": "s.t", "path": "$", "lines": True}}
     assert guidance(form, facts) == {"enum": ["/a", "/b c ", "[d]\u2028e"]}
 
@@ -110,7 +110,7 @@ def test_a_line_is_a_value_where_the_template_says_so():
 def grant(scope, **arguments):
     try:
         return scope.grant(
-            Owner("acme", "wf"), Call(tool="s.t", arguments=arguments), Facts("", {}, Path(), list, True)
+            Owner("acme", "wf"), Call(tool="s.t", arguments=arguments), CheckContext("", {}, Path(), list, True)
         )
     except Denial:
         return None

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from memplane.agents.authority.forms import Facts
+from memplane.agents.authority.forms import CheckContext
 from memplane.agents.flat_schema import as_json_schema, flattened, intersection
 from memplane.agents.roles.drafts import draft_form
 from memplane.agents.template import RuleConfig
@@ -56,7 +56,7 @@ CASES = [
 def drafted(declared, form):
     schema = {"properties": {"a": declared}, "required": ["a"], "definitions": {"edit": EDIT, "tree": TREE}}
     rule = RuleConfig(tool="s.t", arguments={"a": form | {"optional": True}})
-    return draft_form(rule, Tool("", schema), Facts("", {}, Path(), lambda tool: ["/a/b\nNo more"], False))
+    return draft_form(rule, Tool("", schema), CheckContext("", {}, Path(), lambda tool: ["/a/b\nNo more"], False))
 
 
 @pytest.mark.parametrize(("declared", "form", "good", "bad"), CASES)

@@ -12,11 +12,11 @@ from shop import PERMIT_ALL
 
 from memplane.agents.authority import gate as gate_module
 from memplane.agents.authority import issuer as issuer_module
-from memplane.agents.authority.gate import Checkpoint, Gate
+from memplane.agents.authority.gate import Authorizer, Gate
 from memplane.agents.authority.issuer import Issuer
 from memplane.agents.authority.oracle import Oracle
 from memplane.agents.authority.scope import Scope
-from memplane.agents.authority.tokens import Binding, TokenError
+from memplane.agents.authority.tokens import PermitClaims, TokenError
 from memplane.agents.ledger.change import Ledger
 from memplane.agents.ledger.effects import Effects
 from memplane.agents.ledger.reader import Authority, Reader
@@ -58,7 +58,7 @@ class Bench:
 
     def new_gate(self):
         """Another worker's."""
-        checkpoint = Checkpoint(self.issuer, lambda *arguments: asyncio.to_thread(self.oracle.judge, *arguments))
+        checkpoint = Authorizer(self.issuer, lambda *arguments: asyncio.to_thread(self.oracle.judge, *arguments))
         return Gate(checkpoint, Effects(self.ledger, self.config, new_id("worker")), self.toolbox)
 
     async def workflow(self, tenant="acme"):
@@ -70,7 +70,11 @@ class Bench:
     async def propose(self, arguments=GOOD, tool="shop.refund", owner=None):
         owner = owner or await self.workflow()
         action = self.workflows.append(owner, Call(tool=tool, arguments=arguments))
-        return await self.issuer.permit(self.reader.authority(owner).token, owner, Binding.of(action)), owner, action.id
+        return (
+            await self.issuer.permit(self.reader.authority(owner).token, owner, PermitClaims.of(action)),
+            owner,
+            action.id,
+        )
 
     async def execute(self, permit, owner, action_id, gate=None):
         await (gate or self.gate).execute(permit, owner, self.reader.action(owner, action_id))
@@ -141,7 +145,7 @@ async def test_a_task_token_yields_no_permit_for_another_workflow_or_tenant(benc
     token, action = bench.reader.authority(owner).token, bench.reader.action(owner, action_id)
     for other in [await bench.workflow(), Owner("globex", owner.workflow_id)]:
         with pytest.raises(TokenError, match="issued for another"):
-            await bench.issuer.permit(token, other, Binding.of(action))
+            await bench.issuer.permit(token, other, PermitClaims.of(action))
 
 
 @pytest.mark.parametrize(
@@ -252,7 +256,7 @@ async def test_a_stolen_signing_key_widens_nothing(bench, signed, tool, argument
     wider = TemplateConfig(allow=[{"tool": tool, "arguments": {name: {} for name in arguments}}])
     scope = Scope(wider if signed == "wider" else bench.config.templates["refund"], {"customer": "ann"})
     action = bench.workflows.append(owner, Call(tool=tool, arguments=arguments))
-    permit = await thief.permit(await thief.task_token(owner, scope.digest, 2**40), owner, Binding.of(action))
+    permit = await thief.permit(await thief.task_token(owner, scope.digest, 2**40), owner, PermitClaims.of(action))
     await bench.denial(permit, owner, action.id, by="oracle")
 
 

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from memplane.agents.audit import BrokenChain, verify
-from memplane.agents.authority.scope import Charge, Grant
+from memplane.agents.authority.scope import BudgetCharge, Grant
 from memplane.agents.config import WorkflowsConfig
 from memplane.agents.ledger.approvals import decide
 from memplane.agents.ledger.change import Ledger
@@ -56,7 +56,7 @@ def test_no_history_sends_a_call_twice_unapproved_past_its_limits_or_after_the_e
     for step, index in history:
         workflow = reader.workflow(owner)
         action = workflow.actions[index]
-        grant = Grant(3, (Charge(owner.tenant, "n", AMOUNTS[index], MOST, MOST_UNAPPROVED),), None, 60)
+        grant = Grant(3, (BudgetCharge(owner.tenant, "n", AMOUNTS[index], MOST, MOST_UNAPPROVED),), None, 60)
         decisions = {
             "approve": Approval(digest=action.digest),
             "reject": Rejection(),

@@ -10,7 +10,7 @@ import pytest
 from scripted_model import ScriptedModel
 from shop import AGREES, LIST_RULE, NO_CLAIM, PLAN, REFUND, REFUND_RULE, REPORT, SCRIPT, statuses
 
-from memplane.agents.roles.models import ModelError
+from memplane.agents.roles.models import ModelCallError
 from memplane.agents.workflow import Rejection
 from memplane.memory.access import Viewer
 
@@ -111,8 +111,8 @@ async def test_every_way_a_model_goes_wrong_ends_in_a_clear_failure_and_no_effec
         (['{"read": [   '] * 2, "supervisor's answer was cut"),
         ([[1], {"read": "everything"}], "does not fit its schema"),
         ([PLAN, {"customer": float("nan")}, {"customer": "\ud800"}], "is not plain JSON"),
-        ([ModelError(400, "the prompt is too long")], "the prompt is too long"),
-        ([ModelError(503, "no replica")] * 3, "no replica"),
+        ([ModelCallError(400, "the prompt is too long")], "the prompt is too long"),
+        ([ModelCallError(503, "no replica")] * 3, "no replica"),
         ([{"read": ["shop.misbehave"]}, {"how": "well"}, NOTHING], "only read-only tools"),
         ([{"act": ["shop.pay"]}, {}, AGREES, NOTHING], "does not allow shop.pay"),
         ([PLAN, {"customer": "bob"}, NOTHING], "outside the scope"),
@@ -129,7 +129,7 @@ async def test_every_way_a_model_goes_wrong_ends_in_a_clear_failure_and_no_effec
 
 
 async def test_one_broken_answer_or_passing_outage_costs_only_a_second_try(shop):
-    await shop.start(ScriptedModel(ModelError(503, "busy"), "{", *SCRIPT))
+    await shop.start(ScriptedModel(ModelCallError(503, "busy"), "{", *SCRIPT))
     workflow = await shop.run(task="Refund.")
     assert (workflow.status, shop.effects, bool(workflow.steps[0].problem)) == ("succeeded", [REFUND], True)
 

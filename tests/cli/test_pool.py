@@ -14,7 +14,7 @@ from waiting import until
 from memplane.cli.output import CommandError
 from memplane.cli.pool import pool_config, run_pool, vllm_options
 from memplane.kvpool.config import PoolConfig
-from memplane.kvpool.messages import Greeting
+from memplane.kvpool.messages import ShardIdentity
 from memplane.kvpool.process import Process
 from memplane.kvpool.unnamed_slab import PoolSlab
 
@@ -103,7 +103,7 @@ def test_its_socket_and_memory_are_its_owners_and_it_leaves_neither_behind(monke
         pool.start()
         assert source.map().epoch != first.epoch
         # From another namespace of process ids, the pool's id is some other process's.
-        monkeypatch.setattr(source, "_greet", lambda: Greeting("", Process(pool.process.pid, 0)))
+        monkeypatch.setattr(source, "_identify", lambda: ShardIdentity("", Process(pool.process.pid, 0)))
         with pytest.raises(ConnectionError, match="out of reach"):
             source.map()
 

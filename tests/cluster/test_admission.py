@@ -16,8 +16,8 @@ from memplane.cluster.routing.router import Prompt, Router
 from memplane.engine.channel.messages import Heartbeat, ReplicaInfo
 from memplane.engine.reuse import CacheShape
 from memplane.kvpool.events.journal import Change, ShardEvents
-from memplane.kvpool.events.view import View
-from memplane.kvpool.messages import Speeds
+from memplane.kvpool.events.view import PrefixIndex
+from memplane.kvpool.messages import ReadSpeeds
 
 pytestmark = pytest.mark.anyio
 CACHE = CacheShape(root="00", chunk_tokens=256, chunk_bytes=16 << 20, capacity_tokens=256 * 50)
@@ -29,7 +29,7 @@ def configure(**sections):
 
 
 def router_of(names, seats=8, view=None):
-    router = Router(view or View(), {})
+    router = Router(view or PrefixIndex(), {})
     for name in names:
         router.update(name, Heartbeat(ReplicaInfo(name.upper(), CACHE, {}, seats, 0.05), 1000), time.monotonic())
     return router
@@ -52,7 +52,7 @@ async def test_one_of_several_tenants_leaves_an_eighth_of_the_seats_to_the_other
 
 
 async def test_one_of_several_tenants_cannot_queue_more_than_its_share_for_a_full_cache():
-    view = View()
+    view = PrefixIndex()
     view.apply("A", ShardEvents("", 0, None, [Change(0, [key for n in range(20) for key in chain(n, 24)], [])]))
     admission = Admission(router_of("a", 32, view), configure(tenants=TENANTS))
     flood = [asyncio.create_task(admission.route("noisy", prompt_of(n, 24), n)) for n in range(20)]
@@ -121,7 +121,7 @@ async def test_a_client_that_leaves_while_held_leaves_nothing_behind():
 @pytest.mark.parametrize(("disk_bytes_per_s", "num_marks"), [(1e9, 2 * (64 + 256) / 4), (1e6, 2 * 64 / 4)])
 async def test_capacity_counts_the_disks_that_are_worth_loading_from_and_is_shared(disk_bytes_per_s, num_marks):
     router = router_of("ab")
-    router.speeds |= dict.fromkeys("AB", Speeds([disk_bytes_per_s]))
+    router.speeds |= dict.fromkeys("AB", ReadSpeeds([disk_bytes_per_s]))
     config = configure(pool={"dram": "1GiB", "disks": [{"path": "kv", "capacity": "4GiB"}]}, http={"replicas": 4})
     assert estimate_capacity(router, config).num_marks == num_marks
     assert estimate_capacity(router_of(""), config).num_marks == math.inf

@@ -11,9 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from stepped_pool import chain
 
-from memplane.cluster.routing.bookings import TAIL_MARKS, Bookings
 from memplane.cluster.routing.conversations import REMEMBERED_S, Conversations
 from memplane.cluster.routing.holds import Capacity, Holds
+from memplane.cluster.routing.reservations import TAIL_MARKS, Reservations
 
 SYSTEM = chain("system", 4)
 MAX_HOLD_S = 20
@@ -56,23 +56,25 @@ def test_separate_questions_about_one_document_do_not_advance():
 
 @settings(derandomize=True, max_examples=60, deadline=None)
 @given(st.lists(st.tuples(st.integers(0, 99), st.integers(0, 6), st.integers(0, 5), st.booleans()), max_size=40))
-def test_bookings_count_each_mark_once_and_nothing_is_remembered_for_ever(edits):
-    conversations, bookings, prompts, booked = Conversations(max_marks=60), Bookings(), [SYSTEM], set()
+def test_reservations_count_each_mark_once_and_nothing_is_remembered_for_ever(edits):
+    conversations, reservations, prompts, reserved = Conversations(max_marks=60), Reservations(), [SYSTEM], set()
     for number, (source, num_dropped, num_added, is_freed) in enumerate(edits):
         earlier = prompts[source % len(prompts)]
         prompts.append(chain(number, num_added, earlier[: max(len(earlier) - num_dropped, 0)]))
         if conversation := turn(conversations, prompts[-1]):
             assert conversation.marks == prompts[-1]
-            bookings.book(conversation)
-            booked.add(conversation)
+            reservations.reserve(conversation)
+            reserved.add(conversation)
             if is_freed:
-                bookings.free(conversation)
-                booked.remove(conversation)
-        assert bookings.total == len({mark for each in booked for mark in each.marks}) + TAIL_MARKS * len(booked)
+                reservations.free(conversation)
+                reserved.remove(conversation)
+        assert reservations.total == len({mark for each in reserved for mark in each.marks}) + TAIL_MARKS * len(
+            reserved
+        )
         assert conversations.num_marks <= 60
-    for conversation in booked:
-        bookings.free(conversation)
-    assert not any(vars(bookings).values())
+    for conversation in reserved:
+        reservations.free(conversation)
+    assert not any(vars(reservations).values())
     for number in range(1, 12):
         turn(conversations, chain(f"much later {number}", 1), 2 * REMEMBERED_S * number)
     assert conversations.num_marks == len(conversations._owners) == len(conversations._num_users) == 1
@@ -142,7 +144,7 @@ def test_every_turn_is_served_within_the_bound_and_silence_frees_everything(seed
     assert 0 < max(world.waits_s) <= MAX_HOLD_S + 1e-9
     for _ in range(num_agents):
         holds._free_silent(world.now_s + holds.silence_s + 1)
-    assert not any(vars(holds.bookings).values())
+    assert not any(vars(holds.reservations).values())
     assert not any((holds._held, holds._lines, holds._pausing, holds._safe_until_turn, holds._num_held_marks))
 
 

@@ -12,12 +12,12 @@ from stepped_pool import chain
 
 from memplane.cluster.routing import fleet as fleet_module
 from memplane.cluster.routing.fleet import Fleet
-from memplane.cluster.routing.roster import Totals
+from memplane.cluster.routing.replica_index import FleetTotals
 from memplane.cluster.routing.router import Prompt, Router
 from memplane.engine.channel.messages import Heartbeat, ReplicaInfo
 from memplane.engine.reuse import CacheShape
 from memplane.kvpool.events.journal import Change, ShardEvents
-from memplane.kvpool.events.view import Holders, View
+from memplane.kvpool.events.view import Holders, PrefixIndex
 from memplane.wire.frames import Address
 from memplane.wire.members import Member, Members
 
@@ -39,7 +39,7 @@ def large_router(view, seed=0):
 
 def view_with(**others):
     """Every node holds the system prompt."""
-    view = View()
+    view = PrefixIndex()
     for node, keys in ({f"node {number}": SYSTEM for number in range(50)} | others).items():
         view.apply(node, ShardEvents("", 0, None, [Change(0, keys, [])]))
     return view
@@ -64,7 +64,7 @@ def test_the_replays_of_a_prefix_include_its_holders():
 
 
 def test_with_no_pool_a_conversation_keeps_its_engine():
-    router = large_router(View())
+    router = large_router(PrefixIndex())
     keys = HISTORY
     chosen = set()
     for turn in range(6):
@@ -96,7 +96,7 @@ def test_ingresses_with_the_same_view_send_new_conversations_to_different_replic
 
 
 def test_the_last_seat_is_found_and_a_full_fleet_still_takes_a_prompt():
-    router = large_router(View())
+    router = large_router(PrefixIndex())
     for number in range(200):
         router.update(str(number), heartbeat(f"node {number // 4}", others_running=7 if number == 123 else 8), 0)
     assert send(router, HISTORY).replica.id == "123"
@@ -124,7 +124,7 @@ def test_a_ranking_is_exact_for_the_best_holder_and_within_half_for_the_rest(cou
 
 @given(st.lists(st.tuples(st.sampled_from(["update", "avoid", "remove", "send", "start", "end"]), st.integers(0, 3))))
 def test_the_totals_are_those_of_the_replicas_that_answer(steps):
-    router = Router(View(), {})
+    router = Router(PrefixIndex(), {})
     routes = []
     for index, (step, number) in enumerate([("update", 0), *steps]):
         if step == "update":
@@ -139,8 +139,8 @@ def test_the_totals_are_those_of_the_replicas_that_answer(steps):
             router.end(routes.pop(number % len(routes)), 0)
         replicas = [each for each in router.replicas.values() if each.is_answering]
         assert router.answering() == replicas
-        assert Counter(router._roster.seated.members) == Counter(each for each in replicas if each.has_seat)
-        assert router.totals == Totals(
+        assert Counter(router._index.seated.members) == Counter(each for each in replicas if each.has_seat)
+        assert router.totals == FleetTotals(
             num_replicas=len(replicas),
             num_nodes=len({each.heartbeat.info.node for each in replicas}),
             num_idle=sum(not each.load for each in replicas),
@@ -184,7 +184,7 @@ async def test_a_request_has_its_replica_asked_soon_and_is_given_up_on_silence(m
     monkeypatch.setattr(fleet_module, "shared_heartbeat_s", lambda num_replicas: 600)
     members = Members(b"")
     members.update({name: Member("node", Address("nowhere")) for name in "ab"})
-    router = Router(View(), {})
+    router = Router(PrefixIndex(), {})
     fleet = Fleet(members, router, SimpleNamespace(follow=str), FakeChannel, None, is_shared=is_shared)
     fleet.count_queued = lambda: 6
     while len(router.answering()) < 2:

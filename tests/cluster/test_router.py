@@ -12,8 +12,8 @@ from memplane.cluster.routing.router import Prompt, Router
 from memplane.engine.channel.messages import Heartbeat, ReplicaInfo
 from memplane.engine.reuse import CacheShape
 from memplane.kvpool.events.journal import Change, ShardEvents
-from memplane.kvpool.events.view import View
-from memplane.kvpool.messages import Speeds
+from memplane.kvpool.events.view import PrefixIndex
+from memplane.kvpool.messages import ReadSpeeds
 
 CACHE = CacheShape(root="00", chunk_tokens=100, chunk_bytes=10_000_000, capacity_tokens=20_000)
 DOCUMENT = chain("document", 50)  # 5 s to prefill, and 0.5 s to read from another node.
@@ -21,14 +21,14 @@ DOCUMENT = chain("document", 50)  # 5 s to prefill, and 0.5 s to read from anoth
 
 class Fleet:
     def __init__(self, names="abc", cache=CACHE, seats=8):
-        self.view, self.speeds, self.now_s = View(), {}, 0.0
+        self.view, self.speeds, self.now_s = PrefixIndex(), {}, 0.0
         self.router = Router(self.view, self.speeds)
         self._cache, self._seats = cache, seats
         for name in names:
             self.join(name)
 
     def join(self, name, tokens_per_s=1000, **others):
-        self.speeds[name.upper()] = Speeds([2e9], 1e9)
+        self.speeds[name.upper()] = ReadSpeeds([2e9], 1e9)
         self.router.update(
             name,
             Heartbeat(ReplicaInfo(name.upper(), self._cache, {}, self._seats, 0.05), tokens_per_s, **others),
@@ -61,7 +61,7 @@ def test_it_leaves_a_busy_holder_only_when_that_pays(busy_s, remote_rate, expect
     fleet = Fleet("ab")
     fleet.hold("B", DOCUMENT)
     fleet.join("b", others_running=1, others_work_s=busy_s)
-    fleet.speeds["A"] = Speeds(remote=remote_rate)
+    fleet.speeds["A"] = ReadSpeeds(remote=remote_rate)
     route = fleet.send(DOCUMENT)
     assert (route.replica.id, route.holders) == (expected, ["B"] if expected == "a" else [])
 

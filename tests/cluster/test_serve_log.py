@@ -3,7 +3,7 @@ from logging.handlers import MemoryHandler
 
 from ray.serve._private.logging_utils import SERVE_LOGGER_NAME
 
-from memplane.actors.observing import keep_serves_log_open
+from memplane.actors.json_logs import keep_serves_log_open
 
 
 def test_a_replica_still_knows_its_logs_file_after_logging_is_configured_anew(tmp_path, monkeypatch):

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from memplane.cluster.serving.model_call import ModelCall
 from memplane.cluster.serving.request_fields import Options
-from memplane.cluster.serving.token_rates import MOST_HELD_TOKENS, Charge, TokenRates
+from memplane.cluster.serving.token_rates import MOST_HELD_TOKENS, TokenCharge, TokenRates
 from memplane.wire.errors import ApiError
 
 RATE = 6000
@@ -23,7 +23,7 @@ def left(rates, clock):
 
 def charge(rates, body, may_be_refused=True):
     call = ModelCall("id", "acme", Options(), may_be_refused)
-    return call, Charge(rates, call, body)
+    return call, TokenCharge(rates, call, body)
 
 
 def test_a_request_larger_than_the_rate_passes_once_and_retry_after_is_exact():

@@ -15,7 +15,7 @@ from memplane.kernels.block_layout import BlockLayout
 from memplane.kernels.by_device import kernels_for
 from memplane.kernels.rotate import Rotary
 from memplane.kernels.slice_layout import SlicedGroup, SliceLayout
-from memplane.kernels.token_copy import Placing, TokenCopier
+from memplane.kernels.token_copy import TokenCopier, TokenRun
 
 
 def exact(layers):
@@ -30,7 +30,7 @@ def coded(layers):
 
 def spliced(layers):
     tokens = TokenCopier(layers, Rotary(0, 0.7 ** torch.arange(3).double(), False), block_copier)
-    placing = Placing(1, 30, 2, [8, 0, 3, 5, 1, 7, 4, 2], shift=9)
+    placing = TokenRun(1, 30, 2, [8, 0, 3, 5, 1, 7, 4, 2], shift=9)
     return block_copier(layers).block_bytes, partial(tokens.store, placing), partial(tokens.load, placing)
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from kernel_cases import needs_gpu, run_apart
 
-from memplane.kernels.decode_attention import Batch, Gate, Scales, decode_attention
+from memplane.kernels.decode_attention import AttentionGate, Batch, Scales, decode_attention
 from memplane.kernels.paged_attention import Scoring, paged_attention_reference
 
 
@@ -24,7 +24,12 @@ def make_case(requests, heads=(2, 3), size=20, block=7, window=11, sinks=4, dtyp
     query = torch.randn(int(counts.sum()), heads[0] * heads[1] + 1, size).to(device, dtype)[:, 1:]
     starts = torch.cat([counts.new_zeros(1), counts.cumsum(0)])
     batch = Batch(*(each.to(device, torch.int32) for each in (starts, lengths, blocks)))
-    return query, cache.to(device, dtype), batch, Gate(gates.to(device, torch.int8), window, sinks, recalled.to(device))
+    return (
+        query,
+        cache.to(device, dtype),
+        batch,
+        AttentionGate(gates.to(device, torch.int8), window, sinks, recalled.to(device)),
+    )
 
 
 def attend(kernel, query, cache, batch, gate, scales=None, only_local=False):

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from memplane.kernels import decode_attention as attention
 from memplane.kernels import decode_attention_numba, quantise, quantise_numba, rotate, rotate_numba
-from memplane.kernels.decode_attention import Batch, Gate, Scales
+from memplane.kernels.decode_attention import AttentionGate, Batch, Scales
 
 
 def make_cache(shape, dtype, layout):
@@ -69,7 +69,12 @@ def attention_case(requests, heads, block, window, sinks, dtype, size, num_recal
         cache[row[seen // block], :, seen % block] = torch.randn(len(seen), heads[0], 2 * size)
     query = 3 * torch.randn(int(counts.sum()), heads[0] * heads[1] + 1, size).to(dtype)[:, 1:]
     batch = Batch(torch.cat([counts.new_zeros(1), counts.cumsum(0)]).int(), lengths.int(), blocks.int())
-    return query, cache.to(dtype), batch, Gate(gates.to(torch.int8), window, sinks, recalled if num_recalled else None)
+    return (
+        query,
+        cache.to(dtype),
+        batch,
+        AttentionGate(gates.to(torch.int8), window, sinks, recalled if num_recalled else None),
+    )
 
 
 def attend(module, query, cache, batch, gate, only_local=False):

@@ -8,7 +8,7 @@ from memplane.kernels import rotate, token_copy
 from memplane.kernels.block_codec import CodedBlockCopier
 from memplane.kernels.block_copy import block_copier
 from memplane.kernels.rotate import Rotary
-from memplane.kernels.token_copy import Placing, TokenCopier
+from memplane.kernels.token_copy import TokenCopier, TokenRun
 
 
 def make_cache(shape=(9, 3, 2, 5, 12), dtype=torch.float32, layout="BLHNC", device="cpu"):
@@ -39,8 +39,8 @@ def test_a_run_is_repacked_by_token_and_takes_nothing_else_along(device, layout,
     def by_token(blocks):
         return blocks.permute(0, 3, 1, 2, 4).flatten(0, 1)
 
-    tokens.store(Placing(0, 13, 3, [8, 0, 3, 5]), slab, offsets, range(4), None)
-    tokens.load(Placing(2, 11, 1, [1, 7, 4]), torch.tensor(slab, device=device), offsets[:3], range(3), plain.fence())
+    tokens.store(TokenRun(0, 13, 3, [8, 0, 3, 5]), slab, offsets, range(4), None)
+    tokens.load(TokenRun(2, 11, 1, [1, 7, 4]), torch.tensor(slab, device=device), offsets[:3], range(3), plain.fence())
 
     expected = by_token(before[[1, 7, 4]])
     expected[1:12] = by_token(before[[8, 0, 3, 5]])[5:16]

@@ -13,7 +13,7 @@ NUM_BLOCKS, BLOCK_TOKENS, HEADS, CHANNELS = 3, 96, 2, 8
 @pytest.mark.parametrize("kernel_tokens", [96, 32, 16])
 @pytest.mark.parametrize("heads_first", [True, False])
 def test_a_slice_carries_just_its_tokens_to_another_block(kernel_tokens, heads_first, cpu_environment):
-    from memplane.engine.connector.groups import Geometry, Group, Kind
+    from memplane.engine.connector.groups import CacheGeometry, CacheGroup, GroupKind
     from memplane.engine.connector.paged_cache import slice_by_tokens
 
     def tokens(layer):
@@ -23,8 +23,8 @@ def test_a_slice_carries_just_its_tokens_to_another_block(kernel_tokens, heads_f
     count = NUM_BLOCKS * BLOCK_TOKENS // kernel_tokens
     layers = [torch.randn(count, kernel_tokens, HEADS, CHANNELS).transpose(1, 2) for _ in range(2)]
     layers = [layer.contiguous() if heads_first else layer for layer in layers]
-    group = Group(Kind.FULL, BLOCK_TOKENS, 6, "")
-    geometry = Geometry((group, group), 16, 2)
+    group = CacheGroup(GroupKind.FULL, BLOCK_TOKENS, 6, "")
+    geometry = CacheGeometry((group, group), 16, 2)
     copier = layout_copier(SliceLayout([SlicedGroup([], 6), slice_by_tokens(layers, group, NUM_BLOCKS)]))
     expected = list(map(tokens, layers))
     for each in expected:

@@ -27,7 +27,7 @@ TARGETS = [
 def launch_all():
     """In the shapes of an 8B model, and through every branch that is chosen at compile time."""
     from memplane.kernels import copy_runs_triton, decode_attention_triton, quantise, quantise_triton, rotate_triton
-    from memplane.kernels.decode_attention import Batch, Gate, Scales
+    from memplane.kernels.decode_attention import AttentionGate, Batch, Scales
     from memplane.kernels.rotate import Rotary
 
     cache, ids = torch.empty(2, 36, 8, 16, 256, dtype=torch.bfloat16), torch.arange(2)
@@ -41,7 +41,10 @@ def launch_all():
         turn = Rotary(0, torch.ones(64), is_interleaved).turn(1, cache.device)
         rotate_triton.move_tokens(cache, ids, cache, ids, turn)
     query, numbers = torch.empty(2, 32, 128, dtype=torch.bfloat16), torch.zeros(2, 16, dtype=torch.int32)
-    batch, gate = Batch(numbers[0, :3], numbers[1, :2], numbers), Gate(torch.zeros(2, dtype=torch.int8), 2048, 4)
+    batch, gate = (
+        Batch(numbers[0, :3], numbers[1, :2], numbers),
+        AttentionGate(torch.zeros(2, dtype=torch.int8), 2048, 4),
+    )
     decode_attention_triton.decode_attention(query, cache[:, 0], batch, gate, Scales(0.1), query, False)
     narrow, scales = cache[:, 0].to(torch.float8_e4m3fn), Scales(0.1, torch.ones(()), torch.ones(()))
     decode_attention_triton.decode_attention(

@@ -7,7 +7,7 @@ from stepped_pool import CHUNK, SteppedPool, chain, disk_config
 
 from memplane.kvpool.events.journal import Journal
 from memplane.kvpool.index.keys import KeyChain, Media, checkpoint_keys, part_keys
-from memplane.kvpool.policy.base import Turn
+from memplane.kvpool.policy.base import FinishedRequest
 from memplane.kvpool.purge import Purge, Purges
 
 A = chain("a", 12)
@@ -31,7 +31,9 @@ def ends(pool, keys=A):
 def take_turn(pool, keys, own_ends, resumed=()):
     for end in own_ends:
         pool.store(through(keys, end))
-    turn = Turn(keys[: own_ends[-1]], own_ends[0], 64, 9, checkpoints=[*resumed, *own_ends], own_ends=own_ends)
+    turn = FinishedRequest(
+        keys[: own_ends[-1]], own_ends[0], 64, 9, checkpoints=[*resumed, *own_ends], own_ends=own_ends
+    )
     pool.shard.end_turn("request", turn, now_s=pool.now_s)
     pool.wait(1)
 

@@ -12,7 +12,7 @@ from stepped_pool import CHUNK, ME, SteppedPool, chain, disk_config
 
 from memplane.kvpool.index.keys import part_keys
 from memplane.kvpool.messages import Ticket
-from memplane.kvpool.policy.base import Lru, Turn
+from memplane.kvpool.policy.base import FinishedRequest, Lru
 from memplane.kvpool.tiers import manifest
 from memplane.kvpool.tiers.copies import STALL_S
 from memplane.kvpool.tiers.flush import Flush
@@ -250,7 +250,7 @@ def test_a_restart_remembers_what_was_used_last(tmp_path):
     for keys in (A, B):
         pool.store(keys)
         pool.flush()
-    pool.shard.placement.record(Turn(A, 4, 1, 1), pool.now_s + 1)
+    pool.shard.placement.record(FinishedRequest(A, 4, 1, 1), pool.now_s + 1)
     pool.now_s += 2
     pool.flush()
     pool.restart()

@@ -9,7 +9,7 @@ import pytest
 from stepped_pool import CHUNK, ME, SteppedPool, chain, disk_config, serials
 
 from memplane.kvpool.messages import Ticket
-from memplane.kvpool.policy.base import Lru, Turn
+from memplane.kvpool.policy.base import FinishedRequest, Lru
 from memplane.kvpool.policy.lifetime import Lifetime
 from memplane.kvpool.policy.pins import PinRefused
 
@@ -44,7 +44,7 @@ class History:
             is_cancelled = self.rng.random() < 0.15
             self.pool.fill(grant, chain("half-written", len(keys)) if is_cancelled else keys, size)
             self.pool.shard.finish_write(ticket, publish=not is_cancelled)
-            self.pool.shard.end_turn("", Turn(keys, len(keys) - 1, 32, 10), now_s=self.pool.now_s)
+            self.pool.shard.end_turn("", FinishedRequest(keys, len(keys) - 1, 32, 10), now_s=self.pool.now_s)
 
     def begin_load(self):
         _, size, keys = self.rng.choice(self.prompts)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from memplane.benchmarks.simulator import Optimum, replay, replay_tiered
 from memplane.benchmarks.traces import Request
 from memplane.kvpool.policy import lifetime, reuse_model
-from memplane.kvpool.policy.base import Lru, Turn
+from memplane.kvpool.policy.base import FinishedRequest, Lru
 from memplane.kvpool.policy.lifetime import Lifetime
 
 numbers = itertools.count()
@@ -22,7 +22,10 @@ def new(count):
 
 def trace_of(events):
     ordered = enumerate(sorted(events, key=lambda event: event[0]))
-    return [Request(t + index * 1e-6, Turn(keys, len(keys), 512, 100, 0, tool)) for index, (t, keys, tool) in ordered]
+    return [
+        Request(t + index * 1e-6, FinishedRequest(keys, len(keys), 512, 100, 0, tool))
+        for index, (t, keys, tool) in ordered
+    ]
 
 
 def chats(rng, spread=1.0):
@@ -99,7 +102,7 @@ def test_the_runs_of_any_turn_cover_it_in_order_and_have_a_worth(turns):
     policy, now_s, visits = Lifetime(), 0.0, []
     for text, num_prompt_chunks, gap_s in turns:
         keys, now_s = [text[: end + 1].encode() for end in range(len(text))], now_s + gap_s
-        runs = policy.record(Turn(keys, min(num_prompt_chunks, len(keys)), 32, 1, duration_s=3), now_s)
+        runs = policy.record(FinishedRequest(keys, min(num_prompt_chunks, len(keys)), 32, 1, duration_s=3), now_s)
         ends = [run.end for run in runs]
         assert ends == sorted(set(ends)) and ends[0] > 0 and ends[-1] == len(keys)
         visits += [run.visit for run in runs]

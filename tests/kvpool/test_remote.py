@@ -13,7 +13,7 @@ from waiting import until
 
 from memplane.kvpool.config import PoolConfig
 from memplane.kvpool.hit import Hit
-from memplane.kvpool.messages import Found, Remote
+from memplane.kvpool.messages import LookupResult, RemotePrefix
 from memplane.kvpool.purge import Purge
 from memplane.kvpool.rate import FORGET_S, Rate
 from memplane.kvpool.server import ShardServer
@@ -85,7 +85,7 @@ def test_a_byte_that_changes_on_the_way_ends_the_hit_there(nodes, reader):
     holder = nodes.add("holder", KEYS)
     dram = holder.live.shard.dram
     spoiled = dram.view(dram.chunks[KEYS[30]])
-    reader.after_each_loan(lambda: spoiled.put(5, spoiled[5] ^ 1))
+    reader.after_each_lease(lambda: spoiled.put(5, spoiled[5] ^ 1))
     assert reader.load(KEYS[:60], ["holder"]) == 30
     until(lambda: reader.live.describe()["remote"]["failed_reads"] == 1)
     assert reader.live.describe()["tiers"][0]["bytes"] == 30 * CHUNK
@@ -101,7 +101,7 @@ def test_late_bytes_from_a_frozen_holder_land_in_no_reused_slot(nodes, reader, m
         holder.signal(signal.SIGSTOP)
         until(lambda: psutil.Process(holder.process.pid).status() == psutil.STATUS_STOPPED, period_s=0.001)
 
-    reader.after_each_loan(freeze)
+    reader.after_each_lease(freeze)
     assert reader.load(KEYS[:60], ["holder"]) == 5
     assert reader.live.describe()["remote"]["quarantined_bytes"] == 55 * CHUNK
     reader.store(flood := chain("b", 300))
@@ -118,9 +118,9 @@ def test_a_holder_that_has_died_and_come_back_is_read_again(nodes, reader, monke
     holder = nodes.spawn("holder", KEYS)
     assert reader.load(KEYS[:5], ["holder"]) == 5
 
-    reader.after_each_loan(holder.close)
+    reader.after_each_lease(holder.close)
     assert reader.load(KEYS[:60], ["holder"]) == 5
-    reader.after_each_loan(lambda: None)
+    reader.after_each_lease(lambda: None)
     nodes.add("holder", KEYS)
     assert reader.load(KEYS, ["holder"]) == 150
 
@@ -138,12 +138,14 @@ def test_a_shard_that_is_alone_opens_no_port_for_transfers():
     [(0.1, 0.1, 0, 30), (0.1, 2, 0, 20), (2, 2, 0, 10), (1.5, 0.1, 0, 30), (0.1, 0.5, 28, 10), (0, 0, 0, 30)],
 )
 def test_what_would_load_slower_than_it_computes_is_skipped(disk_chunk_s, remote_chunk_s, num_in_engine, expected):
-    found = Found("", [None] * 10, 20, False, disk_chunk_s, Remote("node", 30, "acme", CHUNK, remote_chunk_s))
+    found = LookupResult(
+        "", [None] * 10, 20, False, disk_chunk_s, RemotePrefix("node", 30, "acme", CHUNK, remote_chunk_s)
+    )
     assert Hit([found]).best_end(num_in_engine, compute_chunk_s=1.0) == expected
 
 
 def test_only_what_every_part_has_is_a_hit():
-    hit = Hit([Found("", [None] * 9, 9, False), Found("", [None] * 4, 6, False)])
+    hit = Hit([LookupResult("", [None] * 9, 9, False), LookupResult("", [None] * 4, 6, False)])
     assert (hit.dram_end, hit.best_end(0, 1.0)) == (4, 6)
 
 

@@ -6,7 +6,7 @@ import pytest
 from stepped_pool import CHUNK, ME, SteppedPool, chain
 
 from memplane.kvpool.messages import Ticket
-from memplane.kvpool.policy.base import Lru, Turn
+from memplane.kvpool.policy.base import FinishedRequest, Lru
 from memplane.kvpool.policy.pins import PinRefused
 from memplane.kvpool.process import Process, _stat
 from memplane.kvpool.shard import LEASE_S
@@ -136,7 +136,7 @@ def test_the_policy_hears_of_a_tool_call_whichever_word_comes_first():
     pool = SteppedPool(6, policy=Listening)
     pool.shard.note_tool_call("early")
     for request in ("early", "late", "none"):
-        pool.shard.end_turn(request, Turn(chain("a", 1), 1, 32, 5), now_s=pool.now_s)
+        pool.shard.end_turn(request, FinishedRequest(chain("a", 1), 1, 32, 5), now_s=pool.now_s)
     pool.shard.note_tool_call("late")
     pool.wait(1)
     assert heard == [True, True, False]

@@ -20,8 +20,8 @@ from memplane.benchmarks.fleet.s3_server import s3_server
 from memplane.kvpool.config import PoolConfig
 from memplane.kvpool.index.keys import checkpoint_keys, part_keys
 from memplane.kvpool.messages import UNSHARED_TENANT
-from memplane.kvpool.shared import access, keeper, reader, rounds
-from memplane.kvpool.shared.store import Store
+from memplane.kvpool.shared import circuit_breaker, coordinator, coordinator_loop, reader
+from memplane.kvpool.shared.store import SegmentStore
 from memplane.kvpool.standalone import StandaloneShard
 from memplane.storage.database import open_database
 
@@ -56,16 +56,16 @@ def section(request, tmp_path):
 
 @pytest.fixture
 def fleet(tmp_path, section, monkeypatch):
-    monkeypatch.setattr(access, "RETRY_S", 0.05)
-    monkeypatch.setattr(access, "LATE_WRITE_S", 0.05)
+    monkeypatch.setattr(circuit_breaker, "RETRY_S", 0.05)
+    monkeypatch.setattr(circuit_breaker, "LATE_WRITE_S", 0.05)
     with Fleet(tmp_path, section, open_database(tmp_path / "memplane.db")) as fleet:
         yield fleet
 
 
 def hold_back(monkeypatch, method):
     """The store's calls of that name wait until the event is set."""
-    gate, real = threading.Event(), getattr(Store, method)
-    monkeypatch.setattr(Store, method, lambda *arguments: gate.wait(30) and real(*arguments))
+    gate, real = threading.Event(), getattr(SegmentStore, method)
+    monkeypatch.setattr(SegmentStore, method, lambda *arguments: gate.wait(30) and real(*arguments))
     return gate
 
 
@@ -144,17 +144,17 @@ def test_what_a_lost_node_writes_after_a_purge_is_never_served(fleet, is_log_tri
     if is_log_trimmed:
         assert fleet.log.trim(number) == number
     assert lost.server.flush() == 0
-    fleet.restart_keeper()
+    fleet.restart_coordinator()
     assert fleet.add().offered(SECRET) == len(fleet.stored_keys()) == (0 if is_log_trimmed else 3)
 
 
 @in_folder
-def test_what_a_purge_has_spared_outlasts_the_log_and_the_keeper(fleet):
+def test_what_a_purge_has_spared_outlasts_the_log_and_the_coordinator(fleet):
     fleet.add().save(SECRET)
     number = fleet.purge([SECRET[3]])
     fleet.sweep()
     assert fleet.log.trim(number) == number
-    fleet.restart_keeper()
+    fleet.restart_coordinator()
     assert fleet.add().get(SECRET) == 3
 
 
@@ -167,7 +167,7 @@ def test_a_missing_mount_confirms_no_erasure(fleet, tmp_path):
     assert fleet.log.nodes_behind(number) == {"shared"}
     (tmp_path / "shared").rename(tmp_path / "mount point")
     (tmp_path / "away").rename(tmp_path / "shared")
-    fleet.restart_keeper()
+    fleet.restart_coordinator()
     fleet.sweep()
     assert fleet.stored_keys() == set(SYSTEM) and not fleet.log.nodes_behind(number)
 
@@ -187,7 +187,7 @@ def test_a_node_that_loses_its_mount_has_nothing_deleted(fleet, tmp_path):
 @in_folder
 def test_a_sweep_that_hangs_is_shown_as_a_fault(fleet, monkeypatch):
     node = fleet.add()
-    monkeypatch.setattr(rounds, "SLOW_SWEEP_S", 0.05)
+    monkeypatch.setattr(coordinator_loop, "SLOW_SWEEP_S", 0.05)
     gate = hold_back(monkeypatch, "identify")
     fleet.purge()
     with ThreadPoolExecutor(1) as thread:
@@ -277,17 +277,17 @@ def test_a_damaged_segment_ends_the_load_there_and_is_written_again(fleet, tmp_p
 
 @in_folder
 def test_a_start_reads_the_snapshot_and_an_erasure_takes_what_cannot_be_read(fleet, tmp_path, monkeypatch):
-    monkeypatch.setattr(keeper, "SNAPSHOT_PERIOD_S", 0)
+    monkeypatch.setattr(coordinator, "SNAPSHOT_PERIOD_S", 0)
     fleet.add().save(SECRET)
     fleet.sweep()
-    headers, real = [], Store.read_header
-    monkeypatch.setattr(Store, "read_header", lambda store, name: headers.append(name) or real(store, name))
+    headers, real = [], SegmentStore.read_header
+    monkeypatch.setattr(SegmentStore, "read_header", lambda store, name: headers.append(name) or real(store, name))
     torn, foreign = (tmp_path / "shared/segments" / name for name in ("0" * 24, "notes.txt"))
     torn.write_bytes(b"half"), foreign.write_bytes(b"mine")
-    fleet.restart_keeper()
+    fleet.restart_coordinator()
     assert fleet.add().get(SECRET) == 8 and headers == [torn.name] and torn.exists()
     (tmp_path / "shared/catalogue").write_bytes(b"damaged")
-    fleet.restart_keeper()
+    fleet.restart_coordinator()
     fleet.purge()
     assert fleet.add().get(SECRET) == 8 and not torn.exists() and foreign.exists()
 
@@ -333,7 +333,7 @@ def test_a_new_node_reads_what_a_lost_one_wrote_and_writes_only_what_is_new(flee
     first = fleet.add()
     first.save(SECRET, OTHER)
     fleet.lose(first)
-    fleet.restart_keeper()
+    fleet.restart_coordinator()
     second = fleet.add()
     assert [second.get(keys) for keys in (SECRET, OTHER, chain("fork", 2, SECRET[:6]), chain("new", 2))] == [8, 7, 6, 0]
     second.save(chain("more", 2, SECRET))
@@ -360,7 +360,7 @@ def test_while_the_server_is_frozen_nodes_serve_and_an_erasure_stays_pending(fle
     monkeypatch.setattr("memplane.kvpool.shared.store.SILENCE_S", 1)
     monkeypatch.setattr("memplane.kvpool.shared.flush.STALL_S", 1)
     monkeypatch.setattr(reader, "STALL_S", 0.3)
-    fleet.restart_keeper()
+    fleet.restart_coordinator()
     first = fleet.add()
     first.save(SECRET)
     second = fleet.add()
@@ -387,7 +387,7 @@ def test_while_the_server_is_frozen_nodes_serve_and_an_erasure_stays_pending(fle
 @in_s3
 def test_wrong_credentials_are_reported_and_never_shown(fleet, s3, monkeypatch):
     logger = Mock()  # After a test with an engine, caplog may hear nothing.
-    monkeypatch.setattr(rounds, "logger", logger)
+    monkeypatch.setattr(coordinator_loop, "logger", logger)
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "mistyped-secret")
     node = fleet.add()
     shown = str(node.server.describe()) + str(logger.mock_calls)

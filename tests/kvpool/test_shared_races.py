@@ -1,4 +1,4 @@
-"""Three shards read and write a shared tier that fails at random, among purges and restarts of its keeper."""
+"""Three shards read and write a shared tier that fails at random, among purges and restarts of its coordinator."""
 
 import errno
 import random
@@ -11,7 +11,7 @@ from shared_fleet import Fleet
 from stepped_pool import chain
 from waiting import until
 
-from memplane.kvpool.shared.store import Store
+from memplane.kvpool.shared.store import SegmentStore
 from memplane.storage.database import open_database
 
 pytestmark = [pytest.mark.slow, pytest.mark.soak]
@@ -35,7 +35,7 @@ def test_no_read_is_wrong_no_confirmed_purge_leaves_a_chunk_and_no_slot_leaks(tm
         monkeypatch.setattr(f"memplane.kvpool.shared.{name}", 0.02)
     stopped, rng, prompts = threading.Event(), random.Random(0), [chain("system", 3)]
     for method in ("write", "read", "delete"):
-        monkeypatch.setattr(Store, method, flaky(getattr(Store, method), stopped))
+        monkeypatch.setattr(SegmentStore, method, flaky(getattr(SegmentStore, method), stopped))
 
     def work(node):
         while not stopped.is_set():
@@ -58,7 +58,7 @@ def test_no_read_is_wrong_no_confirmed_purge_leaves_a_chunk_and_no_slot_leaks(tm
                     key = rng.choice(rng.choice(prompts[-8:]))
                     pending[fleet.purge([key], scrubs=rng.random() < 0.5)] = key
                 if rng.random() < 0.02:
-                    fleet.restart_keeper()
+                    fleet.restart_coordinator()
                 for number in [number for number in pending if not fleet.log.nodes_behind(number)]:
                     key = pending.pop(number)
                     gone.update(each for keys in list(prompts) if key in keys for each in keys[keys.index(key) :])

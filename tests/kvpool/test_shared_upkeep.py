@@ -20,7 +20,7 @@ KEYS = chain("a", 6)
 
 
 def test_the_store_is_pending_while_it_is_away_or_no_longer_configured(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("memplane.kvpool.shared.rounds.ROUND_S", 0.05)
+    monkeypatch.setattr("memplane.kvpool.shared.coordinator_loop.ROUND_S", 0.05)
     store = tmp_path / "shared"
     section = {"url": str(store), "capacity": "1GiB"}
     pool = PoolConfig(dram="16MiB", shared=section, ephemeral_disks=True)

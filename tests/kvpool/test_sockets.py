@@ -101,15 +101,15 @@ def test_a_frozen_shard_costs_one_deadline_and_keeps_no_reservation_whose_answer
         freeze(apart)
         engine.put(KEYS)
         with pytest.raises(ConnectionError, match="not answering"):
-            engine.call(ShardServer.greet)
+            engine.call(ShardServer.identify)
         apart.signal(signal.SIGCONT)
         assert until(lambda: engine.get(KEYS)) == (0, 0)
         assert engine.call(ShardServer.describe)["pending_writes"] == 0
 
 
-def test_at_rest_it_stops_tending_and_still_ends_a_pin_on_time(shard, engine, monkeypatch):
-    monkeypatch.setattr(server, "IDLE_S", -3 * server.TEND_PERIOD_S)
-    until(lambda: shard.server._tend() == server.LONGEST_REST_S)
+def test_at_rest_it_stops_maintaining_and_still_ends_a_pin_on_time(shard, engine, monkeypatch):
+    monkeypatch.setattr(server, "IDLE_S", -3 * server.MAINTENANCE_PERIOD_S)
+    until(lambda: shard.server._maintain() == server.LONGEST_REST_S)
     assert engine.call(ShardServer.pin, Pin("name", KEYS, 1, 1.0)) == 4
     until(lambda: engine.call(ShardServer.describe)["tiers"][0]["pinned_bytes"] == 0, server.LONGEST_REST_S / 2)
 

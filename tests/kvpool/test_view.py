@@ -6,7 +6,7 @@ from stepped_pool import chain
 
 from memplane.kvpool.events import journal
 from memplane.kvpool.events.journal import Journal
-from memplane.kvpool.events.view import View
+from memplane.kvpool.events.view import PrefixIndex
 from memplane.kvpool.index.keys import checkpoint_keys, part_keys
 from memplane.kvpool.index.tree import Chunk, Tree
 from memplane.kvpool.policy.base import Lru, Visit
@@ -34,7 +34,7 @@ STEPS = st.tuples(
 
 @given(st.lists(STEPS, max_size=40))
 def test_whatever_is_lost_repeated_or_restarted_the_view_converges_and_credits_nothing_that_is_gone(steps):
-    tree, view = Tree(Lru()), View()
+    tree, view = Tree(Lru()), PrefixIndex()
     shard = Journal("0", [tree])
     last = shard.since(None, 0)
     for number, (step, keys, length) in enumerate(steps, 1):
@@ -51,7 +51,7 @@ def test_whatever_is_lost_repeated_or_restarted_the_view_converges_and_credits_n
         elif step == "restart":
             shard = Journal(str(number), [tree := Tree(Lru())])
     catch_up(view, shard)
-    catch_up(fresh := View(), Journal("fresh", [tree]))
+    catch_up(fresh := PrefixIndex(), Journal("fresh", [tree]))
     assert len(view.holders) == len(fresh.holders)
     for keys in PROMPTS:
         held, credited = tree.count_prefix(keys), view.holders.match(keys).get(("node", 0), 0)
@@ -60,7 +60,7 @@ def test_whatever_is_lost_repeated_or_restarted_the_view_converges_and_credits_n
 
 
 def test_a_shared_prefix_is_known_to_its_last_chunk_and_a_long_one_by_few_keys():
-    tree, view = Tree(Lru()), View()
+    tree, view = Tree(Lru()), PrefixIndex()
     shard = Journal("", [tree])
     for name in "ab":
         store(tree, chain(name, 1000, SYSTEM))
@@ -71,7 +71,7 @@ def test_a_shared_prefix_is_known_to_its_last_chunk_and_a_long_one_by_few_keys()
 
 def test_the_view_is_bounded_and_a_reader_far_behind_gets_a_snapshot(monkeypatch):
     monkeypatch.setattr(journal, "MAX_KEYS_PER_TIER", 50)
-    tree, view = Tree(Lru()), View()
+    tree, view = Tree(Lru()), PrefixIndex()
     catch_up(view, shard := Journal("", [tree]))
     for name in range(journal.KEPT_BATCHES + 1):
         store(tree, last := chain(name, 1))

@@ -11,12 +11,12 @@ from memplane.memory.prompt import Entry
 from memplane.memory.sessions import policies
 from memplane.memory.sessions.alignment import Aligner
 from memplane.memory.sessions.basis import Basis, Run
-from memplane.memory.sessions.conversation import WITHDRAWN, Conversation, Message, Read, Recollected
+from memplane.memory.sessions.conversation import WITHDRAWN, Conversation, CurrentCapsules, Message, Read
 from memplane.memory.sessions.schema import CutToolOutput, Directive, Summarize
 from memplane.memory.sessions.scopes import Scopes, find_openers
 from memplane.wire.errors import ApiError
 
-NO_MEMORY = Recollected({})
+NO_MEMORY = CurrentCapsules({})
 
 
 def shown(text, cuts=(), prompt_end="", everywhere=True):
@@ -160,9 +160,9 @@ def test_a_correction_withdraws_the_replies_that_read_it_and_a_stale_summary_giv
     conversation, fact = chat("user", "assistant", "user", "assistant", "user", "assistant"), Ref(id="fact", version=1)
     conversation.reads[fact] = Read(3, 4)
     conversation.note("summarize", (2, 5), capsules=["sum"])
-    valid = Recollected({"sum": [Entry(Ref(id="sum", version=1), "tag", "summary", "untrusted", "In short.")]})
+    valid = CurrentCapsules({"sum": [Entry(Ref(id="sum", version=1), "tag", "summary", "untrusted", "In short.")]})
     assert conversation.shown(valid)[2].content == "In short."
-    stale = Recollected({}, None, {fact})
+    stale = CurrentCapsules({}, None, {fact})
     assert statuses(conversation, stale) == ["active"] * 3 + ["stale", "active", "active"]
     assert conversation.shown(stale)[3].content == WITHDRAWN
     conversation.note("drop", (2, 3))
@@ -172,7 +172,7 @@ def test_a_correction_withdraws_the_replies_that_read_it_and_a_stale_summary_giv
 def test_capsules_outlast_their_message_and_a_fork_has_nothing_of_what_came_later():
     conversation = chat("user", "assistant", "user")
     entry = Entry(Ref(id="b", version=1), "tag", "note", "trusted", "B")
-    conversation.capsules, memory = {"a": 1}, Recollected({"b": [entry]})
+    conversation.capsules, memory = {"a": 1}, CurrentCapsules({"b": [entry]})
     conversation.messages[2] = conversation.messages[2]._replace(capsules=["b"])
     conversation.note_reads([entry])
     conversation.note("replace", (2, 3), content="secret")

@@ -15,8 +15,8 @@ from memplane.memory import prompt
 from memplane.memory.capsule import Ref
 from memplane.memory.config import DEFAULT_EMBEDDING_MODEL
 from memplane.memory.recall.embedder import SentenceEncoder
-from memplane.memory.recall.habits import Habits
 from memplane.memory.recall.search import Searcher
+from memplane.memory.recall.usage import UsageHistory
 from memplane.memory.recall.utility import Replay, utility
 from memplane.storage.capsule_tables import capsules
 
@@ -170,7 +170,7 @@ def test_each_term_of_the_utility_breaks_a_tie_and_none_outweighs_relevance(tmp_
 
 
 def test_succession_is_learned_within_a_subject_and_a_visit():
-    habits = Habits()
+    usage_history = UsageHistory()
     for now_s, subject, capsule in [
         (0, "ann", "a"),
         (1, "bob", "x"),
@@ -178,7 +178,7 @@ def test_succession_is_learned_within_a_subject_and_a_visit():
         (3, "ann", "a"),
         (4, "ann", "b"),
     ]:
-        habits.note("acme", subject, [capsule], now_s)
-    habits.note("acme", "ann", ["late"], 9999)
-    assert habits.successors("acme", "a") == {"b": 0.5} and "late" not in habits.successors("acme", "b")
-    assert habits.successors("globex", "a") == {}
+        usage_history.note("acme", subject, [capsule], now_s)
+    usage_history.note("acme", "ann", ["late"], 9999)
+    assert usage_history.successors("acme", "a") == {"b": 0.5} and "late" not in usage_history.successors("acme", "b")
+    assert usage_history.successors("globex", "a") == {}

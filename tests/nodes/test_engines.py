@@ -96,7 +96,7 @@ def test_two_ranks_splice_and_latent_keys_turn_as_the_model_turns_them(cluster, 
 
 def test_an_adapter_shares_kv_only_with_one_of_the_same_content(cluster):
     (replica,), prompt = cluster.replicas("split"), new_tokens(270)
-    assert [card["id"] for card in cluster.http.get("/v1/models").json()["data"]] == [
+    assert [metadata["id"] for metadata in cluster.http.get("/v1/models").json()["data"]] == [
         "split",
         "red",
         "blue",

@@ -23,13 +23,13 @@ from vllm.distributed.kv_transfer.kv_connector.utils import get_current_attn_bac
 from vllm.model_executor.layers import rotary_embedding
 
 from memplane.benchmarks.models.families import FAMILIES
-from memplane.engine.connector.groups import Kind
+from memplane.engine.connector.groups import GroupKind
 from memplane.engine.connector.identity import why_not_pooled
 from memplane.engine.connector.paged_cache import PagedCache
 from memplane.engine.connector.pool_connector import transfer_config
 from memplane.kernels import block_copy
 from memplane.kernels.block_copy_torch import TorchBlockCopier
-from memplane.kernels.token_copy import Placing
+from memplane.kernels.token_copy import TokenRun
 from memplane.kvpool.link import LocalShard
 
 NUM_BLOCKS = 14
@@ -78,7 +78,7 @@ def check_exact_copies(config, cache, tensors, memory):
     memory.copy_(torch.from_numpy(np.frombuffer(np.random.default_rng(0).bytes(len(memory)), np.uint8).copy()))
     source, target = cache.num_blocks - 1, 2
     for index, (group, layers) in enumerate(zip(geometry.groups, cache.kv_cache_groups, strict=True)):
-        first = int(group.kind != Kind.STATE and group.num_slices > 1)
+        first = int(group.kind != GroupKind.STATE and group.num_slices > 1)
         places, token = range(first, group.num_slices), first * group.slice_tokens
         expected = snapshot(cache, {name: tensors[name] for name in layers.layer_names})
         for layer in expected.values():
@@ -94,7 +94,7 @@ def check_exact_copies(config, cache, tensors, memory):
         )
         paged.clear(index, target)
         assert not any(rows(tensors[name], cache.num_blocks)[target].view(torch.uint8).any() for name in expected)
-        if group.kind == Kind.STATE:
+        if group.kind == GroupKind.STATE:
             paged.copy_state(index, source, target)
             assert all(torch.equal(tensors[name][target], tensors[name][source]) for name in expected)
         stored.append(slab)
@@ -135,7 +135,7 @@ def check_splice(config, paged, layers):
         layer[NUM_BLOCKS - 1] = at(0, each).transpose(0, 1)
     slab = np.zeros(paged.copier.block_bytes, np.uint8)
     paged.store(slab, [0], [NUM_BLOCKS - 1], None)
-    paged.tokens.load(Placing(5, size - 5, 2, [4], -3), slab, [0], [0], None)
+    paged.tokens.load(TokenRun(5, size - 5, 2, [4], -3), slab, [0], [0], None)
     for layer, each in zip(layers, plain, strict=True):
         torch.testing.assert_close(rows(layer, NUM_BLOCKS)[4, 2:-3], at(2, each[5:]), atol=0.12, rtol=0)
 

@@ -5,8 +5,8 @@ import multiprocessing
 import signal
 from contextlib import contextmanager
 
-from memplane.agents.authority.gate import Checkpoint
-from memplane.agents.durable import Durable
+from memplane.agents.authority.gate import Authorizer
+from memplane.agents.durable import DurableRuns
 from memplane.agents.ledger.effects import Effects
 from memplane.agents.ledger.workflows import Workflows
 from memplane.agents.standalone import standalone
@@ -40,7 +40,7 @@ def _work(fate, config, model, submission):
 
 
 def _doom(name, when, method):
-    (kind,) = [each for each in (Checkpoint, Durable, Effects, Toolbox, Workflows) if hasattr(each, method)]
+    (kind,) = [each for each in (Authorizer, DurableRuns, Effects, Toolbox, Workflows) if hasattr(each, method)]
     original = getattr(kind, method)
 
     def strike(now):

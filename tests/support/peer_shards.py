@@ -9,7 +9,7 @@ from stepped_pool import CHUNK, content, serials
 from waiting import until
 
 from memplane.kvpool.config import PoolConfig
-from memplane.kvpool.messages import Offer, Ticket
+from memplane.kvpool.messages import StoreRequest, Ticket
 from memplane.kvpool.process import Process
 from memplane.kvpool.standalone import ListedShards, StandaloneShard
 from memplane.kvpool.tiers.slab import PENDING, Slab
@@ -23,19 +23,19 @@ class PeerShard:
         self.live = self._standalone.server
         self.close = self._standalone.close
 
-    def after_each_loan(self, action):
+    def after_each_lease(self, action):
         """It runs once the holder has answered, and before this shard begins to read."""
-        fabric = self.live._transfer_client._fabric
+        transfer_agent = self.live._transfer_client._transfer_agent
 
         def begin_read(*arguments):
             action()
-            return type(fabric).begin_read(fabric, *arguments)
+            return type(transfer_agent).begin_read(transfer_agent, *arguments)
 
-        fabric.begin_read = begin_read
+        transfer_agent.begin_read = begin_read
 
     def store(self, keys):
         ticket = Ticket(Process.current(), next(serials))
-        (grant,) = self.live.reserve(ticket, [Offer("acme", None, keys, CHUNK)])
+        (grant,) = self.live.reserve(ticket, [StoreRequest("acme", None, keys, CHUNK)])
         for key, slot in zip(keys[grant.first :], grant.slots, strict=False):
             self.slab.data[slot.offset :][:CHUNK] = content(key)
         self.live.finish_write(ticket, publish=True)

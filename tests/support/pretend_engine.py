@@ -18,7 +18,9 @@ from vllm.v1.request import Request
 from waiting import until
 
 from memplane.benchmarks.models.drafts import save_eagle
-from memplane.engine.connector import groups, paged_cache, pool_connector, scheduler_half, worker_half
+from memplane.engine.connector import groups, paged_cache, pool_connector
+from memplane.engine.connector import scheduler as connector_scheduler
+from memplane.engine.connector import worker as connector_worker
 from memplane.kvpool.config import PoolConfig
 from memplane.kvpool.standalone import StandaloneShard
 
@@ -50,11 +52,11 @@ class PretendEngine:
         self.scheduler = core.scheduler
         self.gpu = gpu
         self.worker = core.model_executor.driver_worker
-        self.worker_half = self.worker.pool_connector._worker
+        self.connector_worker = self.worker.pool_connector._worker
         self.counts = Counter()
         self._shard = shard
-        self._load = self.worker_half._mover.load
-        self.worker_half._mover.load = self._load_or_fail
+        self._load = self.connector_worker._mover.load
+        self.connector_worker._mover.load = self._load_or_fail
         gpu.after_job = lambda: until(lambda: not shard.server.describe()["pending_writes"], period_s=0.0001)
         self.begin()
 
@@ -99,7 +101,7 @@ class PretendEngine:
             return self._load(keys, found, slices, *rest)
         self.counts["failed loads"] += 1
         num_sound = self.gpu.rng.randrange(len(keys))
-        size = self.worker_half._slices_per_chunk
+        size = self.connector_worker._slices_per_chunk
         self._load(keys, found, slices, *rest)
         spoilt = [None] * (num_sound * size) + list(slices[num_sound * size :])
         self._load(keys, found._replace(slots=found.slots[:1] * len(keys)), spoilt, *rest)
@@ -191,7 +193,7 @@ def _pretend(patch, gpu):
     patch.setattr(paged_cache, "find_packings", lambda config, cache: {})
     patch.setattr(paged_cache, "get_current_attn_backends", lambda config: [])
     patch.setattr(pool_connector, "PagedCache", Cache)
-    patch.setattr(worker_half, "ThreadPoolExecutor", gpu.new_threads)
-    patch.setattr(scheduler_half, "ThreadPoolExecutor", lookup_threads)
-    patch.setattr(scheduler_half, "WAIT_FOR_LOOKUPS_S", 0)
-    patch.setattr(scheduler_half, "STALE_LOOKUP_S", math.inf)
+    patch.setattr(connector_worker, "ThreadPoolExecutor", gpu.new_threads)
+    patch.setattr(connector_scheduler, "ThreadPoolExecutor", lookup_threads)
+    patch.setattr(connector_scheduler, "WAIT_FOR_LOOKUPS_S", 0)
+    patch.setattr(connector_scheduler, "STALE_LOOKUP_S", math.inf)

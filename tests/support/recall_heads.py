@@ -9,8 +9,8 @@ from safetensors.torch import save_file
 from transformers import DynamicCache
 
 from memplane.benchmarks.model_files import tokenizer_of
-from memplane.engine.on_demand.echoes import echoes
 from memplane.engine.on_demand.head import load_head
+from memplane.engine.on_demand.ngram_matches import find_matches
 from memplane.engine.on_demand.training.run import Sizes, train
 
 WINDOW = 24
@@ -25,9 +25,9 @@ def train_head(model, out, progress=lambda line: None, text=None):
 
 
 def save_first_format(trained, out):
-    """Random weights, under the names and the card that version 0.1.0 wrote."""
-    card, generator = load_head(trained)[1], torch.Generator().manual_seed(0)
-    size, width = card.hidden_size, card.width
+    """Random weights, under the names and the metadata that version 0.1.0 wrote."""
+    metadata, generator = load_head(trained)[1], torch.Generator().manual_seed(0)
+    size, width = metadata.hidden_size, metadata.width
     linear = {"reduce": (width, 9 * width), "combine": (width, 4 * width), "output": (1, width)}
     linear |= {f"inputs.{n}.1": (width, size) for n in range(3)}
     linear |= {f"blocks.{n}.up": (4 * width, width) for n in range(2)}
@@ -36,7 +36,7 @@ def save_first_format(trained, out):
     tensors = {f"{name}.weight": torch.randn(shape, generator=generator) / 4 for name, shape in linear.items()}
     tensors |= {f"{name}.bias": torch.zeros(shape[0]) for name, shape in linear.items()}
     tensors |= {f"{name}.weight": torch.ones(count) for name, count in norms.items()}
-    written = card.model_dump() | {"version": 1, "threshold": 0.0}
+    written = metadata.model_dump() | {"version": 1, "threshold": 0.0}
     save_file(tensors, out, {"memplane.recall_head": json.dumps(written)})
     return out
 
@@ -58,9 +58,9 @@ def decode_on_demand(model, head, threshold, prompt, given):
     states = [model.base_model(torch.tensor([prompt]), past_key_values=cache).last_hidden_state[0, -1]]
     for count, token in enumerate(given[:-1], 1):
         is_far = cache.get_seq_length() + 1 > 4 + WINDOW
-        heard = echoes(np.array(prompt + given[:count]), WINDOW, 4)
-        state = step(model, cache, token, is_local=True, recalled=() if decides_late else heard.recalled)
-        clue = state if decides_late else torch.tensor(heard.features)
+        matches = find_matches(np.array(prompt + given[:count]), WINDOW, 4)
+        state = step(model, cache, token, is_local=True, recalled=() if decides_late else matches.recalled)
+        clue = state if decides_late else torch.tensor(matches.features)
         if is_far and head(states[-1], model.get_input_embeddings().weight[token], clue) > threshold:
             cache.crop(-1)
             state = step(model, cache, token, is_local=False)

@@ -1,4 +1,4 @@
-"""Real shards on one shared tier, with a real log of purges. The keeper sweeps only when a test says so."""
+"""Real shards on one shared tier, with a real log of purges. The coordinator sweeps only when a test says so."""
 
 import asyncio
 import math
@@ -14,9 +14,9 @@ from memplane.kvpool.config import PoolConfig
 from memplane.kvpool.hit import find_chunks
 from memplane.kvpool.mover import Chunks, Mover
 from memplane.kvpool.server import ShardServer
-from memplane.kvpool.shared import keeper
-from memplane.kvpool.shared.rounds import Rounds
-from memplane.kvpool.shared.store import Store
+from memplane.kvpool.shared import coordinator
+from memplane.kvpool.shared.coordinator_loop import CoordinatorLoop
+from memplane.kvpool.shared.store import SegmentStore
 from memplane.kvpool.standalone import StandaloneShard
 from memplane.memory.chores import PURGE_COUNTER
 from memplane.memory.purge_log import PurgeLog
@@ -79,12 +79,12 @@ class Fleet(ExitStack):
         super().__init__()
         self.folder, self.section, self.nodes = folder, section, {}
         self.config = PoolConfig(shared=section, quotas=quotas or {})
-        self.store, self.database, self.log = Store(self.config.shared), database, PurgeLog(database)
+        self.store, self.database, self.log = SegmentStore(self.config.shared), database, PurgeLog(database)
         self._runner = self.enter_context(asyncio.Runner())
-        self.restart_keeper()
+        self.restart_coordinator()
 
-    def restart_keeper(self):
-        self.rounds = Rounds(self.config, self.log, self._call)
+    def restart_coordinator(self):
+        self.rounds = CoordinatorLoop(self.config, self.log, self._call)
 
     def add(self, chunk_bytes=CHUNK, **pool):
         config = PoolConfig.model_validate(
@@ -95,7 +95,7 @@ class Fleet(ExitStack):
         self.callback(node.mover.link.close)
         self.nodes[str(time.monotonic_ns())] = node
         self.tell_purges()
-        with patch.object(keeper, "HURRIED_SHARE", math.inf):
+        with patch.object(coordinator, "HURRIED_SHARE", math.inf):
             self.sweep()
         until(lambda: node.view["up"] or node.view["fault"], period_s=0.002)
         return node
@@ -108,7 +108,7 @@ class Fleet(ExitStack):
         self._runner.run(self.rounds.once(list(self.nodes), self.log.latest()))
 
     def purge(self, keys=(), branches=(), scrubs=True):
-        """The shards hear of it at once, and the keeper at its next sweep."""
+        """The shards hear of it at once, and the coordinator at its next sweep."""
         entry = {"chunk_keys": b"".join(keys), "branches": [b"".join(each).hex() for each in branches], "tags": []}
         with self.database.begin() as db:
             number = count_up(db, PURGE_COUNTER)

@@ -9,7 +9,7 @@ import numpy as np
 from blake3 import blake3
 
 from memplane.kvpool.config import DiskConfig
-from memplane.kvpool.messages import Offer, Pin, Ticket
+from memplane.kvpool.messages import Pin, StoreRequest, Ticket
 from memplane.kvpool.policy.base import Lru
 from memplane.kvpool.process import Process
 from memplane.kvpool.shard import Shard
@@ -99,12 +99,12 @@ class SteppedPool:
 
     def wait(self, seconds):
         self.now_s += seconds
-        self.shard.tend(self.is_alive, now_s=self.now_s)
+        self.shard.maintain(self.is_alive, now_s=self.now_s)
         self.copies.collect(self.now_s)
 
     def reserve(self, keys, tenant="acme", parent=None, owner=ME, num_bytes=CHUNK):
         ticket = Ticket(owner, next(serials))
-        return ticket, self.shard.reserve(ticket, Offer(tenant, parent, keys, num_bytes), now_s=self.now_s)
+        return ticket, self.shard.reserve(ticket, StoreRequest(tenant, parent, keys, num_bytes), now_s=self.now_s)
 
     def fill(self, grant, keys, num_bytes=CHUNK):
         for key, slot in zip(keys[grant.first :], grant.slots, strict=False):

@@ -12,9 +12,9 @@ from memplane.cluster.serving.replica_set import ReplicaSet
 from memplane.kvpool.index.keys import part_keys
 from memplane.memory import purge_log
 from memplane.memory.purge_log import Place
-from memplane.memory.recall.habits import Habits
 from memplane.memory.recall.index import MEANING_SHARE
 from memplane.memory.recall.search import Searcher
+from memplane.memory.recall.usage import UsageHistory
 
 NUM_NEIGHBOURS = NUM_GUESSES = 4
 SEEDS_PER_PROMPT = 2
@@ -26,11 +26,11 @@ REMEMBERED_NEIGHBOURS = 10_000
 
 class Prefetcher:
     def __init__(
-        self, engine: sql.Engine, searcher: Searcher, habits: Habits, shards: ShardWatch, budget_bytes: int
+        self, engine: sql.Engine, searcher: Searcher, usage_history: UsageHistory, shards: ShardWatch, budget_bytes: int
     ) -> None:
         self._engine = engine
         self._searcher = searcher
-        self._habits = habits
+        self._usage_history = usage_history
         self._shards = shards
         self._budget_bytes = budget_bytes
         self._neighbours: OrderedDict[tuple[str, str, str], tuple[float, dict[str, float]]] = OrderedDict()
@@ -42,7 +42,7 @@ class Prefetcher:
             return
         scores: dict[str, float] = {}
         for seed in ids[-SEEDS_PER_PROMPT:]:
-            after, similar = self._habits.successors(tenant, seed), await self._similar(tenant, subject, seed)
+            after, similar = self._usage_history.successors(tenant, seed), await self._similar(tenant, subject, seed)
             for other in (after.keys() | similar.keys()).difference(ids):
                 scores[other] = max(scores.get(other, 0), after.get(other, 0) + similar.get(other, 0))
         likely = sorted((other for other in scores if scores[other] >= LEAST_SCORE), key=lambda other: -scores[other])

@@ -11,9 +11,9 @@ from memplane.memory import prompt, purge_log, rows
 from memplane.memory.capsule import Ref
 from memplane.memory.prompt import Entry
 from memplane.memory.purge_log import Place
-from memplane.memory.recall.habits import Habits
 from memplane.memory.recall.index import Found, content_of
 from memplane.memory.recall.search import Searcher
+from memplane.memory.recall.usage import UsageHistory
 from memplane.memory.recall.utility import Replay, utility
 from memplane.memory.store import Store
 
@@ -24,10 +24,10 @@ CANDIDATES_PER_PLACE = 3
 
 
 class Prompts:
-    def __init__(self, store: Store, searcher: Searcher, habits: Habits) -> None:
+    def __init__(self, store: Store, searcher: Searcher, usage_history: UsageHistory) -> None:
         self._engine = store.engine
         self._searcher = searcher
-        self._habits = habits
+        self._usage_history = usage_history
 
     def search(self, tenant: str, subject: str, query: str, limit: int) -> list[Found]:
         """It blocks."""
@@ -45,7 +45,7 @@ class Prompts:
         (found, places), now_s = await asyncio.to_thread(find), time.time()
 
         def score(each: Found) -> float:
-            place, uses = places.get(each.row.id), self._habits.uses(tenant, each.row.id, now_s)
+            place, uses = places.get(each.row.id), self._usage_history.uses(tenant, each.row.id, now_s)
             replays = [Replay(*shares) for shares in model.replays(*place)] if place else []
             return utility(each.row, each.relevance, uses, replays, now_s)
 

@@ -30,9 +30,9 @@ from memplane.memory import erasure, prompt
 from memplane.memory.capsule import Author, Capsule, Erasure, NewCapsule, Receipt, Ref
 from memplane.memory.prompt import Entry
 from memplane.memory.recall.embedder import SentenceEncoder
-from memplane.memory.recall.habits import Habits
 from memplane.memory.recall.index import Index
 from memplane.memory.recall.search import Searcher
+from memplane.memory.recall.usage import UsageHistory
 from memplane.memory.revision import Revised
 from memplane.memory.store import Store
 from memplane.storage.database import OUTAGES
@@ -66,17 +66,17 @@ class Memory:
         settings = config.memory
         encoder = SentenceEncoder(settings.embedding_model)
         searcher = Searcher(Index(engine, encoder.name), encoder)
-        self._habits = Habits()
+        self._usage_history = UsageHistory()
         self.store = Store(engine, encoder, QuotingWorkflows())
         self.log = purges.log
-        self.prompts = Prompts(self.store, searcher, self._habits)
+        self.prompts = Prompts(self.store, searcher, self._usage_history)
         self.marks = Marks(engine)
         self.summary_model = config.summary_model
         self._models = models
         self._purges = purges
         self._upkeep = upkeep
         self._summariser = Summariser(self.store, chat, self.summary_model)
-        self._prefetcher = Prefetcher(engine, searcher, self._habits, shards, int(settings.prefetch))
+        self._prefetcher = Prefetcher(engine, searcher, self._usage_history, shards, int(settings.prefetch))
         # Writes wait for locks and embed at length. On threads of their own, they hold up no prompt.
         num_threads = min(WRITING_THREADS_EACH, config.connections_per_tenant)
         self._writing = FairThreads("memory", num_threads, MAX_WAITING_WRITES)
@@ -149,7 +149,7 @@ class Memory:
         call.capsules, call.place = prompt.public_refs(entries), partial(self.marks.place, entries, tokenizer)
         if call.capsules and options.cache == "on" and not own.get("is_upkeep") and not path.endswith("/count_tokens"):
             ids = [ref.id for ref in prompt.public_refs(prompt.quoted_entries(entries))]
-            self._habits.note(call.tenant, subject, ids, time.time())
+            self._usage_history.note(call.tenant, subject, ids, time.time())
             if path != "/v1/completions":  # Warming renders a chat.
                 self._note_prompt(call.tenant, subject, entries, body)
             call.on_first_token = partial(self._queue_prefetch, model, call.tenant, subject, ids)

@@ -3,14 +3,14 @@
 from collections.abc import Callable
 from copy import deepcopy
 
-from memplane.cluster.serving.sessions.readers import Reader
+from memplane.cluster.serving.sessions.readers import ReplyReader
 from memplane.engine.protocols.translator import messages_of
 from memplane.memory.sessions.conversation import Body
 from memplane.memory.sessions.scopes import Scopes
 from memplane.memory.sessions.store import Stored
 
 
-class ResponsesReader(Reader):
+class ResponsesReader(ReplyReader):
     """Its events repeat the text several times, each time whole."""
 
     def __init__(

@@ -11,7 +11,7 @@ from starlette.types import Send
 from memplane.cluster.serving.model_call import ModelCall
 from memplane.cluster.serving.responses.items import Item, list_items
 from memplane.cluster.serving.responses.reader import ResponsesReader
-from memplane.cluster.serving.responses.state import State, items_of, reference_in, why_not_kept
+from memplane.cluster.serving.responses.state import StateFields, items_of, reference_in, why_not_kept
 from memplane.cluster.serving.sessions.new_messages import check_fields_of_turn, unfit_field
 from memplane.cluster.serving.sessions.service import Sessions
 from memplane.cluster.serving.sessions.turn import Turn, read_chat
@@ -36,7 +36,7 @@ class Responses:
         self._sessions = sessions
         self._kept_s = days * 24 * 3600
 
-    def keeps_state(self, state: State, call: ModelCall, body: Body) -> bool:
+    def keeps_state(self, state: StateFields, call: ModelCall, body: Body) -> bool:
         """Settles `state.store`. Like OpenAI it stores unless told not to, but then only what it can."""
         has_references = any(map(reference_in, items_of(body)))
         continues = has_references or bool(state.previous_response_id or state.conversation or call.options.session)
@@ -52,7 +52,7 @@ class Responses:
 
     @asynccontextmanager
     async def take_turn(
-        self, viewer: Viewer, call: ModelCall, state: State, body: Body, send: Send
+        self, viewer: Viewer, call: ModelCall, state: StateFields, body: Body, send: Send
     ) -> AsyncIterator[Send]:
         """Gives `body` the tokens of the whole prompt. Yields where to send vLLM's answer to that."""
         sessions, options = self._sessions, call.options

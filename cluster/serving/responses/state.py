@@ -15,7 +15,7 @@ class ConversationId(BaseModel):
     id: Name
 
 
-class State(BaseModel):
+class StateFields(BaseModel):
     store: StrictBool | None = None
     previous_response_id: Name | None = None
     conversation: Name | ConversationId | None = None
@@ -25,10 +25,10 @@ class State(BaseModel):
         return self.conversation.id if isinstance(self.conversation, ConversationId) else self.conversation
 
 
-def take_state(body: Body) -> State:
+def take_state(body: Body) -> StateFields:
     """vLLM must see none of it, or it would look in a store of its own."""
     try:
-        state = State.model_validate({name: body.pop(name, None) for name in State.model_fields})
+        state = StateFields.model_validate({name: body.pop(name, None) for name in StateFields.model_fields})
     except ValidationError as error:
         problem = error.errors()[0]
         raise ApiError(400, f"{problem['loc'][0]}: {problem['msg']}.", param=str(problem["loc"][0])) from None

@@ -13,7 +13,7 @@ from memplane.engine.channel.messages import ReplicaInfo
 from memplane.memory.prompt import Entry
 from memplane.memory.sessions.alignment import Aligner, Alignment
 from memplane.memory.sessions.basis import Basis
-from memplane.memory.sessions.conversation import Body, Conversation, Recollected, Slot, bodies_of, opening
+from memplane.memory.sessions.conversation import Body, Conversation, CurrentCapsules, Slot, bodies_of, opening
 from memplane.memory.sessions.store import Stored
 from memplane.wire.errors import ApiError
 
@@ -37,7 +37,7 @@ class Context:
     request_id: str
     options: Options = field(default_factory=Options)
     may_be_refused: bool = True
-    memory: Recollected = field(default_factory=lambda: Recollected({}))
+    memory: CurrentCapsules = field(default_factory=lambda: CurrentCapsules({}))
     _rendered: tuple[list[Body], list[int]] = field(default_factory=lambda: ([], []))
 
     @property

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from memplane.cluster.routing.shard_watch import ShardWatch
 from memplane.cluster.serving.model_call import Served
 from memplane.cluster.serving.sessions.context import Context
-from memplane.cluster.serving.sessions.sender import Sender, Sending
+from memplane.cluster.serving.sessions.sender import PreparedPrompt, Sender
 from memplane.kvpool.messages import Pin
 from memplane.memory.sessions.basis import Basis
-from memplane.memory.sessions.conversation import Conversation, Logged
+from memplane.memory.sessions.conversation import Conversation, LoggedDirective
 from memplane.memory.sessions.schema import MAX_PINS, Directive
 from memplane.storage.records import digest_of
 from memplane.wire.errors import ApiError
@@ -33,7 +33,7 @@ class Pinner:
         if len(spans | {pin.messages for pin in context.conversation.pins()}) > MAX_PINS:
             raise ApiError(409, f"A conversation has at most {MAX_PINS} pins. Release one.")
 
-    async def pin(self, context: Context, basis: Basis, pins: Sequence[Logged], limit: int) -> None:
+    async def pin(self, context: Context, basis: Basis, pins: Sequence[LoggedDirective], limit: int) -> None:
         """None reaches past `limit` tokens. The longest goes first: once it fits, the others cost nothing."""
         if not context.model.uses_pool:
             return
@@ -46,13 +46,13 @@ class Pinner:
             if cache.has_checkpoints:  # Each pin needs one at its own end.
                 served = None
             served = served or await self._sender.prefill(
-                context, Sending(basis, length, entries, is_pinned=True, pools_reply=False)
+                context, PreparedPrompt(basis, length, entries, is_pinned=True, pools_reply=False)
             )
             name = self._name(context, basis, pin, length)
             pin.kept = cache.chunk_tokens * await self._hold(context, served, name, cache.chunk_of(length), ttl_s)
             pin.recomputed = max(length - served.report.reused.total, 0)
 
-    async def names(self, context: Context, basis: Basis, entries: Sequence[Logged], limit: int) -> set[str]:
+    async def names(self, context: Context, basis: Basis, entries: Sequence[LoggedDirective], limit: int) -> set[str]:
         """Without a session, a pin is known by the prefix that it holds."""
         return {self._name(context, basis, each, await self._length(context, basis, each, limit)) for each in entries}
 
@@ -65,10 +65,10 @@ class Pinner:
         await self._shards.unpin(name, but_on=served.node)
         return num_pinned
 
-    async def _length(self, context: Context, basis: Basis, pin: Logged, limit: int) -> int:
+    async def _length(self, context: Context, basis: Basis, pin: LoggedDirective, limit: int) -> int:
         return min(await context.count_before(pin.messages[1] if pin.messages else None, basis.tokens), limit)
 
-    def _name(self, context: Context, basis: Basis, pin: Logged, length: int) -> str:
+    def _name(self, context: Context, basis: Basis, pin: LoggedDirective, length: int) -> str:
         if context.stored:
             return f"{context.conversation.id}/{pin.number}"
         return digest_of([context.conversation.tenant, basis.holds_for, basis.tokens[:length]])

@@ -8,7 +8,7 @@ from memplane.memory.sessions.scopes import Scopes
 from memplane.memory.sessions.store import Stored
 
 
-class Reader(ABC):
+class ReplyReader(ABC):
     """Its methods change what they are given."""
 
     def __init__(self, scopes: Scopes | None) -> None:
@@ -48,7 +48,7 @@ class Reader(ABC):
         call["function"]["arguments"] += arguments or ""
 
 
-class ChatReader(Reader):
+class ChatReader(ReplyReader):
     def read_whole(self, reply: Body) -> None:
         self._read(reply, "message")
 
@@ -70,7 +70,7 @@ class ChatReader(Reader):
             self._is_complete = bool(ending) and ending not in ("abort", "error")
 
 
-class MessagesReader(Reader):
+class MessagesReader(ReplyReader):
     _is_in_text = False
 
     def read_whole(self, reply: Body) -> None:

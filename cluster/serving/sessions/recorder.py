@@ -7,14 +7,14 @@ from starlette.datastructures import MutableHeaders
 from starlette.types import Message, Send
 
 from memplane.cluster.serving.replies import dump
-from memplane.cluster.serving.sessions.readers import Reader
+from memplane.cluster.serving.sessions.readers import ReplyReader
 from memplane.memory.sessions.conversation import Body
 
 
 class Recorder:
     """An ASGI `send`. vLLM writes one server-sent event to a message."""
 
-    def __init__(self, send: Send, reader: Reader, save: Callable[[Body], Awaitable[bool]]) -> None:
+    def __init__(self, send: Send, reader: ReplyReader, save: Callable[[Body], Awaitable[bool]]) -> None:
         """If `save` says no, nothing more is sent."""
         self._send = send
         self._reader = reader

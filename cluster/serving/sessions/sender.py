@@ -12,7 +12,7 @@ from memplane.cluster.serving.model_call import CURRENT_CALL, ModelCall, Served,
 from memplane.cluster.serving.request_log import RequestLog
 from memplane.cluster.serving.sessions.context import Context
 from memplane.engine.channel.messages import Generation, ReplicaInfo
-from memplane.engine.connector.options import Openers
+from memplane.engine.connector.options import ScopeStartTokens
 from memplane.engine.splice import Source, Stash
 from memplane.kvpool.index.keys import KEY_BYTES, Key, KeyChain, part_keys
 from memplane.memory import prompt, purge_log
@@ -27,7 +27,7 @@ MAX_HOLDERS = 4
 
 
 @dataclass
-class Sending:
+class PreparedPrompt:
     """One prompt. It is the first `length` tokens of `basis`."""
 
     basis: Basis
@@ -37,7 +37,7 @@ class Sending:
     is_pinned: bool = False
     """Spliced KV is pooled whole only then. Otherwise it is put together again where it is needed."""
     scratch_from: int | None = None
-    openers: Openers | None = None
+    openers: ScopeStartTokens | None = None
     pools_reply: bool = True
 
     @property
@@ -61,13 +61,13 @@ class Sender:
     def __init__(self, memory: Memory, sessions: SessionStore, log: RequestLog) -> None:
         self._memory, self._sessions, self._log = memory, sessions, log
 
-    def ready(self, context: Context, call: ModelCall, sending: Sending) -> None:
+    def ready(self, context: Context, call: ModelCall, sending: PreparedPrompt) -> None:
         call.subject = context.conversation.subject
         if lineage := sending.basis.lineage:
             call.spliced = Spliced(lineage, sum(run.length for run in sending.runs), sending.basis.replica)
         call.place = partial(self._place, context, sending)
 
-    async def prefill(self, context: Context, sending: Sending) -> Served:
+    async def prefill(self, context: Context, sending: PreparedPrompt) -> Served:
         """It is listed among the tenant's requests."""
         name, model = f"{context.request_id}/{uuid.uuid4().hex[:8]}", context.fields["model"]
         call = ModelCall(name, context.conversation.tenant, context.options, context.may_be_refused)
@@ -90,7 +90,7 @@ class Sender:
         return call.served[0]
 
     async def _place(
-        self, context: Context, sending: Sending, generation: Generation, info: ReplicaInfo, keys: Sequence[Key]
+        self, context: Context, sending: PreparedPrompt, generation: Generation, info: ReplicaInfo, keys: Sequence[Key]
     ) -> Generation:
         generation = generation.with_options(
             is_pinned=sending.is_pinned, scratch_from=sending.scratch_from, openers=sending.openers
@@ -124,7 +124,7 @@ class Sender:
         return generation if await self._note(context, info, branch) else generation.with_options(use_cache=False)
 
     async def _place_spliced(
-        self, context: Context, sending: Sending, generation: Generation, info: ReplicaInfo
+        self, context: Context, sending: PreparedPrompt, generation: Generation, info: ReplicaInfo
     ) -> Generation:
         basis, stash, roots = sending.basis, None, []
         original = chain_of(context, info, basis, None, len(basis.original))
@@ -177,7 +177,7 @@ class Sender:
         )
 
 
-def note_served(sending: Sending, served: Served) -> None:
+def note_served(sending: PreparedPrompt, served: Served) -> None:
     basis = sending.basis
     basis.replica, basis.nodes = served.replica, list(dict.fromkeys([served.node, *basis.nodes]))[:MAX_HOLDERS]
     if sending.stash:

@@ -16,11 +16,11 @@ from memplane.cluster.serving.request_log import RequestLog
 from memplane.cluster.serving.sessions.context import Context
 from memplane.cluster.serving.sessions.editor import Editor
 from memplane.cluster.serving.sessions.pinner import Pinner, pin_names
-from memplane.cluster.serving.sessions.sender import Sender, Sending
+from memplane.cluster.serving.sessions.sender import PreparedPrompt, Sender
 from memplane.cluster.serving.sessions.splicer import Splicer, tail_of
 from memplane.memory import erasure
 from memplane.memory.access import Viewer
-from memplane.memory.sessions.conversation import Body, Conversation, Logged
+from memplane.memory.sessions.conversation import Body, Conversation, LoggedDirective
 from memplane.memory.sessions.schema import DEFAULT_TTL_S, EDITS, Directive, SessionDirectives
 from memplane.memory.sessions.store import HOLD_S, SessionStore, Stored, check_size
 from memplane.storage.database import OUTAGES
@@ -103,7 +103,7 @@ class Sessions:
     async def release(self, names: set[str]) -> None:
         await asyncio.gather(*map(self._shards.unpin, names))
 
-    async def edit(self, context: Context, directives: Sequence[Directive], first_new: int) -> list[Logged]:
+    async def edit(self, context: Context, directives: Sequence[Directive], first_new: int) -> list[LoggedDirective]:
         """Carry out the edits, and log the other directives, which it returns."""
         conversation = context.conversation
         self.pinner.check(context, directives)
@@ -115,7 +115,7 @@ class Sessions:
         check_size(conversation, context.stored.row if context.stored else None)
         return entries
 
-    async def direct(self, viewer: Viewer, session_id: str, request: SessionDirectives) -> list[Logged]:
+    async def direct(self, viewer: Viewer, session_id: str, request: SessionDirectives) -> list[LoggedDirective]:
         async with self.holding(viewer, session_id) as stored:
             context = await self.context(conversation := stored.conversation, stored)
             others = await self.edit(context, request.directives, len(conversation.messages))
@@ -148,7 +148,7 @@ class Sessions:
             if basis.tokens and (is_edited or not pins or all(pin.messages for pin in pins)):
                 stash = tail_of(basis, len(basis.tokens)) if is_edited else None
                 await self.sender.prefill(
-                    context, Sending(basis, len(basis.tokens), context.entries(), stash, pools_reply=False)
+                    context, PreparedPrompt(basis, len(basis.tokens), context.entries(), stash, pools_reply=False)
                 )
             if is_edited:
                 await asyncio.to_thread(self.store.save_warmed, stored)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from memplane.cluster.routing.shard_watch import ShardWatch
 from memplane.cluster.serving.sessions.context import Context
-from memplane.cluster.serving.sessions.sender import MAX_HOLDERS, Sender, Sending, chain_of
+from memplane.cluster.serving.sessions.sender import MAX_HOLDERS, PreparedPrompt, Sender, chain_of
 from memplane.memory.sessions.basis import Basis, Run, is_exact, shortened
 from memplane.storage.records import digest_of
 from memplane.wire.errors import ApiError
@@ -65,7 +65,7 @@ class Splicer:
             new.lineage = digest_of([owner, old.lineage, runs, new.original[:reach]]) if num_moved else old.lineage
             for first, end in zip([0, *(run.end for run in runs)], [run.position for run in runs], strict=False):
                 if gap := stash_of(new, first, end):
-                    await self._sender.prefill(context, Sending(new, end, stash=gap))
+                    await self._sender.prefill(context, PreparedPrompt(new, end, stash=gap))
         conversation.basis = new
         return new, scratch_from
 

@@ -15,18 +15,18 @@ from memplane.cluster.serving.memory.prompts import assemble
 from memplane.cluster.serving.model_call import ModelCall
 from memplane.cluster.serving.sessions.context import INSTRUCTIONS, Context
 from memplane.cluster.serving.sessions.new_messages import as_sent, check_turn, renumbered
-from memplane.cluster.serving.sessions.readers import Reader
+from memplane.cluster.serving.sessions.readers import ReplyReader
 from memplane.cluster.serving.sessions.recorder import Recorder
-from memplane.cluster.serving.sessions.sender import Sending, note_served
+from memplane.cluster.serving.sessions.sender import PreparedPrompt, note_served
 from memplane.cluster.serving.sessions.service import Sessions
 from memplane.cluster.serving.sessions.splicer import holds_for, tail_of
-from memplane.engine.connector.options import Openers
+from memplane.engine.connector.options import ScopeStartTokens
 from memplane.engine.protocols.translator import Chat, with_tools
 from memplane.memory import prompt
 from memplane.memory.access import Viewer
 from memplane.memory.capsule import Ref
 from memplane.memory.sessions.basis import Basis
-from memplane.memory.sessions.conversation import Body, Conversation, Logged, Message
+from memplane.memory.sessions.conversation import Body, Conversation, LoggedDirective, Message
 from memplane.memory.sessions.schema import EDITS, Directive
 from memplane.memory.sessions.scopes import Scopes, find_openers
 from memplane.memory.sessions.store import Stored
@@ -38,7 +38,7 @@ if TYPE_CHECKING:
 
 _SHAPING = {"model", "tools", "tool_choice", "documents", "cache_salt", "reasoning_effort", "add_special_tokens"}
 _SHAPING |= {"chat_template", "chat_template_kwargs", INSTRUCTIONS}
-NewReader = Callable[[Scopes | None], Reader]
+NewReader = Callable[[Scopes | None], ReplyReader]
 
 
 @asynccontextmanager
@@ -91,7 +91,7 @@ def _own_conversation(sessions: Sessions, call: ModelCall) -> Conversation:
 
 
 class Turn:
-    _sending: Sending
+    _sending: PreparedPrompt
 
     def __init__(self, sessions: Sessions, context: Context, call: ModelCall, chat: Chat) -> None:
         self._sessions = sessions
@@ -143,7 +143,7 @@ class Turn:
         directives = self._call.options.directives
         return renumbered(directives, self._chat, self._first_new) if self.counts_own_messages else directives
 
-    async def _edit(self, directives: Sequence[Directive]) -> list[Logged]:
+    async def _edit(self, directives: Sequence[Directive]) -> list[LoggedDirective]:
         """Adds the new messages, and returns the directives that are no edits."""
         sessions, context, conversation = self._sessions, self._context, self._conversation
         if context.fields["model"] != conversation.model:
@@ -161,7 +161,7 @@ class Turn:
             raise ApiError(400, "No message is left to answer. Add one.", param="messages")
         return others
 
-    async def _prepare(self) -> Sending:
+    async def _prepare(self) -> PreparedPrompt:
         sessions, context, conversation, call = self._sessions, self._context, self._conversation, self._call
         first_entry = len(conversation.log)
         others = await self._edit(self._directives())
@@ -179,7 +179,7 @@ class Turn:
             ended = await sessions.pinner.names(context, basis, [each for each in others if each.op == "release"], end)
             call.on_first_token = lambda replica: sessions.spawn(sessions.release(ended))
 
-        sending = Sending(
+        sending = PreparedPrompt(
             basis,
             len(basis.tokens),
             context.entries(),
@@ -228,7 +228,7 @@ class Turn:
             sending.openers = await asyncio.to_thread(_openers, prompter)
         return scopes
 
-    async def _save(self, reply: Body, reader: Reader, *, has_hidden: bool) -> None:
+    async def _save(self, reply: Body, reader: ReplyReader, *, has_hidden: bool) -> None:
         conversation, call, sending = self._conversation, self._call, self._sending
         basis = sending.basis
         note_served(sending, call.served[0])
@@ -279,5 +279,5 @@ class Turn:
 
 
 @cache
-def _openers(prompter: "Prompter") -> Openers:
+def _openers(prompter: "Prompter") -> ScopeStartTokens:
     return find_openers(prompter.vocabulary())

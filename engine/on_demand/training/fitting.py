@@ -93,4 +93,4 @@ def evaluate(
 
 
 def _inputs(examples: Examples, embed: torch.nn.Module, rows: Tensor | slice) -> tuple[Tensor, Tensor, Tensor]:
-    return examples.previous_NE[rows], embed(examples.tokens_N[rows]), examples.echoes_NC[rows]
+    return examples.previous_NE[rows], embed(examples.tokens_N[rows]), examples.matches_NC[rows]

@@ -5,7 +5,7 @@ what it recalls, and its own new KV. So all positions run at once, and each is w
 history of full ones.
 
 Shapes: S tokens, E the model's hidden size, V its vocabulary, N the positions where the two passes differ,
-C echoes.
+C features of n-gram matches.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,8 +18,8 @@ from torch import Tensor
 from torch.nn.functional import linear
 from transformers import AutoModelForCausalLM, DynamicCache
 
-from memplane.engine.on_demand.echoes import echoes
 from memplane.engine.on_demand.head import SINKS
+from memplane.engine.on_demand.ngram_matches import find_matches
 
 _TILE_TOKENS = 256
 
@@ -27,7 +27,7 @@ _TILE_TOKENS = 256
 class Examples(NamedTuple):
     previous_NE: Tensor
     tokens_N: Tensor
-    echoes_NC: Tensor
+    matches_NC: Tensor
     gains_N: Tensor
     """The next token's negative log-likelihood after the local pass, less that after the full one."""
     expected_gains_N: Tensor
@@ -49,7 +49,7 @@ def measure_gains(model: Any, tokens: list[int], window: int) -> Examples:
     predict, known = _predictor(model), np.array(tokens)
     for positions in torch.arange(SINKS + window, len(full_SE), device=model.device).split(_TILE_TOKENS):
         features, recalled = zip(
-            *(echoes(known[: each + 1], window, SINKS) for each in positions.tolist()), strict=True
+            *(find_matches(known[: each + 1], window, SINKS) for each in positions.tolist()), strict=True
         )
         local = _local_pass(model, full.past_key_values, tokens_S, positions, _seen(positions, window, recalled))
         labels = compare(predict(local), predict(full_SE[positions]), tokens_S[positions + 1])

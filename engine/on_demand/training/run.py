@@ -15,7 +15,7 @@ from blake3 import blake3
 
 from memplane.engine.download import ModelError, model_folder, weight_digests
 from memplane.engine.on_demand.architecture import why_unsuited
-from memplane.engine.on_demand.head import SINKS, HeadCard, RecallHead, head_bytes
+from memplane.engine.on_demand.head import SINKS, HeadMetadata, RecallHead, head_bytes
 from memplane.engine.on_demand.training.fitting import Point, evaluate, fit
 from memplane.engine.on_demand.training.gains import load_model, measure_gains
 from memplane.engine.on_demand.training.passages import cut_passages, plant_lookups
@@ -42,7 +42,7 @@ class Sizes:
 
 
 class Trained(NamedTuple):
-    card: HeadCard
+    metadata: HeadMetadata
     points: list[Point]
     mean_gain: float
     num_held_out: int
@@ -71,16 +71,16 @@ def train(name: str, text: str, out: Path, sizes: Sizes, share: float, progress:
         shape: dict[str, Any] = {"window": sizes.window, "hidden_size": embed.embedding_dim, "width": sizes.width}
         label = folder.name if Path(name).is_absolute() else name
         threshold = points[shares.index(share)].threshold
-        card = HeadCard(version=2, model=label, weights=weights, threshold=threshold, **shape)
-        write_whole(out, head_bytes(head, card))
+        metadata = HeadMetadata(version=2, model=label, weights=weights, threshold=threshold, **shape)
+        write_whole(out, head_bytes(head, metadata))
         work.remove()
-    return Trained(card, points, mean_gain, sum(len(passages[n]) - 1 - SINKS - sizes.window for n in held_out))
+    return Trained(metadata, points, mean_gain, sum(len(passages[n]) - 1 - SINKS - sizes.window for n in held_out))
 
 
 def _passages(folder: Path, text: str, sizes: Sizes) -> tuple[list[list[int]], int]:
     """And how many of them, from the first, are for training. The last tenth is held out, with nothing planted.
 
-    A third of the tokens go to long passages, where the method pays and far more of what echoes is of no use.
+    A third of the tokens go to long passages, where the method pays and far more of what matches is of no use.
     """
     config = transformers.AutoConfig.from_pretrained(folder)
     if reason := why_unsuited(config):

@@ -119,8 +119,8 @@ def calls(engine, monkeypatch):
 @pytest.fixture
 def patient(monkeypatch):
     """However busy this machine is, a step waits for its lookups and its copies."""
-    monkeypatch.setattr("memplane.engine.connector.scheduler_half.WAIT_FOR_LOOKUPS_S", 60)
-    monkeypatch.setattr("memplane.engine.connector.worker_half.WAIT_FOR_SHARD_S", 60)
+    monkeypatch.setattr("memplane.engine.connector.scheduler.WAIT_FOR_LOOKUPS_S", 60)
+    monkeypatch.setattr("memplane.engine.connector.worker.WAIT_FOR_SHARD_S", 60)
 
 
 @pytest.fixture
@@ -260,7 +260,7 @@ def test_cancels_at_every_stage_leave_no_block_lease_or_slot(engine, num_cancels
     from vllm.distributed.kv_transfer import get_kv_transfer_group
     from vllm.v1.request import RequestStatus
 
-    from memplane.engine.connector import scheduler_half
+    from memplane.engine.connector import scheduler as connector_scheduler
 
     worker = get_kv_transfer_group()._worker
     rng, stages = random.Random(0), set()
@@ -270,7 +270,7 @@ def test_cancels_at_every_stage_leave_no_block_lease_or_slot(engine, num_cancels
         prompt = rng.choice(prompts) if rng.random() < 0.9 else new_tokens(170)
         # As on a GPU, or beside a slow shard, half of the requests go on while their copies or lookups run.
         monkeypatch.setattr(worker, "_on_cpu", rng.random() < 0.5)
-        monkeypatch.setattr(scheduler_half, "WAIT_FOR_LOOKUPS_S", rng.choice([0, 0.005]))
+        monkeypatch.setattr(connector_scheduler, "WAIT_FOR_LOOKUPS_S", rng.choice([0, 0.005]))
         if rng.random() < 0.5:
             engine.blocks.evict_blocks(set(range(1, NUM_BLOCKS)))
         request_id = engine.add(prompt, max_tokens=50)
@@ -366,7 +366,7 @@ def test_the_report_rides_on_the_first_output_alone(engine, monkeypatch):
 
 
 def test_under_a_backlog_stores_are_dropped_and_hold_no_block(engine, may_store, monkeypatch):
-    monkeypatch.setattr("memplane.engine.connector.scheduler_half.MAX_STORING_STEPS", 2)
+    monkeypatch.setattr("memplane.engine.connector.scheduler.MAX_STORING_STEPS", 2)
     prompts = [new_tokens(70) for _ in range(5)]
     expected = [engine.run(prompt, cache="off")[0] for prompt in prompts]
     may_store.clear()

@@ -124,22 +124,22 @@ def test_a_load_waits_for_a_late_copy_of_a_state_into_the_block_that_it_was_give
 
 
 def without_the_stores_fence(engine, patch):
-    store = engine.worker_half._store
-    patch.setattr(engine.worker_half, "_store", lambda stores, after: store(stores, None))
+    store = engine.connector_worker._store
+    patch.setattr(engine.connector_worker, "_store", lambda stores, after: store(stores, None))
 
 
 def without_the_stores_hold(engine, patch):
-    half = engine.scheduler.connector._scheduler
-    begin = half._begin
+    side = engine.scheduler.connector._scheduler
+    begin = side._begin
 
     def begin_and_let_go(store):
         has_begun = begin(store)
-        held = half._held_blocks[half._jobs.serial]
-        half._blocks.free_blocks(held)
+        held = side._held_blocks[side._jobs.serial]
+        side._blocks.free_blocks(held)
         held.clear()
         return has_begun
 
-    patch.setattr(half, "_begin", begin_and_let_go)
+    patch.setattr(side, "_begin", begin_and_let_go)
 
 
 def without_the_checkpoints_hold(engine, patch):
@@ -157,16 +157,16 @@ def without_the_checkpoints_hold(engine, patch):
 
 def without_the_loads_fence(engine, patch):
     """That after a block has been cleared stays."""
-    patch.setattr(engine.worker_half, "_fences_loads", False)
+    patch.setattr(engine.connector_worker, "_fences_loads", False)
 
 
 def without_any_fence_before_a_load(engine, patch):
-    start = engine.worker_half._start_load
-    patch.setattr(engine.worker_half, "_start_load", lambda load, after: start(load, None))
+    start = engine.connector_worker._start_load
+    patch.setattr(engine.connector_worker, "_start_load", lambda load, after: start(load, None))
 
 
 def without_clearing(engine, patch):
-    patch.setattr(engine.worker_half._cache, "clear", lambda group, block_id: None)
+    patch.setattr(engine.connector_worker._cache, "clear", lambda group, block_id: None)
 
 
 def without_vllms_hold_on_a_running_steps_blocks(engine, patch):
@@ -174,22 +174,22 @@ def without_vllms_hold_on_a_running_steps_blocks(engine, patch):
 
 
 def without_waiting_for_a_load(engine, patch):
-    half = engine.worker_half
-    start = half._start_load
+    side = engine.connector_worker
+    start = side._start_load
 
     def start_and_report(load, after):
         start(load, after)
-        half._loads.popitem()
+        side._loads.popitem()
         ended = Future()
-        half._loads[ended] = load
+        side._loads[ended] = load
         ended.set_result(len(load.slices))
 
-    patch.setattr(half, "_start_load", start_and_report)
+    patch.setattr(side, "_start_load", start_and_report)
 
 
 def without_reporting_a_failed_load(engine, patch):
-    load = engine.worker_half._mover.load
-    patch.setattr(engine.worker_half._mover, "load", lambda keys, *rest: max(load(keys, *rest), len(keys)))
+    load = engine.connector_worker._mover.load
+    patch.setattr(engine.connector_worker._mover, "load", lambda keys, *rest: max(load(keys, *rest), len(keys)))
 
 
 GUARDS = {

@@ -11,12 +11,14 @@ from memplane.kvpool.index.keys import Media
 def root(cpu_environment, tiny_model):
     from vllm import EngineArgs
 
-    from memplane.engine.connector.groups import Group, Kind, fit_chunks
+    from memplane.engine.connector.groups import CacheGroup, GroupKind, fit_chunks
     from memplane.engine.connector.identity import chunk_format
 
     def root(model=tiny_model, layout="BLHNC", block_size=32, window="", **options):
         config = EngineArgs(model=str(model), **({"dtype": "float32"} | options)).create_engine_config()
-        geometry = fit_chunks((Group(Kind.WINDOW if window else Kind.FULL, block_size, 1, window),), 1 << 20)
+        geometry = fit_chunks(
+            (CacheGroup(GroupKind.WINDOW if window else GroupKind.FULL, block_size, 1, window),), 1 << 20
+        )
         return chunk_format(config, geometry, 1 << 20, [layout]).root
 
     return root

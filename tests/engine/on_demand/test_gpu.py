@@ -12,7 +12,7 @@ from waiting import until
 
 from memplane.engine.config import ModelConfig
 from memplane.engine.on_demand.head import load_head
-from memplane.engine.on_demand.steps import Demand
+from memplane.engine.on_demand.steps import OnDemandParams
 from memplane.engine.on_demand.training.gains import load_model
 from memplane.kvpool.config import PoolConfig
 from memplane.kvpool.standalone import StandaloneShard
@@ -28,12 +28,14 @@ def in_this_process(monkeypatch):
 
 
 def test_a_mixed_batch_agrees_with_transformers(tiny_model, tiny_head):
-    from memplane.engine.on_demand.offline import Job, OfflineEngine
+    from memplane.engine.on_demand.offline import OfflineEngine, OfflineRequest
 
-    model, (head, card) = load_model(tiny_model, "cpu"), load_head(tiny_head)
+    model, (head, metadata) = load_model(tiny_model, "cpu"), load_head(tiny_head)
     sampling = {"max_tokens": 30, "ignore_eos": True, "logprobs": 0}
-    thresholds = [card.threshold, -torch.inf, 1e30, None]
-    jobs = [Job(new_tokens(90), None if each is None else Demand(each), sampling) for each in thresholds]
+    thresholds = [metadata.threshold, -torch.inf, 1e30, None]
+    jobs = [
+        OfflineRequest(new_tokens(90), None if each is None else OnDemandParams(each), sampling) for each in thresholds
+    ]
     config = ModelConfig(name=str(tiny_model), engine_args=ARGS, on_demand_attention={"head": tiny_head})
     with closing(OfflineEngine(config)) as engine:
         assert all(cost > 0 for cost in engine.measure_costs())

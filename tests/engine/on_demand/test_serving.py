@@ -12,7 +12,7 @@ from tiny_models import BLOCK_BYTES, save_tiny_model
 from memplane.engine.config import ModelConfig
 from memplane.engine.download import ModelError
 from memplane.engine.on_demand.head import load_head
-from memplane.engine.on_demand.steps import Costs, Demand, Steps
+from memplane.engine.on_demand.steps import OnDemandParams, StepCosts, Steps
 from memplane.engine.on_demand.training.gains import load_model
 
 pytestmark = pytest.mark.slow
@@ -31,9 +31,9 @@ def model_config(folder, on_demand, **args):
 
 
 def job(prompt, demand=None, sampling=GREEDY):
-    from memplane.engine.on_demand.offline import Job
+    from memplane.engine.on_demand.offline import OfflineRequest
 
-    return Job(prompt, demand, sampling)
+    return OfflineRequest(prompt, demand, sampling)
 
 
 @pytest.fixture(scope="module")
@@ -63,10 +63,12 @@ def engine(start, plain_replies, head_file):
 
 @pytest.fixture(scope="module")
 def check(tiny_model, head_file):
-    model, (head, card) = load_model(tiny_model, "cpu"), load_head(head_file)
+    model, (head, metadata) = load_model(tiny_model, "cpu"), load_head(head_file)
 
     def check(job, reply):
-        threshold = -torch.inf if not job.demand else card.threshold if job.demand.threshold is None else job.demand[0]
+        threshold = (
+            -torch.inf if not job.demand else metadata.threshold if job.demand.threshold is None else job.demand[0]
+        )
         logprobs, num_local = decode_on_demand(model, head, threshold, job.prompt, reply.tokens)
         assert reply.logprobs == pytest.approx(logprobs[range(len(logprobs)), reply.tokens].tolist(), abs=1e-3)
         if job.sampling.keys() == GREEDY.keys():
@@ -77,19 +79,21 @@ def check(tiny_model, head_file):
 
 
 def test_always_full_equals_plain_vllm_token_for_token_greedy_and_sampled(engine, plain_replies):
-    replies = engine.run([job(prompt_of(70), Demand(threshold=-1e30), sampling) for sampling in (GREEDY, SAMPLED)])
+    replies = engine.run(
+        [job(prompt_of(70), OnDemandParams(threshold=-1e30), sampling) for sampling in (GREEDY, SAMPLED)]
+    )
     assert [reply.tokens for reply in replies] == [reply.tokens for reply in plain_replies]
     assert [reply.steps for reply in replies] == [Steps(full=39)] * 2
 
 
 def test_each_request_decides_for_itself_as_in_transformers_batched_and_alone(engine, check):
     jobs = [
-        job(prompt_of(70), Demand()),
-        job(prompt_of(5), Demand()),  # It outgrows the window on the way.
+        job(prompt_of(70), OnDemandParams()),
+        job(prompt_of(5), OnDemandParams()),  # It outgrows the window on the way.
         job(prompt_of(64)),
-        job(prompt_of(33), Demand(), SAMPLED),
-        job(prompt_of(10) * 5, Demand(threshold=1e30), GREEDY | {"trace_decode_token_ids": prompt_of(10) * 4}),
-        job(prompt_of(130), Demand()),  # Prefilled in parts, beside the others' steps.
+        job(prompt_of(33), OnDemandParams(), SAMPLED),
+        job(prompt_of(10) * 5, OnDemandParams(threshold=1e30), GREEDY | {"trace_decode_token_ids": prompt_of(10) * 4}),
+        job(prompt_of(130), OnDemandParams()),  # Prefilled in parts, beside the others' steps.
     ]
     replies = engine.run(jobs)
     for each, reply in zip(jobs, replies, strict=True):
@@ -100,7 +104,9 @@ def test_each_request_decides_for_itself_as_in_transformers_batched_and_alone(en
 
 
 def test_the_prompts_kv_is_shared_and_no_later_request_finds_the_replys(engine, check):
-    (first,) = engine.run([job(prompt := prompt_of(70, 1), Demand(threshold=1e30), GREEDY | {"max_tokens": 60})])
+    (first,) = engine.run(
+        [job(prompt := prompt_of(70, 1), OnDemandParams(threshold=1e30), GREEDY | {"max_tokens": 60})]
+    )
     (second,) = engine.run([following := job(prompt + first.tokens)])
     assert second.num_reused == 64
     check(following, second)
@@ -111,13 +117,13 @@ def test_a_grammar_sees_each_token_once(engine):
 
     pattern = "(left,|right,){6}end"
     sampling = {"max_tokens": 50, "structured_outputs": StructuredOutputsParams(regex=pattern)}
-    (reply,) = engine.run([job(prompt_of(60), Demand(forced_share=0.5), sampling)])
+    (reply,) = engine.run([job(prompt_of(60), OnDemandParams(forced_share=0.5), sampling)])
     assert re.fullmatch(pattern, reply.text) and reply.steps.full and reply.steps.local
 
 
 def test_preempted_requests_end_whole_and_leave_nothing(engine):
     scheduler = engine.llm.engine_core.engine_core.scheduler
-    jobs = [job(prompt_of(90, seed), Demand(forced_share=1), GREEDY | {"max_tokens": 20}) for seed in range(8)]
+    jobs = [job(prompt_of(90, seed), OnDemandParams(forced_share=1), GREEDY | {"max_tokens": 20}) for seed in range(8)]
     with pytest.MonkeyPatch.context() as patch:
         preempt, preempted = scheduler._preempt_request, []
         patch.setattr(scheduler, "_preempt_request", lambda *a, **k: preempted.append(1) or preempt(*a, **k))
@@ -132,17 +138,21 @@ def test_a_score_that_is_not_finite_gives_a_full_step(engine, monkeypatch):
     head = engine.llm.engine_core.engine_core.model_executor.driver_worker.worker._head
     for score in (torch.nan, -torch.inf):
         monkeypatch.setattr(head, "forward", lambda states, *_, score=score: torch.full((len(states),), score))
-        assert engine.run([job(prompt_of(70), Demand(threshold=1e30))])[0].steps == Steps(full=39)
+        assert engine.run([job(prompt_of(70), OnDemandParams(threshold=1e30))])[0].steps == Steps(full=39)
 
 
 def test_a_forced_schedule_gives_its_share(engine):
     sampling = GREEDY | {"max_tokens": 41}
-    assert engine.run([job(prompt_of(70), Demand(forced_share=0.125), sampling)])[0].steps == Steps(full=5, local=35)
+    assert engine.run([job(prompt_of(70), OnDemandParams(forced_share=0.125), sampling)])[0].steps == Steps(
+        full=5, local=35
+    )
 
 
 def test_it_runs_in_full_where_the_costs_say_that_it_cannot_win(engine):
     assert all(cost > 0 for cost in engine.measure_costs())
-    cheap, dear = (engine.run([job(prompt_of(200), Demand(1e30, Costs(token_s, 0)))])[0] for token_s in (1e-12, 1))
+    cheap, dear = (
+        engine.run([job(prompt_of(200), OnDemandParams(1e30, StepCosts(token_s, 0)))])[0] for token_s in (1e-12, 1)
+    )
     assert cheap.steps == Steps(full=39) and dear.steps.local >= 38
 
 

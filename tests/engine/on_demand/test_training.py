@@ -14,9 +14,9 @@ from memplane.cli.oda import train_head as command
 from memplane.cli.output import CommandError
 from memplane.engine.download import ModelError
 from memplane.engine.on_demand.cost_model import CostModel
-from memplane.engine.on_demand.echoes import NUM_ECHOES, echoes
 from memplane.engine.on_demand.head import RecallHead, load_head
-from memplane.engine.on_demand.steps import Costs
+from memplane.engine.on_demand.ngram_matches import NUM_MATCH_FEATURES, find_matches
+from memplane.engine.on_demand.steps import StepCosts
 from memplane.engine.on_demand.training import fitting, gains
 from memplane.engine.on_demand.training.passages import cut_passages, plant_lookups
 from memplane.engine.on_demand.training.workspace import Workspace
@@ -28,7 +28,9 @@ def test_the_gains_of_one_pass_equal_those_of_a_local_step_after_each_full_histo
     model, tokens = gains.load_model(tiny_model, "cpu"), random.Random(0).choices(range(400, 420), k=75)
     examples, cache, expected = gains.measure_gains(model, tokens, WINDOW), DynamicCache(), []
     for count, (token, following) in enumerate(itertools.pairwise(tokens), 1):
-        local = step(model, cache, token, is_local=True, recalled=echoes(np.array(tokens[:count]), WINDOW, 4).recalled)
+        local = step(
+            model, cache, token, is_local=True, recalled=find_matches(np.array(tokens[:count]), WINDOW, 4).recalled
+        )
         cache.crop(-1)
         full = step(model, cache, token, is_local=False)
         near, far = (torch.distributions.Categorical(logits=model.lm_head(each)) for each in (local, full))
@@ -46,9 +48,9 @@ def test_the_head_learns_which_steps_gain_and_has_about_30m_parameters_at_full_s
     torch.manual_seed(0)
     work, embed, head = Workspace(tmp_path, "job"), torch.nn.Embedding(9, 8).requires_grad_(False), RecallHead(8, 16)
     for index in range(10):
-        previous, heard = torch.randn(1000, 8), torch.randn(1000, NUM_ECHOES)
-        labels = [(heard[:, 0] > 1) * 3.0 for _ in range(3)]
-        work.put(index, gains.Examples(previous, torch.randint(9, (1000,)), heard, *labels))
+        previous, matches = torch.randn(1000, 8), torch.randn(1000, NUM_MATCH_FEATURES)
+        labels = [(matches[:, 0] > 1) * 3.0 for _ in range(3)]
+        work.put(index, gains.Examples(previous, torch.randint(9, (1000,)), matches, *labels))
     fitting.fit(head, embed, work, list(range(9)), print)
     (point,), _ = fitting.evaluate(head, embed, work, [9], [0.25])
     assert point.full_step_share == 0.25 and point.gain_kept > 0.9
@@ -71,8 +73,8 @@ def test_a_run_that_is_stopped_resumes_and_ends_with_the_same_head(tiny_model, t
     train_head(tiny_model, out, lines.append)
     assert "10 of 10 passages are done" in lines[0] and "round 3 of" in lines[1]
     assert out.read_bytes() == tiny_head.read_bytes() and list(tmp_path.iterdir()) == [out]
-    card = load_head(out)[1]
-    assert (card.version, card.model, card.window) == (2, tiny_model.name, WINDOW)
+    metadata = load_head(out)[1]
+    assert (metadata.version, metadata.model, metadata.window) == (2, tiny_model.name, WINDOW)
 
 
 def test_passages_do_not_overlap_and_planted_facts_return_from_beyond_the_window(tiny_model):
@@ -113,7 +115,7 @@ def test_the_command_reads_folders_as_they_are_saved_and_names_what_is_wrong(tin
 
 @given(st.floats(1e-3, 1), st.floats(1e-9, 1e-4), st.integers(1, 64), st.integers(300, 100_000), st.booleans())
 def test_the_cost_model_follows_the_break_even_rule(base_s, token_s, count, length, decides_late):
-    costs, model, full_s = Costs(token_s, 0), CostModel(260, decides_late), base_s + token_s * count * length
+    costs, model, full_s = StepCosts(token_s, 0), CostModel(260, decides_late), base_s + token_s * count * length
     assert not model.wins(costs, [length] * count, 0, count)
     model.note_step(costs, count, count * length, False, full_s)
     local_s = base_s + token_s * count * 260
@@ -122,17 +124,17 @@ def test_the_cost_model_follows_the_break_even_rule(base_s, token_s, count, leng
 
 
 @given(st.lists(st.integers(0, 2), min_size=1, max_size=60), st.integers(1, 20))
-def test_echoes_tell_which_endings_stood_beyond_the_window_and_which_in_it(tokens, window):
-    features, recalled = echoes(np.array(tokens), window, 4)
+def test_matches_tell_which_endings_stood_beyond_the_window_and_which_in_it(tokens, window):
+    features, recalled = find_matches(np.array(tokens), window, 4)
     far = range(4, len(tokens) - window)
     assert len(set(recalled)) == len(recalled) and set(far) >= set(recalled)
     assert set(recalled) >= {place for place in far if tokens[place - 1] == tokens[-1]}
-    heard = np.reshape(features, (6, -1))
-    for length, (news, far_count, _, _, has_near, *_) in zip((1, 2, 3, 4, 6, 10), heard, strict=True):
+    matches = np.reshape(features, (6, -1))
+    for length, (novel_share, far_count, _, _, has_near, *_) in zip((1, 2, 3, 4, 6, 10), matches, strict=True):
         ends = [end for end in range(length, len(tokens)) if tokens[end - length : end] == tokens[-length:]]
         far = [tokens[end] for end in ends if end <= len(tokens) - window]
         near = [tokens[end] for end in ends[len(far) :]]
-        assert (has_near, news > 0) == (bool(near), bool(set(far) - set(near)))
+        assert (has_near, novel_share > 0) == (bool(near), bool(set(far) - set(near)))
         assert np.exp(2 * far_count) == pytest.approx(max(len(far), 1))
 
 
@@ -140,4 +142,4 @@ def test_the_passages_around_the_two_longest_matches_are_recalled():
     tokens = np.arange(100, 1100)
     for end, length in ((100, 3), (300, 4), (500, 1), (999, 4)):
         tokens[end + 1 - length : end + 1] = [1, 2, 3, 4][-length:]
-    assert echoes(tokens, 50, 4).recalled == [*range(285, 317), *range(85, 117), 501]
+    assert find_matches(tokens, 50, 4).recalled == [*range(285, 317), *range(85, 117), 501]

@@ -1,4 +1,4 @@
-"""`python tether.py COMMAND...` becomes COMMAND, which then cannot outlive the other end of its standard input.
+"""`python die_with_parent.py COMMAND...` becomes COMMAND, which cannot outlive the other end of its standard input.
 
 A worker that is killed cannot stop its tool servers. So a watcher stays behind in each server's process group, sleeps
 until the worker's end of the pipe closes, and then kills the group.

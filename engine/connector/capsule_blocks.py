@@ -15,7 +15,7 @@ PURGE_METHOD = "memplane_purge"
 MAX_DEAD_TAGS = 1 << 17  # They need outlast only the requests that were under way.
 
 
-class Quotes:
+class CapsuleBlocks:
     """A tag names one version of a capsule. A request says at which token each of its tags stands."""
 
     def __init__(self, blocks: BlockPool, num_groups: int) -> None:

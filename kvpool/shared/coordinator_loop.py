@@ -1,4 +1,4 @@
-"""The keeper's loop: it hears every shard, sweeps, and tells each what has changed."""
+"""The coordinator's loop: it hears every shard, sweeps, and tells each what has changed."""
 
 import asyncio
 import logging
@@ -11,8 +11,8 @@ from typing import Any
 from memplane.kvpool.config import PoolConfig
 from memplane.kvpool.purge import Purge
 from memplane.kvpool.server import ShardServer
-from memplane.kvpool.shared.keeper import Keeper, Log
-from memplane.kvpool.shared.messages import ShardReport, Update
+from memplane.kvpool.shared.coordinator import Coordinator, PurgeSource
+from memplane.kvpool.shared.messages import CatalogueUpdate, ShardReport
 from memplane.kvpool.shared.store import cause_of
 from memplane.wire.errors import ApiError
 
@@ -38,8 +38,8 @@ class NoLog:
         return settled
 
 
-class Rounds:
-    def __init__(self, pool: PoolConfig, log: Log, call: Call) -> None:
+class CoordinatorLoop:
+    def __init__(self, pool: PoolConfig, log: PurgeSource, call: Call) -> None:
         assert pool.shared
         self.fault: str | None = None
         """Why the last sweep failed."""
@@ -47,13 +47,13 @@ class Rounds:
         self._quotas = pool.quotas_of("shared")
         self._log = log
         self._call = call
-        self._keeper: Keeper | None = None
-        self._thread = ThreadPoolExecutor(1, "memplane-keeper")  # A store that hangs holds up no other work.
+        self._coordinator: Coordinator | None = None
+        self._thread = ThreadPoolExecutor(1, "memplane-coordinator")  # A store that hangs holds up no other work.
         self._woken = asyncio.Event()
 
     @property
     def settled(self) -> int:
-        return self._keeper.settled if self._keeper else 0
+        return self._coordinator.settled if self._coordinator else 0
 
     def wake(self) -> None:
         self._woken.set()
@@ -82,7 +82,7 @@ class Rounds:
             await asyncio.wait([sweep], timeout=SLOW_SWEEP_S)
             if not sweep.done():
                 await self._note_fault("it is too slow", reports)
-            keeper = await sweep
+            coordinator = await sweep
         except asyncio.CancelledError:
             sweep.cancel()
             raise
@@ -90,7 +90,7 @@ class Rounds:
             await self._note_fault(cause_of(error), reports, is_ours=not isinstance(error, OSError))
         else:
             self.fault = None
-            await asyncio.gather(*(self._tell(node, keeper.updates(report)) for node, report in reports.items()))
+            await asyncio.gather(*(self._tell(node, coordinator.updates(report)) for node, report in reports.items()))
 
     async def _note_fault(self, cause: str, nodes: Collection[str], *, is_ours: bool = False) -> None:
         if cause != self.fault:
@@ -98,13 +98,13 @@ class Rounds:
         self.fault = cause
         await asyncio.gather(*(self._ask(node, ShardServer.note_shared_fault, cause) for node in nodes))
 
-    def _sweep(self, reports: list[ShardReport], num_shards: int, latest: int) -> Keeper:
-        if self._keeper is None:  # On this thread, since even finding credentials can block.
-            self._keeper = Keeper(self._config, self._quotas, self._log)
-        self._keeper.sweep(reports, num_shards, latest, time.time())
-        return self._keeper
+    def _sweep(self, reports: list[ShardReport], num_shards: int, latest: int) -> Coordinator:
+        if self._coordinator is None:  # On this thread, since even finding credentials can block.
+            self._coordinator = Coordinator(self._config, self._quotas, self._log)
+        self._coordinator.sweep(reports, num_shards, latest, time.time())
+        return self._coordinator
 
-    async def _tell(self, node: str, updates: list[Update]) -> None:
+    async def _tell(self, node: str, updates: list[CatalogueUpdate]) -> None:
         for update in updates:
             if not await self._ask(node, ShardServer.update_shared, update):
                 return

@@ -13,7 +13,7 @@ QUEUED_REQUESTS = 2  # For each replica: enough to keep it busy.
 
 
 @dataclass(eq=False)
-class Replica:
+class ReplicaState:
     id: str
     heartbeat: Heartbeat
     heartbeat_s: float
@@ -46,7 +46,7 @@ class Replica:
 
 
 @dataclass
-class Totals:
+class FleetTotals:
     """Of the replicas that answer."""
 
     num_replicas: int = 0
@@ -62,14 +62,14 @@ class Totals:
     capacity_tokens: int = 0
 
 
-class Group:
+class ReplicaGroup:
     """A set of replicas that can be drawn from without being copied."""
 
     def __init__(self) -> None:
-        self.members: list[Replica] = []
-        self._places: dict[Replica, int] = {}
+        self.members: list[ReplicaState] = []
+        self._places: dict[ReplicaState, int] = {}
 
-    def set(self, replica: Replica, *, belongs: bool) -> None:
+    def set(self, replica: ReplicaState, *, belongs: bool) -> None:
         if belongs and replica not in self._places:
             self._places[replica] = len(self.members)
             self.members.append(replica)
@@ -81,19 +81,19 @@ class Group:
             del self._places[replica]
 
 
-class Roster:
+class ReplicaIndex:
     def __init__(self) -> None:
-        self.replicas: dict[str, Replica] = {}
-        self.totals = Totals()
-        self.seated = Group()
+        self.replicas: dict[str, ReplicaState] = {}
+        self.totals = FleetTotals()
+        self.seated = ReplicaGroup()
         """Those that answer and have a seat."""
-        self.idle = Group()
-        self.by_node: dict[str, list[Replica]] = {}
-        self.by_root: dict[str, list[Replica]] = {}
+        self.idle = ReplicaGroup()
+        self.by_node: dict[str, list[ReplicaState]] = {}
+        self.by_root: dict[str, list[ReplicaState]] = {}
         self._num_on_node = Counter[str]()  # That answer.
-        self._answering: list[Replica] | None = None
+        self._answering: list[ReplicaState] | None = None
 
-    def add(self, replica: Replica) -> None:
+    def add(self, replica: ReplicaState) -> None:
         info = replica.heartbeat.info
         self.replicas[replica.id] = replica
         self.by_node.setdefault(info.node, []).append(replica)
@@ -101,7 +101,7 @@ class Roster:
         self._enter(replica)
         self._answering = None
 
-    def remove(self, replica: Replica) -> None:
+    def remove(self, replica: ReplicaState) -> None:
         with self.changing(replica):
             replica.is_answering = False  # So that its requests, which end later, count for nothing.
         del self.replicas[replica.id]
@@ -114,7 +114,7 @@ class Roster:
             del self._num_on_node[info.node]
 
     @contextmanager
-    def changing(self, replica: Replica) -> Iterator[None]:
+    def changing(self, replica: ReplicaState) -> Iterator[None]:
         """Around any change to its heartbeat, its requests, or whether it answers."""
         was_answering = replica.is_answering
         self._count(replica, -1)
@@ -123,18 +123,18 @@ class Roster:
         if replica.is_answering != was_answering:
             self._answering = None
 
-    def answering(self) -> list[Replica]:
+    def answering(self) -> list[ReplicaState]:
         """In the order in which they joined. The list is shared."""
         if self._answering is None:
             self._answering = [replica for replica in self.replicas.values() if replica.is_answering]
         return self._answering
 
-    def _enter(self, replica: Replica) -> None:
+    def _enter(self, replica: ReplicaState) -> None:
         self._count(replica, 1)
         self.seated.set(replica, belongs=replica.is_answering and replica.has_seat)
         self.idle.set(replica, belongs=replica.is_answering and replica.load == 0)
 
-    def _count(self, replica: Replica, sign: int) -> None:
+    def _count(self, replica: ReplicaState, sign: int) -> None:
         if not replica.is_answering:
             return
         info = replica.heartbeat.info

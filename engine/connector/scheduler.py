@@ -12,22 +12,22 @@ from vllm.v1.core.kv_cache_utils import KVCacheBlock
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.request import Request, RequestStatus
 
-from memplane.engine.connector.checkpoint_lookup import Resumptions, find_resumptions
+from memplane.engine.connector.checkpoint_lookup import CheckpointHits, find_resumptions
 from memplane.engine.connector.checkpoints import Checkpoint, Checkpoints
-from memplane.engine.connector.groups import EMPTY, Kind, Tables
+from memplane.engine.connector.groups import EMPTY, GroupKind, Tables
 from memplane.engine.connector.identity import ChunkFormat
 from memplane.engine.connector.jobs import NO_JOBS, Jobs, Load, SplicedLoad, Store
 from memplane.engine.connector.options import options_of
 from memplane.engine.connector.pooled_request import PooledRequest
 from memplane.engine.connector.reporter import NOTHING_LOADED, Loaded
 from memplane.engine.connector.scratch import Scratch
-from memplane.engine.connector.splices import Assembly, find_prefix
+from memplane.engine.connector.splices import SplicePlan, find_prefix
 from memplane.engine.reuse import MissCause
 from memplane.engine.splice import Stash
 from memplane.kvpool.hit import Hit
 from memplane.kvpool.index.keys import checkpoint_keys
-from memplane.kvpool.link import Link
-from memplane.kvpool.policy.base import Turn
+from memplane.kvpool.link import ShardLink
+from memplane.kvpool.policy.base import FinishedRequest
 
 STALE_LOOKUP_S = 1.0
 WAIT_FOR_LOOKUPS_S = 0.005  # For all those of a step. A request whose answer comes later is passed over until then.
@@ -36,9 +36,9 @@ MAX_STORING_STEPS = 64  # While the stores of this many steps are unfinished, no
 MAX_LOADS = 3  # For one request, where each fails as a whole.
 
 
-class SchedulerHalf:
+class ConnectorScheduler:
     def __init__(
-        self, link: Link, chunks: ChunkFormat, blocks: BlockPool, scratch: Scratch, checkpoints: Checkpoints | None
+        self, link: ShardLink, chunks: ChunkFormat, blocks: BlockPool, scratch: Scratch, checkpoints: Checkpoints | None
     ) -> None:
         self._link = link
         self._format = chunks
@@ -92,9 +92,9 @@ class SchedulerHalf:
         hit = pooled.lookup.result()
         size = self._format.chunk_tokens
         end = 0
-        if isinstance(hit, Assembly):
+        if isinstance(hit, SplicePlan):
             end = min(hit.end, request.num_tokens - 1)
-        elif isinstance(hit, Resumptions):
+        elif isinstance(hit, CheckpointHits):
             assert self._checkpoints
             pooled.resumption = hit.best(num_engine_tokens / size, size / pooled.options.tokens_per_s)
             end = size * pooled.resumption.end if pooled.resumption else 0
@@ -113,7 +113,7 @@ class SchedulerHalf:
         pooled.load_began_s = time.monotonic()
         hit = pooled.lookup.result() if pooled.lookup else None
         span, geometry, size = pooled.load_span, self._format.geometry, self._format.chunk_tokens
-        if isinstance(hit, Assembly):
+        if isinstance(hit, SplicePlan):
             block_tokens = geometry.groups[0].block_tokens
             first, end = span.start // block_tokens, -(-span.stop // block_tokens)
             wanted: list[int | None] = [*[None] * first, *tables[0][first:end]]
@@ -135,7 +135,7 @@ class SchedulerHalf:
         wanted = [None if number == EMPTY else number for number in slices]
         self._jobs.loads.append(Load(request.request_id, keys, hit.parts, wanted))
         for index, group in enumerate(geometry.groups):
-            if group.kind != Kind.STATE and span.stop % group.block_tokens:
+            if group.kind != GroupKind.STATE and span.stop % group.block_tokens:
                 self._jobs.cleared.append((index, tables[index][span.stop // group.block_tokens]))
 
     def end_load(self, request_id: str, *, has_failed: bool) -> None:
@@ -176,7 +176,7 @@ class SchedulerHalf:
         if pooled.lookup and pooled.lookup.done():
             if (hit := pooled.lookup.result()) is None:
                 return MissCause.POOL_UNAVAILABLE
-            if isinstance(hit, Resumptions) and hit.fork * self._format.chunk_tokens > request.num_computed_tokens:
+            if isinstance(hit, CheckpointHits) and hit.fork * self._format.chunk_tokens > request.num_computed_tokens:
                 return MissCause.NO_CHECKPOINT
         return MissCause.NOT_CACHED
 
@@ -215,7 +215,9 @@ class SchedulerHalf:
             self._store(pooled, self._count_certain(request, num_computed), tables, has_ended=True)
         keys, size = pooled.keys(pooled.num_offered_chunks), self._format.chunk_tokens
         num_prompt_chunks = min(request.num_prompt_tokens // size, len(keys))
-        turn = Turn(keys, num_prompt_chunks, size, request.num_output_tokens, time.monotonic() - pooled.arrival_s)
+        turn = FinishedRequest(
+            keys, num_prompt_chunks, size, request.num_output_tokens, time.monotonic() - pooled.arrival_s
+        )
         if self._checkpoints:
             turn = self._checkpoints.forget(request, turn)
         if keys:

@@ -16,7 +16,7 @@ LENGTH_WEIGHT = 0.4  # BM25's b.
 Scores = NDArray[np.float32]
 
 
-class Shelf:
+class IndexPartition:
     """A capsule has a slot for each of its entries. Slots are only added: one that is dropped is never valid."""
 
     def __init__(self) -> None:

@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager
 
 from memplane.kvpool.config import SharedConfig
 from memplane.kvpool.shared.segment import Segment
-from memplane.kvpool.shared.store import Store, StoreError, cause_of
+from memplane.kvpool.shared.store import SegmentStore, StoreError, cause_of
 
 logger = logging.getLogger(__name__)
 STALL_S = 2.0
@@ -19,16 +19,16 @@ Locked = Callable[[], AbstractContextManager[float]]
 """Holds the shard's lock, and gives its time."""
 
 
-class Access:
+class CircuitBreaker:
     """After a fault it is a probe that tries the store again, and never a request."""
 
-    store: Store
+    store: SegmentStore
 
     def __init__(self, config: SharedConfig, locked: Locked) -> None:
         self.locked = locked
         self.is_up = False
         self.fault: str | None = None
-        self.keepers_fault: str | None = None
+        self.coordinator_fault: str | None = None
         self.doubtful: list[Segment] = []
         """Writes that failed, and may have left something."""
         self.counts: Counter[str] = Counter()
@@ -51,7 +51,7 @@ class Access:
         self.is_up &= not stops_reads
         self._probe_at_s = now_s + RETRY_S
 
-    def tend(self, now_s: float) -> None:
+    def maintain(self, now_s: float) -> None:
         if self._identity and (self.doubtful or not self.is_up) and not self._is_probing and now_s >= self._probe_at_s:
             self._is_probing = True
             self._prober.submit(self._probe, self._identity, list(self.doubtful))
@@ -65,7 +65,7 @@ class Access:
         cause = None
         try:
             if not hasattr(self, "store"):
-                self.store = Store(self._config)
+                self.store = SegmentStore(self._config)
             began_s = time.monotonic()
             self.store.check(identity)
             if time.monotonic() - began_s > STALL_S:

@@ -1,41 +1,41 @@
-"""The room in the caches that each tenant's conversations have booked, in marks. A shared prefix counts once."""
+"""The room in the caches that each tenant's conversations have reserved, in marks. A shared prefix counts once."""
 
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Sequence
 
-from memplane.cluster.routing.conversations import Conversation
+from memplane.cluster.routing.conversations import LiveConversation
 from memplane.kvpool.index.keys import Key
 
 TAIL_MARKS = 1  # For what follows a prompt's last mark, its reply included.
 
 
-class Bookings:
+class Reservations:
     def __init__(self) -> None:
         self.total = 0
         self.by_tenant = Counter[str]()
         """Only those that have some."""
-        self._marks: dict[Conversation, Sequence[Key]] = {}
+        self._marks: dict[LiveConversation, Sequence[Key]] = {}
         self._num_users: dict[str, Counter[Key]] = {}
 
-    def __contains__(self, conversation: Conversation) -> bool:
+    def __contains__(self, conversation: LiveConversation) -> bool:
         return conversation in self._marks
 
-    def needed(self, conversation: Conversation) -> int:
-        """For one that has no booking."""
+    def needed(self, conversation: LiveConversation) -> int:
+        """For one that has no reservation."""
         users = self._num_users.get(conversation.tenant, ())
-        num_booked = bisect_left(conversation.marks, True, key=lambda mark: mark not in users)
-        return len(conversation.marks) - num_booked + TAIL_MARKS
+        num_reserved = bisect_left(conversation.marks, True, key=lambda mark: mark not in users)
+        return len(conversation.marks) - num_reserved + TAIL_MARKS
 
-    def book(self, conversation: Conversation) -> None:
-        """For its latest prompt. Call at each turn of one that has a booking."""
+    def reserve(self, conversation: LiveConversation) -> None:
+        """For its latest prompt. Call at each turn of one that has a reservation."""
         is_new = conversation not in self._marks
         num_kept = 0 if is_new else conversation.num_kept
         dropped = self._marks.get(conversation, ())[num_kept:]
         self._marks[conversation] = conversation.marks
         self._change(conversation.tenant, conversation.marks[num_kept:], dropped, TAIL_MARKS * is_new)
 
-    def free(self, conversation: Conversation) -> None:
+    def free(self, conversation: LiveConversation) -> None:
         if conversation in self._marks:
             self._change(conversation.tenant, (), self._marks.pop(conversation), -TAIL_MARKS)
 

@@ -11,10 +11,10 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransfe
 
 from memplane.engine.connector.jobs import Jobs, Load, SplicedLoad, Store
 from memplane.engine.connector.paged_cache import PagedCache
-from memplane.kernels.token_copy import Placing
+from memplane.kernels.token_copy import TokenRun
 from memplane.kvpool.index.keys import Key, part_keys
 from memplane.kvpool.link import LocalShard
-from memplane.kvpool.messages import Found
+from memplane.kvpool.messages import LookupResult
 from memplane.kvpool.mover import Chunks, Mover
 from memplane.kvpool.transfer.direct import direct_reader
 
@@ -24,7 +24,7 @@ WAIT_FOR_SHARD_S = 0.01
 SLOWEST_COPY_BYTES_PER_S = 1e9
 
 
-class WorkerHalf:
+class ConnectorWorker:
     """Loads from DRAM wait neither for stores nor for slower loads: each kind has its own threads."""
 
     def __init__(self, shard: LocalShard, cache: PagedCache, part: int, *, is_writer: bool, fences_loads: bool) -> None:
@@ -123,7 +123,7 @@ class WorkerHalf:
         if self._on_cpu:
             wait([copying], WAIT_FOR_SHARD_S + num_slices * self._copier.block_bytes / SLOWEST_COPY_BYTES_PER_S)
 
-    def _load(self, keys: Sequence[Key], found: Found, slices: Sequence[int | None], after: object) -> int:
+    def _load(self, keys: Sequence[Key], found: LookupResult, slices: Sequence[int | None], after: object) -> int:
         """Returns how many slices, from the first, are sound."""
         return self._mover.load(keys, found, slices, after) * self._slices_per_chunk
 
@@ -135,7 +135,7 @@ class WorkerHalf:
             first, end = max(position, load.span.start), min(position + source.num_tokens, load.span.stop)
             if first >= end:
                 continue
-            placing = Placing(
+            placing = TokenRun(
                 source.stored_at + first - position, end - first, first, own_ids, position - source.computed_at
             )
             end_block = -(-(placing.stored_at + placing.num_tokens) // size)
@@ -158,7 +158,7 @@ class WorkerHalf:
         if store.span is None:
             return Chunks(store.tenant, parent, keys, store.slices, self._cache.store)
         assert self._tokens
-        copy = partial(self._tokens.store, Placing(0, len(store.span), store.span.start, store.slices))
+        copy = partial(self._tokens.store, TokenRun(0, len(store.span), store.span.start, store.slices))
         return Chunks(store.tenant, parent, keys, range(len(keys) * self._slices_per_chunk), copy)
 
 

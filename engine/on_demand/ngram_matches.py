@@ -12,14 +12,14 @@ from numpy.typing import NDArray
 
 _LENGTHS = 1, 2, 3, 4, 6, 10
 _PER_LENGTH = 7
-NUM_ECHOES = _PER_LENGTH * len(_LENGTHS)
+NUM_MATCH_FEATURES = _PER_LENGTH * len(_LENGTHS)
 _MOST_MATCHES = 64
 MOST_RECALLED = 128
 # One token is enough to go on with a copy. To begin one, a model must also see what stands around it.
 _NUM_PASSAGES, _AROUND = 2, range(-16, 16)
 
 
-class Echoes(NamedTuple):
+class NgramMatches(NamedTuple):
     features: list[float]
     recalled: list[int]
     """Places between the sinks and the window: around the best matches, and after each of the others.
@@ -28,7 +28,7 @@ class Echoes(NamedTuple):
     """
 
 
-def echoes(tokens: NDArray[np.int64], window: int, sinks: int) -> Echoes:
+def find_matches(tokens: NDArray[np.int64], window: int, sinks: int) -> NgramMatches:
     """For the step whose input is the last of `tokens`."""
     features, recalled = list[float](), list[int]()
     last, edge = len(tokens) - 1, len(tokens) - window
@@ -46,7 +46,7 @@ def echoes(tokens: NDArray[np.int64], window: int, sinks: int) -> Echoes:
     recalled = list(dict.fromkeys(recalled))
     around = [place + offset for place in recalled[:_NUM_PASSAGES] for offset in _AROUND]
     recalled = [place for place in dict.fromkeys(around + recalled) if sinks <= place < edge]
-    return Echoes(features + [0.0] * (NUM_ECHOES - len(features)), recalled[:MOST_RECALLED])
+    return NgramMatches(features + [0.0] * (NUM_MATCH_FEATURES - len(features)), recalled[:MOST_RECALLED])
 
 
 def _compare(far: list[int], near: list[int], window: NDArray[np.int64]) -> list[float]:
@@ -55,5 +55,11 @@ def _compare(far: list[int], near: list[int], window: NDArray[np.int64]) -> list
     if not far:
         return [0.0] * 4 + of_near
     is_unseen = far[-1] not in window
-    news = sum(token not in near for token in far) / len(far)
-    return [news, math.log(len(far)) / 2, news * far.count(far[-1]) / len(far), float(is_unseen), *of_near]
+    novel_share = sum(token not in near for token in far) / len(far)
+    return [
+        novel_share,
+        math.log(len(far)) / 2,
+        novel_share * far.count(far[-1]) / len(far),
+        float(is_unseen),
+        *of_near,
+    ]

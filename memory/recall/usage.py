@@ -11,16 +11,16 @@ MAX_PER_PROMPT, MAX_SUCCESSORS = 8, 16
 
 
 @dataclass(slots=True)
-class _Habit:
+class _Usage:
     uses: float = 0.0
     used_s: float = 0.0
     num_followed: int = 0
     successors: Counter[str] = field(default_factory=Counter)
 
 
-class Habits:
+class UsageHistory:
     def __init__(self) -> None:
-        self._habits: OrderedDict[tuple[str, str], _Habit] = OrderedDict()
+        self._by_capsule: OrderedDict[tuple[str, str], _Usage] = OrderedDict()
         self._last: OrderedDict[tuple[str, str], tuple[float, Sequence[str]]] = OrderedDict()  # By subject.
 
     def note(self, tenant: str, subject: str, ids: Sequence[str], now_s: float) -> None:
@@ -29,23 +29,26 @@ class Habits:
         self._last[tenant, subject] = now_s, ids[-MAX_PER_PROMPT:]
         new = [each for each in ids[-MAX_PER_PROMPT:] if each not in before]
         for earlier in before if new and now_s - then_s < SUCCESSION_S else ():
-            if habit := self._habits.get((tenant, earlier)):
-                habit.num_followed += 1
-                habit.successors.update(new)
-                if len(habit.successors) > 2 * MAX_SUCCESSORS:
-                    habit.successors = Counter(dict(habit.successors.most_common(MAX_SUCCESSORS)))
+            if usage := self._by_capsule.get((tenant, earlier)):
+                usage.num_followed += 1
+                usage.successors.update(new)
+                if len(usage.successors) > 2 * MAX_SUCCESSORS:
+                    usage.successors = Counter(dict(usage.successors.most_common(MAX_SUCCESSORS)))
         for capsule_id in ids:
-            uses, habit = self.uses(tenant, capsule_id, now_s), self._habits.pop((tenant, capsule_id), None) or _Habit()
-            habit.uses, habit.used_s, self._habits[tenant, capsule_id] = uses + 1, now_s, habit
-        for remembered in (self._habits, self._last):
+            uses, usage = (
+                self.uses(tenant, capsule_id, now_s),
+                self._by_capsule.pop((tenant, capsule_id), None) or _Usage(),
+            )
+            usage.uses, usage.used_s, self._by_capsule[tenant, capsule_id] = uses + 1, now_s, usage
+        for remembered in (self._by_capsule, self._last):
             while len(remembered) > MAX_REMEMBERED:
                 remembered.popitem(last=False)
 
     def uses(self, tenant: str, capsule_id: str, now_s: float) -> float:
-        habit = self._habits.get((tenant, capsule_id))
-        return habit.uses * 0.5 ** ((now_s - habit.used_s) / HALF_LIFE_S) if habit else 0.0
+        usage = self._by_capsule.get((tenant, capsule_id))
+        return usage.uses * 0.5 ** ((now_s - usage.used_s) / HALF_LIFE_S) if usage else 0.0
 
     def successors(self, tenant: str, capsule_id: str) -> dict[str, float]:
         """The chance that each comes next. A few sightings count for less than their share."""
-        habit = self._habits.get((tenant, capsule_id)) or _Habit()
-        return {other: count / (habit.num_followed + 2) for other, count in habit.successors.items()}
+        usage = self._by_capsule.get((tenant, capsule_id)) or _Usage()
+        return {other: count / (usage.num_followed + 2) for other, count in usage.successors.items()}

@@ -24,7 +24,7 @@ _UCX_SETTINGS = {
 }
 
 
-class FabricError(Exception):
+class TransferError(Exception):
     """No more bytes will move."""
 
 
@@ -35,7 +35,7 @@ class AgentInfo(NamedTuple):
     metadata: bytes
 
 
-class Fabric:
+class TransferAgent:
     """Any thread may call it."""
 
     def __init__(self, name: str, slabs: Sequence[Buffer]) -> None:
@@ -62,7 +62,7 @@ class Fabric:
             regions = [(slab.ctypes.data, len(slab), 0, "") for slab in slabs]
             self._agent.registerMem(self._nixl.nixlRegDList(self._nixl.DRAM_SEG, regions), [])
         except self._errors as error:
-            raise FabricError(f"NIXL did not start ({error})") from None
+            raise TransferError(f"NIXL did not start ({error})") from None
         self.agent_info = AgentInfo(name, self._agent.getLocalMD())
 
     def begin_read(self, peer: AgentInfo, addresses: Sequence[int], into: Sequence[Buffer]) -> int:
@@ -103,8 +103,8 @@ class Fabric:
     def close(self) -> None:
         del self._agent
 
-    def _failure(self, handle: int | None, error: Exception) -> FabricError:
+    def _failure(self, handle: int | None, error: Exception) -> TransferError:
         if handle is not None:
             with suppress(*self._errors):
                 self._agent.releaseXferReq(handle)
-        return FabricError(str(error))
+        return TransferError(str(error))

@@ -1,8 +1,8 @@
 """Keeps the shared tier: learns what was written, applies purges, holds the cap, and says what may be read.
 
 Shards read another's segment only once it has passed here. So one that lands late, from a node that was given up for
-dead, takes the purges that its writer missed before anyone sees it. The store is the only record: a keeper that starts
-lists it.
+dead, takes the purges that its writer missed before anyone sees it. The store is the only record: a coordinator
+that starts lists it.
 """
 
 import math
@@ -15,10 +15,10 @@ from typing import NamedTuple, Protocol
 
 from memplane.kvpool.config import SharedConfig
 from memplane.kvpool.purge import Purge
-from memplane.kvpool.shared.messages import Change, ShardReport, Terms, Update
+from memplane.kvpool.shared.messages import CatalogueUpdate, Change, ShardReport, TierState
 from memplane.kvpool.shared.pruning import Kept, newest, survivors
 from memplane.kvpool.shared.segment import SEGMENT_BYTES, Segment, new_name, pack, seal, unseal
-from memplane.kvpool.shared.store import Listed, Store
+from memplane.kvpool.shared.store import Listed, SegmentStore
 from memplane.kvpool.tiers.copies import Unreadable
 
 LIST_PERIOD_S = 30.0
@@ -30,7 +30,7 @@ CHANGES_PER_UPDATE = 1000
 NUM_THREADS = 16
 
 
-class Log(Protocol):
+class PurgeSource(Protocol):
     """The cluster's purges. Its calls block."""
 
     def identity(self) -> str: ...
@@ -47,17 +47,17 @@ class _Snapshot(NamedTuple):
     used_s: list[float]
 
 
-class Keeper:
+class Coordinator:
     """One thread at a time may call it."""
 
-    def __init__(self, config: SharedConfig, quotas: Mapping[str, int], log: Log) -> None:
+    def __init__(self, config: SharedConfig, quotas: Mapping[str, int], log: PurgeSource) -> None:
         self.settled = 0
         """Nothing of the log up to this number is left in the store."""
         self._config = config
         self._quotas = quotas
         self._log = log
-        self._store = Store(config)
-        self._terms = Terms()
+        self._store = SegmentStore(config)
+        self._terms = TierState()
         self._segments: dict[str, Segment] = {}
         self._used_s: dict[str, float] = {}
         self._doomed: set[str] = set()
@@ -108,11 +108,11 @@ class Keeper:
         if not self._is_saved and now_s - self._saved_s > SNAPSHOT_PERIOD_S:
             self._save(now_s)
 
-    def updates(self, report: ShardReport) -> list[Update]:
+    def updates(self, report: ShardReport) -> list[CatalogueUpdate]:
         """For the shard that gave this report to the last sweep."""
         start = report.serial if report.epoch == self._epoch else 0
         *pages, last = (
-            Update(self._epoch, first, self._journal[first : first + CHANGES_PER_UPDATE], None, [])
+            CatalogueUpdate(self._epoch, first, self._journal[first : first + CHANGES_PER_UPDATE], None, [])
             for first in range(start, len(self._journal) + 1, CHANGES_PER_UPDATE)
         )
         return [*pages, last._replace(terms=self._terms, heard=[segment.name for segment in report.written])]
@@ -129,7 +129,7 @@ class Keeper:
         self._tenant_bytes = _bytes_by_tenant(self._segments.values())
         self._doomed.clear()
         self._list_at_s = 0.0
-        self._terms = Terms(identity, log, self.settled)
+        self._terms = TierState(identity, log, self.settled)
         self._begin_epoch()
 
     def _read_log(self, after: int) -> list[Purge]:
