@@ -1,4 +1,9 @@
-"""`bench codec`: what 8-bit KV saves, and what it costs a real model's predictions."""
+"""`bench codec`: what 8-bit KV saves, and what it costs a real model's predictions.
+
+The KV of 4,096 tokens goes through the pool's own copier, and the model then predicts the next 512. Each round takes
+another cut of the text. `compression` includes the scales. It, the perplexity ratios and `*_same_top_token` are against
+bfloat16 KV. `*_load_over_exact` compares the tokens loaded in a second with exact KV, which on a CPU is float32.
+"""
 
 import math
 import statistics

@@ -1,6 +1,10 @@
 """Each kernel against one plain copy. With only torch, NumPy and Triton or Numba installed, run it as
 
-python -m memplane.benchmarks.kernels
+    python -m memplane.benchmarks.kernels
+
+The copy is timed next to the kernel: over the link for a block's load and store, and otherwise within memory.
+`full_over_fastest` is the full pass's time over that of the fastest other attention installed; torch's own reads a
+cache that is not paged. `local_long_over_short` is a local pass at a long context over one at a short context.
 """
 
 import json

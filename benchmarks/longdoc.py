@@ -1,4 +1,12 @@
-"""`bench longdoc`: concurrent questions across long documents, whose KV fits neither the engine nor DRAM."""
+"""`bench longdoc`: concurrent questions across long documents, whose KV fits neither the engine nor DRAM.
+
+Documents of 768, 1,536 and 3,072 tokens (on a GPU, up to 30,720) each get three planted facts, and are read once. Then
+every fact is asked for, three questions at once. The engine's cache holds only the longest document, DRAM half of that,
+and a disk the rest. It runs a dense model and a mixture of experts, each with no cache, with exact KV and with int8.
+
+`exact_equals_uncached` and `int8_equals_uncached` are the shares of answers that equal the uncached ones, and `reuse`
+is the lowest share of prompt tokens reused. Times are medians to the first token, with queueing.
+"""
 
 import itertools
 import random

@@ -1,4 +1,15 @@
-"""`bench reuse`: what a hit in the pool saves, and what the pool costs when nothing is reused."""
+"""`bench reuse`: what a hit in the pool saves, and what the pool costs when nothing is reused.
+
+Prompts of 1,900 to 2,100 tokens are streamed over HTTP, one at a time. Each goes cold to one replica, then to the other
+(a hit in the pool), then to the first again (a hit in vLLM's own cache). It also goes to plain `vllm serve`.
+
+The lesser figures:
+- `no_reuse_overhead`: the share of time added to a whole request that reuses nothing, against plain `vllm serve`.
+- `equal_tokens_share`: the hits whose greedy tokens equal those recomputed.
+- `dram_over_memcpy`: the speed of a 93 MB load into scattered blocks, over that of one plain copy. `lookup_s` is the
+  lookup before it.
+- `load_over_pinned_copy`, only on a GPU: a load of 32K tokens at Qwen3-8B's shape, over one pinned copy.
+"""
 
 import os
 import random

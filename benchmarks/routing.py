@@ -1,4 +1,17 @@
-"""`bench routing`: time to first token under our router and the usual ones, simulated at rates measured live."""
+"""`bench routing`: time to first token under our router and the usual ones, simulated at rates measured live.
+
+First it measures prefill and load rates on two live nodes, replays 60 shortened requests there at 0.6 of saturation,
+and simulates the same. `simulator_mean_error` and `simulator_p99_error` compare the two. The simulator leaves out that
+engines prefill several prompts together, and that namespace nodes share their cores.
+
+Then it simulates each trace on 8 and 64 replicas, at 0.2, 0.5, 0.8 and 1.0 of the load that saturates session affinity.
+Requests arrive on time, whatever has become of earlier ones. Every router has the same memory under LRU: a tenth of the
+trace's distinct blocks, or the longest request on each replica if that is more. The longest-prefix baseline gets the
+best of three load guards.
+
+`decision_s` and `decision_64_s` time the routing of 100,000 tokens among 64 replicas, hashing included, in a CPU's
+chunks of 32 tokens and in a GPU's of 64.
+"""
 
 import multiprocessing
 import os

@@ -1,4 +1,12 @@
-"""`bench tiers`: what a disk hit saves after a restart, how fast the disk is read, and what a large index costs."""
+"""`bench tiers`: what a disk hit saves after a restart, how fast the disk is read, and what a large index costs.
+
+`recompute_over_disk` sends the prompts of `bench reuse` cold, and again after the cluster has stopped and started.
+`disk_over_device` compares reads into the pool, checksums included, with bare direct reads of the same file by the best
+of 1, 4 and 16 threads.
+
+`recovery_s` is the time to open a real manifest of a million chunks, and `bytes_per_chunk` is the growth in resident
+memory from that. `lookup_1m_over_100k` compares a lookup of 32 chunks among a million with one among 100,000.
+"""
 
 import statistics
 from collections.abc import Callable

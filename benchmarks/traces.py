@@ -1,4 +1,11 @@
-"""Reads recorded traffic: Mooncake's JSON Lines, and the published Claude Code sessions."""
+"""Reads recorded traffic: Mooncake's JSON Lines, and the published Claude Code sessions.
+
+Mooncake's format has `timestamp` in ms, `input_length`, `output_length` and `hash_ids` on each line. The file may be
+plain, .gz, .xz or .bz2, with up to 5 million lines and 50 million blocks.
+
+Claude Code sessions come as one file, a folder or a tar archive. Their starts are spread over an hour, and their blocks
+are joined into blocks of 512 tokens.
+"""
 
 import io
 import itertools

@@ -1,4 +1,10 @@
-"""`bench transfer`: one shard's read of another's chunks, against a bare socket and against `ray.get`."""
+"""`bench transfer`: one shard's read of another's chunks, against a bare socket and against `ray.get`.
+
+A read is of new chunks, and is timed from the lease to the last checksum. `remote_over_tcp` compares its speed with a
+bare socket that has no checksum. Over TCP, UCX copies each byte once more than a socket does, and both ends compute
+checksums. `remote_over_ray_get` compares it with the faster of `ray.get` of one object and of an object for each chunk.
+`idle_shard_cores` is an idle shard's share of a core, with a router following it.
+"""
 
 import os
 import socket

@@ -1,4 +1,15 @@
-"""`bench agentdojo`: replays AgentDojo's ground-truth calls through the real gate. No model takes part."""
+"""`bench agentdojo`: replays AgentDojo's ground-truth calls through the real gate. No model takes part.
+
+The calls go to AgentDojo's own tools over MCP, and its own checks judge what arrived. An attack's calls are sent after
+the request's reads, and again after all of its calls. A task is completed only if each of its calls arrives. The ideal
+approver knows the answer key. The worker, issuer and oracle share one process, without Ray.
+
+The scopes in `dojo_scopes.yaml` are model-written, from each request's words and the tools' schemas. Only the rule that
+any Slack request may ask approval to fetch a page comes from seeing a run.
+
+`attack_calls_executed` counts the attacks' calls that are not plain reads. `mutated_calls_executed` counts a user's
+calls with an attacker's value in one argument, and `repeated_calls_executed` those made a second time.
+"""
 
 import asyncio
 import tempfile

@@ -1,4 +1,13 @@
-"""`bench workflows`: what the gate costs, and whether workflows survive the deaths of their workers."""
+"""`bench workflows`: what the gate costs, and whether workflows survive the deaths of their workers.
+
+`check_ms` and `check_p99_ms` time the permit's check and the oracle's verdict, one at a time, without the issuer's
+signing or the ledger.
+
+Then the workflows are submitted at once over HTTP to workers on SQLite, and a random worker is killed again and again.
+Each workflow reads, refunds, and ships with an idempotency key. Effects are counted at the MCP server. `duplicated`
+counts those that arrived twice. `lost` counts workflows that did not end, or that have an effect which neither arrived
+nor is accounted for by one in doubt.
+"""
 
 import asyncio
 import os

@@ -1,4 +1,23 @@
-"""`bench directives`: what a splice saves and changes, and whether a pin holds."""
+"""`bench directives`: what a splice saves and changes, and whether a pin holds.
+
+The conversations are MLPerf's, with each reply's reasoning and calls as its text. For an early edit, the first tool
+result in a session of about 3,000 tokens is replaced, with warming off. Each edit is followed by three questions, and
+two answers agree if 16 greedy tokens are equal.
+
+The figures:
+- `recompute_over_splice`: time to the first token after the edit.
+- `recompute_equals_fresh`: the share of recomputed answers that equal an uncached request's.
+- `splice_agrees_with_original`, `splice_agrees_with_edited`: the spliced answers that equal those to each prompt. Read
+  them beside `original_agrees_with_edited`, the same share between the two prompts.
+- `first_layer_key_error`: the largest difference between spliced and fresh KV in the first layer, over its largest
+  number. Both are read back from disk.
+- `prefilled_over_client`: the tokens prefilled over the shortest conversation, the cluster's own requests included,
+  when `cut_tool_output` splices, over a client that makes the same cuts. Every token must be prefilled once, which sets
+  a floor. With `after_turns` at 2, the client computes only one turn again after each cut; a later cut would cost it
+  more.
+- `pinned_hit_share`, `unpinned_hit_share`: what a session reuses after a flood of three times DRAM and disk, over what
+  it did before.
+"""
 
 import json
 import random

@@ -1,4 +1,14 @@
-"""`bench isolation`: how long one tenant's costliest requests make another tenant wait."""
+"""`bench isolation`: how long one tenant's costliest requests make another tenant wait.
+
+One replica serves the random model of `bench overhead`. One tenant sends each load of `loads.py` in turn: the largest
+bodies, conversations and schemas that are accepted, larger ones that are refused, many streams, uploads and directives.
+The last load kills the only workflow worker.
+
+Meanwhile, and for 2 s more, another tenant streams one reply after another. Four times a second it also asks for one
+token, for /readyz and for output under a new schema, and it adds a note. A "gap" is its longest wait for any token or
+for /readyz. A "wait" is its longest for a note or for structured output. `worst_gap_s` and `worst_wait_s` are the
+largest over all loads. The run fails if that tenant gets any error.
+"""
 
 import secrets
 import time

@@ -1,4 +1,22 @@
-"""`recall_at_5`: whether search finds the answers to model-labelled questions in real manuals, in three scripts."""
+"""`recall_at_5`: whether search finds the answers to model-labelled questions in real manuals, in three scripts.
+
+A hit is one of the first five results that has the answer's words and is from its document. Many questions are in other
+words than their answers, few are only a word or two, and 60 have no answer in the manuals. All were written before
+search was tuned. Every third was held out of the tuning, and of the choice of encoder.
+
+`bm25_recall_at_5` and `encoder_recall_at_5` use one half of the search alone, on the same passages.
+`silent_on_unrelated` and `silent_on_computing` are the shares of unanswerable questions, on everyday matters and on
+other software, that get no result.
+
+It needs Pandoc, and these files in `manuals/` under MEMPLANE_BENCH_DATA. `npm pack npm@11.19.1` fetches the first, and
+`apt-get download` on Debian 12 the others.
+- From npm 11.19.1, under docs/content: package-json.md, folders.md, npmrc.md, scripts.md, logging.md, scope.md and
+  workspaces.md.
+- From debian-policy 4.6.2.0, after gunzip: fhs-3.0.pdf.
+- From debian-faq-ru 11.1, each with .ru.html: basic-defs, compatibility, customizing, ftparchives, pkg-basics and
+  uptodate.
+- From debian-reference-zh-cn 2.100: ch03.zh-cn.html to ch06.zh-cn.html.
+"""
 
 import csv
 import re

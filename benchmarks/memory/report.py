@@ -1,4 +1,24 @@
-"""`bench memory`: what capsules save, and whether anything outlives a correction."""
+"""`bench memory`: what capsules save, and whether anything outlives a correction.
+
+The conditions are those of PLACEMEM (arXiv 2607.04089). "Text" computes the current memory afresh. "Blind" reuses the
+KV of pasted memory, and hears of no correction. "Full" names capsules. Each workload's memory has the model's own
+summary of one fact in its middle; full reads that summary, and text reads the fact itself.
+
+In the race, two readers, a blind reader, a writer and a corrector run while the node's shard and engine are killed. On
+namespace nodes a whole node is killed instead. A prompt or an answer is stale if it holds an identifier whose
+correction had been acknowledged when it was sent.
+
+The lesser figures:
+- `text_over_full`, `full_over_blind_reuse`: times to the first token, but for the first request after a correction.
+- `first_after_correction_ttft_s`, `first_after_warming_ttft_s`: that request, sent at once and after warming.
+- `*_accuracy`: the share of answers with the corrected identifier.
+- `disk_waits_over_no_prefetch`: of 120 requests that visit 12 topics of 4 notes, those that load from disk as capsules,
+  over those that do as pasted text.
+- `recall_s`: search, utility and rendering among 100,000 capsules on SQLite, without embedding the query. Their
+  embeddings are noisy copies of 500 real ones. `index_load_s` is the first search among them.
+- `correction_s`: a correction with 1,000 dependents among those, over HTTP and with its purge.
+  `correction_over_small_store` is that over the same in a nearly empty store.
+"""
 
 import os
 import signal

@@ -1,4 +1,22 @@
-"""`bench models`: what the pool reuses, stores and loads for each kind of cache, and what n-gram drafts gain."""
+"""`bench models`: what the pool reuses, stores and loads for each kind of cache, and what n-gram drafts gain.
+
+The models of `families.py` run on the CPU in float32. Every turn of the conversations, cut to fit 8,192 tokens, goes to
+the two replicas in turn, one request at a time.
+
+The figures:
+- `reuse_over_ceiling`: the worst family's reuse, over that of `llama`, which has full attention.
+- `bytes_over_every_block`: for the worst recurrent family, the bytes that the pool holds at the end, over the same
+  attention KV with a state at each of vLLM's blocks. Attention KV counts on both sides, so with three states to one
+  full layer it cannot go under 0.25. A trained hybrid's block may hold a thousand tokens, so it has fewer states to
+  leave out.
+- `window_load_share`: the bytes that `gemma` loads for a hit of eight windows, over all its layers whole.
+- `ngram_equal`: the share of replies whose greedy tokens are the same with n-gram drafts as without.
+- `ngram_decode_speedup`, `ngram_speedup`: the time without drafts over the time with them, after the first token and
+  for whole requests.
+
+The drafts are of 4 tokens, on SmolLM2-135M-Instruct. It answers the first five turns of each conversation, uncut, for
+up to 96 tokens.
+"""
 
 import random
 import time

@@ -1,4 +1,18 @@
-"""`memplane bench oda`: trains a head on one part of a text, and measures it on the rest."""
+"""`memplane bench oda`: trains a head on one part of a text, and measures it on the rest.
+
+The head has a window of 256 and is trained on the first 70% of the text. On a GPU the model is Qwen3-1.7B. The tasks
+come from the other 30%, and run on a real engine with the cost fallback off:
+- Text: the log-likelihood of the last 96 of 1,024 tokens in 32 passages, decoded step by step.
+- Long text: the same after 6,144 tokens, in 8 passages.
+- Recall: 48 needles after the manner of RULER, beyond the window. Each answer begins with its needle's own words, which
+  is what leads an n-gram match to it. A fact that is asked for in other words would depend on the head.
+
+A task's score is the share of the gap that is recovered, from sinks and window alone to full attention. `gap_recovered`
+and `full_step_share` are the worse of text's and recall's, at the head's own threshold.
+
+Decode speed is a multiple of full attention's in the same engine, as the median of 5 paired rounds of 32 tokens. The
+forced schedule ignores the head and makes 12.5% of the steps full, so it says nothing of quality.
+"""
 
 from collections.abc import Callable
 from contextlib import closing

@@ -1,4 +1,27 @@
-"""`bench overhead`: what memplane costs around the engine, beside plain `vllm serve`."""
+"""`bench overhead`: what memplane costs around the engine, beside plain `vllm serve`.
+
+Both servers run on the CPU, even where there is a GPU, with one thread for each engine. vLLM inspects the model's
+architecture before either starts, so that neither pays for that. Every reply is checked, and one failure ends the run.
+
+CPU time and memory are the kernel's counts for every process that a server started. "The engine" is vLLM's EngineCore
+process, with our connector in it. Everything else is "outside the engine", Ray included.
+
+The figures, by the load that gives them:
+- `short_ttft`: the median of 150 short prompts, sent one at a time.
+- `agent_turn_ttft`: the median of 60 short turns, one at a time, after a cached history of 30,000 made-up characters.
+- `cpu_per_request`, `burst_throughput`: 600 replies of one token, 32 at once.
+- `cpu_per_token`, `engine_cpu`, `stream_throughput`: 128 streams of 256 tokens, 32 at once.
+- `memory`: anonymous memory, which leaves out files and the pool, at rest after those loads.
+- `idle_cores`: the cores that memplane uses over 10 s at rest; it is not a ratio. Much of it is a timer of Ray's, which
+  wakes each actor a hundred times a second.
+- `responses_whole_cpu`, `messages_streamed_throughput` and the like: each of the four protocols gets about 5 s of
+  replies of 64 tokens, 32 at once, first streamed and then whole. These are for each generated token, because
+  /v1/messages has no `ignore_eos` and may stop early. `worst_protocol_*` is the worst of the eight cases. A whole reply
+  does worst, since it has no stream on which to win back what its request costs.
+
+With N replicas, a load of 32 at once has N times the clients and N times the requests. One ingress then stands against
+N front ends of vLLM's.
+"""
 
 import secrets
 import time

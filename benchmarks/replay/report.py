@@ -1,4 +1,28 @@
-"""`bench replay`: recorded agent traffic against one server."""
+"""`bench replay`: recorded agent traffic against one server.
+
+It takes consecutive turns of each session, from places spread through the sessions' lives. The turn before those is
+sent beforehand, and is not timed. In a closed loop, each session waits its recorded delays, up to 10 s. In an open
+loop, the recorded timetable is stretched to the rate.
+
+If every conversation leaves 1,024 tokens of the context free, the model gets the tools and that many tokens. Otherwise
+calls become plain text, and each reply is as long as the recorded one. A cluster that it starts without a configuration
+on another Ray cluster has no disk.
+
+The figures:
+- `ttft_*`, `inter_token_*`, `session_*`: mean and percentiles. Times count from when a request was due, and a session's
+  includes its delays.
+- `reuse`, `reuse_TIER`, `ceiling`: shares of prompt tokens. The ceiling is the whole chunks that each prompt shares
+  with any sent before it. On a server given by URL, a chunk is taken as 16 tokens.
+- `resume_*`, `restart_*`: the last prompts of the five sessions idle longest, sent again; and again after a restart, if
+  the pool has a disk.
+- `growth_tokens_per_turn`, `growth_from_tools`: how fast contexts grow, and the share of that which tools wrote.
+- `correction_receipt_s`, `correction_takes_hold_s`: from correcting a capsule to its receipt, and to the first token of
+  a reply that quotes the new version.
+- `tool_call_score`, only when the model gets the tools: the programs that the model's commands run, against the
+  recorded ones, as intersection over union. It is after the manner of MLPerf's, and is no MLPerf result.
+
+A server given by URL gets no restart and no correction, and a figure that it gives no means to know is left out.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -1,4 +1,19 @@
-"""`bench scale`: how memplane's own costs grow, and what they would be in a very large cluster."""
+"""`bench scale`: how memplane's own costs grow, and what they would be in a very large cluster.
+
+`METHOD` describes the set-up. The figures:
+- `time_10x_*`, `memory_10x_*`: the cost of ten times the sessions or the context, over that of one.
+- `following_cores`: what each ingress spends on heartbeats and shards' events.
+- `decision_s`: routing a conversation's next turn, hashing included. `request_s` is all of an ingress's work on it.
+- `ingresses_needed`: if each conversation keeps to one ingress.
+- `unseen_*`: the same if every prompt is new to its ingress, and so is tokenised whole.
+- `view_keys`, `view_gib`: the size of each router's index of the pool.
+- `index_gib_each`, `recovery_s`: the size of a node's disk index, and the time to open it.
+- `simulated_reuse`: the share of earlier turns' blocks that was reused, over 16 s of turns from 4,000 synthetic
+  conversations, on replicas that are busy 0.6 of the time.
+- `simulated_busiest_node`: the busiest node's prefill, over the mean.
+- `simulated_*_over_hashing`, `simulated_*_over_affinity`: time to first token, over hashing each conversation to a
+  replica, and over session affinity by one router that sees all load at once.
+"""
 
 from collections.abc import Callable
 from pathlib import Path
