@@ -1,4 +1,11 @@
-"""Cuts a document along its structure, into passages that can be understood alone. An edit moves no distant cut."""
+"""Cuts a document along its structure, into passages that can be understood alone. An edit moves no distant cut.
+
+- A passage begins with the document's title and the two nearest headings.
+- Paragraphs under one heading stay together while they fit. With no heading, each is a passage.
+- A paragraph keeps the list or code that follows it. Each part of a long list repeats the words that led into it.
+- Each row of a table is a passage, with the names of its columns: `Plan: Pro; Price: 5`.
+- Long code is cut between definitions, and each part of a long definition repeats its first line.
+"""
 
 import re
 import zlib

@@ -1,4 +1,8 @@
-"""Where each version's KV begins, and the numbered log of purges that every shard and engine follows."""
+"""Where each version's KV begins, and the numbered log of purges that every shard and engine follows.
+
+An entry is kept for an hour, and for as long as a disk is awaited for it. A disk that has missed a dropped entry is
+emptied when it returns.
+"""
 
 import secrets
 import time

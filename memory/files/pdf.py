@@ -1,4 +1,7 @@
-"""Reads a PDF as Markdown. Headings are known by their size, and paragraphs by the space between them."""
+"""Reads a PDF as Markdown. Headings are known by their size, and paragraphs by the space between them.
+
+A running header is kept once. Page numbers and the table of contents are dropped. A table's rows are read as lines.
+"""
 
 import io
 import logging

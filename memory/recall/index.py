@@ -1,4 +1,9 @@
-"""Finds valid capsules by their words and their meaning together. An index only proposes; SQL has the last word."""
+"""Finds valid capsules by their words and their meaning together. An index only proposes; SQL has the last word.
+
+Relevance is 0.7 meaning and 0.3 words. Meaning is the cosine, scaled so that unrelated texts get 0. Words are BM25,
+scaled so that a capsule with each of the query's words gets about 1. Copies differ only in spacing, a first capital or
+a last full stop, and a trusted one stands for the rest.
+"""
 
 import math
 import threading

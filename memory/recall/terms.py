@@ -1,4 +1,7 @@
-"""The terms by which a text is matched: stems, or pairs of characters in scripts that put no space between words."""
+"""The terms by which a text is matched: stems, or pairs of characters in scripts that put no space between words.
+
+A word's script chooses its stemmer: English, Russian, Greek, Arabic or Hindi.
+"""
 
 import unicodedata
 from collections import Counter

@@ -1,6 +1,11 @@
-"""PLACEMEM's utility of a capsule on a replica, as text or as KV. docs/recall.md gives each estimator.
+"""PLACEMEM's utility of a capsule on a replica, as text or as KV.
 
 U = w1 reuse + w2 compute saved + w3 relevance - w4 staleness risk - w5 remote bytes - w6 target load
+
+Recall takes three candidates for each place, and keeps those with the highest utility. Each term runs from 0 to 1.
+Reuse counts uses with a half-life of a day. Compute saved is the share of a capsule's chunks that a replica would load,
+after the prefix that it last followed. Remote bytes is the time of that load at the tiers' measured speeds. The weights
+are chosen, not learned, so that the other terms decide only between capsules of like relevance.
 """
 
 import math

@@ -1,4 +1,10 @@
-"""When a capsule is used, has its node bring into DRAM the KV of those that are likely to be needed next."""
+"""When a capsule is used, has its node bring into DRAM the KV of those that are likely to be needed next.
+
+A guess scores the share of times that it followed one of the prompt's last two capsules, plus half its likeness in
+meaning. The KV that is fetched is that of the last new prompt that held the capsule, so this helps where prompts begin
+in ways that recur. Guesses take at most `memory.prefetch` and half of a node's DRAM, and the oldest gives way. One that
+is not used in two minutes counts as wasted.
+"""
 
 import asyncio
 import time
