@@ -3,13 +3,12 @@
 from collections.abc import Callable, Mapping, Sequence
 
 from memplane.benchmarks.data import BenchmarkError
+from memplane.benchmarks.peers.plot import comparison
 from memplane.benchmarks.peers.ratios import ratios
 from memplane.benchmarks.peers.setups import LMCACHE_DEFAULT_CHUNK_TOKENS, NUM_REPLICAS, TWO_NODES, Setup, Setups
 from memplane.benchmarks.peers.traffic import Row, Traffic
 from memplane.benchmarks.replay import figures, plots
 from memplane.benchmarks.result import Result, bars
-
-_PLOTTED = {"requests_per_s": "requests a second", "reuse_over_ceiling": "reuse over the ceiling"}
 
 
 def measure(setups: Setups, chosen: Sequence[Setup], traffic: Traffic, progress: Callable[[str], None]) -> Result:
@@ -39,16 +38,13 @@ def measure(setups: Setups, chosen: Sequence[Setup], traffic: Traffic, progress:
         for name, row in rows.items()
         if row.timed_rounds
     }
-    details = [
-        bars({name: summary[key] for name, summary in summaries.items() if key in summary}, label)
-        for key, label in _PLOTTED.items()
-    ]
+    reuse = {name: each["reuse_over_ceiling"] for name, each in summaries.items() if "reuse_over_ceiling" in each}
     return Result(
         "peers",
         " ".join([_method(setups, traffic), *_tuning(setups, rows), *failures]),
         found,
-        plots.distributions(ttfts_s, "seconds to the first token"),
-        details=details,
+        comparison(summaries),
+        details=[plots.distributions(ttfts_s, "seconds to the first token"), bars(reuse, "reuse over the ceiling")],
         requests=[request for name, row in rows.items() for request in figures.rows(row.sent, setup=name)],
     )
 
