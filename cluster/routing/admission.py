@@ -1,6 +1,10 @@
 """Prompts wait here until a replica has room. Tenants take turns, and past a limit the newest are refused.
 
 Before that, a conversation's turn may be held back while the others' contexts fill the caches. See `holds.py`.
+
+Tenants take turns by prompt tokens, and a batch of prompts counts as one request. Where there are several tenants, one
+that runs SPARE_SHARE of the seats waits while only that share is free, or while every replica's waiting prompts would
+fill its cache. A request that names its replica skips the queue.
 """
 
 import asyncio
@@ -28,7 +32,7 @@ SPARE_SHARE = 1 / 8
 BUSY_LOAD = 2
 """Requests for each replica. Past this, one is idle only because the router prefers the others."""
 
-_HELD = Gauge("memplane_held_conversations", "Conversations that wait for room in the caches.", ["model"])
+_HELD = Gauge("memplane_held_conversations", "Turns that are held back until the caches have room.", ["model"])
 
 
 @dataclass(eq=False)

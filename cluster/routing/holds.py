@@ -10,6 +10,13 @@ until it falls silent, or is held. A turn is held only if all of these are so:
 
 It goes on when there is room, when its tenant falls below its share, when replicas are often idle, or at its deadline.
 A moment's idleness is not enough: one that is let in with no room pushes out others, which are held in turn.
+
+Never held: a context larger than the capacity, a workflow's call, a stream that moves, a request that names its
+replica, and a turn that comes while `http.max_queued` others are held. A held turn is never refused afterwards.
+
+Limits: where tools take so long that the engines would idle, holding cost 6% of the throughput in simulation. It gains
+little if the deadline is shorter than the time to compute every held context once. Each model counts the whole pool as
+its own, so models that overflow it only together are not held. An ingress knows only the turns that it has served.
 """
 
 import math

@@ -2,6 +2,11 @@
 
 A replica's cost is the wait for its prefill queue or for room in its cache, the bytes to load from each tier, the
 tokens left to prefill, and the harm that the choice would do to later requests.
+
+That harm is computing again what another replica has or is computing, and evicting KV to make room for a copy. A prefix
+that many requests share is exempt, and gains a replica for each USES_PER_COPY. Near ties go to the replica with the
+fewest requests. A node's replicas share one pool, so of them only those whose waiting prompts would fill their cache
+the fewest times are considered. The view shows no checkpoints, so a hit is expected to be as long as its chunks.
 """
 
 import itertools

@@ -2,6 +2,9 @@
 
 A read goes in batches. While one moves, the holder is asked for the next and the last is checked, and the engine copies
 out each chunk as soon as it has passed.
+
+The holder first brings from its disks what is not in its DRAM. If the chunks end a conversation, it then evicts its own
+copy first, unless that is used again. A stalled read may still land, so its slots are kept from reuse until it ends.
 """
 
 import logging
