@@ -19,7 +19,9 @@ worker:
   memory: 96Gi
   gpus: 1
   dram: 64Gi
-  disk: {capacity: 1Ti, hostPath: /mnt/nvme/memplane}
+  disk: {capacity: 1Ti, hostPath: /mnt/nvme/memplane}  # Without NVMe, `hostPath: ""` takes an emptyDir.
+  # Without RDMA, `rdma: null` takes TCP. If your device plugin has another name: {rdma/hca: null, NAME: 1}.
+  # The runtime must allow locked memory itself, since the pod's IPC_LOCK has no effect for a user other than root.
   rdma: {rdma/hca: 1}
   drainSeconds: 900
   tolerations:
