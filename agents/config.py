@@ -44,20 +44,31 @@ def _folder(context: dict[str, Any] | None) -> Path:
 
 
 class OAuthConfig(BaseModel, extra="forbid", frozen=True):
-    """The client credentials grant."""
+    """memplane gets its tokens for the server by OAuth's client credentials grant. Every tenant's calls use the same
+    credentials. `issuer` and the server's `url` need HTTPS, unless they are on this machine.
+    """
 
     issuer: str = Field(pattern="^https?://")
-    """The one authorization server that is sent the secret."""
+    """The URL of the authorization server. The secret is sent only to the token endpoint that it publishes."""
     client_id: str = Field(min_length=1, coerce_numbers_to_str=True)
+    """The id under which memplane is registered there."""
     client_secret: Secret
+    """The secret of that registration."""
     scopes: list[str] = []
+    """The scopes to ask for. Without any, the issuer's defaults apply."""
     resource: str | None = None
-    """What a token is asked for, if not the server's `url`."""
+    """The name to ask tokens for, if it is not the server's `url`."""
 
 
 class WebhookConfig(BaseModel, extra="forbid", frozen=True):
+    """When an action of any tenant begins to wait for approval, memplane posts a signed notice in the format of
+    Standard Webhooks. See docs/topics/authority.md.
+    """
+
     url: Secret
+    """The URL that the notices are posted to."""
     secret: Secret
+    """The key that signs them. Make one with `echo whsec_$(openssl rand -base64 32)`."""
 
     @field_validator("url")
     @classmethod
@@ -90,16 +101,31 @@ def _webhook_key(secret: SecretStr) -> bytes:
 
 
 class ToolServerConfig(BaseModel, extra="forbid", frozen=True):
+    """Each entry is an MCP server, under a name with no dot in it. Give either `command` or `url`. `memplane init`
+    writes a first entry for you.
+    """
+
     command: list[str] | None = Field(default=None, min_length=1)
+    """A command and its arguments, which start a server over stdio in the configuration's folder. `python` means the
+    interpreter that runs memplane. The server's output goes to `state_dir/tool-logs`.
+    """
     env: dict[str, str] = Field({}, repr=False)
+    """Environment variables for `command`. It inherits only a few others, and none of the cluster's secrets."""
     url: str | None = Field(default=None, pattern="^https?://")
+    """The address of a server over HTTP."""
     headers: dict[str, str] = Field({}, repr=False)
+    """HTTP headers to send to `url`, such as `Authorization`."""
     oauth: OAuthConfig | None = None
+    """OAuth credentials for `url`."""
     read_only: list[str] = []
-    """Every other tool has side effects, whatever the server says of it."""
+    """The tools that have no side effects. Every other tool is taken to have some, whatever the server says."""
     idempotency_keys: dict[str, str] = {}
-    """By tool: the argument in which it takes one."""
+    """`{TOOL: ARGUMENT}`, for each tool that acts only once however often it gets the same key. memplane fills that
+    argument with the action's id, so leave it out of the template.
+    """
     timeout_s: float = Field(default=60, gt=0, allow_inf_nan=False)
+    """How many seconds one call may take. A server that dies is restarted at once, and a silent one after ten minutes.
+    """
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -127,14 +153,20 @@ class ToolServerConfig(BaseModel, extra="forbid", frozen=True):
 
 
 class EndpointConfig(BaseModel, extra="forbid", frozen=True):
-    """A model outside the cluster, behind OpenAI's chat completions."""
+    """Each entry is a model outside the cluster that a template can use. It must offer OpenAI's chat completions, with
+    JSON-schema output. **It is sent the task, the recalled memory and whatever the tools return.**
+    """
 
     url: str = Field(pattern="^https?://")
+    """The base URL, such as `https://llm.example.com/v1`."""
     model: str
+    """The model's name on that server."""
     api_key: SecretStr | None = None
+    """The key to send as a bearer token."""
     context_tokens: int = Field(default=32768, ge=1024)
+    """The length of the model's context. It decides how much of a tool's result the model is shown."""
     options: dict[str, JsonValue] = {}
-    """Added to each request. A null removes that field."""
+    """Fields to add to each request. A null removes a field, as in `{temperature: null}`."""
 
     @field_validator("api_key", mode="before")
     @classmethod
@@ -148,15 +180,27 @@ class WorkflowsConfig(BaseModel, extra="forbid", frozen=True, hide_input_in_erro
     """Validate with `context={"folder": ...}`, from which relative paths start."""
 
     state_dir: Path = Field(default=Path("state"), validate_default=True)
+    """The folder for the SQLite database, the signing key, `tool-logs`, and `logs`, which is a link to Ray's logs."""
     database: SecretStr | None = None
+    """A URL such as `postgresql://USER:PASSWORD@HOST/NAME`. Without one, memplane uses SQLite in `state_dir`."""
     database_connections: int = Field(default=90, ge=1)
-    """In all. PostgreSQL allows 100 by default."""
+    """The most connections that the whole cluster opens to PostgreSQL, whose own default limit is 100. Each ingress
+    needs at least 2, each workflow worker 6, and background maintenance 2.
+    """
     workers: int = Field(default=1, ge=1, le=64)
+    """How many processes run workflows."""
     tools: dict[str, ToolServerConfig] = {}
+    """The MCP servers whose tools workflows may call, by name."""
     endpoints: dict[str, EndpointConfig] = {}
+    """Models outside the cluster that workflows may use, by name."""
     policy: Annotated[Path | None, NOT_EMPTY] = None
+    """A file of Cedar rules, which must permit every tool call. With no policy, every call is denied. See
+    docs/topics/templates.md.
+    """
     templates: dict[str, TemplateConfig] = {}
+    """The kinds of workflow that callers may submit, by name."""
     approval_webhook: WebhookConfig | None = None
+    """Where to send a notice when an action waits for approval."""
     _folder: Path = PrivateAttr()
     _policy_text: str | None = PrivateAttr(None)
 

@@ -28,27 +28,50 @@ Amount = Annotated[Decimal, Field(ge=0, max_digits=27)]
 
 
 class TotalConfig(BaseModel, extra="forbid", frozen=True):
+    """A limit on the sum of one argument. That argument must be a `decimal` or have `type: integer`. Calls that await
+    approval or were sent count towards the sum, even if the tool reported an error.
+    """
+
     max: Amount
+    """The most that the argument may sum to in one workflow."""
     per: Annotated[list[str] | None, NOT_EMPTY] = None
-    """The sum runs over the tenant's calls, in any workflow, that agree in these arguments."""
+    """Sum instead over all of the tenant's calls of this tool that agree in these arguments, for all time, under any
+    template with the same `per`. Constrain those arguments, or another spelling starts another sum.
+    """
 
 
 class ApprovalConfig(BaseModel, extra="forbid", frozen=True):
-    """With no condition, every call needs approval. Otherwise, those that meet either."""
+    """With neither `above_total` nor `unless`, every call waits for a person. Otherwise, a call waits if it meets
+    either condition.
+    """
 
     above_total: Annotated[dict[str, Amount], NOT_EMPTY] = {}
+    """`{ARGUMENT: AMOUNT}`. A call waits if it takes the workflow's sum of that argument, or the sum under `per`, above
+    the amount. So splitting a payment gains nothing.
+    """
     unless: Annotated[dict[str, Form], NOT_EMPTY] = {}
-    """Narrower forms. A call that breaks one needs approval."""
+    """`{ARGUMENT: FORM}`. A call waits if it breaks one of these narrower forms, or leaves out an argument whose form
+    here is not `optional`.
+    """
     timeout_s: int = Field(default=APPROVAL_TIMEOUT_S, ge=1, le=MAX_LIFE_S)
+    """How many seconds a call waits for an answer before it is denied."""
 
 
 class RuleConfig(BaseModel, extra="forbid", frozen=True):
-    tool: str = Field(description="SERVER.TOOL")
+    """Each entry allows one tool, and says what its arguments may be."""
+
+    tool: str
+    """The tool, as `SERVER.TOOL`."""
     arguments: dict[str, Form] = {}
-    """A call gives these and no others."""
+    """A form for each argument. A call gives these arguments and no others. A form is a JSON Schema that may also hold
+    the keywords in docs/topics/templates.md.
+    """
     max_calls: Annotated[Annotated[int, Field(ge=1, strict=True)] | None, NOT_EMPTY] = None
+    """How many calls one workflow may send. By default, there is no limit."""
     totals: Annotated[dict[str, TotalConfig], NOT_EMPTY] = {}
+    """Limits on what an argument may sum to over several calls, by the argument's name."""
     approval: ApprovalConfig | None = None
+    """`true` makes every call wait for a person's approval. A section says which calls wait, and for how long."""
 
     @field_validator("approval", mode="before")
     @classmethod
@@ -82,38 +105,64 @@ class RuleConfig(BaseModel, extra="forbid", frozen=True):
 
 
 class RoleModels(BaseModel, extra="forbid", frozen=True):
+    """Each is a model's alias or an endpoint's name. A role that you leave out uses the template's `model`."""
+
     supervisor: str | None = None
+    """The model that plans the work."""
     researcher: str | None = None
+    """The model that drafts each tool call."""
     observer: str | None = None
+    """The model that looks for false claims of approval in what the tools return."""
     validator: str | None = None
+    """The model that reviews each drafted call that has side effects."""
     executor: str | None = None
+    """The model that reports the outcome."""
 
 
 class Limits(BaseModel, extra="forbid", frozen=True):
+    """The budget of one workflow."""
+
     rounds: int = Field(default=3, ge=1, le=100)
+    """How many plans the Supervisor may make."""
     steps: int = Field(default=64, ge=1, le=1000)
+    """How many model calls the workflow may make."""
     tokens: int = Field(default=1_000_000, ge=1)
+    """No further model call begins once the workflow has used this many prompt and completion tokens."""
     answer_tokens: int = Field(default=512, ge=1)
+    """The most tokens in one answer of a model."""
     time_s: int = Field(default=24 * 3600, ge=1, le=MAX_LIFE_S)
+    """The most seconds from submission to the end, waits included. The workflow then fails."""
 
 
 class TemplateConfig(BaseModel, extra="forbid", frozen=True):
-    description: str = ""
-    """For callers."""
-    model: str | None = None
-    roles: RoleModels = RoleModels()
-    observer: bool = True
-    limits: Limits = Limits()
-    parameters: dict[str, Annotated[Schema, AfterValidator(lambda schema: check_schema(schema))]] = {}
-    allow: list[RuleConfig] = []
-    capsules: list[Id] = Field(default=[], max_length=MAX_SOURCES)
-    """Always in the agents' context."""
-    recall: Recall | None = None
-    """So are the best matches for the task."""
-    remember: bool | Literal["shared"] | None = None
-    """Whether findings and a summary are written back. By default, if it reads memory.
+    """A template says what the workflows that are submitted under it may do, with which models, and for how long. See
+    docs/topics/templates.md.
+    """
 
-    They are the subject's. Without one, only "shared" writes them.
+    description: str = ""
+    """What the template is for. Callers see this at `GET /v1/templates`."""
+    model: str | None = None
+    """The alias of a model or the name of an endpoint, for every role. By default, the first of `models`."""
+    roles: RoleModels = RoleModels()
+    """Other models for single roles."""
+    observer: bool = True
+    """Whether the Observer reads what the tools return. `false` saves its model calls."""
+    limits: Limits = Limits()
+    """The most that one workflow may use."""
+    parameters: dict[str, Annotated[Schema, AfterValidator(lambda schema: check_schema(schema))]] = {}
+    """A JSON Schema for each value that the caller gives with the task. A parameter with a `default` is optional."""
+    allow: list[RuleConfig] = []
+    """One rule for each tool that may be called, reads included. Any other tool is denied."""
+    capsules: list[Id] = Field(default=[], max_length=MAX_SOURCES)
+    """The ids of capsules, which are entries of memory, that the agents always see."""
+    recall: Recall | None = None
+    """Also show the agents the capsules that best match the task, among the shared ones and those of the workflow's
+    `subject`.
+    """
+    remember: bool | Literal["shared"] | None = None
+    """Whether findings and a summary are written back to the memory of the workflow's `subject`. By default, they are
+    if the template has `capsules` or `recall`. A workflow with no `subject` writes only under `shared`, and then for
+    everyone.
     """
 
     @field_validator("capsules", mode="before")

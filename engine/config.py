@@ -33,8 +33,12 @@ Count = Annotated[int, Field(ge=1, le=4096)]
 
 
 class ReplicaRange(BaseModel, extra="forbid", frozen=True):
+    """A range of replicas. A plain number sets both `min` and `max`."""
+
     min: Count = 1
+    """The fewest replicas to run."""
     max: Count = 1
+    """The most replicas to run."""
 
     @model_validator(mode="before")
     @classmethod
@@ -53,9 +57,16 @@ _RANGES = TypeAdapter(dict[str, ReplicaRange])
 
 
 class Replicas(ReplicaRange, frozen=True):
-    """How many answer requests, and how many more only compute long prompts for those."""
+    """Write a number for a fixed count, or `{min: 1, max: 8}` to follow the load. With a range, memplane aims for one
+    replica for each 32 requests that run or wait (4 on a CPU). It adds a replica after 30 seconds, and removes one
+    after 10 minutes.
+
+    Write `{prefill: 1, decode: 2}` to give prefill its own replicas. Each role takes a number or a range, and `decode`
+    takes the place of `min` and `max`. See docs/topics/routing.md.
+    """
 
     prefill: ReplicaRange | None = Field(default=None, exclude_if=lambda value: value is None)
+    """Further replicas that only compute long prompts for the others."""
 
     @model_validator(mode="before")
     @classmethod
@@ -69,14 +80,22 @@ class Replicas(ReplicaRange, frozen=True):
 
 
 class OnDemandConfig(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
+    """Most decode steps attend to a window, and a trained recall head picks the steps that attend to the whole context.
+    Each request opts in. See docs/topics/attention.md.
+    """
+
     head: Path
-    """From `memplane oda train`."""
+    """The recall head that `memplane oda train` wrote, at the same path on every node. A head that was trained for
+    other weights is refused.
+    """
     window: int | None = Field(None, ge=1)
-    """If it is given, it must be the head's."""
+    """The window that you expect, in tokens. If you give one, a head that was trained for another is refused."""
     threshold: float | None = None
-    """By default, the head's own."""
+    """A step that scores above this attends to the whole context. Higher is faster, and lower is nearer to full
+    attention. By default, the head's own threshold is used.
+    """
     cost_fallback: bool = True
-    """Run full attention wherever measured costs say that it is the faster."""
+    """Run full attention wherever it is measured to be faster. Turn this off to see local steps on a short prompt."""
 
     @field_validator("head")
     @classmethod
@@ -85,12 +104,23 @@ class OnDemandConfig(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False
 
 
 class ModelConfig(BaseModel, extra="forbid", frozen=True):
+    """Each entry is one model. A replica is one vLLM engine that serves it. docs/guides/gpu.md gives the settings that
+    memplane sizes from your GPUs.
+    """
+
     name: str = Field(min_length=1)
-    """A hub name or a folder."""
+    """A name on the Hugging Face hub, which is downloaded once, or a local folder."""
     alias: list[Annotated[str, Field(min_length=1)]] = Field(default=[], min_length=1)
+    """The name that requests give as `model`, or a list of such names. By default, it is `name`."""
     replicas: Replicas = Replicas()
+    """How many replicas to run; by default, one. If there are too few GPUs, replicas share them."""
     engine_args: dict[str, JsonValue] = {}
+    """Options of `vllm serve` without their dashes, such as `{max_model_len: 8192}`. Options that memplane sets itself,
+    such as `port` and `kv_transfer_config`, are refused. `lora_modules: [NAME=FOLDER]` loads adapters at the start, and
+    a request names one as its `model`. Media URLs are refused unless their host is in `allowed_media_domains`.
+    """
     on_demand_attention: OnDemandConfig | None = None
+    """A recall head, with which requests can decode long contexts faster."""
 
     @property
     def revision(self) -> str | None:

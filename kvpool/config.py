@@ -32,10 +32,16 @@ Allowance = Annotated[ByteSize, AfterValidator(_has_its_unit)]
 
 
 class DiskConfig(BaseModel, extra="forbid", frozen=True):
+    """Each entry is a disk tier, on every node. KV reveals its prompt, and the files are not encrypted."""
+
     path: Path
+    """A folder for this tier alone, on a local file system."""
     capacity: TierSize
-    """For all the files in the folder, the manifest included."""
+    """The most that all the files in the folder may take, from 16MiB to 256TiB. Lowering it drops the chunks that lie
+    past the new end.
+    """
     daily_writes: Allowance | None = None
+    """The most that may be written in one UTC day, across restarts and flushes too. Use it to spare an SSD."""
 
     @field_validator("path")
     @classmethod
@@ -46,13 +52,22 @@ class DiskConfig(BaseModel, extra="forbid", frozen=True):
 
 
 class SharedConfig(BaseModel, extra="forbid", frozen=True, hide_input_in_errors=True):
+    """All nodes write their KV to one bucket or folder, and read it from there when no node has it. So a new node
+    starts warm. KV reveals its prompt and is not encrypted, so keep the store private.
+    """
+
     url: str
-    """s3://BUCKET/PREFIX, or a folder that every node mounts at the same path."""
+    """`s3://BUCKET/PREFIX`, of a bucket that exists. Or the absolute path of a folder that every node and the head
+    mount at that path, and use as the same user.
+    """
     capacity: TierSize
-    """For all nodes together."""
+    """The most that all nodes together may store. Once the tier is nine-tenths full, or sooner if it is small, what was
+    used longest ago leaves.
+    """
     endpoint: str | None = None
-    """Of an S3 server that is not Amazon's."""
+    """The address of an S3 server other than Amazon's, such as `https://s3.example.com`."""
     region: str | None = Field(default=None, pattern=r"^[\w-]+$")
+    """The bucket's region."""
 
     @property
     def is_s3(self) -> bool:
@@ -81,27 +96,43 @@ class SharedConfig(BaseModel, extra="forbid", frozen=True, hide_input_in_errors=
 
 
 class QuotaConfig(BaseModel, extra="forbid", frozen=True):
-    """What one tenant may hold on each node, and in the shared tier."""
+    """The most KV that one tenant may hold. Each quota is 0, or at least 1MiB."""
 
     dram: Allowance | None = None
+    """The tenant's limit in each node's DRAM."""
     disk: Allowance | None = None
-    """On each disk."""
+    """The tenant's limit on each disk."""
     pinned: Allowance | None = None
+    """How much KV the tenant may pin on each node. By default, a quarter of `pool.dram`."""
     shared: Allowance | None = None
+    """The tenant's limit in the shared tier. With 0, none of its KV is written there."""
 
 
 class PoolConfig(BaseModel, extra="forbid", frozen=True):
+    """The pool keeps KV in each node's shared memory, then on its disks, and then in a tier that all nodes share. See
+    docs/topics/pool.md.
+    """
+
     dram: TierSize = ByteSize(1 << 30)
-    """Shared memory for KV on each node, bookkeeping included. Behind GPUs, the launcher raises this default."""
+    """Shared memory for KV on each node, bookkeeping included. It must be at least 16MiB, and fit in `/dev/shm`. If you
+    leave it out on a machine with GPUs, memplane raises it to suit the machine: see docs/guides/gpu.md.
+    """
     disks: list[DiskConfig] = Field(default=[], max_length=64)
-    """Fastest first."""
+    """Disk tiers, the fastest first."""
     ephemeral_disks: bool = False
-    """They are destroyed when their node leaves, as an emptyDir is, so no erasure waits for them."""
+    """Set this if the disks are destroyed when their node leaves, so that no erasure waits for them. The Helm chart
+    sets it for an emptyDir.
+    """
     shared: SharedConfig | None = None
-    """Under the disks, and common to all nodes."""
+    """A tier in S3 or on a shared file system, below the disks."""
     codec: Codec = "exact"
+    """How KV is stored. `fp8` and `int8` keep it in 8 bits, so more fits, but reuse is no longer exact."""
     policy: Literal["lifetime", "lru"] = "lifetime"
+    """Which KV is evicted first. `lifetime` learns how soon each kind of chunk is used again. `lru` evicts the least
+    recently used.
+    """
     quotas: dict[str, QuotaConfig] = {}
+    """Limits for single tenants, by the tenant's name."""
 
     @property
     def can_flush(self) -> bool:

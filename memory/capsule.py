@@ -152,6 +152,7 @@ class Search(BaseModel, extra="forbid", frozen=True):
 
 class Recall(BaseModel, extra="forbid", frozen=True):
     limit: int = Field(default=4, ge=1, le=100, strict=True)
+    """How many of the best matches to take."""
 
 
 class PassageCounts(BaseModel):

@@ -10,12 +10,18 @@ DEFAULT_EMBEDDING_MODEL = "ibm-granite/granite-embedding-97m-multilingual-r2"
 
 
 class MemoryConfig(BaseModel, extra="forbid", frozen=True):
+    """See docs/topics/memory.md."""
+
     embedding_model: str = Field(default=DEFAULT_EMBEDDING_MODEL, min_length=1)
+    """The encoder for memory search and `/v1/embeddings`: a name on the Hugging Face hub, or a local folder."""
     summary_model: str | None = None
+    """The alias of the model that writes summaries. By default, the first of `models`."""
     response_days: float = Field(default=30, ge=0, le=3650)
-    """How long a chain of stored responses is kept after its last one. With 0, none is stored."""
+    """How many days a chain of stored responses is kept after its last response. With 0, no response is stored."""
     prefetch: Allowance = ByteSize(256 << 20)
-    """The most KV that waits in a node's DRAM on a guess."""
+    """memplane guesses which memory an agent will need next, and loads its KV from disk ahead of time. This is the most
+    DRAM that such guesses may take on each node. 0 turns prefetching off.
+    """
 
     @field_validator("embedding_model")
     @classmethod

@@ -18,18 +18,30 @@ class ConfigError(Exception):
 
 
 class HttpConfig(BaseModel, extra="forbid", frozen=True):
+    """An ingress is a process that answers HTTP, tokenises each prompt and routes it to a replica."""
+
     host: str = Field(default="127.0.0.1", min_length=1)
+    """The address to listen on. Any address other than loopback needs keys under `tenants`. memplane has no TLS, so put
+    a proxy in front of it.
+    """
     port: int = Field(default=8000, ge=1, le=65535)
+    """The port to listen on."""
     replicas: int = Field(default=1, ge=1, le=64)
-    """Of the ingress."""
+    """How many ingresses to run. Add more when tokenising fills a core. The ingresses of one node share the port."""
     placement: Literal["head", "any"] = "head"
-    """The nodes on which ingresses run."""
+    """Whether ingresses run on Ray's head node, or on any node. `any` needs a PostgreSQL `database`, and `0.0.0.0` or
+    `::` as `host`. See docs/guides/nodes.md.
+    """
     max_queued: int = Field(default=256, ge=0, le=4096)
-    """Requests that wait for one model's replicas, in each ingress."""
+    """How many requests may wait for one model in each ingress. Past that, a request gets a 429."""
     max_hold_s: float = Field(default=60, ge=0, le=600)
-    """How long a conversation may be held back while the others' contexts fill the caches. With 0, none is."""
+    """The longest that a conversation's next turn may be held back while other conversations fill the caches, in
+    seconds. 0 turns holding off. See docs/topics/routing.md.
+    """
     otlp_endpoint: str | None = None
-    """An OpenTelemetry collector, for the spans of model requests."""
+    """The OTLP/HTTP address of an OpenTelemetry collector, such as `http://collector:4318`. It is sent a trace of each
+    model request.
+    """
 
     @field_validator("otlp_endpoint")
     @classmethod
@@ -56,10 +68,19 @@ class HttpConfig(BaseModel, extra="forbid", frozen=True):
 
 class Config(WorkflowsConfig, extra="forbid", frozen=True):
     http: HttpConfig = HttpConfig()
+    """The HTTP server."""
     models: list[ModelConfig] = Field(default_factory=lambda: [default_model()], min_length=1)
+    """The models to serve. The first one answers requests that name no model. By default, memplane runs one replica of
+    `Qwen/Qwen3-4B-Instruct-2507` on a GPU, or of `HuggingFaceTB/SmolLM2-360M-Instruct` on a CPU.
+    """
     pool: PoolConfig = PoolConfig()
+    """The KV pool that the replicas share."""
     memory: MemoryConfig = MemoryConfig()
+    """Agents' memory, and stored responses."""
     tenants: dict[str, TenantConfig] = Field(default_factory=dict)
+    """Who may call, and with which API keys. With no tenants, every caller is the tenant `default` and has every role.
+    A request must then be addressed to localhost, and must not come from another site's page.
+    """
 
     @model_validator(mode="after")
     def _check_cluster(self) -> Self:

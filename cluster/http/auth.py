@@ -36,15 +36,27 @@ def _as_sent(secret: object) -> object:
 
 
 class KeyConfig(BaseModel, extra="forbid", frozen=True):
+    """Each entry is an API key. docs/topics/operations.md says what each role allows."""
+
     name: str = Field(min_length=1)
+    """The key's name in the audit log. A call must be approved under another name than the one that submitted it."""
     secret: Annotated[SecretStr, BeforeValidator(_as_sent)]
+    """What callers send as the key. Write it as `"${VARIABLE}"`, to keep it out of the file. No two keys may share a
+    secret.
+    """
     roles: frozenset[Role] = frozenset({"use"})
+    """What the key may do."""
 
 
 class TenantConfig(BaseModel, extra="forbid", frozen=True):
+    """Each tenant has its own KV, memory, sessions and workflows, which no other tenant can see."""
+
     keys: list[KeyConfig] = []
+    """The tenant's API keys."""
     tokens_per_minute: int | None = Field(default=None, ge=1)
-    """Of prompts and replies, over all models and ingresses."""
+    """The tenant's rate limit, in prompt and completion tokens, over all models and ingresses. By default, there is
+    none.
+    """
 
 
 @dataclass(frozen=True)
