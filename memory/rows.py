@@ -15,7 +15,10 @@ SEAL = "seal"
 """The kind of a subject's hidden capsule. It has no text; its tag marks where a prompt becomes that subject's."""
 NOT_RECALLED = ("document", "transcript", SEAL)
 FULL_PAGE_CHARS = 8 << 20
-_BLOCKED = Counter("memplane_stale_memory_blocked", "Prompts, derivations and actions refused an outdated capsule.")
+_BLOCKED = Counter(
+    "memplane_stale_memory_blocked",
+    "Times that a prompt, a derived capsule or an action was refused an outdated capsule.",
+)
 
 LIGHT = sql.select(*(column for column in capsules.c if column.name != "embedding"))
 IS_CURRENT = (links.c.id == capsules.c.id) & (links.c.tenant == capsules.c.tenant)

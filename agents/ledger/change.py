@@ -32,7 +32,11 @@ ERASED_ACTION: dict[str, Any] = {
     "based_on": [],
 }
 _SUM_DIGITS = 80
-_DENIALS = Counter("memplane_denials", "Actions that were denied, by what denied them.", ["by"])
+_DENIALS = Counter(
+    "memplane_denials",
+    "Actions that were denied. `by` is `token`, `oracle`, `ledger`, `memory`, `validator`, `approver` or `timeout`.",
+    ["by"],
+)
 for _decider in ("token", "oracle", "ledger", "memory", "validator", "approver", "timeout"):
     _DENIALS.labels(_decider)
 

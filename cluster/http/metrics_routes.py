@@ -62,7 +62,7 @@ def metrics_routes(models: Sequence[ReplicaSet], peers: Peers, worker: Any, engi
         return list(state_metrics.of_replicas({model.name: group for model, group in zip(models, groups, strict=True)}))
 
     async def of_pool() -> list[Metric]:
-        switch = state_metrics.family("pool_enabled", "0 after `memplane cache off`.", [({}, models[0].uses_pool)])
+        switch = state_metrics.POOL_ENABLED.family([((), models[0].uses_pool)])
         return [switch, *state_metrics.of_shards(await describe_shards(peers.shards))]
 
     async def of_database() -> list[Metric]:
@@ -72,10 +72,8 @@ def metrics_routes(models: Sequence[ReplicaSet], peers: Peers, worker: Any, engi
         except (TimeoutError, *OUTAGES):
             waiting = []
         return [
-            state_metrics.family("database_up", "Whether it answers.", [({}, len(waiting))]),
-            state_metrics.family(
-                "approvals_waiting", "Actions that await a person.", [({}, count) for count in waiting]
-            ),
+            state_metrics.DATABASE_UP.family([((), len(waiting))]),
+            state_metrics.APPROVALS_WAITING.family(((), count) for count in waiting),
         ]
 
     @router.get("/metrics", response_class=Response)

@@ -19,18 +19,59 @@ MAX_IGNORED_SERIES = 100
 _FIRST_S = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120)
 _GAP_S = (0.0025, 0.005, 0.01, 0.02, 0.04, 0.08, 0.16, 0.32, 0.64, 1.28, 2.56)
 
-_REQUESTS = Counter("memplane_requests", "Model requests that have ended, by HTTP status.", ["model", "status"])
-_TIME = Counter("memplane_request_seconds", "The time of ended requests, by phase.", ["model", "phase"])
-_FIRST = Histogram("memplane_time_to_first_token_seconds", "From arrival.", ["model"], buckets=_FIRST_S)
-_GAP = Histogram("memplane_inter_token_seconds", "Between a reply's tokens.", ["model"], buckets=_GAP_S)
-_PROMPT = Counter("memplane_prompt_tokens", "Prompt tokens, reused or not.", ["model"])
-_REUSED = Counter("memplane_reused_tokens", "Prompt tokens that were not computed, by source.", ["model", "tier"])
-_ATTAINABLE = Counter("memplane_attainable_tokens", "Prompt tokens that a cache without limit would reuse.", ["model"])
-_MISSES = Counter("memplane_misses", "Prompts, by why their reuse stopped.", ["model", "cause"])
-_IGNORED = Counter("memplane_ignored_fields", "Fields of model requests that had no effect.", ["field"])
+_REQUESTS = Counter(
+    "memplane_requests",
+    "Model requests that have ended. `status` is the HTTP status, or `cancelled` if the client left.",
+    ["model", "status"],
+)
+_TIME = Counter(
+    "memplane_request_seconds",
+    "The time that ended requests took. `phase` is `queue`, `load`, `prefill` or `decode`.",
+    ["model", "phase"],
+)
+_FIRST = Histogram(
+    "memplane_time_to_first_token_seconds",
+    "The time from a request's arrival to its first token.",
+    ["model"],
+    buckets=_FIRST_S,
+)
+_GAP = Histogram(
+    "memplane_inter_token_seconds",
+    "The time between a reply's tokens. Tokens that arrive together count once, with their mean gap.",
+    ["model"],
+    buckets=_GAP_S,
+)
+_PROMPT = Counter("memplane_prompt_tokens", "Prompt tokens, whether reused or computed.", ["model"])
+_REUSED = Counter(
+    "memplane_reused_tokens",
+    "Prompt tokens whose KV was reused. `tier` is `engine`, `dram`, `disk`, `remote` or `shared`.",
+    ["model", "tier"],
+)
+_ATTAINABLE = Counter(
+    "memplane_attainable_tokens",
+    "Prompt tokens that a cache without limit would have reused. This is a lower bound, since each ingress "
+    "remembers only about two million chunks, of the prompts that it saw itself.",
+    ["model"],
+)
+_MISSES = Counter(
+    "memplane_misses",
+    "Prompts, by why their reuse stopped. `cause` is the `memplane.miss.cause` of the reply.",
+    ["model", "cause"],
+)
+_IGNORED = Counter(
+    "memplane_ignored_fields",
+    f"Fields of model requests that had no effect. After {MAX_IGNORED_SERIES} names, `field` is `other`.",
+    ["field"],
+)
 _IGNORED_NAMES: set[str] = set()
-_MOVES = Counter("memplane_moves", "Prompts that went on from one replica to another.", ["model", "cause"])
-_QUEUED = Gauge("memplane_queued_prompts", "Prompts that wait in the ingress for a replica.", ["model"])
+_MOVES = Counter(
+    "memplane_moves",
+    "Prompts that moved to another replica in mid-reply. `cause` says whether the first `failed` or was `drained`.",
+    ["model", "cause"],
+)
+_QUEUED = Gauge(
+    "memplane_queued_prompts", "Prompts that wait in an ingress for a replica, held turns included.", ["model"]
+)
 
 
 class SeenChunks:

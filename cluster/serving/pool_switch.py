@@ -1,4 +1,8 @@
-"""The switch that takes the pool out of the path. It is kept in the database, so that it outlasts a restart."""
+"""The switch that takes the pool out of the path. It is kept in the database, so that it outlasts a restart.
+
+While it is off, replicas load and store nothing, and their own caches begin afresh. Pins hold nothing, and a splice is
+computed. It takes effect within two seconds; an ingress that does not answer just then follows within 15.
+"""
 
 import asyncio
 from collections.abc import Sequence

@@ -2,6 +2,14 @@
 
 A bucket is one number: the time by which the rate will have paid for all that was spent. It is empty while that is
 over a minute away.
+
+A request costs its `usage`, each of `n` replies included. One that is abandoned, or fails after its first token, costs
+its prompt and what had been generated. A workflow's calls cost the same, but are never refused. Counting tokens,
+warming and the prefill of a splice cost nothing.
+
+No request waits for another ingress or the database. So a tenant can get ahead of its rate by the last request that
+each ingress let in, what open replies generate beyond MOST_HELD_TOKENS, what its accepted workflows go on to use,
+UNTOLD_SHARE of a minute, and what is let in while the ingresses' messages are on their way (about 20 ms).
 """
 
 import math
@@ -18,7 +26,7 @@ MINUTE_S = 60.0
 MOST_HELD_TOKENS = 1024  # Agents ask for far longer replies than they get.
 UNTOLD_SHARE = 0.05  # Of a minute's tokens, over all ingresses. Past this they tell each other at once.
 _LIMIT_FIELDS = ("max_completion_tokens", "max_output_tokens", "max_tokens")
-_REFUSED = Counter("memplane_rate_limited", "Requests that were refused for their tenant's rate of tokens.")
+_REFUSED = Counter("memplane_rate_limited", "Requests that were refused for passing their tenant's rate limit.")
 
 
 class TokensSpent(NamedTuple):
