@@ -18,6 +18,15 @@ def bench_overhead(json_file: Path | None, num_replicas: int) -> None:
         report(measure(Path(folder), num_replicas, progress), json_file)
 
 
+def bench_demo(json_file: Path | None, model: str | None) -> None:
+    from memplane.benchmarks.demo import measure
+    from memplane.cli.demo import demo_model
+
+    _stop_servers_on_signals()
+    with benchmarking(json_file):
+        report(measure(demo_model(model), progress), json_file)
+
+
 def bench_isolation(json_file: Path | None) -> None:
     from memplane.benchmarks.isolation.report import measure
 

@@ -3,15 +3,13 @@
 import os
 import re
 import sys
-from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any, get_args
-from urllib.parse import quote, urlencode
 
 import typer
 
-from memplane.cli.api import Api
+from memplane.cli.api import Api, route
 from memplane.cli.memory_files import SUFFIXES, files_under, read_document
 from memplane.cli.output import CommandError, print_table, printable, progress
 from memplane.memory.capsule import ID_PATTERN, MAX_TEXT_CHARS, Kind
@@ -41,7 +39,7 @@ def add(items: list[str], subject: str | None, is_trusted: bool) -> None:
 
 def list_capsules(subject: str | None, kinds: list[str], limit: int) -> None:
     kinds = kinds or [kind for kind in get_args(Kind) if kind not in ("passage", "transcript")]
-    found = list(islice(_listed(Api.from_environment(), subject, kinds), limit + 1))
+    found = list(islice(Api.from_environment().listed("capsules", subject=subject, kind=kinds), limit + 1))
     if not found:
         return progress("There is no such capsule. Add some with `memplane memory add`, or give --subject.")
     columns = ("id", "version", "kind", "status", "trust")
@@ -74,7 +72,7 @@ def search(query: str, subject: str | None, limit: int) -> None:
 
 def correct(capsule_id: str, text: str, subject: str | None, if_version: int | None) -> None:
     body = {"text": text, "subject": subject, "if_version": if_version}
-    receipt = Api.from_environment().call(f"/v1/capsules/{quote(os.fsencode(capsule_id), safe='')}/correct", body)
+    receipt = Api.from_environment().call(route("capsules", capsule_id, "correct"), body)
     print(f"{receipt['id']} is at version {receipt['version']}. {_consequences(receipt)}".rstrip())
 
 
@@ -112,20 +110,10 @@ def _show_plan(plan: dict[str, Any]) -> None:
         print(f"These would lose the replies that were built on them: {', '.join(plan['redacted'])}.")
 
 
-def _listed(api: Api, subject: str | None, kinds: list[str]) -> Iterator[dict[str, Any]]:
-    query = {"kind": kinds, "limit": 100} | ({} if subject is None else {"subject": os.fsencode(subject)})
-    while True:
-        page = api.call(f"/v1/capsules?{urlencode(query, doseq=True)}")
-        yield from page["data"]
-        if not page["has_more"]:
-            return
-        query["after"] = page["data"][-1]["id"]
-
-
 def _ids_of(api: Api, items: list[str], subject: str | None) -> list[str]:
     """A path stands for the document that was added from it, or for those from under it. The file may be gone."""
     paths = [item for item in items if not _ID.fullmatch(item) or Path(item).suffix or os.path.lexists(item)]
-    listed = _listed(api, subject, ["document"]) if paths else ()
+    listed = api.listed("capsules", subject=subject, kind="document") if paths else ()
     documents = {each["text"]: each["id"] for each in listed if each["subject"] == subject}
     ids = []
     for item in items:

@@ -5,20 +5,41 @@ from typing import Annotated
 
 import typer
 
-memory = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="The capsules at MEMPLANE_URL.")
-SubjectOption = Annotated[str | None, typer.Option(help="The end user whom it concerns.")]
-ParquetArgument = Annotated[Path, typer.Argument(help="A Parquet file.")]
+from memplane.cli.options import SERVER_HELP, LimitOption, command_group
+
+memory = command_group(
+    "Add to the agents' memory, search it, correct it and erase it.\n\n"
+    "Each piece of memory is a capsule: a note, a document or a passage of one, a summary, or a workflow's finding. "
+    f"Changing what the whole tenant shares needs the role `curate`. {SERVER_HELP}"
+)
+SubjectOption = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="The end user whose memory it is. By default, what the whole tenant shares."),
+]
 
 
 @memory.command("add")
 def add_memory(
     items: Annotated[
-        list[str], typer.Argument(help="Documents, tables or source files; folders; or notes, in quotes.")
+        list[str],
+        typer.Argument(
+            help="Notes, each in quotes; files of text, Markdown, PDF, DOCX, HTML, reStructuredText, CSV or source "
+            "code; or folders of those."
+        ),
     ],
     subject: SubjectOption = None,
-    trusted: Annotated[bool, typer.Option("--trusted", help="You vouch for every word of it.")] = False,
+    trusted: Annotated[
+        bool,
+        typer.Option(
+            "--trusted", help="You vouch for every word of it. It needs the role `curate`. By default, untrusted."
+        ),
+    ] = False,
 ) -> None:
-    """Store notes and documents. Adding a file again corrects what has changed."""
+    """Store notes and documents, and print their ids.
+
+    Every file is checked before any is stored. Adding a file again corrects the passages that have changed. DOCX, HTML
+    and reStructuredText need Pandoc.
+    """
     from memplane.cli.memory import add
 
     add(items, subject, trusted)
@@ -27,10 +48,16 @@ def add_memory(
 @memory.command("list")
 def list_memory(
     subject: SubjectOption = None,
-    kind: Annotated[list[str] | None, typer.Option(help="note, document, passage, summary or finding.")] = None,
-    limit: Annotated[int, typer.Option(min=1, max=100_000)] = 100,
+    kind: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="Only this kind: note, document, passage, summary, finding or transcript. Repeat it for more. "
+            "By default, all but passages and transcripts."
+        ),
+    ] = None,
+    limit: LimitOption = 100,
 ) -> None:
-    """List capsules, newest first. A document stands for its passages."""
+    """List capsules, newest first."""
     from memplane.cli.memory import list_capsules
 
     list_capsules(subject, kind or [], limit)
@@ -38,9 +65,14 @@ def list_memory(
 
 @memory.command("search")
 def search_memory(
-    query: str, subject: SubjectOption = None, limit: Annotated[int, typer.Option(min=1, max=100)] = 10
+    query: Annotated[str, typer.Argument(help="A question or some words, in quotes.")],
+    subject: SubjectOption = None,
+    limit: Annotated[int, typer.Option(min=1, max=100, help="The most matches to show.")] = 10,
 ) -> None:
-    """List the valid capsules that bear on a query, by words and by meaning, with their sources."""
+    """Find capsules by their words and their meaning.
+
+    It shows only those that are valid now, each with the file that it came from.
+    """
     from memplane.cli.memory import search
 
     search(query, subject, limit)
@@ -48,12 +80,18 @@ def search_memory(
 
 @memory.command("correct")
 def correct_memory(
-    capsule_id: Annotated[str, typer.Argument(metavar="ID")],
-    text: str,
+    capsule_id: Annotated[str, typer.Argument(metavar="ID", help="The capsule's id.")],
+    text: Annotated[str, typer.Argument(help="Its whole new text, in quotes.")],
     subject: SubjectOption = None,
-    if_version: Annotated[int | None, typer.Option(min=1, help="Refuse if it is at another version.")] = None,
+    if_version: Annotated[
+        int | None, typer.Option(min=1, help="Change it only if it is still at this version.")
+    ] = None,
 ) -> None:
-    """Replace a capsule's text. All that was derived from it goes stale, and its KV is purged."""
+    """Replace a capsule's text with a new version.
+
+    Summaries and replies that were made from the old text become stale, cached KV that holds it is purged, and tool
+    calls that rest on it and have not been sent are denied.
+    """
     from memplane.cli.memory import correct
 
     correct(capsule_id, text, subject, if_version)
@@ -62,29 +100,45 @@ def correct_memory(
 @memory.command("forget")
 def forget_memory(
     items: Annotated[
-        list[str] | None, typer.Argument(help="Ids, or the paths of files or folders that were added.")
+        list[str] | None,
+        typer.Argument(help="Ids of capsules or sessions, or the paths of files or folders that were added."),
     ] = None,
     subject: SubjectOption = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show what it would take.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Show what it would erase, and erase nothing.")] = False,
     yes: Annotated[bool, typer.Option("--yes", help="Do not ask when it reaches beyond what you named.")] = False,
 ) -> None:
-    """Erase capsules, documents, or all of a subject's, with all that was derived from them. It cannot be undone."""
+    """Erase memory for good, with all that was made from it.
+
+    With --subject alone, it erases everything of that end user. With --subject and paths, it erases that user's
+    documents. An id is given without --subject, and needs the role `curate`. A path works even if its file is gone.
+    """
     from memplane.cli.memory import forget
 
     forget(items or [], subject, dry_run=dry_run, is_confirmed=yes)
 
 
 @memory.command("export")
-def export_memory(file: ParquetArgument) -> None:
-    """Write the tenant's capsules, with their history."""
+def export_memory(
+    file: Annotated[Path, typer.Argument(help="The file to write. One that exists is replaced.")],
+) -> None:
+    """Save all your tenant's capsules as Parquet.
+
+    The file has a row for each version of each capsule. It needs the role `curate`.
+    """
     from memplane.cli.memory_archive import export_capsules
 
     export_capsules(file)
 
 
 @memory.command("import")
-def import_memory(file: ParquetArgument) -> None:
-    """Add the capsules of an export, or of a table with `text` and any other of its columns."""
+def import_memory(
+    file: Annotated[Path, typer.Argument(help="An export, or a table with `text` and any other of its columns.")],
+) -> None:
+    """Add capsules from a Parquet file.
+
+    It passes over those that are there already, so an import that was cut short can be run again. It needs the role
+    `curate`.
+    """
     from memplane.cli.memory_archive import import_capsules
 
     import_capsules(file)

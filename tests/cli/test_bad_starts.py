@@ -12,7 +12,7 @@ from tiny_models import SMALL
 
 from memplane.cli.demo import EXAMPLE
 from memplane.cli.output import CommandError, printable
-from memplane.cli.workflow import parse_parameters
+from memplane.cli.run import parse_parameters
 from memplane.cluster.launch.preflight import free_port
 
 IMPORT_AS_UP_DOES = """

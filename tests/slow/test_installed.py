@@ -33,9 +33,11 @@ def test_the_demo_runs_from_a_wheel(tmp_path):
     demo = [home / "bin/memplane", "demo"]
     run = subprocess.run(demo, cwd=tmp_path, env=os.environ | ENVIRONMENT, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr
-    assert "notes/T-1001.txt now holds: " in run.stdout
-    assert run.stdout.count("DENIED") == 2
-    cold, pooled, cached = (tuple(map(int, row)) for row in re.findall(r"(\d+) +(\d+) +(\d+) +[\d.]+ s", run.stdout))
-    length = cold[0]
-    whole = (length - 1) // 32 * 32
-    assert (cold, pooled, cached) == ((length, 0, 0), (length, whole, 0), (length, 0, whole))
+    cold, pooled = re.findall(r"It reused (\d+) of (\d+) prompt tokens(.*)", run.stdout)
+    length = cold[1]
+    assert cold == ("0", length, ".")
+    assert pooled == (str((int(length) - 1) // 32 * 32), length, ", from the pool's memory.")
+    before, after = re.findall(r"The model: .*", run.stdout)
+    assert "12" in before and "47" in after and "12" not in after
+    assert re.findall(r"Done|Refused", run.stdout) == ["Done", "Refused", "Refused"]
+    assert "The files afterwards: notes/T-1001.txt, tickets/T-1001.txt, tickets/T-1002.txt\n" in run.stdout
