@@ -1,4 +1,15 @@
-"""`make test-gpu`: what has to work on a GPU, in one run with one report. Run it in the repository's folder."""
+"""`make test-gpu`: what has to work on a GPU, in one run with one report. Run it in the repository's folder.
+
+copy           blocks go to pinned memory and back unchanged, and a store waits for the work before it
+    dense, hybrid  a tiny model gives equal tokens cold, from DRAM, and from a disk after the shard restarts
+    codec          the 8-bit kernels match torch, and a hit through int8 is close to a cold prompt
+    splice         the kernel that rotates keys matches torch, and a spliced prompt matches a cold one
+    on-demand      the attention kernel matches torch, and a mixed batch matches Transformers
+    offloading     `bench peers` serves every request with hits, beside vLLM's offloading; ratios are only reported
+    drafts         with n-gram or suffix drafts, or FP8 weights, a hit from the pool equals one from the engine's cache
+
+A stage that fails or hangs is ended, and the next begins. One in which any test skipped has not passed.
+"""
 
 import argparse
 import json
@@ -63,7 +74,9 @@ def check(stages: Sequence[Stage], deadline_s: float, report: Path, *, on_cpu: b
 
 def main(words: Sequence[str]) -> int | str:
     deadline_s = time.monotonic() + DEADLINE_S
-    parser = argparse.ArgumentParser(prog="make test-gpu", description=__doc__)
+    parser = argparse.ArgumentParser(
+        prog="make test-gpu", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("stages", nargs="*", help="Run only these.")
     parser.add_argument("--model", default=SMALL_MODEL, help="For the comparison with OffloadingConnector.")
     parser.add_argument("--folder", type=Path, default=Path("build/gpu"), help="For the report and the whole logs.")

@@ -1,6 +1,8 @@
 """Tiny random models, one for each way that today's models keep their past. They use SmolLM2's tokenizer.
 
 In float32 an attention layer keeps 4 KiB a token, and a recurrent layer a little over 128 KiB a sequence.
+
+To serve one, call `save_family("qwen3.5", Path("tiny"))`, and give that folder as a model's `name`, with float32.
 """
 
 import json

@@ -1,4 +1,10 @@
-"""Runs loads and stores on background threads, and collects their ends."""
+"""Runs loads and stores on background threads, and collects their ends.
+
+On a GPU, copies run beside the steps, which vLLM schedules ahead. A store waits for the pass that fills its blocks. A
+load starts at once, so a hit in DRAM that takes less than a pass to copy runs in its second step. With drafts or
+recurrent layers an earlier step may still use the load's blocks, so the load waits for it, and the hit runs in its
+third. That order has run only on a stand-in for a GPU.
+"""
 
 import logging
 from collections import deque

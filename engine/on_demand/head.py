@@ -5,6 +5,8 @@ n-gram matches, so the head decides before the pass.
 In format 1 it is the final state of a local pass, which may be wasted.
 
 Shapes: B steps, E the model's hidden size, C the clue's size.
+
+Format 1 is the head of the paper, arXiv:2609.20734, whose local steps recall nothing.
 """
 
 import itertools

@@ -1,4 +1,8 @@
-"""The shared tier, as a shard uses it: much like another node. Call it under the shard's lock."""
+"""The shared tier, as a shard uses it: much like another node. Call it under the shard's lock.
+
+A miss costs no call, since each shard has the catalogue. While the coordinator is down, a shard goes on reading what it
+knows of, and writes until its share of the free room is used; a new shard waits. Pins and prefetches do not use it.
+"""
 
 import itertools
 from collections import OrderedDict

@@ -33,13 +33,16 @@ SHOWN_FOLDER = "/home/you/demo"
 _BLOCK = re.compile(r"^```(?P<language>\w*)(?P<options>[^\n]*)\n(?P<body>.*?)^```$", re.MULTILINE | re.DOTALL)
 _COMMAND = re.compile(r"\$ (?P<text>(?:[^\n]*\\\n)*[^\n]*)\n(?P<output>(?:(?!\$ )[^\n]*\n)*)")
 _SERVER = re.compile(r"(\w+=\S* +)*memplane up\b(?!.*--help)")
-_ID = r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|[0-9a-f]{8,}"
+_HEX_ID = r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|[0-9a-f]{8,}"
+# A replica's id is eight letters and digits. The one in a guide needs a digit, to be told from a word.
+_SHOWN_ID = rf"{_HEX_ID}|(?=[a-z]*\d)[0-9a-z]{{8}}"
+_PRINTED_ID = rf"(?:{_HEX_ID}|[0-9a-z]{{8}})"
 _NUMBER = r"\d+(?:[.,]\d+)*"
 _VARYING = re.compile(
-    rf"(?P<anything>\s*\.\.\.\s*)|(?P<id>(?<![0-9A-Za-z])(?:{_ID})(?![0-9A-Za-z]))"
+    rf"(?P<anything>\s*\.\.\.\s*)|(?P<id>(?<![0-9A-Za-z])(?:{_SHOWN_ID})(?![0-9A-Za-z]))"
     rf"|(?P<number>{_NUMBER})|(?P<rule>─+)|(?P<gap>\s+)|."
 )
-_PATTERNS = {"anything": ".*?", "id": f"(?:{_ID})", "number": f"(?>{_NUMBER})", "rule": "─++", "gap": r"\s++"}
+_PATTERNS = {"anything": ".*?", "id": _PRINTED_ID, "number": f"(?>{_NUMBER})", "rule": "─++", "gap": r"\s++"}
 
 
 @dataclass(frozen=True)
