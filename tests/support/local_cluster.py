@@ -35,6 +35,8 @@ class NoWorkers:
 
 
 class LocalCluster(Cluster):
+    worker = NoWorkers()
+
     def __enter__(self):
         self.config = load_config(self.folder / "memplane.yaml")
         self.servers, self.replica_servers = {}, {}
@@ -115,7 +117,7 @@ class LocalCluster(Cluster):
     async def _start_ingress(self, name, config):
         from memplane.cluster.http.ingress import Ingress
 
-        ingress = Ingress(name, config, self.peers, NoWorkers())
+        ingress = Ingress(name, config, self.peers, self.worker)
         await ingress.start()
         self.ingresses[name] = ingress
         await self._join(self.peers.ingresses, name, lambda _: ingress.service)
