@@ -18,6 +18,9 @@ _RESULT_VERSION = "memplane:result"
 
 Status = Literal["queued", "running", "waiting", "succeeded", "failed", "cancelled"]
 ActionStatus = Literal["pending", "awaiting_approval", "executed", "denied", "failed", "in_doubt"]
+OpenStatus = Literal["awaiting_approval", "in_doubt"]
+"""Of an action that needs a person."""
+WorkflowOutcome = Status | OpenStatus | Literal["partial", "denied", "timed_out"]
 Role = Literal["supervisor", "researcher", "observer", "validator", "executor"]
 ENDED = ("succeeded", "failed", "cancelled")
 
@@ -91,10 +94,12 @@ Values = Annotated[dict[str, Any], AfterValidator(check_values)]
 
 
 class Call(BaseModel, extra="forbid", frozen=True):
-    tool: Name = Field(description="SERVER.TOOL")
-    arguments: Values = {}
+    tool: Name = Field(description="The tool, as `SERVER.TOOL`.")
+    arguments: Values = Field(default={}, description="The tool's arguments: at most 256 KiB, and 32 levels deep.")
     based_on: list[Ref] = Field(
-        default=[], max_length=MAX_SOURCES, description="It is sent only while these versions hold."
+        default=[],
+        max_length=MAX_SOURCES,
+        description="Capsules, as `{id, version}`. The call is sent only while these versions hold.",
     )
 
     @property
@@ -103,14 +108,18 @@ class Call(BaseModel, extra="forbid", frozen=True):
 
 
 class Submission(BaseModel, extra="forbid", frozen=True):
-    template: Name
-    task: str = Field(default="", max_length=100_000)
-    parameters: Values = {}
+    template: Name = Field(description="The template that says what the workflow may do.")
+    task: str = Field(default="", max_length=100_000, description="What the user asks for, in their own words.")
+    parameters: Values = Field(default={}, description="The values of the template's parameters.")
     subject: Name | None = Field(default=None, description="The end user whom the workflow concerns.")
     actions: list[Call] | None = Field(
-        default=None, max_length=MAX_ACTIONS, description="Calls to make in place of the agents."
+        default=None,
+        max_length=MAX_ACTIONS,
+        description="Your own calls, as `{tool, arguments}`. With these, no agent runs.",
     )
-    open: bool = Field(default=False, strict=True, description="Wait for more actions until closed.")
+    open: bool = Field(
+        default=False, strict=True, description="Wait for more of your own calls, until you close it. No agent runs."
+    )
 
     @property
     def uses_agents(self) -> bool:
@@ -139,10 +148,33 @@ class Action(BaseModel):
     untrusted: bool = Field(description="Whoever wrote it may have read untrusted text.")
     expires_at: int | None = Field(description="While it awaits approval: when it will be denied.")
     based_on: list[Ref] = []
+    proposed_by: str | None = Field(
+        default=None, description="The key that sent the call. Null if the agents wrote it."
+    )
+    resolvable: bool = Field(default=False, description="It is in doubt, or it failed after it was sent.")
 
     @property
     def call(self) -> Call:
         return Call(tool=self.tool, arguments=self.arguments)
+
+
+class WorkflowAction(Action):
+    """An action, with what a person needs to know of its workflow."""
+
+    workflow_id: str
+    template: str
+    task: str
+    parameters: dict[str, Any]
+    subject: str | None
+    submitted_by: str | None
+    submitted_at: int
+    may_decide: bool = Field(description="The key that asks has the role `approve`, and did not ask for the call.")
+
+
+class ActionPage(BaseModel):
+    data: list[WorkflowAction]
+    has_more: bool
+    total: int = Field(description="Over all pages.")
 
 
 class Usage(BaseModel):
@@ -168,7 +200,7 @@ class Approval(BaseModel, extra="forbid", frozen=True):
 
 
 class Rejection(BaseModel, extra="forbid", frozen=True):
-    reason: str = Field(default="", max_length=2000, description="The agents are told it.")
+    reason: str = Field(default="", max_length=2000, description="Why. The agents are told this.")
 
 
 class Resolution(BaseModel, extra="forbid", frozen=True):
@@ -182,8 +214,12 @@ class Workflow(BaseModel):
     parameters: dict[str, Any]
     subject: str | None
     created_at: int
+    updated_at: int
+    expires_at: int | None = Field(description="Until it has ended: when its time is up.")
     submitted_by: str | None
-    status: Status
+    status: Status = Field(description="How its run went. It can succeed although an action was denied.")
+    outcome: WorkflowOutcome = Field(description="What it came to, given its actions.")
+    outcome_reason: str | None
     result: str | None
     error: str | None
     actions: list[Action]

@@ -1,25 +1,44 @@
-"""The Python client: templates, workflows, capsules and sessions. It imports neither Ray nor torch."""
+"""The Python client of the routes beyond the model protocols. It imports neither Ray nor torch."""
 
 import json
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
+from itertools import islice
 from typing import Any, Literal, Self
 from urllib.parse import quote, urlencode
 
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
-from memplane.agents.workflow import ENDED, Action, Call, Event, Status, Template, Workflow
+from memplane.agents.workflow import (
+    ENDED,
+    Action,
+    ActionStatus,
+    Call,
+    Event,
+    OpenStatus,
+    Status,
+    Template,
+    Workflow,
+    WorkflowAction,
+)
 from memplane.cluster.connection import Connection, MemplaneError
-from memplane.memory.capsule import Capsule, Erasure, Match, Receipt, Ref, Trust
+from memplane.cluster.http.identity import Identity
+from memplane.cluster.serving.request_record import RequestOrder, RequestRecord, RequestStatus
+from memplane.memory.capsule import Capsule, Erasure, Kind, Match, Receipt, Ref, Trust
+from memplane.memory.capsule import Status as CapsuleStatus
+from memplane.memory.graph_schema import Graph
 from memplane.memory.sessions.schema import Applied, Directive, Session, SessionHead
 
 __all__ = [
-    "Action", "Applied", "Call", "Capsule", "Client", "Directive", "Erasure", "Event", "Match", "MemplaneError",
-    "Receipt", "Ref", "Reply", "Session", "SessionHead", "Template", "Workflow",
+    "Action", "Applied", "Call", "Capsule", "Client", "Directive", "Erasure", "Event", "Graph", "Identity", "Match",
+    "MemplaneError", "Receipt", "Ref", "Reply", "RequestRecord", "Session", "SessionHead", "Template", "Workflow",
+    "WorkflowAction",
 ]  # fmt: skip
-_POLL_S, _MAX_RECONNECTS, _PAGE_SIZE = 0.25, 8, 100
+_POLL_S = 0.25
+_MAX_RECONNECTS = 8
+_PAGE_SIZE = 100
 Json = Mapping[str, Any]
 
 
@@ -43,7 +62,8 @@ class _Routes:
         if "" in steps:
             raise MemplaneError("An id is empty. Give one that the server returned.")
         path = "/".join([self._root, *(quote(step, safe="").replace(".", "%2E") for step in steps)])
-        return f"{path}?{urlencode(given)}" if (given := _given(query)) else path
+        parameters = urlencode(_given(query), doseq=True)
+        return f"{path}?{parameters}" if parameters else path
 
     def _get(self, *steps: str, **query: object) -> Any:
         return self._connection.call("GET", self._path(*steps, **query))
@@ -52,13 +72,65 @@ class _Routes:
         headers = {} if key is None else {"idempotency-key": key}
         return self._connection.call("POST", path, to_jsonable_python(_given(body)), headers)
 
-    def _pages(self, **query: object) -> Iterator[Any]:
-        after, has_more = None, True
-        while has_more:
-            page = self._get(limit=_PAGE_SIZE, after=after, **query)
+    def _list(self, after: str | None, limit: int | None, **query: object) -> Iterator[Any]:
+        """Every `list` goes through all pages. It begins after the id `after`, and ends after `limit` items."""
+        if limit is not None and limit < 1:
+            raise MemplaneError("`limit` is less than 1. Leave it out to list everything.")
+        return islice(self._pages(after, min(limit or _PAGE_SIZE, _PAGE_SIZE), query), limit)
+
+    def _pages(self, after: str | None, page_size: int, query: Json) -> Iterator[Any]:
+        while True:
+            page = self._get(limit=page_size, after=after, **query)
             yield from page["data"]
-            if has_more := page["has_more"]:
-                after = page["data"][-1]["id"]
+            if not page["has_more"]:
+                return
+            after = page["data"][-1]["id"]
+
+
+class _Requests(_Routes):
+    _root = "/v1/requests"
+
+    def get(self, id: str, *, subject: str | None = None) -> RequestRecord:
+        """`id` is a reply's `x-request-id`."""
+        return RequestRecord(**self._get(id, subject=subject))
+
+    def list(
+        self,
+        *,
+        status: RequestStatus | None = None,
+        model: str | None = None,
+        session: str | None = None,
+        miss: str | None = None,
+        subject: str | None = None,
+        order: RequestOrder = "newest",
+        after: str | None = None,
+        limit: int | None = None,
+    ) -> Iterator[RequestRecord]:
+        """The recent model requests. `miss` is the cause for which their reuse stopped."""
+        found = self._list(
+            after, limit, status=status, model=model, session=session, miss=miss, subject=subject, order=order
+        )
+        return (RequestRecord(**each) for each in found)
+
+
+class _Actions(_Routes):
+    _root = "/v1/actions"
+
+    def get(self, id: str, *, subject: str | None = None) -> WorkflowAction:
+        return WorkflowAction(**self._get(id, subject=subject))
+
+    def list(
+        self,
+        *,
+        status: OpenStatus | None = None,
+        template: str | None = None,
+        subject: str | None = None,
+        after: str | None = None,
+        limit: int | None = None,
+    ) -> Iterator[WorkflowAction]:
+        """Those that await approval or are in doubt, newest first. Decide on one through `workflows`."""
+        found = self._list(after, limit, status=status, template=template, subject=subject)
+        return (WorkflowAction(**each) for each in found)
 
 
 class _Templates(_Routes):
@@ -89,9 +161,19 @@ class _Workflows(_Routes):
     def get(self, id: str, *, subject: str | None = None) -> Workflow:
         return Workflow(**self._get(id, subject=subject))
 
-    def list(self, *, status: Status | None = None, subject: str | None = None) -> Iterator[Workflow]:
-        """Newest first."""
-        return (Workflow(**each) for each in self._pages(status=status, subject=subject))
+    def list(
+        self,
+        *,
+        status: Status | None = None,
+        template: str | None = None,
+        action_status: ActionStatus | None = None,
+        subject: str | None = None,
+        after: str | None = None,
+        limit: int | None = None,
+    ) -> Iterator[Workflow]:
+        """Newest first. With `action_status`, only those that have such an action."""
+        found = self._list(after, limit, status=status, template=template, action_status=action_status, subject=subject)
+        return (Workflow(**each) for each in found)
 
     def wait(self, id: str, *, timeout_s: float = 600, subject: str | None = None) -> Workflow:
         """Until it has ended, or waits for a person or for your next action. Raises TimeoutError."""
@@ -179,9 +261,26 @@ class _Capsules(_Routes):
         """Oldest first."""
         return [Capsule(**each) for each in self._get(id, "versions", subject=subject)["data"]]
 
-    def list(self, *, subject: str | None = None, depends_on: str | None = None) -> Iterator[Capsule]:
-        """The shared ones and the subject's, newest first."""
-        return (Capsule(**each) for each in self._pages(subject=subject, depends_on=depends_on))
+    def list(
+        self,
+        *,
+        subject: str | None = None,
+        all_subjects: bool = False,
+        depends_on: str | None = None,
+        kind: Kind | Sequence[Kind] | None = None,
+        status: CapsuleStatus | None = None,
+        trust: Trust | None = None,
+        after: str | None = None,
+        limit: int | None = None,
+    ) -> Iterator[Capsule]:
+        """The shared ones and the subject's, newest first. `all_subjects` needs the role `curate`."""
+        filters = {"depends_on": depends_on, "kind": kind, "status": status, "trust": trust}
+        found = self._list(after, limit, subject=subject, all_subjects=all_subjects, **filters)
+        return (Capsule(**each) for each in found)
+
+    def graph(self, id: str, *, subject: str | None = None, limit: int | None = None) -> Graph:
+        """All that was derived from it, directly or indirectly."""
+        return Graph(**self._get(id, "graph", subject=subject, limit=limit))
 
     def search(self, query: str, *, limit: int = 10, subject: str | None = None) -> Sequence[Match]:
         found = self._post(self._path("search"), query=query, limit=limit, subject=subject)
@@ -227,9 +326,16 @@ class _Sessions(_Routes):
     def get(self, id: str, *, subject: str | None = None) -> Session:
         return Session(**self._get(id, subject=subject))
 
-    def list(self, *, subject: str | None = None) -> Iterator[SessionHead]:
+    def list(
+        self,
+        *,
+        model: str | None = None,
+        subject: str | None = None,
+        after: str | None = None,
+        limit: int | None = None,
+    ) -> Iterator[SessionHead]:
         """Newest first."""
-        return (SessionHead(**each) for each in self._pages(subject=subject))
+        return (SessionHead(**each) for each in self._list(after, limit, model=model, subject=subject))
 
     def send(self, id: str, turn: str | Sequence[Json], **fields: Any) -> Reply:
         """A user's text, or messages. `fields` are those of a chat completion that is not streamed."""
@@ -266,10 +372,16 @@ class Client:
 
     def __init__(self, url: str | None = None, api_key: str | None = None, *, timeout_s: float = 600) -> None:
         self._connection = Connection(url, api_key, timeout_s)
+        self.requests = _Requests(self._connection)
         self.templates = _Templates(self._connection)
         self.workflows = _Workflows(self._connection)
+        self.actions = _Actions(self._connection)
         self.capsules = _Capsules(self._connection)
         self.sessions = _Sessions(self._connection)
+
+    def whoami(self) -> Identity:
+        """Whose key this is, and its roles."""
+        return Identity(**self._connection.call("GET", "/v1/whoami"))
 
     def close(self) -> None:
         self._connection.close()

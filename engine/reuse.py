@@ -39,6 +39,8 @@ class Miss(BaseModel):
     cause: MissCause
     at_token: int
     diverged_at_token: int | None = Field(default=None, exclude_if=lambda value: value is None)
+    diverged_from: str | None = Field(default=None, exclude=True)
+    """The id of the earlier request. Only the request's record shows it."""
 
 
 class BlockFormat(BaseModel, frozen=True):

@@ -47,7 +47,9 @@ class Record(BaseModel, extra="forbid", frozen=True):
 
 
 class Import(BaseModel, extra="forbid", frozen=True):
-    capsules: list[Record]
+    capsules: list[Record] = Field(
+        description="The `data` of an export: a record for each version, of up to 500 capsules."
+    )
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -17,6 +17,13 @@ ID_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_.:-]{0,127}$"
 Trust = Literal["trusted", "untrusted"]
 Status = Literal["valid", "stale", "expired", "upcoming", "unshared"]
 Kind = Literal["note", "document", "passage", "summary", "finding", "transcript"]
+_SOURCES_HELP = "Its sources, as ids or as `{id, version}`. A version that is no longer current gets a 409."
+_FROM_HELP = "When it begins to hold, as Unix time or ISO 8601, by default in UTC."
+_UNTIL_HELP = "When it expires, as Unix time or ISO 8601, by default in UTC."
+_TRUST_HELP = "Only a key with the role `curate` writes trusted capsules. Prompts label the others."
+_ENTITIES_HELP = "Names that searches also match. By default, the identifiers and names in its text."
+_VERSION_HELP = "Answer 409 unless the capsule is at this version."
+_OWN_SUBJECT_HELP = "The capsule's subject, if it has one."
 _ENTITY = re.compile(r"\b[A-Za-z]{1,20}[-_]?\d[\w-]{0,40}|\b[A-Z][a-z]{1,30}(?: ?[A-Z][a-z]{1,30}){1,4}")
 
 
@@ -92,14 +99,16 @@ class MatchPage(BaseModel):
 
 
 class NewCapsule(BaseModel, extra="forbid", frozen=True):
-    text: Text | None = Field(default=None, description="Without it, a model summarises `depends_on`.")
-    id: Id | None = None
-    subject: Name | None = None
-    depends_on: Sources = []
-    valid_from: Time | None = None
-    valid_until: Time | None = None
-    trust: Trust | None = None
-    entities: Entities | None = None
+    text: Text | None = Field(
+        default=None, description="What to remember. Without it, a model summarises `depends_on`."
+    )
+    id: Id | None = Field(default=None, description="Up to 128 letters, digits and `_.:-`. By default, a random one.")
+    subject: Name | None = Field(default=None, description="The end user whom it concerns. Without one, it is shared.")
+    depends_on: Sources = Field(default=[], description=_SOURCES_HELP)
+    valid_from: Time | None = Field(default=None, description=_FROM_HELP)
+    valid_until: Time | None = Field(default=None, description=_UNTIL_HELP)
+    trust: Trust | None = Field(default=None, description=_TRUST_HELP)
+    entities: Entities | None = Field(default=None, description=_ENTITIES_HELP)
     source: Origin | None = Field(default=None, description="Where it comes from, for its provenance.")
 
     @model_validator(mode="after")
@@ -112,42 +121,50 @@ class NewCapsule(BaseModel, extra="forbid", frozen=True):
 class Correction(BaseModel, extra="forbid", frozen=True):
     """What is left out stays as it was, but for `entities`, and an end of its window that has passed."""
 
-    text: DocumentText
-    if_version: Version | None = None
-    subject: Name | None = None
-    depends_on: Sources | None = None
-    valid_from: Time | None = None
-    valid_until: Time | None = None
-    trust: Trust | None = None
-    entities: Entities | None = None
-    source: Origin | None = None
+    text: DocumentText = Field(description="The new text. For a document, all of it.")
+    if_version: Version | None = Field(default=None, description=_VERSION_HELP)
+    subject: Name | None = Field(default=None, description=_OWN_SUBJECT_HELP)
+    depends_on: Sources | None = Field(default=None, description=_SOURCES_HELP)
+    valid_from: Time | None = Field(default=None, description=_FROM_HELP)
+    valid_until: Time | None = Field(default=None, description=_UNTIL_HELP)
+    trust: Trust | None = Field(default=None, description=_TRUST_HELP)
+    entities: Entities | None = Field(default=None, description=_ENTITIES_HELP)
+    source: Origin | None = Field(default=None, description="Where the new text comes from, for its provenance.")
 
 
 class Withdrawal(BaseModel, extra="forbid", frozen=True):
-    if_version: Version | None = None
-    subject: Name | None = None
+    if_version: Version | None = Field(default=None, description=_VERSION_HELP)
+    subject: Name | None = Field(default=None, description=_OWN_SUBJECT_HELP)
 
 
 class NewDocument(BaseModel, extra="forbid", frozen=True):
-    name: Origin = Field(description="Sending a name again corrects what has changed.")
-    text: DocumentText
-    subject: Name | None = None
-    trust: Trust = "untrusted"
+    name: Origin = Field(description="Its path or title. Sending a name again corrects what has changed.")
+    text: DocumentText = Field(description="Markdown or plain text.")
+    subject: Name | None = Field(default=None, description="The end user whom it concerns. Without one, it is shared.")
+    trust: Trust = Field(default="untrusted", description=_TRUST_HELP)
 
 
 class Listing(BaseModel, extra="forbid", frozen=True):
-    subject: Name | None = Field(default=None, description="The end user whom it concerns.")
-    depends_on: str | None = None
-    kind: list[Kind] = Field(default=[], description="Any of these.")
-    trust: Trust | None = None
-    limit: int = Field(default=20, ge=1, le=100)
-    after: str | None = None
+    subject: Name | None = Field(default=None, description="List this end user's capsules beside the shared ones.")
+    all_subjects: bool = Field(default=False, description="List every subject's too. It needs the role `curate`.")
+    depends_on: str | None = Field(default=None, description="Only those made directly from this capsule.")
+    kind: list[Kind] = Field(default=[], description="Only those of these kinds. It may be repeated.")
+    status: Status | None = Field(default=None, description="Only those with this status.")
+    trust: Trust | None = Field(default=None, description="Only those with this label.")
+    limit: int = Field(default=20, ge=1, le=100, description="The most items in a page.")
+    after: str | None = Field(default=None, description="For the next page, the `id` of the last item of this one.")
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.subject and self.all_subjects:
+            raise ValueError("Give either `subject` or `all_subjects`")
+        return self
 
 
 class Search(BaseModel, extra="forbid", frozen=True):
-    query: Text
-    limit: int = Field(default=10, ge=1, le=100, strict=True)
-    subject: Name | None = None
+    query: Text = Field(description="Of a long one, the first 1,000 and the last 3,000 characters count.")
+    limit: int = Field(default=10, ge=1, le=100, strict=True, description="The most results.")
+    subject: Name | None = Field(default=None, description="Search this end user's capsules beside the shared ones.")
 
 
 class Recall(BaseModel, extra="forbid", frozen=True):
@@ -173,8 +190,10 @@ class Receipt(BaseModel):
 
 
 class ErasureRequest(BaseModel, extra="forbid", frozen=True):
-    subject: Name | None = None
-    ids: list[Id] | None = Field(default=None, min_length=1, max_length=10_000)
+    subject: Name | None = Field(default=None, description="Erase all that is this end user's.")
+    ids: list[Id] | None = Field(
+        default=None, min_length=1, max_length=10_000, description="Or erase these capsules and sessions."
+    )
     dry_run: bool = Field(default=False, strict=True, description="Only say what it would take.")
 
     @model_validator(mode="after")

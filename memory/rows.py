@@ -1,12 +1,12 @@
 """Reads capsules, and says which of them may be used, and by whom."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 import sqlalchemy as sql
 from prometheus_client import Counter
 
 from memplane.memory.access import Viewer
-from memplane.memory.capsule import Author, Capsule, CapsulePage, Ref, Status, Trust
+from memplane.memory.capsule import Author, Capsule, Ref, Status
 from memplane.storage.capsule_tables import capsules, history, links
 from memplane.storage.database import Row, batches
 from memplane.wire.errors import ApiError
@@ -129,38 +129,3 @@ def versions(db: sql.Connection, row: Row, now_s: float) -> list[Capsule]:
     """Oldest first."""
     earlier = sql.select(history.c.capsule).filter_by(tenant=row.tenant, id=row.id).order_by(history.c.version)
     return [*map(Capsule.model_validate, db.scalars(earlier)), as_capsule(row, now_s)]
-
-
-def page(
-    db: sql.Connection,
-    author: Author,
-    subject: str | None,
-    source: str | None,
-    after: str | None,
-    limit: int,
-    now_s: float,
-    kinds: Collection[str] = (),
-    trust: Trust | None = None,
-) -> CapsulePage:
-    """Newest first."""
-    query = LIGHT.where(capsules.c.tenant == (tenant := author.tenant), capsules.c.kind != SEAL)
-    if not author.may_curate:
-        query = query.where(~capsules.c.is_unshared)
-    if kinds:
-        query = query.where(capsules.c.kind.in_(set(kinds)))
-    if trust:
-        query = query.where(capsules.c.trust == trust)
-    if source is not None:
-        query = query.join(links, IS_CURRENT).where(links.c.source_id == source, links.c.tenant == tenant)
-    if after is not None:
-        if not (last := find(db, tenant, [after]).get(after)):
-            raise no_such_capsule(after)
-        query = query.where(capsules.c.number < last.number)
-    query = query.order_by(capsules.c.number.desc()).limit(limit + 1)
-    found = [row for each in {"", subject or ""} for row in db.execute(query.where(capsules.c.subject == each))]
-    data, size = [], 0
-    for row in sorted(found, key=lambda row: -row.number)[:limit]:
-        data.append(as_capsule(row, now_s))
-        if (size := size + len(row.text)) > FULL_PAGE_CHARS:
-            break
-    return CapsulePage(data=data, has_more=len(found) > len(data))

@@ -68,6 +68,7 @@ capsules = sql.Table(
     sql.Index("capsules_by_id", "tenant", "id", unique=True),
     sql.Index("capsules_by_key", "idempotency_key", "tenant", unique=True),
     sql.Index("capsules_by_subject", "subject", "tenant", "number"),
+    sql.Index("capsules_by_status", "status", "tenant", "number"),
     sql.Index("capsules_by_serial", "subject", "tenant", "serial"),
     sql.Index("capsules_by_expiry", "expires_at"),
     sql.Index("capsules_by_rebuild", "rebuild_at"),

@@ -40,6 +40,7 @@ sessions = sql.Table(
     sql.Index("sessions_by_key", "idempotency_key", "tenant", unique=True),
     sql.Index("sessions_by_tenant", "tenant", "number"),
     sql.Index("sessions_by_subject", "subject", "tenant", "number"),
+    sql.Index("sessions_by_model", "model", "tenant", "number"),
     sql.Index("sessions_by_family", "family"),
 )
 

@@ -51,6 +51,7 @@ workflows = sql.Table(
     sql.Index("workflows_by_expiry", "expires_at"),
     sql.Index("workflows_by_waking", "woken_at"),
     sql.Index("workflows_by_subject", "subject"),
+    sql.Index("workflows_by_template", "template", "tenant", "number"),
 )
 
 actions = sql.Table(
@@ -82,6 +83,7 @@ actions = sql.Table(
     sql.UniqueConstraint("workflow_id", "idempotency_key", name="actions_idempotency_key"),
     sql.Index("actions_by_place", "workflow_id", "place", unique=True),
     sql.Index("actions_by_status", "workflow_id", "status", "number"),
+    sql.Index("actions_across_workflows", "status", "number"),
     sql.Index("actions_by_expiry", "expires_at"),
     sql.Index("actions_by_sender", "sender"),
 )

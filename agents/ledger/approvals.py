@@ -1,7 +1,7 @@
 """What people decide: whether a call may be sent, and what became of one whose outcome is not certain."""
 
-from memplane.agents.ledger.change import Ledger, LedgerChange, may_have_acted
-from memplane.agents.ledger.reader import action_row, as_action
+from memplane.agents.ledger.change import Ledger, LedgerChange
+from memplane.agents.ledger.reader import action_row, as_action, is_own_call, is_resolvable
 from memplane.agents.workflow import Action, ActionStatus, Approval, Outcome, Owner, Rejection, Resolution
 from memplane.storage.database import Row
 from memplane.wire.errors import ApiError
@@ -11,24 +11,37 @@ ANONYMOUS = "approver"
 
 
 def decide(ledger: Ledger, owner: Owner, action_id: str, key_name: str | None, decision: Decision) -> Action:
-    """`key_name` is None where no keys are set."""
+    """`key_name` is None where no keys are set. A decision that is sent again changes nothing, and is no error."""
     person = key_name or ANONYMOUS
     with ledger.change(owner) as change:
-        submitter, row = change.row.key_name, action_row(change.db, owner, action_id)
-        if key_name is not None and key_name in (submitter, row.proposed_by):
+        row = action_row(change.db, owner, action_id)
+        if is_own_call(key_name, change.row.key_name, row):
             raise ApiError(403, "This key submitted the workflow or the call. Use another with the role 'approve'.")
+        if _is_repeat(row, decision, person):
+            return as_action(row)
         if isinstance(decision, Resolution):
             return _resolve(change, row, decision.outcome, person)
         _need(row, "awaiting_approval")
         if row.expires_at <= change.now_s:
             raise ApiError(409, "The time for approving this action has passed. It is denied.")
         if isinstance(decision, Rejection):
-            reason = f"Rejected by {person}: {decision.reason}" if decision.reason else f"Rejected by {person}."
-            action = change.refuse(row, Outcome("denied", reason), person, "rejected")
+            action = change.refuse(row, Outcome("denied", _reason(decision, person)), person, "rejected")
         else:
             action = _approve(change, row, decision.digest, person)
         change.wake()
         return action
+
+
+def _is_repeat(row: Row, decision: Decision, person: str) -> bool:
+    if isinstance(decision, Approval):
+        return row.approved_by == person and row.counted_digest == decision.digest
+    if isinstance(decision, Rejection):
+        return row.status == "denied" and row.decided_by == person and row.reason == _reason(decision, person)
+    return row.resolved_by == person and row.status == decision.outcome
+
+
+def _reason(rejection: Rejection, person: str) -> str:
+    return f"Rejected by {person}: {rejection.reason}" if rejection.reason else f"Rejected by {person}."
 
 
 def _approve(change: LedgerChange, row: Row, digest: str, person: str) -> Action:
@@ -39,7 +52,7 @@ def _approve(change: LedgerChange, row: Row, digest: str, person: str) -> Action
 
 
 def _resolve(change: LedgerChange, row: Row, outcome: str, person: str) -> Action:
-    if row.status != "failed" or not may_have_acted(row):
+    if not is_resolvable(row):
         _need(row, "in_doubt")
     found = {"status": outcome, "reason": f"{person} found that it {outcome}.", "resolved_by": person}
     return change.move(row, "effect", f"resolved_{outcome}", person, **found, decided_by=person)

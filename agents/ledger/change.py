@@ -12,7 +12,15 @@ import sqlalchemy as sql
 from prometheus_client import Counter
 
 from memplane.agents.audit import Entry, Kind, payload_digest
-from memplane.agents.ledger.reader import AWAITING, PENDING, action_rows, as_action, no_such_workflow, workflow_row
+from memplane.agents.ledger.reader import (
+    AWAITING,
+    PENDING,
+    action_rows,
+    as_action,
+    may_have_acted,
+    no_such_workflow,
+    workflow_row,
+)
 from memplane.agents.workflow import ENDED, Action, Call, Outcome, Owner, Status
 from memplane.memory.capsule import Ref
 from memplane.storage.capsule_tables import reads
@@ -172,10 +180,3 @@ class LedgerChange:
         for budget, text in amounts.items():
             amount = Decimal(text).copy_sign(sign)
             upsert(self.db, budgets, {"key": budget, "spent": str(self.total_with(budget, amount))})
-
-
-def may_have_acted(action: Row) -> bool:
-    """Or may yet. A tool that reports an error may have acted first, so only a person can say that it did not."""
-    if action.status == "failed":
-        return action.num_sends > 0 and action.resolved_by is None
-    return action.status != "denied"

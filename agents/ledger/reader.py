@@ -9,13 +9,16 @@ import sqlalchemy as sql
 from pydantic import ValidationError
 
 from memplane.agents.audit import Entry, EntryPage, Head
+from memplane.agents.outcome import summarise
 from memplane.agents.workflow import (
     ENDED,
     Action,
+    ActionStatus,
     Call,
     Event,
     EventPage,
     Owner,
+    Status,
     Workflow,
     WorkflowPage,
     result_and_text,
@@ -92,17 +95,34 @@ class Reader:
         with self._engine.connect() as db:
             return _workflow(db, workflow_row(db, owner))
 
-    def page(self, viewer: Viewer, limit: int, after: str | None, status: str | None = None) -> WorkflowPage:
+    def page(
+        self,
+        viewer: Viewer,
+        limit: int,
+        after: str | None,
+        status: Status | None = None,
+        template: str | None = None,
+        action_status: ActionStatus | None = None,
+    ) -> WorkflowPage:
         query = workflows.select().filter_by(tenant=viewer.tenant).where(viewer.listing(workflows.c.subject))
+        if status:
+            query = query.where(workflows.c.status == status)
+        if template is not None:
+            query = query.where(workflows.c.template == template)
+        if action_status:
+            its_actions = actions.c.workflow_id == workflows.c.id
+            query = query.where(sql.exists().where(its_actions, actions.c.status == action_status))
         query = query.order_by(workflows.c.number.desc()).limit(limit + 1)
         with self._engine.connect() as db:
             if after is not None:
                 query = query.where(workflows.c.number < _visible_row(db, viewer, after).number)
-            rows = db.execute(query.filter_by(status=status) if status else query).all()
-            found, size = [], 0
+            rows = db.execute(query).all()
+            found = []
+            num_chars = 0
             for row in rows[:limit]:
                 found.append(_workflow(db, row))
-                if (size := size + len(found[-1].model_dump_json())) > FULL_PAGE_CHARS:
+                num_chars += len(found[-1].model_dump_json())
+                if num_chars > FULL_PAGE_CHARS:
                     break
         return WorkflowPage(data=found, has_more=len(rows) > len(found))
 
@@ -218,9 +238,25 @@ def is_memory_erased(workflow: Row) -> bool:
     return bool(workflow.memory and workflow.memory.get("is_erased"))
 
 
+def may_have_acted(action: Row) -> bool:
+    """Or may yet. A tool that reports an error may have acted first, so only a person can say that it did not."""
+    if action.status == "failed":
+        return action.num_sends > 0 and action.resolved_by is None
+    return action.status != "denied"
+
+
+def is_resolvable(action: Row) -> bool:
+    return action.status == "in_doubt" or (action.status == "failed" and may_have_acted(action))
+
+
+def is_own_call(key_name: str | None, submitter: str | None, action: Row) -> bool:
+    """No key decides on a call that it asked for. Where no keys are set, nobody can be told apart."""
+    return key_name is not None and key_name in (submitter, action.proposed_by)
+
+
 def as_action(row: Row) -> Action:
     digest = Call.model_construct(tool=row.tool, arguments=row.arguments).digest
-    return Action(**row._asdict() | result_and_text(row.result), digest=digest)
+    return Action(**row._asdict() | result_and_text(row.result), digest=digest, resolvable=is_resolvable(row))
 
 
 def _workflow(db: sql.Connection, row: Row) -> Workflow:
@@ -232,4 +268,5 @@ def _workflow(db: sql.Connection, row: Row) -> Workflow:
     found = list(map(as_action, action_rows(db, Owner(row.tenant, row.id))))
     memory = {name: (row.memory or {}).get(name, []) for name in ("capsules", "remembered")}
     derived = {"actions": found, "usage": usage, "submitted_by": row.key_name, "erased": row.is_erased}
-    return Workflow.model_validate(row._asdict() | memory | derived)
+    outcome = summarise(row.status, row.error, found)._asdict()
+    return Workflow.model_validate(row._asdict() | memory | derived | outcome)

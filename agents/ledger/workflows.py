@@ -19,6 +19,7 @@ from memplane.agents.ledger.reader import (
     is_memory_erased,
     next_action_row,
 )
+from memplane.agents.outcome import ACTIONS_FAILED
 from memplane.agents.workflow import ENDED, MAX_ACTIONS, Action, Call, Outcome, Owner, Status, Step, Submission
 from memplane.storage.records import digest_of, key_reused
 from memplane.storage.workflow_tables import actions, workflows
@@ -165,7 +166,7 @@ def _rest(change: LedgerChange) -> bool:
 
 def _conclude(change: LedgerChange) -> None:
     if num_bad := count_actions(change.db, change.owner, actions.c.status.in_(["failed", "in_doubt"])):
-        change.set_status("failed", error=f"{num_bad} of the actions failed or are in doubt. See `reason`.")
+        change.set_status("failed", error=f"{num_bad} {ACTIONS_FAILED}")
     else:
         change.set_status("succeeded")
 

@@ -16,16 +16,19 @@ from memplane.engine.verification.findings import Sample, TierCheck
 from memplane.kvpool.client import Shards
 from memplane.wire.errors import ApiError
 
-MAX_CHECKED_TOKENS, PROBE_TOKENS = 4096, 512
+MAX_CHECKED_TOKENS = 4096
+PROBE_TOKENS = 512
 CHECK_DEADLINE_S = 600.0  # For one prompt on one node.
 
 
 class PoolState(BaseModel, extra="forbid"):
-    enabled: bool = Field(strict=True)
+    enabled: bool = Field(strict=True, description="Whether replicas use the pool.")
 
 
 class Verification(BaseModel, extra="forbid"):
-    samples: int = Field(default=8, ge=1, le=64, strict=True, description="Of each model's recent prompts.")
+    samples: int = Field(
+        default=8, ge=1, le=64, strict=True, description="How many recent prompts to check, for each model."
+    )
 
 
 class Checks(BaseModel):
@@ -34,22 +37,31 @@ class Checks(BaseModel):
 
 
 def cache_routes(models: Sequence[ReplicaSet], shards: Shards, switch: PoolSwitch, has_disks: bool) -> APIRouter:
-    router, checking = APIRouter(prefix="/v1/cluster", tags=["cache"]), asyncio.Lock()
+    router = APIRouter(prefix="/v1/cluster", tags=["cluster"])
+    checking = asyncio.Lock()
 
     @router.post("/pool")
     async def switch_pool(state: PoolState, request: Request) -> PoolState:
-        """While it is off, replicas have only their own caches. The pool keeps what it holds, and is still purged."""
+        """Switch the KV pool off or on.
+
+        Needs the role `admin`. While it is off, replicas have only their own caches. The pool keeps what it holds, and
+        corrections still purge it.
+        """
         request.state.caller.require("admin")
         await switch.turn(state.enabled)
         return state
 
     @router.post("/verify")
     async def verify_cache(request: Request, wanted: Verification | None = None) -> Checks:
-        """Compute recent prompts again, and compare with every tier of every node. A faulty chunk leaves its tier."""
+        """Compute recent prompts again, and compare their KV with every tier of every node.
+
+        Needs the role `admin`. A faulty chunk is removed from its tier. While a check is under way, another gets a 409.
+        """
         request.state.caller.require("admin")
         if checking.locked():
             raise ApiError(409, "A check is under way. Wait for it to end.")
-        count, tenant = (wanted or Verification()).samples, request.state.caller.tenant
+        count = (wanted or Verification()).samples
+        tenant = request.state.caller.tenant
         try:
             async with checking:
                 checks = [await _check(model, count, tenant, shards if has_disks else None) for model in models]

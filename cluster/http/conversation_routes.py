@@ -3,7 +3,7 @@
 import asyncio
 from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Path
 from pydantic import BaseModel, Field
 
 from memplane.cluster.http.fair_route import FairRoute
@@ -26,20 +26,24 @@ _Key = Annotated[str, Field(max_length=64)]
 _Value = Annotated[str, Field(max_length=512)]
 Metadata = Annotated[dict[_Key, _Value], Field(max_length=16)]
 Items = Annotated[list[dict[str, Any]], Field(max_length=MAX_MESSAGES)]
+ConversationId = Annotated[str, Path(description="The conversation's id.")]
+ItemId = Annotated[str, Path(description="An id from the conversation's items.")]
 
 
 class NewConversation(BaseModel):
-    items: Items | None = None
-    metadata: Metadata | None = None
-    subject: Name | None = None
+    items: Items | None = Field(default=None, description="The items to begin with.")
+    metadata: Metadata | None = Field(default=None, description="Up to 16 pairs of strings, for your own use.")
+    subject: Name | None = Field(
+        default=None, description="The end user whom it concerns. Later calls must name it too."
+    )
 
 
 class NewItems(BaseModel):
-    items: Items
+    items: Items = Field(description="In the form of a response's `input`, with no item references.")
 
 
 class NewMetadata(BaseModel):
-    metadata: Metadata | None
+    metadata: Metadata | None = Field(description="Up to 16 pairs of strings. They replace the old ones.")
 
 
 class ShownConversation(BaseModel):
@@ -58,6 +62,11 @@ def conversation_routes(sessions: Sessions, responses: Responses) -> APIRouter:
     def create_conversation(
         user: User, new: NewConversation | None = None, idempotency_key: IdempotencyKey = None
     ) -> ShownConversation:
+        """Create a conversation.
+
+        Needs the role `use`. It is a session with the same id, so it also takes directives, forks and rollbacks. It
+        stays until you delete it.
+        """
         new = new or NewConversation()
         digest = digest_of(new.model_dump())
         conversation = Conversation(user.tenant, next(iter(sessions.models)), new.subject or "")
@@ -67,28 +76,50 @@ def conversation_routes(sessions: Sessions, responses: Responses) -> APIRouter:
         return get_conversation(store.create(conversation, idempotency_key, digest), user.viewer(new.subject))
 
     @router.get("/{conversation_id}")
-    def get_conversation(conversation_id: str, viewer: Viewing) -> ShownConversation:
+    def get_conversation(conversation_id: ConversationId, viewer: Viewing) -> ShownConversation:
+        """Show a conversation's metadata.
+
+        Needs the role `use`.
+        """
         return _shown(store.read(viewer, conversation_id))
 
     @router.post("/{conversation_id}")
-    async def update_conversation(conversation_id: str, new: NewMetadata, viewer: Viewing) -> ShownConversation:
+    async def update_conversation(
+        conversation_id: ConversationId, new: NewMetadata, viewer: Viewing
+    ) -> ShownConversation:
+        """Set a conversation's metadata.
+
+        Needs the role `use`.
+        """
         async with sessions.holding(viewer, conversation_id) as stored:
             stored.conversation.metadata = new.metadata or {}
             await sessions.save(stored)
         return _shown(stored)
 
     @router.delete("/{conversation_id}")
-    async def delete_conversation(conversation_id: str, viewer: Viewing) -> dict[str, Any]:
-        """An erasure of its items, its responses and its KV."""
+    async def delete_conversation(conversation_id: ConversationId, viewer: Viewing) -> dict[str, Any]:
+        """Erase a conversation, with its items, its responses and its KV.
+
+        Needs the role `use`. A response that branched off by `previous_response_id` has its own copy of what came
+        before, which stays.
+        """
         await sessions.erase(viewer, conversation_id)
         return {"id": conversation_id, "object": "conversation.deleted", "deleted": True}
 
     @router.get("/{conversation_id}/items")
-    def list_items(conversation_id: str, viewer: Viewing, paging: Paging) -> ItemPage:
+    def list_items(conversation_id: ConversationId, viewer: Viewing, paging: Paging) -> ItemPage:
+        """List a conversation's items.
+
+        Needs the role `use`.
+        """
         return page_of(responses.items(store.read(viewer, conversation_id).conversation), paging)
 
     @router.post("/{conversation_id}/items")
-    async def add_items(conversation_id: str, new: NewItems, viewer: Viewing) -> ItemPage:
+    async def add_items(conversation_id: ConversationId, new: NewItems, viewer: Viewing) -> ItemPage:
+        """Add items to the end of a conversation.
+
+        Needs the role `use`. A conversation that is in the middle of a turn gives a 409.
+        """
         messages = await asyncio.to_thread(_messages, new.items)
         async with sessions.holding(viewer, conversation_id) as stored:
             stored.conversation.messages += messages
@@ -97,12 +128,20 @@ def conversation_routes(sessions: Sessions, responses: Responses) -> APIRouter:
         return whole_page([item for item in items if item.number >= stored.row.num_messages])
 
     @router.get("/{conversation_id}/items/{item_id}")
-    def get_item(conversation_id: str, item_id: str, viewer: Viewing) -> dict[str, Any]:
+    def get_item(conversation_id: ConversationId, item_id: ItemId, viewer: Viewing) -> dict[str, Any]:
+        """Show one item of a conversation.
+
+        Needs the role `use`.
+        """
         items = responses.items(store.read(viewer, conversation_id).conversation)
         return items[find_item(items, item_id)].body
 
     @router.delete("/{conversation_id}/items/{item_id}")
-    async def delete_item(conversation_id: str, item_id: str, viewer: Viewing) -> ShownConversation:
+    async def delete_item(conversation_id: ConversationId, item_id: ItemId, viewer: Viewing) -> ShownConversation:
+        """Delete one item of a conversation.
+
+        Needs the role `use`. An item that a directive has edited gives a 409.
+        """
         async with sessions.holding(viewer, conversation_id) as stored:
             conversation = stored.conversation
             items = await asyncio.to_thread(responses.items, conversation)

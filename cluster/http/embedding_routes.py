@@ -23,11 +23,11 @@ Texts = Annotated[list[Annotated[str, Field(min_length=1)]], Field(min_length=1,
 
 
 class NewEmbeddings(BaseModel):
-    input: Texts = Field(description="Or one text.")
+    input: Texts = Field(description="One text, or a list of them. Token ids are refused.")
     model: str | None = Field(None, description=f"`{ALIAS}`, or the name of memory.embedding_model.")
-    encoding_format: Literal["float", "base64"] | None = None
+    encoding_format: Literal["float", "base64"] | None = Field(None, description="By default, `float`.")
     dimensions: int | None = Field(None, description="If it is given, it must be the encoder's own.")
-    user: str | None = None
+    user: str | None = Field(None, description="It has no effect.")
 
     @field_validator("input", mode="before")
     @classmethod
@@ -56,12 +56,16 @@ class VectorList(BaseModel):
 
 
 def embedding_routes(embeddings: Embeddings) -> APIRouter:
-    router = APIRouter(tags=["memory"])
+    router = APIRouter(tags=["models"])
     names = dict.fromkeys([ALIAS, embeddings.name, embeddings.name.rpartition("/")[2]])
 
     @router.post("/v1/embeddings", response_model=VectorList)
     async def create_embeddings(new: NewEmbeddings, request: Request, user: User) -> Response:
-        """With the memory's encoder. Nothing is stored."""
+        """Embed texts with the encoder that memory uses, in OpenAI's protocol.
+
+        Needs the role `use`. Nothing is stored. A request holds up to 2,048 texts and 300,000 tokens, and each text up
+        to 500 tokens and 8,192 characters.
+        """
         ignored = metrics.note_ignored(check_fields(request.state.json, NewEmbeddings.model_fields))
         find_model(names, new.model or ALIAS)  # Another model's vectors would not compare with these.
         async with until_disconnect(request.receive):

@@ -21,7 +21,7 @@ MAX_LOGGED_CHARS = 200
 CLIENT_LEFT = 499
 POLL_S = 0.05
 READINESS_PATHS = ("/readyz", "/health", "/-/healthz")
-OPEN_PATHS = (*READINESS_PATHS, "/healthz", "/openapi.json", "/console", "/console.js", "/console.css")
+OPEN_PATHS = (*READINESS_PATHS, "/healthz", "/openapi.json", "/console")
 _SUBJECT_IN_QUERY = (
     "/v1/sessions/",
     "/v1/conversations/",
@@ -92,9 +92,10 @@ class Gateway:
 
     async def _serve(self, request: Request, send: Send) -> None:
         path = request.scope["path"]
-        if not self.is_ready and (path in READINESS_PATHS or (self._is_draining and path not in OPEN_PATHS)):
+        is_open = path in OPEN_PATHS or path.startswith("/console/")
+        if not self.is_ready and (path in READINESS_PATHS or (self._is_draining and not is_open)):
             raise ApiError(503, "This ingress is stopping. Retry.", None, 1)
-        if path in OPEN_PATHS:
+        if is_open:
             return await self._app(request.scope, request.receive, send)
         self._num_open += 1
         try:

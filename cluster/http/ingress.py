@@ -8,38 +8,18 @@ from contextlib import suppress
 from copy import deepcopy
 from typing import TYPE_CHECKING, Any
 
-import sqlalchemy as sql
-from fastapi import Depends, FastAPI, Request
-from fastapi.exceptions import RequestValidationError
-from starlette.exceptions import HTTPException
-from starlette.responses import Response
 from starlette.types import Message
 
 from memplane.actors.start_errors import explained
-from memplane.agents.ledger.reader import Reader
 from memplane.cluster.config.schema import Config
-from memplane.cluster.console.routes import console_routes
+from memplane.cluster.http.app import Services, build_app
 from memplane.cluster.http.auth import Caller, Keyring
-from memplane.cluster.http.cache_routes import cache_routes
-from memplane.cluster.http.conversation_routes import conversation_routes
-from memplane.cluster.http.embedding_routes import embedding_routes
-from memplane.cluster.http.errors import as_api_error, error_response
 from memplane.cluster.http.gateway import Gateway
 from memplane.cluster.http.listener import Listener
-from memplane.cluster.http.mcp_routes import mcp_routes
-from memplane.cluster.http.memory_routes import memory_routes
-from memplane.cluster.http.metrics_routes import metrics_routes
-from memplane.cluster.http.model_routes import ModelRoutes, model_list_routes
-from memplane.cluster.http.openapi import document_model_routes
-from memplane.cluster.http.request_routes import request_routes
-from memplane.cluster.http.response_routes import response_routes
-from memplane.cluster.http.session_routes import session_routes
-from memplane.cluster.http.status_routes import status_routes
-from memplane.cluster.http.vllm_routes import vllm_routes
-from memplane.cluster.http.workflow_routes import workflow_routes
+from memplane.cluster.http.model_routes import ModelRoutes
+from memplane.cluster.http.openapi import describe_with_vllm
 from memplane.cluster.peers import Peers
 from memplane.cluster.routing.shard_watch import ShardWatch
-from memplane.cluster.serving.embeddings import Embeddings
 from memplane.cluster.serving.ingress_sync import IngressSync
 from memplane.cluster.serving.internal import IngressService
 from memplane.cluster.serving.memory.purges import PurgeStatus
@@ -56,7 +36,6 @@ from memplane.engine.protocols.app import REQUEST_TYPES, Protocols
 from memplane.engine.protocols.parsing import chosen_reasoning_parser, confine_parsers
 from memplane.engine.protocols.paths import CHAT_PATH
 from memplane.engine.protocols.prompter import Prompter
-from memplane.engine.protocols.tokenization import TOKEN_PATHS
 from memplane.storage.database import OUTAGES, open_database, outage_error
 from memplane.wire.errors import ApiError
 from memplane.wire.fair_threads import TENANT, FairThreads
@@ -129,9 +108,24 @@ class Ingress:
         by_alias = {alias: prompters[own] for alias, own in protocols.items()}
         sessions = Sessions(memory, replica_sets, by_alias, self._shards, self._log)
         switch = PoolSwitch(database, self._models, self._peers.ingresses)
-        self._responses = Responses(sessions, self._config.memory.response_days)
-        self._model_routes = ModelRoutes(protocols, self._log, self._rates, self._shards, sessions, self._responses)
-        app = self._other_routes(database, protocols, sessions, switch)
+        responses = Responses(sessions, self._config.memory.response_days)
+        self._model_routes = ModelRoutes(protocols, self._log, self._rates, self._shards, sessions, responses)
+        services = Services(
+            config=self._config,
+            database=database,
+            peers=self._peers,
+            worker=self._worker,
+            models=self._models,
+            protocols=protocols,
+            model_routes=self._model_routes,
+            sessions=sessions,
+            responses=responses,
+            switch=switch,
+            sync=self.sync,
+            rates=self._rates,
+        )
+        app = build_app(services)
+        describe_with_vllm(app, next(iter(protocols.values())).app)
         gateway = Gateway(app, dict.fromkeys(REQUEST_TYPES, self._model_routes), Keyring(self._config.tenants))
         with suppress(TimeoutError):  # In a cluster that runs, its first request should find the replicas.
             async with asyncio.timeout(FIRST_HEARTBEAT_S):
@@ -211,43 +205,3 @@ class Ingress:
 
             self._spans = Spans(self._name, endpoint)
             self._log.on_record = self._spans.add
-
-    def _other_routes(
-        self, database: sql.Engine, protocols: dict[str, Protocols], sessions: Sessions, switch: PoolSwitch
-    ) -> FastAPI:
-        handlers: dict[Any, Any] = dict.fromkeys(
-            (ApiError, *OUTAGES, HTTPException, RequestValidationError, Exception), _answer_error
-        )
-        # The interactive pages would load scripts from outside.
-        app = FastAPI(title="memplane", docs_url=None, redoc_url=None, exception_handlers=handlers)
-        for path in REQUEST_TYPES:  # The gateway takes their POSTs. These answer 405 to the rest.
-            app.add_route(path, self._model_routes, methods=["POST"], include_in_schema=False)  # type: ignore[arg-type]
-        shards = self._peers.shards
-        for routes in (
-            model_list_routes(protocols),
-            vllm_routes(protocols, self._models),
-            memory_routes(sessions.memory, self.sync.forget),
-            mcp_routes(sessions.memory),
-            embedding_routes(Embeddings(sessions.memory.store.embedder)),
-            session_routes(sessions),
-            response_routes(self._responses),
-            conversation_routes(sessions, self._responses),
-            request_routes(self.sync),
-            status_routes(self._models, shards, self._config.pool, self._worker),
-            cache_routes(self._models, shards, switch, bool(self._config.pool.disks)),
-            metrics_routes(self._models, self._peers, self._worker, database),
-            console_routes(),
-        ):
-            app.include_router(routes)
-        app.include_router(workflow_routes(self._worker, Reader(database)), dependencies=[Depends(self._check_rate)])
-        document_model_routes(app, next(iter(protocols.values())).app, [*REQUEST_TYPES, *TOKEN_PATHS])
-        return app
-
-    async def _check_rate(self, request: Request) -> None:
-        """A workflow's own calls are never refused, so its submission is."""
-        if (request.method, request.scope["path"]) == ("POST", "/v1/workflows"):
-            self._rates.check(request.state.caller.tenant)
-
-
-async def _answer_error(request: Request, error: Exception) -> Response:
-    return error_response(as_api_error(error, request), request.url.path)

@@ -48,7 +48,11 @@ def mcp_routes(memory: Memory) -> APIRouter:
 
     @router.post("/mcp", openapi_extra={"requestBody": _JSON_RPC})
     async def mcp(request: Request, connection: Annotated[Connection, Query()], author: Writer) -> Response:
-        """Memory as an MCP server, over streamable HTTP and without sessions."""
+        """Serve memory to an MCP client, over streamable HTTP and without MCP sessions.
+
+        Needs the role `use` or `curate`. The URL says whose memory the connection reaches, so no model can choose that.
+        A body holds at most 4 MiB.
+        """
         if len(request.query_params.getlist("subject")) > 1:
             raise ApiError(400, "The URL names `subject` twice. Keep one.", "subject")
         server = await asyncio.to_thread(import_module, "memplane.cluster.http.mcp_server")  # The SDK loads slowly.

@@ -43,7 +43,7 @@ def _metric(family: MetricFamily) -> Metric:
 
 
 def metrics_routes(models: Sequence[ReplicaSet], peers: Peers, worker: Any, engine: sql.Engine) -> APIRouter:
-    router = APIRouter()
+    router = APIRouter(tags=["cluster"])
 
     async def of_members(members: Members, method: Callable[[Any], list[MetricFamily]]) -> list[Metric]:
         replies = await members.ask_all(lambda each: each.call(method), DESCRIBE_DEADLINE_S)
@@ -78,7 +78,10 @@ def metrics_routes(models: Sequence[ReplicaSet], peers: Peers, worker: Any, engi
 
     @router.get("/metrics", response_class=Response)
     async def metrics(request: Request) -> Response:
-        """In Prometheus's text format."""
+        """Give the whole cluster's metrics, in Prometheus's text format.
+
+        Needs the role `admin`. Whichever ingress answers gathers them from every process.
+        """
         request.state.caller.require("admin")
         groups = await asyncio.gather(
             of_members(peers.ingresses, IngressService.metrics),

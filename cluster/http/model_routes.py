@@ -6,13 +6,14 @@ import time
 import uuid
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Annotated, Any
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Path, Request
 from starlette.responses import JSONResponse
 from starlette.types import Receive, Scope, Send
 
 from memplane.cluster.http.disconnects import until_disconnect
+from memplane.cluster.http.errors import as_api_error
 from memplane.cluster.routing.shard_watch import ShardWatch
 from memplane.cluster.serving import metrics
 from memplane.cluster.serving.content import anthropic, openai, responses_settings
@@ -43,7 +44,7 @@ _FIELDS = {path: frozenset(kind.model_fields) for path, kind in REQUEST_TYPES.it
 
 def model_list_routes(models: Mapping[str, Protocols]) -> APIRouter:
     """`models` is by alias."""
-    router = APIRouter()
+    router = APIRouter(tags=["models"])
     started = int(time.time())
 
     def card(alias: str) -> dict[str, Any]:
@@ -52,10 +53,19 @@ def model_list_routes(models: Mapping[str, Protocols]) -> APIRouter:
 
     @router.get("/v1/models")
     async def list_models() -> dict[str, Any]:
+        """List the names that a request may give as `model`.
+
+        Any key may ask. Every alias and adapter is listed. `max_model_len` is the shortest context among the model's
+        replicas.
+        """
         return {"object": "list", "data": [card(alias) for alias in models], "has_more": False}
 
     @router.get("/v1/models/{alias:path}")
-    async def get_model(alias: str) -> dict[str, Any]:
+    async def get_model(alias: Annotated[str, Path(description="A name from the list.")]) -> dict[str, Any]:
+        """Show one model.
+
+        Any key may ask.
+        """
         return card(alias)
 
     return router
@@ -81,7 +91,6 @@ class ModelRoutes:
         self._responses = responses
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        path = scope["path"]
         state = scope["state"]
         caller = state["caller"]
         body = state["json"]
@@ -94,6 +103,17 @@ class ModelRoutes:
         if call.options.replica is not None:
             caller.require("admin")
         CALLERS_HEADERS.set(scope["headers"])
+        try:
+            await self._serve(scope, receive, send, call)
+        except Exception as error:
+            if not call.is_logged and scope["path"] != COUNT_PATH:
+                self._log_refusal(call, body, as_api_error(error, Request(scope)))
+            raise
+
+    async def _serve(self, scope: Scope, receive: Receive, send: Send, call: ModelCall) -> None:
+        path = scope["path"]
+        state = scope["state"]
+        body = state["json"]
         if call.may_be_refused and path != COUNT_PATH:
             self._check_rate(call, body)
         implied = find_implied_pin(call.tenant, call.options.session, body)
@@ -102,7 +122,7 @@ class ModelRoutes:
         SCOPE.set(json.dumps([call.tenant, body.get("cache_salt")]) if call.options.cache == "on" else None)
 
         annotator = Annotator(send, call, path, usage_chunk_wanted=_ask_for_usage(path, body))
-        viewer = caller.viewer(call.options.subject)
+        viewer = state["caller"].viewer(call.options.subject)
         if asked and self._responses.keeps_state(asked, call, body):
             async with self._responses.take_turn(viewer, call, asked, body, annotator) as recorder:
                 await self._answer(scope, receive, recorder, call, annotator)
@@ -130,12 +150,15 @@ class ModelRoutes:
         """Before any work is done for it. It is checked again once its tokens are known."""
         try:
             self._rates.check(call.tenant)
-        except ApiError as refusal:
-            model = body.get("model") or next(iter(self._models))
-            find_model(self._models, model)
-            call.subject = call.options.subject or ""
-            self._log.add(call, model, refusal.status)
+        except ApiError:
+            find_model(self._models, body.get("model") or next(iter(self._models)))  # No wait would mend a wrong name.
             raise
+
+    def _log_refusal(self, call: ModelCall, body: dict[str, Any], refusal: ApiError) -> None:
+        """Only under a model that is served, since the name becomes a metric's label."""
+        model = body.get("model") or next(iter(self._models))
+        if isinstance(model, str) and model in self._models:
+            self._log.add(call, model, refusal.status, refusal.message)
 
     async def _admit(self, call: ModelCall, path: str, body: dict[str, Any]) -> None:
         """Afterwards, vLLM passes over nothing in `body`."""
@@ -169,6 +192,7 @@ class ModelRoutes:
         model = body["model"]
         CURRENT_CALL.set(call)
         charge = None
+        has_crashed = False
         if call.tenant in self._rates.per_minute and not scope["state"].get("own", {}).get("is_upkeep"):
             charge = TokenCharge(self._rates, call, body)
             call.on_prompt = charge.take_prompt
@@ -182,12 +206,13 @@ class ModelRoutes:
             call.refusal = call.refusal or error
         except Exception:
             if not call.refusal:
+                has_crashed = True  # The caller logs it.
                 raise
         finally:
             if charge:
                 charge.settle()
-            if scope["path"] != COUNT_PATH:
-                self._log.add(call, model, annotator.status)
+            if scope["path"] != COUNT_PATH and not has_crashed:
+                self._log.add(call, model, annotator.status, annotator.error)
 
     async def _pin(self, implied: ImpliedPin, served: Served) -> None:
         """Whatever becomes of it, the request has been answered."""

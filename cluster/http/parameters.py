@@ -7,9 +7,14 @@ from fastapi import Depends, Header, Query, Request
 from memplane.cluster.http.auth import Caller, Role
 from memplane.memory.access import Viewer
 
-Subject = Annotated[str | None, Query(min_length=1, max_length=256, description="The end user whom it concerns.")]
-Limit = Annotated[int, Query(ge=1, le=100)]
-IdempotencyKey = Annotated[str | None, Header(min_length=1, max_length=256)]
+SUBJECT_HELP = "The end user whom it concerns. A record that has a subject is found only with it."
+Subject = Annotated[str | None, Query(min_length=1, max_length=256, description=SUBJECT_HELP)]
+Limit = Annotated[int, Query(ge=1, le=100, description="The most items in a page.")]
+After = Annotated[str | None, Query(description="For the next page, the `id` of the last item of this one.")]
+IdempotencyKey = Annotated[
+    str | None,
+    Header(min_length=1, max_length=256, description="Makes a retry safe. The same key with another body gets a 409."),
+]
 
 
 def caller_with(*roles: Role) -> Any:

@@ -21,9 +21,12 @@ def vllm_routes(models: Mapping[str, Protocols], replica_sets: Sequence[ReplicaS
     """`models` is by alias."""
     router = APIRouter()
 
-    @router.get("/health", response_class=Response)
+    @router.get("/health", tags=["cluster"], response_class=Response)
     async def model_health() -> Response:
-        """With no body: 200 if every model has a replica, and otherwise 503."""
+        """Say whether every model has a replica, as `vllm serve` does.
+
+        Needs no key. The answer is an empty 200, or a 503.
+        """
         is_ready = all(await asyncio.gather(*(each.is_ready() for each in replica_sets)))
         return Response(status_code=200 if is_ready else 503)
 

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from memplane.cluster.routing.router import Route
 from memplane.cluster.serving.metrics import Pace
-from memplane.cluster.serving.model_call import ModelCall, Move, Served
+from memplane.cluster.serving.model_call import ModelCall, Served
+from memplane.cluster.serving.request_record import Move
 from memplane.engine.channel.client import ReplicaChannel, Run
 from memplane.engine.channel.messages import Generation, ReplicaInfo
 from memplane.engine.channel.stream import Stream
@@ -146,9 +147,7 @@ class Attempt:
         report = served.report
         size = self._info.cache.chunk_tokens
         self._model.admission.dispatch()
-        report.miss = self._model.seen.explain(
-            self._job.generation, report.miss, size, call.began_s, bool(call.spliced)
-        )
+        report.miss = self._model.seen.explain(self._job.generation, report.miss, size, call)
         call.attainable_tokens += self._model.meter.note_first_token(served, size, call.began_s)
         if call.on_first_token:
             call.on_first_token(served.replica)

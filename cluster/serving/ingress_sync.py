@@ -20,7 +20,8 @@ from memplane.cluster.serving.recent_requests import (
     Erased,
     Position,
     RecentRequests,
-    newest,
+    RequestQuery,
+    latest_of_each,
 )
 from memplane.cluster.serving.token_rates import TokenRates, TokensSpent, add_spent
 from memplane.memory.access import Viewer
@@ -77,6 +78,10 @@ class IngressSync:
         ingresses.listeners.append(self._on_members)
         self._on_members()
 
+    @property
+    def started_s(self) -> float:
+        return self._recent.started_s
+
     def add(self, entry: Entry) -> None:
         """Of a request that this ingress has served."""
         if not self._recent.add_own(entry) or not self._links:
@@ -97,11 +102,11 @@ class IngressSync:
         found += self._recent.find(viewer, request_id)
         if not found and num_silent > NUM_COPIES:
             raise ApiError(503, f"{num_silent} ingresses are not answering, and the others lack that request. Retry.")
-        return next(iter(newest(found, 1)), None)
+        return next(iter(latest_of_each(found)), None)
 
-    async def page(self, viewer: Viewer, before: Position | None, limit: int) -> list[Entry]:
-        found, _ = await self._ask_others(lambda each: each.call(IngressService.page, viewer, before, limit))
-        return newest(found + self._recent.page(viewer, before, limit), limit)
+    async def page(self, viewer: Viewer, before: Position | None, limit: int, query: RequestQuery) -> list[Entry]:
+        found, _ = await self._ask_others(lambda each: each.call(IngressService.page, viewer, before, limit, query))
+        return query.first(latest_of_each(found + self._recent.page(viewer, before, limit, query)), limit)
 
     async def forget(self, tenant: str, subject: str) -> None:
         """Returns once the ingresses that answer have. Any other is told by each of those, when it answers again."""
@@ -242,7 +247,8 @@ class IngressSync:
             if not link.entries:
                 link.is_due.clear()
             link.asked_s = time.monotonic()
-            await connection.call(IngressService.take, update)
+            started_s = await connection.call(IngressService.take, update)
+            self._recent.started_s = min(self._recent.started_s, started_s)
             was_silent = not link.is_answering
             link.asked_s = None
             if was_silent:

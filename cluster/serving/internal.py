@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from memplane.cluster.serving.recent_requests import Entry, Erased, Position, RecentRequests
+from memplane.cluster.serving.recent_requests import Entry, Erased, Position, RecentRequests, RequestQuery
 from memplane.cluster.serving.token_rates import TokensSpent
 from memplane.memory.access import Viewer
 from memplane.wire import metrics
@@ -53,12 +53,14 @@ class IngressService:
         return self.recent.find(viewer, request_id)
 
     @exposed
-    def page(self, viewer: Viewer, before: Position | None, limit: int) -> list[Entry]:
-        return self.recent.page(viewer, before, limit)
+    def page(self, viewer: Viewer, before: Position | None, limit: int, query: RequestQuery) -> list[Entry]:
+        return self.recent.page(viewer, before, limit, query)
 
     @exposed
-    def take(self, update: Update) -> None:
+    def take(self, update: Update) -> float:
+        """Returns its `started_s`, so that a new ingress knows that before it serves."""
         self.take_update(update)
+        return self.recent.started_s
 
     @exposed
     def metrics(self) -> list[metrics.MetricFamily]:

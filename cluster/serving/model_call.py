@@ -7,11 +7,12 @@ import uuid
 from collections.abc import Awaitable, Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from pydantic import BaseModel, Field
 
 from memplane.cluster.serving.request_fields import Options
+from memplane.cluster.serving.request_record import Move
 from memplane.engine.channel.messages import Generation, ReplicaInfo
 from memplane.engine.on_demand.steps import Steps
 from memplane.engine.reuse import Miss, Report, Reused
@@ -20,19 +21,6 @@ from memplane.memory.capsule import Ref
 from memplane.memory.sessions.context_edits import ContextEdit
 from memplane.memory.sessions.schema import Applied
 from memplane.wire.errors import ApiError
-
-
-class Move(BaseModel):
-    """A request left a replica that had failed or was draining, and went on elsewhere."""
-
-    replica: str
-    """The one that it left."""
-    cause: Literal["failed", "drained"]
-    created: float
-    at_token: int
-    """Of the reply."""
-    reused: Reused | None = None
-    """Of the prompt and the reply so far, on the next replica."""
 
 
 class ReplyField(BaseModel):
@@ -93,6 +81,7 @@ class ModelCall:
     served: list[Served] = field(default_factory=list)
     """One for each prompt that has its first token."""
     refusal: ApiError | None = None
+    is_logged: bool = False
     called_tool: bool = False
     capsules: list[Ref] = field(default_factory=list)
     place: Callable[[Generation, ReplicaInfo, Sequence[Key]], Awaitable[Generation]] | None = None

@@ -3,11 +3,13 @@
 import heapq
 import hmac
 import json
+import time
 from collections import OrderedDict, defaultdict
 from collections.abc import Container, Iterable, Iterator
 from operator import attrgetter
 from typing import NamedTuple
 
+from memplane.cluster.serving.request_record import RequestOrder
 from memplane.memory.access import Viewer
 
 REQUESTS_PER_TENANT = 1000
@@ -16,7 +18,7 @@ COPIES_PER_TENANT = NUM_COPIES * REQUESTS_PER_TENANT
 TRIM_EVERY = 250
 MAX_ERASURES = 4096
 Position = tuple[float, str]
-"""A record's place in a list: when its request began, and its id."""
+"""A record's place in a list: when its request began or how long it took, and its id."""
 
 
 class Entry(NamedTuple):
@@ -28,11 +30,36 @@ class Entry(NamedTuple):
     origin: str
     """The ingress that served it."""
     record: bytes
-    """As JSON, which only the ingress that is asked for it has to read."""
+    """As JSON, which only the ingress that is asked for it has to read. Lists filter by the fields below."""
+    status: str
+    model: str
+    session: str | None
+    miss: str | None
 
-    @property
-    def position(self) -> Position:
-        return self.began_s, self.id
+
+class RequestQuery(NamedTuple):
+    """Which records a list holds, and in which order. A filter that is None admits all."""
+
+    status: str | None = None
+    model: str | None = None
+    session: str | None = None
+    miss: str | None = None
+    order: RequestOrder = "newest"
+
+    def admits(self, entry: Entry) -> bool:
+        return (
+            self.status in (None, entry.status)
+            and self.model in (None, entry.model)
+            and self.session in (None, entry.session)
+            and self.miss in (None, entry.miss)
+        )
+
+    def position(self, entry: Entry) -> Position:
+        """The greatest comes first."""
+        return entry.began_s if self.order == "newest" else entry.ended_s - entry.began_s, entry.id
+
+    def first(self, entries: Iterable[Entry], limit: int) -> list[Entry]:
+        return heapq.nlargest(limit, entries, key=self.position)
 
 
 class Erased(NamedTuple):
@@ -46,6 +73,8 @@ class Erased(NamedTuple):
 
 class RecentRequests:
     def __init__(self, secret: bytes) -> None:
+        self.started_s = time.time()
+        """Since when some ingress has run without a break. It takes the earliest that another ingress tells it."""
         self._secret = secret
         self._own: dict[str, OrderedDict[str, Entry]] = defaultdict(OrderedDict)
         self._copies: dict[str, dict[str, Entry]] = defaultdict(dict)
@@ -83,9 +112,10 @@ class RecentRequests:
         found = (held.get(viewer.tenant, {}).get(request_id) for held in (self._own, self._copies))
         return [entry for entry in found if entry and viewer.may_see(entry.subject)]
 
-    def page(self, viewer: Viewer, before: Position | None, limit: int) -> list[Entry]:
-        listed = (entry for entry in self._of(viewer.tenant) if viewer.lists(entry.subject))
-        return newest((entry for entry in listed if before is None or entry.position < before), limit)
+    def page(self, viewer: Viewer, before: Position | None, limit: int, query: RequestQuery) -> list[Entry]:
+        listed = latest_of_each(entry for entry in self._of(viewer.tenant) if viewer.lists(entry.subject))
+        rest = (entry for entry in listed if before is None or query.position(entry) < before)
+        return query.first(filter(query.admits, rest), limit)
 
     def erasure(self, tenant: str, subject: str, now_s: float) -> Erased:
         return Erased(tenant, self._digest(tenant, subject), now_s)
@@ -128,7 +158,6 @@ class RecentRequests:
         return hmac.digest(self._secret, json.dumps(["erased", tenant, subject]).encode(), "sha256")[:16]
 
 
-def newest(entries: Iterable[Entry], limit: int) -> list[Entry]:
-    """Newest first. Of those that have one id, only the newest."""
-    by_id = {entry.id: entry for entry in sorted(entries, key=attrgetter("began_s", "id"))}
-    return heapq.nlargest(limit, by_id.values(), key=attrgetter("began_s", "id"))
+def latest_of_each(entries: Iterable[Entry]) -> Iterable[Entry]:
+    """One for each id. Several ingresses hold a record, and a client may use an id twice."""
+    return {entry.id: entry for entry in sorted(entries, key=attrgetter("began_s"))}.values()

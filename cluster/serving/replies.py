@@ -37,6 +37,7 @@ class Annotator:
         self._held = b""
         self._early: list[Message] | None = []
         self._is_streaming = self._is_whole = False
+        self._error: str | None = None
 
     @property
     def status(self) -> int | None:
@@ -44,6 +45,11 @@ class Annotator:
         if self._call.refusal:
             return self._call.refusal.status
         return (self._start["status"] if self._start else 200) if self._is_whole else None
+
+    @property
+    def error(self) -> str | None:
+        """Why the request failed, if it did."""
+        return self._call.refusal.message if self._call.refusal else self._error
 
     async def finish(self) -> None:
         """Call once vLLM's application has returned or raised."""
@@ -104,6 +110,7 @@ class Annotator:
         if status < 400:
             return dump(self._annotate(reply))
         error = reply.get("error") or {}
+        self._error = error.get("message")
         return bytes(error_response(ApiError(status, error.get("message", ""), error.get("param")), self._path).body)
 
     def _event(self, event: bytes) -> bytes:

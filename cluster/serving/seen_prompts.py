@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from memplane.cluster.serving.model_call import ModelCall
 from memplane.engine.channel.messages import Generation
 from memplane.engine.protocols.packed_tokens import pack
 from memplane.engine.reuse import Miss, MissCause
@@ -25,6 +26,8 @@ class _Seen(NamedTuple):
     computed_s: float
     sample: Sample | None
     """Less its tokens. None if its KV is not what computing it again would give."""
+    request_id: str
+    subject: str
 
 
 class SeenPrompts:
@@ -32,9 +35,7 @@ class SeenPrompts:
         self._prompts: OrderedDict[tuple[str, str | None], deque[_Seen]] = OrderedDict()
         self._num_tokens = 0
 
-    def explain(
-        self, generation: Generation, miss: Miss, chunk_tokens: int, began_s: float, is_spliced: bool = False
-    ) -> Miss:
+    def explain(self, generation: Generation, miss: Miss, chunk_tokens: int, call: ModelCall) -> Miss:
         """Call at its first token. Only prompts that could have shared KV are compared, so never another tenant's."""
         if (
             not generation.options.use_cache
@@ -43,12 +44,14 @@ class SeenPrompts:
         ):
             return miss
         tokens = np.frombuffer(pack(generation.tokens), np.int32)
-        earlier = self._prompts.pop(group := (generation.prompt["cache_salt"], generation.adapter), deque())
+        group = generation.prompt["cache_salt"], generation.adapter
+        earlier = self._prompts.pop(group, deque())
         if miss.cause == MissCause.NOT_CACHED:
-            miss = _compare(tokens, [seen.tokens for seen in earlier if seen.computed_s < began_s], miss, chunk_tokens)
+            computed = [seen for seen in earlier if seen.computed_s < call.began_s]
+            miss = _compare(tokens, computed, miss, chunk_tokens, call.subject)
         sample = Sample([], group[0], generation.options.tenant, generation.adapter)
-        is_plain = not is_spliced and len(tokens) >= chunk_tokens
-        earlier.appendleft(_Seen(tokens, time.monotonic(), sample if is_plain else None))
+        is_plain = not call.spliced and len(tokens) >= chunk_tokens
+        earlier.appendleft(_Seen(tokens, time.monotonic(), sample if is_plain else None, call.id, call.subject))
         self._prompts[group] = earlier
         self._num_tokens += len(tokens) + _OVERHEAD_TOKENS
         while len(earlier) > PROMPTS_PER_SALT or self._num_tokens > MAX_TOKENS:
@@ -67,25 +70,27 @@ class SeenPrompts:
         return [seen.sample._replace(tokens=seen.tokens[:max_tokens].tolist()) for seen in chosen if seen.sample]
 
 
-def _compare(tokens: NDArray[np.int32], earlier: list[NDArray[np.int32]], miss: Miss, chunk_tokens: int) -> Miss:
+def _compare(tokens: NDArray[np.int32], earlier: list[_Seen], miss: Miss, chunk_tokens: int, subject: str) -> Miss:
     """A prompt has diverged, and is not just new, if what follows the change was seen before."""
     end = miss.at_token + chunk_tokens
-    shared = [(_count_common(tokens[:end], other), other) for other in earlier]
+    shared = [(_count_common(tokens[:end], seen.tokens), seen) for seen in earlier]
     if any(count == end for count, _ in shared):
         return Miss(cause=MissCause.EVICTED, at_token=miss.at_token)
     budget = MAX_COMPARED_TOKENS
-    for count, other in sorted(shared, key=lambda each: -each[0]):
+    for count, seen in sorted(shared, key=lambda each: -each[0]):
         if count < miss.at_token or budget < 0:
             break
         # The samples lie where the earlier prompt had text, since an agent's prompt also grows at its end.
-        length, rest = min(len(tokens), len(other)) - count - SAMPLE_TOKENS, other[count:].tobytes()
+        length = min(len(tokens), len(seen.tokens)) - count - SAMPLE_TOKENS
+        rest = seen.tokens[count:].tobytes()
         starts = [count + length * (index + 1) // (NUM_SAMPLES + 1) for index in range(NUM_SAMPLES)]
         if (
             length > SAMPLE_TOKENS
             and 2 * sum(tokens[at : at + SAMPLE_TOKENS].tobytes() in rest for at in starts) > NUM_SAMPLES
         ):
-            return Miss(cause=MissCause.DIVERGED, at_token=miss.at_token, diverged_at_token=count)
-        budget -= len(other)
+            named = seen.request_id if seen.subject in ("", subject) else None  # Never another subject's.
+            return Miss(cause=MissCause.DIVERGED, at_token=miss.at_token, diverged_at_token=count, diverged_from=named)
+        budget -= len(seen.tokens)
     return miss
 
 

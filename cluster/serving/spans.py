@@ -14,7 +14,8 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 from starlette.datastructures import Headers
 
 from memplane.cluster.config.schema import ConfigError
-from memplane.cluster.serving.request_log import CALLERS_HEADERS, RequestRecord
+from memplane.cluster.serving.request_log import CALLERS_HEADERS
+from memplane.cluster.serving.request_record import RequestRecord
 
 TRACES_PATH = "/v1/traces"
 _PROPAGATOR = TraceContextTextMapPropagator()

@@ -100,24 +100,26 @@ class Policies(BaseModel, extra="forbid", frozen=True):
 
 
 class NewSession(BaseModel, extra="forbid", frozen=True):
-    model: Name | None = None
-    subject: Name | None = None
-    messages: Messages = []
-    tools: list[dict[str, Any]] | None = Field(default=None, description="For each turn that gives none.")
-    policies: Policies = Policies()
+    model: Name | None = Field(default=None, description="For each turn that names none. By default, the first model.")
+    subject: Name | None = Field(
+        default=None, description="The end user whom it concerns. Later calls must name it too."
+    )
+    messages: Messages = Field(default=[], description="Chat messages to begin with, such as a system prompt.")
+    tools: list[dict[str, Any]] | None = Field(default=None, description="The tools of each turn that gives none.")
+    policies: Policies = Field(default=Policies(), description="What the server edits by itself as the session grows.")
 
 
 class SessionDirectives(BaseModel, extra="forbid", frozen=True):
-    directives: Directives = Field(min_length=1)
+    directives: Directives = Field(min_length=1, description="Up to 32, carried out in order.")
     warm: bool = Field(default=True, description="Compute the edited context in the background.")
 
 
 class Fork(BaseModel, extra="forbid", frozen=True):
-    messages: Count | None = Field(default=None, description="How many to take. By default, all.")
+    messages: Count | None = Field(default=None, description="How many messages to take. By default, all.")
 
 
 class Rollback(BaseModel, extra="forbid", frozen=True):
-    messages: Count = Field(description="How many to keep.")
+    messages: Count = Field(description="How many messages to keep.")
 
 
 class ShownMessage(BaseModel, extra="allow"):

@@ -146,9 +146,11 @@ class SessionStore:
                 branches = purge_log.Branches(stored.new_branches, [stored.row.tag])
                 purge_log.append(db, stored.row.tenant, {}, stored.row.updated_at, branches)
 
-    def page(self, viewer: Viewer, after: str | None, limit: int) -> SessionPage:
+    def page(self, viewer: Viewer, after: str | None, limit: int, model: str | None = None) -> SessionPage:
         """Newest first."""
         query = _HEADS.filter_by(tenant=viewer.tenant, expires_at=None).where(viewer.listing(sessions.c.subject))
+        if model is not None:
+            query = query.where(sessions.c.model == model)
         with self._engine.connect() as db:
             if after is not None:
                 query = query.where(sessions.c.number < _find(db, viewer, after, _HEADS).number)

@@ -6,8 +6,10 @@ import pytest
 from scripted_model import ScriptedModel
 from shop import statuses
 
+from memplane.agents.ledger.action_list import ActionList, Decider
 from memplane.agents.ledger.effects import Effects
-from memplane.agents.workflow import Approval, Call, Rejection, Resolution
+from memplane.agents.workflow import Approval, Call, Owner, Rejection, Resolution
+from memplane.memory.access import Viewer
 from memplane.storage.workflow_tables import actions
 from memplane.wire.errors import ApiError
 
@@ -46,7 +48,9 @@ async def test_an_approval_survives_a_restart_needs_a_second_key_and_is_good_for
     shop.approve(owner, first)
     workflow = await shop.rested(owner)
     assert (statuses(workflow), amounts(shop)) == (["executed", "awaiting_approval"], ["5.00"])
-    assert (workflow.actions[0].decided_by, refusal(shop.approve, owner, first)) == ("boss", 409)
+    assert (workflow.actions[0].decided_by, refusal(shop.approve, owner, first, "other")) == ("boss", 409)
+    assert shop.approve(owner, first) == workflow.actions[0]  # A double click.
+    assert (await shop.rested(owner), amounts(shop)) == (workflow, ["5.00"])
 
 
 async def test_an_approval_answers_only_its_own_call_as_it_was_shown(shop):
@@ -71,6 +75,7 @@ async def test_an_approval_times_out_to_a_denial_and_the_workflow_goes_on(shop):
     workflow = await shop.ended(owner := await shop.submit(pay("5"), pay("1")))
     assert (statuses(workflow), workflow.actions[0].decided_by) == (["denied", "executed"], "timeout")
     assert (refusal(shop.approve, owner, workflow.actions[0]), amounts(shop)) == (409, ["1"])
+    assert (workflow.outcome, workflow.outcome_reason) == ("partial", "shop.pay: Nobody approved it in time.")
 
 
 async def test_a_payment_that_is_split_still_needs_approval(shop):
@@ -132,3 +137,54 @@ async def test_after_an_error_another_call_of_that_tool_waits_for_a_person(shop)
     assert (failed.status, held.status) == ("failed", "awaiting_approval")
     service.decide(owner, failed.id, "boss", Resolution(outcome="failed"))
     assert (await send("9")).status == "executed" and amounts(shop) == ["5", "7", "9"]
+
+
+@pytest.mark.usefixtures("either_database")
+async def test_all_that_needs_a_person_is_listed_and_a_decision_may_be_sent_twice(shop, monkeypatch):
+    service = await shop.start(allow=[PAY | {"approval": {"unless": {"amount": {"enum": ["1"]}}}}])
+    with monkeypatch.context() as patch:
+        patch.setattr(Effects, "settle", lambda *arguments: None)
+        doubtful = await shop.ended(doubted := await shop.submit(pay("1")))
+    anns = await shop.run(pay("2"), subject="ann")
+    shared = await shop.run(pay("3"))
+    await shop.run(pay("4"), tenant="globex")
+    found = ActionList(service._ledger.engine)
+    everyone = Viewer("acme")
+    boss = Decider("boss", may_approve=True)
+
+    def listed(viewer=everyone, statuses=("awaiting_approval", "in_doubt"), template=None, limit=9, after=None):
+        page = found.page(viewer, boss, statuses, template, limit, after)
+        return [each.workflow_id for each in page.data], page.has_more, page.total
+
+    assert listed(limit=2) == ([shared.id, anns.id], True, 3)
+    assert listed(statuses=["in_doubt"], template="refund") == ([doubtful.id], False, 1)
+    assert listed(template="other") == ([], False, 0)
+    assert listed(Viewer("acme", None, oversees=False)) == ([shared.id, doubtful.id], False, 2)
+    assert listed(Viewer("acme", "ann", oversees=False)) == ([anns.id], False, 1)
+    for stranger in (Viewer("globex"), Viewer("acme", "bob")):
+        assert refusal(found.get, stranger, boss, anns.actions[0].id) == 404
+    shown = found.get(everyone, boss, anns.actions[0].id)
+    assert (shown.subject, shown.parameters, shown.may_decide) == ("ann", {"customer": "ann"}, True)
+    assert shown.expires_at > shown.submitted_at
+    for decider in (Decider("app", may_approve=True), Decider("boss", may_approve=False)):
+        assert not found.get(everyone, decider, shown.id).may_decide
+    assert service.reader.page(everyone, 9, None, None, "refund", "in_doubt").data == [doubtful]
+    assert service.reader.page(everyone, 9, None, None, "other").data == []
+    assert (doubtful.outcome, doubtful.actions[0].resolvable) == ("in_doubt", True)
+
+    rejected = Owner("acme", anns.id)
+    for owner, action, decision, other in [
+        (rejected, shown, Rejection(reason="No."), Rejection(reason="Never.")),
+        (doubted, doubtful.actions[0], Resolution(outcome="executed"), Resolution(outcome="failed")),
+    ]:
+        decided = service.decide(owner, action.id, "boss", decision)
+        await shop.ended(owner)
+        head = service.reader.audit(everyone, 1, 0).head
+        assert service.decide(owner, action.id, "boss", decision) == decided
+        assert service.reader.audit(everyone, 1, 0).head == head
+        assert refusal(service.decide, owner, action.id, "boss", other) == 409
+        assert refusal(service.decide, owner, action.id, "other", decision) == 409
+    ended = service.reader.workflow(rejected)
+    assert (ended.status, ended.outcome) == ("succeeded", "denied") and "Rejected by boss: No." in ended.outcome_reason
+    assert service.reader.workflow(doubted).outcome == "succeeded"
+    assert listed(after=shown.id) == ([], False, 1)

@@ -15,9 +15,9 @@ from notes import Notes, rows_of
 
 from memplane.agents.workflow import Owner
 from memplane.cluster.serving.memory.prompts import assemble
-from memplane.memory import erasure, prompt, rows
+from memplane.memory import erasure, graph, listing, prompt
 from memplane.memory.access import Viewer
-from memplane.memory.capsule import Author, ErasureRequest
+from memplane.memory.capsule import Author, ErasureRequest, Listing
 from memplane.memory.sessions.conversation import Conversation, Message, bodies_of, opening
 from memplane.memory.sessions.store import SessionStore
 
@@ -132,7 +132,11 @@ class World:
     def read_everything(self):
         viewer, reader = self.viewer, self.shop.service.reader
         with self.notes.store.engine.connect() as db:
-            self.show(rows.page(db, Author(viewer.tenant, None, False), viewer.subject, None, None, 100, time.time()))
+            author = Author(viewer.tenant, None, False)
+            page = listing.page(db, author, Listing(subject=viewer.subject, limit=100), time.time())
+            self.show(page)
+            for capsule in page.data:
+                self.show(graph.graph_of(db, author, capsule.id, viewer.subject, 100, time.time()))
         self.show(
             [self.sessions.read(viewer, each.id).conversation for each in self.sessions.page(viewer, None, 100).data]
         )

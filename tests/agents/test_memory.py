@@ -7,7 +7,7 @@ from shop import AGREES, LIST_RULE, NO_CLAIM, REFUND, REFUND_RULE, REPORT, SCRIP
 
 from memplane.agents.audit import verify
 from memplane.agents.workflow import Call, Owner
-from memplane.memory import erasure, summaries
+from memplane.memory import erasure, graph, summaries
 from memplane.memory.access import Viewer
 from memplane.memory.capsule import ErasureRequest, Ref
 from memplane.storage.records import digest_of
@@ -38,6 +38,10 @@ async def test_a_call_that_waits_on_a_corrected_capsule_is_denied_and_the_agents
     )
     read, held = (await shop.rested(owner := await shop.submit(task="Refund ann."))).actions
     assert held.based_on == [Ref(id="policy", version=1)] and "Refund 5." in prompt_of(model, 0)
+
+    with notes.store.engine.connect() as db:
+        planned = graph.graph_of(db, CURATOR, "policy", None, 9, 0).actions
+    assert {each.id: each.affected for each in planned} == {read.id: True, held.id: False}
 
     assert notes.correct("policy", "Refund 7.").claimed_actions == [read.id]
 

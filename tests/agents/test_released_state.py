@@ -19,10 +19,10 @@ from memplane.agents.audit import verify
 from memplane.agents.authority.issuer import Issuer
 from memplane.agents.workflow import Owner
 from memplane.cli import memory_archive
-from memplane.memory import archive, erasure, rows
+from memplane.memory import archive, erasure, listing
 from memplane.memory.access import Viewer
 from memplane.memory.archive_format import Import
-from memplane.memory.capsule import Author, ErasureRequest
+from memplane.memory.capsule import Author, ErasureRequest, Listing
 from memplane.memory.sessions.store import SessionStore
 from memplane.storage.records import digest_of
 
@@ -89,7 +89,7 @@ async def test_its_shared_findings_are_kept_and_not_recalled_until_shared(shop, 
 
     def listed(author):
         with notes.store.engine.connect() as db:
-            return {each.kind: each for each in rows.page(db, author, "ann", None, None, 100, time.time()).data}
+            return {each.kind: each for each in listing.page(db, author, Listing(subject="ann"), time.time()).data}
 
     texts = {kind: each.text for kind, each in listed(CURATOR).items()}
     if is_imported:

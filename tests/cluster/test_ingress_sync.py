@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from memplane.cluster.serving import ingress_sync, recent_requests
 from memplane.cluster.serving.ingress_sync import IngressSync
 from memplane.cluster.serving.internal import IngressService
-from memplane.cluster.serving.recent_requests import Entry, RecentRequests
+from memplane.cluster.serving.recent_requests import Entry, RecentRequests, RequestQuery
 from memplane.cluster.serving.token_rates import TokenRates
 from memplane.memory.access import Viewer
 from memplane.wire.errors import ApiError
@@ -31,7 +31,7 @@ def quick(monkeypatch):
 
 def entry(request_id, origin="a", subject=None, tenant="acme", time_s=None):
     time_s = time_s or time.time()
-    return Entry(tenant, request_id, subject, time_s, time_s, origin, b"{}")
+    return Entry(tenant, request_id, subject, time_s, time_s, origin, b"{}", "succeeded", "small", None, None)
 
 
 async def until(condition):
@@ -129,10 +129,39 @@ async def test_records_outlast_the_death_of_every_ingress_in_turn(ingresses, _):
     for old, new in zip("abcdefgh", "efghijkl", strict=True):
         ingresses.kill(old)
         for each in ingresses.values():
-            assert [found.id for found in await each.sync.page(ACME, None, 9)] == list("dcba")
+            assert [found.id for found in await each.sync.page(ACME, None, 9, RequestQuery())] == list("dcba")
         await ingresses.remove(old)
         assert all(len(ingresses.holders(name)) >= 2 for name in "abcd")
         await ingresses.start(new)
+
+
+@with_ingresses("ab")
+async def test_the_start_time_outlasts_each_ingress_but_not_all_at_once(ingresses, _):
+    first_s = ingresses["a"].sync.started_s
+    for old, new in ("ac", "bd"):
+        ingresses.kill(old)
+        await ingresses.remove(old)
+        await ingresses.start(new)
+        assert {each.sync.started_s for each in ingresses.values()} == {first_s}
+    for name in "cd":
+        ingresses.kill(name)
+    assert (await ingresses.start("e")).sync.started_s > first_s
+
+
+@with_ingresses("abcde")
+async def test_every_ingress_gives_the_same_pages_of_the_slowest_that_match(ingresses, _):
+    for number, name in enumerate("abcde" * 4):
+        took_s = 7 * number % 20
+        status = "failed" if took_s % 2 else "succeeded"
+        ingresses[name].sync.add(
+            entry(str(took_s), name, time_s=number + 1)._replace(status=status, ended_s=number + 1 + took_s)
+        )
+    await ingresses.settle()
+    query = RequestQuery(status="failed", order="slowest")
+    for each in ingresses.values():
+        first = await each.sync.page(ACME, None, 4, query)
+        rest = await each.sync.page(ACME, query.position(first[-1]), 9, query)
+        assert [int(found.id) for found in first + rest] == list(range(19, 0, -2))
 
 
 @with_ingresses("abcd")
@@ -161,7 +190,7 @@ async def test_an_erasure_reaches_a_frozen_ingress_though_the_one_that_took_it_d
     await until(lambda: ingresses.holders("ann's") == {"c"})
     ingresses.kill("a")
     ingresses["b"].sync.add(under_way)
-    assert [each.id for each in await ingresses["b"].sync.page(ACME, None, 9)] == ["bob's"]
+    assert [each.id for each in await ingresses["b"].sync.page(ACME, None, 9, RequestQuery())] == ["bob's"]
 
     newcomer = asyncio.create_task(ingresses.start("d"))  # The frozen one still sends it copies.
     await until(lambda: "d" in ingresses.holders("bob's") and ingresses["d"].recent.erasures())
@@ -205,6 +234,7 @@ def test_copies_that_come_in_any_order_are_bounded_and_the_latest_are_paged_once
             recent.add_copy(entry(str(time_s), time_s=time_s))
     recent.add_own(entry("39", time_s=39))
     listed = []
-    while page := recent.page(ACME, listed[-1].position if listed else None, limit):
+    query = RequestQuery()
+    while page := recent.page(ACME, query.position(listed[-1]) if listed else None, limit, query):
         listed += page
     assert [each.began_s for each in listed[:10]] == list(range(39, 29, -1)) and len(listed) <= 13

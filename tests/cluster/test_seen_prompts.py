@@ -3,6 +3,8 @@ import math
 import pytest
 
 from memplane.cluster.serving import seen_prompts
+from memplane.cluster.serving.model_call import ModelCall
+from memplane.cluster.serving.request_fields import Options
 from memplane.cluster.serving.seen_prompts import SeenPrompts
 from memplane.engine.channel.messages import Generation
 from memplane.engine.reuse import Miss
@@ -13,7 +15,8 @@ HEAD = list(range(45))
 
 def explain(seen, tokens, at_token=0, salt="acme"):
     generation = Generation({"prompt_token_ids": tokens, "cache_salt": salt}, None)
-    return seen.explain(generation, Miss(cause="not_cached", at_token=at_token), 32, math.inf).model_dump(mode="json")
+    call = ModelCall("id", salt, Options(), may_be_refused=True, began_s=math.inf)
+    return seen.explain(generation, Miss(cause="not_cached", at_token=at_token), 32, call).model_dump(mode="json")
 
 
 @pytest.mark.parametrize(

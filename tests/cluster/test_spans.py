@@ -4,8 +4,8 @@ import pytest
 from collector import Collector, attributes_of
 
 from memplane.cluster.config.schema import ConfigError, HttpConfig
-from memplane.cluster.serving.model_call import Move
-from memplane.cluster.serving.request_log import CALLERS_HEADERS, Milliseconds, RequestRecord
+from memplane.cluster.serving.request_log import CALLERS_HEADERS
+from memplane.cluster.serving.request_record import Milliseconds, Move, RequestRecord
 from memplane.cluster.serving.spans import Spans
 
 TRACE = "ab" * 16

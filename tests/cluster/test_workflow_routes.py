@@ -17,9 +17,11 @@ from scripted_model import ScriptedModel, note_script
 
 from memplane.actors.worker import WorkflowWorker
 from memplane.agents.config import WorkflowsConfig
+from memplane.agents.ledger.action_list import ActionList
 from memplane.agents.ledger.reader import Reader
 from memplane.agents.standalone import standalone
 from memplane.agents.validation import violation
+from memplane.cluster.http.action_routes import action_routes
 from memplane.cluster.http.auth import Caller
 from memplane.cluster.http.errors import error_response
 from memplane.cluster.http.workflow_routes import workflow_routes
@@ -65,7 +67,9 @@ def client(folder):
             yield
 
     app = FastAPI(lifespan=lifespan)
-    app.include_router(workflow_routes(handle, Reader(connect(config.database_target))))
+    database = connect(config.database_target)
+    app.include_router(workflow_routes(handle, Reader(database)))
+    app.include_router(action_routes(ActionList(database)))
     app.add_exception_handler(ApiError, lambda request, error: error_response(error, URL))
     app.add_exception_handler(
         RequestValidationError, lambda _, error: error_response(ApiError(400, str(error.errors())), URL)
@@ -172,6 +176,13 @@ def test_an_approver_finds_reads_and_decides_what_waits_and_the_log_records_it(c
     client.post(f"{url}/close", headers=user)
     assert client.get(url, headers=boss).json()["actions"] == [yes, no]
     assert client.get(f"{URL}?status=failed", headers=boss).json()["data"] == []
+    for query, count in [("template=reviewed&action_status=awaiting_approval", 1), ("template=file-note", 0)]:
+        assert len(client.get(f"{URL}?{query}", headers=boss).json()["data"]) == count
+    waiting = client.get("/v1/actions?status=awaiting_approval&status=in_doubt", headers=boss).json()
+    assert [(each["id"], each["may_decide"]) for each in waiting["data"]] == [(no["id"], True), (yes["id"], True)]
+    assert client.get(f"/v1/actions/{no['id']}", headers=user).json() == waiting["data"][0] | {"may_decide": False}
+    assert client.get("/v1/actions?status=in_doubt", headers=boss).json()["total"] == 0
+    assert client.get("/v1/actions", headers={"role": "curate"}).status_code == 403
 
     def decide(action, verb, headers=boss, **body):
         return client.post(f"{url}/actions/{action['id']}/{verb}", json=body, headers=headers).status_code

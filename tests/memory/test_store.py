@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from notes import CURATOR, Notes, files_with
 
-from memplane.memory import archive, purge_log, rows, summaries
+from memplane.memory import archive, listing, purge_log, rows, summaries
 from memplane.memory.archive_format import Record
-from memplane.memory.capsule import Author, Correction, NewCapsule, Ref, Withdrawal
+from memplane.memory.capsule import Author, Correction, Listing, NewCapsule, Ref, Withdrawal
 from memplane.memory.prompt import Entry
 from memplane.memory.purge_log import Mark, Place, PurgeLog
 from memplane.memory.store import Summary
@@ -105,10 +105,11 @@ def test_a_subject_sees_its_own_and_the_shared(notes):
     with refused(404, "no capsule"):
         notes.store.get(APP, bob, None)
     with notes.store.engine.connect() as db:
-        first = rows.page(db, APP, "bob", None, None, 1, 0)
-        second = rows.page(db, APP, "bob", None, bob, 1, 0)
-        assert [each.id for each in rows.page(db, APP, "bob", None, None, 9, 0, ["note"], "trusted").data] == [shared]
-        assert rows.page(db, APP, "bob", None, None, 9, 0, ["document"]).data == []
+        first = listing.page(db, APP, Listing(subject="bob", limit=1), 0)
+        second = listing.page(db, APP, Listing(subject="bob", limit=1, after=bob), 0)
+        trusted = listing.page(db, APP, Listing(subject="bob", kind=["note"], trust="trusted"), 0)
+        assert [each.id for each in trusted.data] == [shared]
+        assert listing.page(db, APP, Listing(subject="bob", kind=["document"]), 0).data == []
     assert [(each.data[0].id, each.has_more) for each in (first, second)] == [(bob, True), (shared, False)]
 
 

@@ -28,9 +28,9 @@ class ItemPage(BaseModel):
 
 @dataclass
 class _Paging:
-    limit: Annotated[int, Query(ge=1, le=100)] = 20
-    order: Literal["asc", "desc"] = "desc"
-    after: str | None = None
+    limit: Annotated[int, Query(ge=1, le=100, description="The most items in a page.")] = 20
+    order: Annotated[Literal["asc", "desc"], Query(description="`desc` puts the newest first.")] = "desc"
+    after: Annotated[str | None, Query(description="For the next page, the `last_id` of this one.")] = None
 
 
 Paging = Annotated[_Paging, Depends()]

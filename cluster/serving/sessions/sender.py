@@ -81,7 +81,7 @@ class Sender:
                 async for _ in outputs:
                     pass
         except ApiError as error:
-            self._log.add(call, model, error.status)
+            self._log.add(call, model, error.status, error.message)
             raise
         finally:
             CURRENT_CALL.reset(outer)
