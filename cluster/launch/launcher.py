@@ -44,6 +44,7 @@ from memplane.kvpool.client import Shards
 from memplane.kvpool.tiers.manifest import DiskError
 
 START_DEADLINE_S = 1800.0
+EXIT_DEADLINE_S = 3.0
 PROGRESS_PERIOD_S = 10.0
 Progress = Callable[[str], None]
 _FAILED = ("DEPLOY_FAILED", "UNHEALTHY")
@@ -136,9 +137,25 @@ def own_ray(config: Config) -> Iterator[None]:
             roots = set(psutil.Process().children()) - others
             started = [process for root in roots for process in _family(root)]
             ray.shutdown()
-            for process in psutil.wait_procs(started, timeout=3)[1]:
-                with suppress(psutil.NoSuchProcess):
-                    process.kill()
+            _wait_or_kill(started)
+
+
+def _wait_or_kill(processes: list[psutil.Process]) -> None:
+    """A zombie counts as ended. A container's first process may reap it late, or never."""
+    deadline_s = time.monotonic() + EXIT_DEADLINE_S
+    while processes and time.monotonic() < deadline_s:
+        _, present = psutil.wait_procs(processes, timeout=0.1)
+        processes = [process for process in present if _is_running(process)]
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+
+
+def _is_running(process: psutil.Process) -> bool:
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
 
 
 def _family(root: psutil.Process) -> list[psutil.Process]:
