@@ -20,7 +20,7 @@ from memplane.kvpool.config import PoolConfig
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "helpdesk"
 CPU_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-POOL_DRAM = "256MiB"  # Enough for a few prompts. A pool that is sized from a GPU's host takes long to pin.
+POOL_DRAM = "1GiB"  # Enough for a few prompts. A pool that is sized from a GPU's host takes long to pin.
 NUM_TICKET_COPIES = 8
 FACT = "The help desk is in room 12."
 CORRECTED_FACT = "The help desk is in room 47."
@@ -79,7 +79,7 @@ def _show_correction(api: Api) -> None:
     _show_answer(api, note)
     receipt = api.call(route("capsules", note, "correct"), {"text": CORRECTED_FACT})
     _say(f"   Corrected:  {CORRECTED_FACT}")
-    _say(f"               That removed {counted(receipt['chunks_purged'], 'piece')} of KV cache built on the old text.")
+    _say(f"               That removed {counted(receipt['chunks_purged'], 'chunk')} of KV cache built on the old text.")
     _show_answer(api, note)
 
 
