@@ -1,9 +1,12 @@
 """The chart's manifests, on a real API server that holds KubeRay's schemas. No pod runs."""
 
+import base64
 import json
 import os
+import shutil
 import subprocess
 import tarfile
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 
@@ -12,6 +15,7 @@ import yaml
 from chart import K8S, container, groups, one, render, variables
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
+from guide import Reader
 from programs import program
 from waiting import until
 
@@ -49,6 +53,21 @@ PROFILES = {
 }
 
 
+def save_kubeconfig(path, port):
+    cluster = {"server": f"https://127.0.0.1:{port}", "insecure-skip-tls-verify": True}
+    config = {
+        "apiVersion": "v1",
+        "kind": "Config",
+        "clusters": [{"name": "demo", "cluster": cluster}],
+        "users": [{"name": "demo", "user": {"token": "test"}}],
+        "contexts": [{"name": "demo", "context": {"cluster": "demo", "user": "demo"}}],
+        "current-context": "demo",
+    }
+    path.touch(0o600)  # Helm warns of one that others can read.
+    path.write_text(yaml.safe_dump(config))
+    return path
+
+
 @pytest.fixture(scope="module")
 def kubectl(tmp_path_factory):
     if not (archive := next(Path(os.environ.get("MEMPLANE_BENCH_DATA", "/none")).glob("kuberay/*.tar.xz"), None)):
@@ -66,18 +85,14 @@ def kubectl(tmp_path_factory):
     server += ["--cert-dir=.", "--token-auth-file=tokens.csv", "--service-account-issuer=test"]
     server += ["--service-account-key-file=key.pem", "--service-account-signing-key-file=key.pem"]
 
+    private = {"KUBECONFIG": str(save_kubeconfig(folder / "config", port)), "KUBECACHEDIR": str(folder / "cache")}
+    execute = partial(subprocess.run, env=os.environ | private, capture_output=True, text=True)
+
     def run(*words, objects=None):
-        options = [f"--server=https://127.0.0.1:{port}", "--token=test", "--insecure-skip-tls-verify"]
-        command = [program("kubectl"), *options, f"--cache-dir={folder}/cache", "--kubeconfig=/dev/null", *words]
-        return subprocess.run(command, input=yaml.safe_dump_all(objects or []), capture_output=True, text=True)
+        return execute([program("kubectl"), *words], input=yaml.safe_dump_all(objects or []))
 
-    def helm(*words):
-        options = [f"--kube-apiserver=https://127.0.0.1:{port}", "--kube-token=test", "--kube-insecure-skip-tls-verify"]
-        private = {"KUBECONFIG": str(folder / "none"), "KUBECACHEDIR": str(folder / "cache")}
-        command = [program("helm"), *options, *words]
-        return subprocess.run(command, env=os.environ | private, capture_output=True, text=True)
-
-    run.helm = helm
+    run.helm = lambda *words: execute([program("helm"), *words])
+    run.variables = private
     with (folder / "log.txt").open("w") as log:
         started = [subprocess.Popen(command, cwd=folder, stdout=log, stderr=log) for command in (etcd, server)]
     try:
@@ -140,6 +155,25 @@ def test_an_upgrade_follows_the_secret_and_is_refused_if_running_pods_would_miss
 
     assert "--set suspend=true" in upgrade("worker.dram=2Gi").stderr
     assert upgrade("worker.dram=2Gi", "suspend=true").returncode == upgrade("worker.dram=3Gi").returncode == 0
+
+
+def test_the_guide_installs_a_valid_configuration_and_upgrades_it(kubectl, tmp_path, monkeypatch):
+    (tmp_path / "k8s").symlink_to(K8S)
+    kubeconfig = shutil.copy(kubectl.variables["KUBECONFIG"], tmp_path)  # The guide changes its namespace.
+    with Reader(tmp_path, kubectl.variables | {"KUBECONFIG": kubeconfig}) as reader:
+        reader.follow("kubernetes.md")
+
+    def stored(name):
+        return json.loads(kubectl("get", name, "--namespace=agents", "--output=json").stdout)
+
+    for name, value in stored("secret/memplane")["data"].items():
+        monkeypatch.setenv(name, base64.b64decode(value).decode())
+    spec = stored("rayservice/agents")["spec"]
+    (application,) = yaml.safe_load(spec["serveConfigV2"])["applications"]
+    config = validate(application["args"]["config"], tmp_path)
+    assert config.tenants["acme"].tokens_per_minute == 200_000
+    assert container(spec["rayClusterConfig"]["headGroupSpec"])["image"] == "registry.example.com/memplane:second"
+    assert not spec.get("suspend")
 
 
 @pytest.mark.parametrize("name", ["ha", "gpu-ha"])
