@@ -42,6 +42,7 @@ def follow(tmp_path, monkeypatch):
         ("took 1.5 s for 2,048 tokens", "took 12 s for 96 tokens", True),
         ("wf_3fa85f64 done", "wf_deadbeef done", True),
         ("replica 7e8b0o29.", "replica qwrtzpsd.", True),
+        ("Replica: qwrtzpsd", "Replica: 7e8b0o29", True),
         ("one replicas", "one sessions", False),
         ("id 12345678", "id 0a1b2c3d", True),
         ("a    b\n────", "a b\n───────", True),

@@ -57,6 +57,7 @@ class TestOnOneServer:
         assert reused >= first_tokens - 32 > 0
 
     def test_slow_request(self, reader):
+        """The guide's 52 prices put the clock inside one chunk, so the reason is the same at any time of day."""
         slow, fixed = reader.follow("slow-request.md").outputs("memplane requests show")
         ((reused, total),) = reuse_of(slow)
         assert reused < 0.1 * total

@@ -34,8 +34,8 @@ _BLOCK = re.compile(r"^```(?P<language>\w*)(?P<options>[^\n]*)\n(?P<body>.*?)^``
 _COMMAND = re.compile(r"\$ (?P<text>(?:[^\n]*\\\n)*[^\n]*)\n(?P<output>(?:(?!\$ )[^\n]*\n)*)")
 _SERVER = re.compile(r"(\w+=\S* +)*memplane up\b(?!.*--help)")
 _HEX_ID = r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|[0-9a-f]{8,}"
-# A replica's id is eight letters and digits. The one in a guide needs a digit, to be told from a word.
-_SHOWN_ID = rf"{_HEX_ID}|(?=[a-z]*\d)[0-9a-z]{{8}}"
+# A replica's id is eight letters and digits. In a guide, only a digit or its label tells it from a word.
+_SHOWN_ID = rf"{_HEX_ID}|(?:(?=[a-z]*\d)|(?<=Replica )|(?<=Replica: ))[0-9a-z]{{8}}"
 _PRINTED_ID = rf"(?:{_HEX_ID}|[0-9a-z]{{8}})"
 _NUMBER = r"\d+(?:[.,]\d+)*"
 _VARYING = re.compile(
