@@ -89,8 +89,8 @@ def _open_session(
     if model is not None or system is not None:
         raise CommandError("A session keeps its model and its system text. Give --session without --model or --system.")
     session = api.call(route("sessions", session_id, subject=subject))
-    messages = counted(session["num_messages"], "message")
-    progress(printable(f"Session {session['id']}, with {session['model']}. It has {messages} so far."))
+    length = counted(session["num_messages"], "message")
+    progress(printable(f"Session {session['id']}, with {session['model']}. It has {length} so far."))
     return session
 
 

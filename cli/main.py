@@ -14,9 +14,7 @@ from memplane.cli.request_commands import requests
 from memplane.cli.workflow_commands import workflows
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-audit = command_group(
-    f"Check and export the log of every tool call that was proposed, decided or sent.\n\n{SERVER_HELP}"
-)
+audit = command_group(f"Check and export the log of tool calls and their verdicts.\n\n{SERVER_HELP}")
 cache = command_group(f"Check the KV pool, or switch it off and on.\n\nIt needs the role `admin`. {SERVER_HELP}")
 oda = command_group("Prepare a model for on-demand attention.")
 app.add_typer(workflows, name="workflows")
@@ -56,7 +54,7 @@ def _about(
 
 @app.command()
 def demo(model: ModelOption = None) -> None:
-    """See what memplane does, on a cluster that starts and stops by itself.
+    """See what memplane does, in a short run that stops by itself.
 
     It starts two replicas on a free port. It shows one reusing what the other computed, a corrected memory changing an
     answer, and tool calls that are refused. Its files lie in a temporary folder, which it removes.

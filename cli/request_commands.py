@@ -46,7 +46,7 @@ def list_requests(
 def show_request(
     request_id: Annotated[
         str | None,
-        typer.Argument(metavar="[ID]", help="The `x-request-id` header of its reply. By default, the newest request."),
+        typer.Argument(metavar="ID", help="The `x-request-id` header of its reply. By default, the newest request."),
     ] = None,
     subject: SubjectOption = None,
     as_json: JsonOption = False,

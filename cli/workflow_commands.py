@@ -10,7 +10,7 @@ workflows = command_group(f"List workflows, and decide the actions that wait for
 Status = Literal["queued", "running", "waiting", "succeeded", "failed", "cancelled"]
 IdArgument = Annotated[str, typer.Argument(metavar="ID", help="The workflow's id.")]
 ActionArgument = Annotated[
-    str | None, typer.Argument(metavar="[ACTION]", help="The action's id. Leave it out if only one action waits.")
+    str | None, typer.Argument(metavar="ACTION", help="The action's id. Leave it out if only one action waits.")
 ]
 SubjectOption = Annotated[
     str | None,
@@ -104,7 +104,7 @@ def resolve(
         typer.Option(help="Whether the tool's own records show that the call took effect."),
     ],
     action_id: Annotated[
-        str | None, typer.Argument(metavar="[ACTION]", help="The action's id. Leave it out if only one is in doubt.")
+        str | None, typer.Argument(metavar="ACTION", help="The action's id. Leave it out if only one is in doubt.")
     ] = None,
     subject: SubjectOption = None,
     as_json: JsonOption = False,
