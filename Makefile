@@ -9,7 +9,7 @@ BENCH ?= replay
 TEST_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 EMBEDDING_MODEL := ibm-granite/granite-embedding-97m-multilingual-r2
 
-.PHONY: setup setup-tools demo test test-slow test-soak test-cluster test-clients test-k8s test-rdma test-gpu bench-cluster lmcache check lock
+.PHONY: setup setup-tools demo test test-slow test-soak test-cluster test-clients test-k8s test-rdma test-gpu bench-cluster lmcache check reference lock
 
 setup: .venv/test-model .venv/demo-model
 
@@ -57,6 +57,9 @@ check: .venv/installed build/typecheck/memplane
 	$(BIN)/ruff check .
 	$(BIN)/mypy
 	cd build/typecheck && ../../$(BIN)/lint-imports ../../pyproject.toml
+
+reference: .venv/installed
+	$(BIN)/python -m memplane.cli.reference docs/reference
 
 lock: $(BIN)/uv
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate --extra dev \
