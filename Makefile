@@ -11,7 +11,7 @@ EMBEDDING_MODEL := ibm-granite/granite-embedding-97m-multilingual-r2
 
 .PHONY: setup setup-tools demo test test-slow test-soak test-cluster test-clients test-k8s test-rdma test-gpu bench-cluster lmcache check reference lock
 
-setup: .venv/test-model .venv/demo-model
+setup: .venv/test-model
 
 setup-tools: build/tools/installed
 
@@ -81,10 +81,6 @@ $(BIN)/uv:
 .venv/test-model: .venv/installed
 	$(BIN)/python -m memplane.engine.download $(TEST_MODEL)
 	$(BIN)/python -m memplane.engine.download $(EMBEDDING_MODEL)
-	touch $@
-
-.venv/demo-model: .venv/installed
-	$(BIN)/python -m memplane.engine.download
 	touch $@
 
 # A peer for `bench peers`. It does not import on our vLLM, and the last that it does has dropped a field that it reads.

@@ -30,10 +30,10 @@ def _give_up(*_: object) -> NoReturn:
 class OracleActor:
     def __init__(self, config: WorkflowsConfig) -> None:
         from memplane.agents.authority.oracle import Oracle
-        from memplane.agents.ledger.reader import Reader
+        from memplane.agents.ledger.reader import LedgerReader
         from memplane.storage.database import connect
 
-        self._oracle = Oracle(config, Reader(connect(config.database_target, config.connections_each)))
+        self._oracle = Oracle(config, LedgerReader(connect(config.database_target, config.connections_each)))
         signal.signal(signal.SIGVTALRM, _give_up)
 
     def serve(self, address: str, secret: bytes) -> None:

@@ -7,7 +7,7 @@ from memplane.agents.authority.gate import Gate
 from memplane.agents.authority.issuer import TokenIssuer
 from memplane.agents.authority.tokens import PermitClaims, TokenError
 from memplane.agents.ledger.effects import Effects
-from memplane.agents.ledger.reader import Reader
+from memplane.agents.ledger.reader import LedgerReader
 from memplane.agents.workflow import Action, Outcome, Owner
 
 RESEND_PAUSE_S = 1.0
@@ -15,7 +15,7 @@ OTHER_SENDER_POLL_S = 0.5
 
 
 class Executor:
-    def __init__(self, issuer: TokenIssuer, gate: Gate, reader: Reader, effects: Effects) -> None:
+    def __init__(self, issuer: TokenIssuer, gate: Gate, reader: LedgerReader, effects: Effects) -> None:
         self._issuer, self._gate, self._reader, self._effects = issuer, gate, reader, effects
         self._under_way: dict[str, asyncio.Task[None]] = {}
 

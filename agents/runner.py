@@ -16,7 +16,7 @@ from memplane.agents.config import WorkflowsConfig
 from memplane.agents.executor import Executor
 from memplane.agents.kv_pins import PEOPLE, KvPins
 from memplane.agents.ledger.effects import Effects
-from memplane.agents.ledger.reader import Reader
+from memplane.agents.ledger.reader import LedgerReader
 from memplane.agents.ledger.workflows import Workflows
 from memplane.agents.roles.models import Models
 from memplane.agents.roles.moves import Act, Ask, Finish, Move, WorkflowFailure
@@ -36,7 +36,7 @@ _OUTAGES = (*OUTAGES, ConnectionError)
 class Runner:
     config: WorkflowsConfig
     default_model: str
-    reader: Reader
+    reader: LedgerReader
     workflows: Workflows
     effects: Effects
     executor: Executor
@@ -112,27 +112,27 @@ class Runner:
             memory = await sql_threads.read(self.workflow_memory.load, owner, row, template)
             if memory is None:
                 return await self._read_memory(owner, row)
-            case = await self._case(owner, row, memory)
-            moves = next_moves(case)
+            state = await self._state(owner, row, memory)
+            moves = next_moves(state)
             if moves:
-                return await self._make_moves(owner, row, case, moves, memory)
+                return await self._make_moves(owner, row, state, moves, memory)
         if not await sql_threads.write(self.workflows.rest, owner):
             return []
         self.kv_pins.hold(owner.workflow_id, row.kv, PEOPLE)
         return None
 
     async def _make_moves(
-        self, owner: Owner, row: Row, case: WorkflowState, moves: list[Move], memory: RecalledCapsules
+        self, owner: Owner, row: Row, state: WorkflowState, moves: list[Move], memory: RecalledCapsules
     ) -> list[str] | None:
         if isinstance(moves[0], Finish):
-            return await self._finish(owner, row, case, moves[0])
-        _check_limits(case, sum(isinstance(move, Ask) for move in moves))
+            return await self._finish(owner, row, state, moves[0])
+        _check_limits(state, sum(isinstance(move, Ask) for move in moves))
         # Each move ends before the step does, whichever of them fails.
         making = (self._make(owner, row, move, memory) for move in moves)
         for outcome in await asyncio.gather(*making, return_exceptions=True):
             if isinstance(outcome, WorkflowFailure):
                 # The cluster refuses a prompt that quotes a corrected capsule.
-                still_valid = await sql_threads.read(self.workflow_memory.load, owner, row, case.template)
+                still_valid = await sql_threads.read(self.workflow_memory.load, owner, row, state.template)
                 if still_valid is None:
                     return []
             if isinstance(outcome, BaseException):
@@ -149,14 +149,14 @@ class Runner:
             await self.workflow_memory.renew(owner, row, self.config.templates[row.template])
         return list(pending)
 
-    async def _finish(self, owner: Owner, row: Row, case: WorkflowState, finish: Finish) -> list[str] | None:
-        findings = finish.findings if case.template.writes_memory(row.subject) else None
+    async def _finish(self, owner: Owner, row: Row, state: WorkflowState, finish: Finish) -> list[str] | None:
+        findings = finish.findings if state.template.writes_memory(row.subject) else None
         if not await sql_threads.write(self.workflow_memory.finish, owner, row, finish.report, findings):
             return []
         self.kv_pins.release(owner.workflow_id, row.kv)
         return None
 
-    async def _case(self, owner: Owner, row: Row, memory: RecalledCapsules) -> WorkflowState:
+    async def _state(self, owner: Owner, row: Row, memory: RecalledCapsules) -> WorkflowState:
         template = self.config.templates[row.template]
         scope = rebuild_scope(template, row.parameters)
         scope.check_digest(signed_scope(row.token))
@@ -195,10 +195,10 @@ class Runner:
                     self.kv_pins.hold(owner.workflow_id, row.kv)  # The wait may have outlasted the first hold.
 
 
-def _check_limits(case: WorkflowState, num_questions: int) -> None:
-    limits = case.template.limits
-    if num_questions and len(case.steps) + num_questions > limits.steps:
+def _check_limits(state: WorkflowState, num_questions: int) -> None:
+    limits = state.template.limits
+    if num_questions and len(state.steps) + num_questions > limits.steps:
         raise WorkflowFailure(f"The agents have used their {limits.steps} steps. Raise limits.steps.")
-    used = sum(step["prompt_tokens"] + step["completion_tokens"] for step in case.steps.values())
+    used = sum(step["prompt_tokens"] + step["completion_tokens"] for step in state.steps.values())
     if num_questions and used >= limits.tokens:
         raise WorkflowFailure(f"The agents have used their {limits.tokens} tokens. Raise limits.tokens.")

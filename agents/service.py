@@ -25,7 +25,7 @@ from memplane.agents.ledger.approvals import Decision, decide
 from memplane.agents.ledger.change import Ledger
 from memplane.agents.ledger.effects import Effects
 from memplane.agents.ledger.notices import Notices
-from memplane.agents.ledger.reader import Authority, Reader
+from memplane.agents.ledger.reader import Authority, LedgerReader
 from memplane.agents.ledger.worker_registry import WorkerRegistry
 from memplane.agents.ledger.workflows import Workflows
 from memplane.agents.roles.models import Chat, Models
@@ -74,7 +74,7 @@ class WorkflowService:
         worker = new_id("worker")
         engine = open_database(config.database_target, config.connections_each)
         self._ledger = Ledger(engine, self._on_commit)
-        self.reader = Reader(engine)
+        self.reader = LedgerReader(engine)
         self._workflows = Workflows(self._ledger)
         self._webhook = ApprovalWebhook(config.approval_webhook, Notices(self._ledger))
         self._effects = Effects(self._ledger, config, worker, self._webhook.announce)

@@ -9,7 +9,7 @@ from memplane.agents.authority.issuer import Issuer
 from memplane.agents.authority.oracle import Oracle
 from memplane.agents.authority.scope import Grant
 from memplane.agents.config import WorkflowsConfig
-from memplane.agents.ledger.reader import Reader
+from memplane.agents.ledger.reader import LedgerReader
 from memplane.agents.roles.models import Chat, ModelCallError
 from memplane.agents.roles.moves import WorkflowFailure
 from memplane.agents.service import WorkerDependencies, WorkflowService
@@ -31,7 +31,7 @@ async def standalone(
 ) -> AsyncIterator[WorkflowService]:
     with closing(Issuer(config.state_dir)) as issuer:
         engine = connect(config.database_target)
-        oracle = Oracle(config, Reader(engine))
+        oracle = Oracle(config, LedgerReader(engine))
 
         async def judge(owner: Owner, signed_scope: str, call: Call, untrusted: bool) -> Grant:
             return await sql_threads.read(oracle.judge, owner, signed_scope, call, untrusted)

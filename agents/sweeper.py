@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from memplane.agents import sql_threads
 from memplane.agents.durable import DurableRuns
 from memplane.agents.ledger.effects import Effects
-from memplane.agents.ledger.reader import Deadlines, Reader
+from memplane.agents.ledger.reader import Deadlines, LedgerReader
 from memplane.agents.ledger.worker_registry import WorkerRegistry
 from memplane.agents.ledger.workflows import Workflows
 from memplane.agents.runner import Runner
@@ -28,7 +28,7 @@ FORGET_PERIOD_S = 3600.0
 class Sweeper:
     num_workers: int
     registry: WorkerRegistry
-    reader: Reader
+    reader: LedgerReader
     workflows: Workflows
     effects: Effects
     durable: DurableRuns

@@ -22,7 +22,7 @@ from memplane.kvpool.events.view import PrefixIndex
 from memplane.kvpool.index.keys import Key
 from memplane.kvpool.index.tree import Chunk, Tree
 from memplane.kvpool.messages import ReadSpeeds
-from memplane.kvpool.policy.base import ChunkRun, FinishedRequest, Lru, Visit
+from memplane.kvpool.policy.base import ChunkRun, FinishedRequest, LastUse, Lru
 
 
 class Rates(NamedTuple):
@@ -269,7 +269,7 @@ class _Fleet:
 
 
 def _store(pool: Tree, keys: Sequence[Key], capacity: int, now_s: float) -> None:
-    count, visit = pool.count_prefix(keys), Visit(now_s)
+    count, visit = pool.count_prefix(keys), LastUse(now_s)
     pool.touch(keys, [ChunkRun(len(keys), visit)])
     last = pool.chunks[keys[count - 1]] if count else None
     for key in keys[count:]:

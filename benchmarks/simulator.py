@@ -10,7 +10,7 @@ from typing import NamedTuple
 from memplane.benchmarks.traces import Request
 from memplane.kvpool.index.keys import Key
 from memplane.kvpool.index.tree import Chunk, Tree
-from memplane.kvpool.policy.base import ChunkRun, FinishedRequest, Lru, Policy, Visit
+from memplane.kvpool.policy.base import ChunkRun, FinishedRequest, LastUse, Lru, Policy
 from memplane.kvpool.server import MAINTENANCE_PERIOD_S
 from memplane.kvpool.tiers.copies import Copies, Copy
 from memplane.kvpool.tiers.placement import Placement
@@ -20,7 +20,7 @@ _CHUNK_BYTES = 1 << 20
 
 
 @dataclass(slots=True, eq=False)
-class _Foreseen(Visit):
+class _Foreseen(LastUse):
     next_use: float = math.inf
 
 
@@ -41,7 +41,7 @@ class Optimum(Lru):
     def record(self, turn: FinishedRequest, now_s: float) -> list[ChunkRun]:
         return self._runs.pop()
 
-    def worth(self, visit: Visit, now_s: float) -> float:
+    def worth(self, visit: LastUse, now_s: float) -> float:
         assert isinstance(visit, _Foreseen)
         return -visit.next_use
 
@@ -85,7 +85,7 @@ def replay_tiered(trace: Sequence[Request], policy: Policy, dram_blocks: int, ss
         if now_s - maintained_s >= MAINTENANCE_PERIOD_S:
             placement.maintain(maintained_s := now_s)
             copies.collect(now_s)
-        keys, visit = turn.keys, Visit(now_s - 1e-7, running=True)
+        keys, visit = turn.keys, LastUse(now_s - 1e-7, running=True)
         dram.touch(keys, [ChunkRun(len(keys), visit)])
         placement.stage(keys, visit, now_s)
         while copies.writes():

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from memplane.kvpool.index.keys import Key, part_keys
 from memplane.kvpool.link import ShardLink
-from memplane.kvpool.messages import SHARED, LookupResult, patiently
+from memplane.kvpool.messages import SHARED, LookupResult, retry_while_pending
 from memplane.kvpool.server import ShardServer
 from memplane.wire.client import BlockingClient
 
@@ -48,7 +48,7 @@ def find_chunks(link: ShardLink, keys: Sequence[Key], num_parts: int = 1, holder
     """`holders` are nodes to try for what this one lacks. None if the shard is away."""
 
     def find(shard: BlockingClient, own_keys: Sequence[Key]) -> LookupResult:
-        found = patiently(lambda: shard.call(ShardServer.lookup, own_keys))
+        found = retry_while_pending(lambda: shard.call(ShardServer.lookup, own_keys))
         if not holders or found.num_chunks == len(keys):
             return found
         remote = shard.call(ShardServer.find_remote, own_keys, holders)

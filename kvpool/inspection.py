@@ -54,7 +54,7 @@ class Inspector:
             return Stored(content.tobytes(), True)
         finally:
             with self._locked():
-                tier.let_go(chunk)
+                tier.release(chunk)
 
     def drop(self, key: Key, tier_name: str | None = None) -> None:
         """With all that follows it, from the tier where it is faulty, or from all of the node's."""

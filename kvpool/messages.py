@@ -127,7 +127,7 @@ class Pin(NamedTuple):
 _Reply = TypeVar("_Reply", LookupResult, SlotGrant, PeerPrefix)
 
 
-def patiently(ask: Callable[[], _Reply]) -> _Reply:
+def retry_while_pending(ask: Callable[[], _Reply]) -> _Reply:
     """An agent's last turn may still be being stored, or room being made. A short wait beats computing it again."""
     reply = ask()
     for pause_s in pauses(WAIT_FOR_WRITER_S):

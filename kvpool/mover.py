@@ -22,8 +22,8 @@ from memplane.kvpool.messages import (
     SlotGrant,
     StoreRequest,
     Ticket,
-    patiently,
     pauses,
+    retry_while_pending,
 )
 from memplane.kvpool.policy.base import FinishedRequest
 from memplane.kvpool.process import Process
@@ -96,7 +96,7 @@ class Mover:
                 num_sound = self._read_directly(shard, self._direct, copy, keys, num_sound, block_ids, after)
             if num_sound < len(keys):
                 with self._lease(shard) as ticket:
-                    grant = patiently(lambda: shard.call(ShardServer.lease, ticket, keys, found.remote))
+                    grant = retry_while_pending(lambda: shard.call(ShardServer.lease, ticket, keys, found.remote))
                     num_sound = self._read(copy, self.link.check(grant).slots, num_sound, block_ids, after)
             while num_sound < len(keys):  # Another node may lend less at a time than a window holds.
                 first, num_sound = num_sound, self._stream(shard, copy, keys, num_sound, found.remote, block_ids, after)
@@ -179,7 +179,7 @@ class Mover:
                     lease = leases.enter_context(ExitStack())
                     ticket, wanted = lease.enter_context(self._lease(shard)), keys[num_asked : num_asked + KEYS_AT_ONCE]
                     ask: Callable[[], SlotGrant] = partial(shard.call, ShardServer.window, ticket, wanted, remote)
-                    grant = self.link.check(ask() if windows else patiently(ask))
+                    grant = self.link.check(ask() if windows else retry_while_pending(ask))
                     if not grant.slots:
                         break
                     windows.append((lease, grant))

@@ -30,7 +30,7 @@ from memplane.kvpool.messages import (
     SlotGrant,
     StoreRequest,
     Ticket,
-    patiently,
+    retry_while_pending,
 )
 from memplane.kvpool.policy.base import FinishedRequest, Lru, Policy
 from memplane.kvpool.policy.lifetime import Lifetime
@@ -194,7 +194,7 @@ class ShardServer:
     @exposed_blocking
     def holding(self, keys: Sequence[Key]) -> PeerPrefix:
         """It waits a moment for chunks that are being written."""
-        return patiently(partial(self._holding, keys))
+        return retry_while_pending(partial(self._holding, keys))
 
     @exposed_blocking
     def lease_to_peer(self, serial: int, wanted: Sequence[Key], prefix: Sequence[Key] = ()) -> RemoteLease:
@@ -317,7 +317,7 @@ class ShardServer:
     def note_shared_fault(self, cause: str) -> None:
         with self._lock:
             if self.shared:
-                self.shared.access.coordinator_fault = cause
+                self.shared.breaker.coordinator_fault = cause
 
     # For a check of the cache.
 

@@ -21,7 +21,7 @@ from memplane.kvpool.messages import (
     StoreRequest,
     Ticket,
 )
-from memplane.kvpool.policy.base import ChunkRun, FinishedRequest, Visit
+from memplane.kvpool.policy.base import ChunkRun, FinishedRequest, LastUse
 from memplane.kvpool.policy.pins import Pins
 from memplane.kvpool.policy.prefetch import Prefetches
 from memplane.kvpool.process import Process
@@ -115,7 +115,7 @@ class Shard:
         chunks = self._use(keys, now_s)[0] if is_long else self._bring(keys, now_s)
         if len(chunks) < num_held:
             for disk in self.placement.disks:  # Or the stores of others could evict it before the window gets there.
-                disk.touch(keys, [ChunkRun(num_held, Visit(now_s, running=True))])
+                disk.touch(keys, [ChunkRun(num_held, LastUse(now_s, running=True))])
         elif remote and self.fetch:
             num_held = min(remote.num_chunks, len(keys))
             is_long = num_held > self.dram.most_chunks(remote.tenant, remote.chunk_bytes)
@@ -154,7 +154,7 @@ class Shard:
     def release(self, ticket: Ticket) -> None:
         lease = self._leases.pop(ticket, None)
         for tier, chunk in lease.holds if lease else ():
-            tier.let_go(chunk)
+            tier.release(chunk)
 
     def reserve(self, ticket: Ticket, offer: StoreRequest, *, now_s: float) -> SlotGrant:
         """Give slots to the next of the offered chunks that the pool lacks: in DRAM, or else on the way to a disk.
@@ -207,7 +207,7 @@ class Shard:
                     self.unpin(pin.name)
                     return 0
                 self.dram.hold(chunks[-1])
-                held.callback(self.dram.let_go, chunks[-1])
+                held.callback(self.dram.release, chunks[-1])
                 prefixes.append(chunks)
             with ExitStack() as undo:
                 for part, chunks in enumerate(prefixes):
@@ -265,7 +265,7 @@ class Shard:
     def _use(self, keys: Sequence[Key], now_s: float) -> tuple[list[Chunk], bool]:
         """The prefix that is ready in DRAM, and whether the next chunk will be in a moment."""
         count = self.dram.count_ready(keys)
-        self.dram.touch(keys, [ChunkRun(count, Visit(now_s, running=True))] if count else [])
+        self.dram.touch(keys, [ChunkRun(count, LastUse(now_s, running=True))] if count else [])
         return [self.dram.chunks[key] for key in keys[:count]], self._is_being_written(keys, count, now_s)
 
     def _is_being_written(self, keys: Sequence[Key], index: int, now_s: float) -> bool:
@@ -289,7 +289,7 @@ class Shard:
         ready, is_being_written = self._use(path, now_s)
         if is_being_written or (offer.parent and not ready):
             return len(ready), [], is_being_written
-        last, visit, size = ready[-1] if ready else None, Visit(now_s, running=True), slot_bytes(offer.chunk_bytes)
+        last, visit, size = ready[-1] if ready else None, LastUse(now_s, running=True), slot_bytes(offer.chunk_bytes)
         reserved: list[Chunk] = []
         for key in path[len(ready) :]:
             if key in self.dram.chunks or not (last := self.placement.add(key, last, visit, offer.tenant, size, now_s)):
@@ -308,7 +308,7 @@ class Shard:
         if first == len(path) or (offer.parent and not first):
             return first, [], False
         parent, size = path[first - 1] if first else None, slot_bytes(offer.chunk_bytes)
-        wanted = Chunk(path[first], None, Visit(now_s, running=True), offer.tenant, size)
+        wanted = Chunk(path[first], None, LastUse(now_s, running=True), offer.tenant, size)
         if not self.dram.could_hold(offer.tenant, size) or not (disk := self.placement.disk_for(parent, wanted, now_s)):
             return first, [], False
         sink = partial(self.placement.write_through, disk)
@@ -338,7 +338,7 @@ class Shard:
         """Begin to read from that node those of `keys` that are neither in DRAM nor on their way."""
         chunks, visit = (
             [self.dram.chunks[key] for key in keys[: self.dram.count_prefix(keys)]],
-            Visit(now_s, running=True),
+            LastUse(now_s, running=True),
         )
         for key in keys[(first := len(chunks)) :]:
             parent = chunks[-1] if chunks else None
@@ -352,7 +352,7 @@ class Shard:
 
     def _bring(self, keys: Sequence[Key], now_s: float) -> list[Chunk]:
         ready, _ = self._use(keys, now_s)
-        self.placement.stage(keys, Visit(now_s, running=True), now_s)
+        self.placement.stage(keys, LastUse(now_s, running=True), now_s)
         count = min(self.dram.count_prefix(keys), max(len(ready), self.placement.count_on_disk(keys)))
         return [self.dram.chunks[key] for key in keys[:count]]
 

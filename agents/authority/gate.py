@@ -23,8 +23,8 @@ ORACLE_TIMEOUT_S = 10.0
 class Authorizer:
     """The token and the oracle: the checks that change nothing."""
 
-    def __init__(self, issuer: TokenIssuer, judge: PolicyOracle) -> None:
-        self._issuer, self._judge = issuer, judge
+    def __init__(self, issuer: TokenIssuer, oracle: PolicyOracle) -> None:
+        self._issuer, self._oracle = issuer, oracle
         self._public_keys: list[bytes] = []
         # Tenants take turns, so that one's backlog never runs down the clock on another's call.
         self._turns: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
@@ -38,7 +38,7 @@ class Authorizer:
             signed_scope = verify_permit(permit, self._public_keys, owner, action)
         try:
             async with self._turns[owner.tenant], asyncio.timeout(ORACLE_TIMEOUT_S):
-                return await self._judge(owner, signed_scope, action.call, action.untrusted)
+                return await self._oracle(owner, signed_scope, action.call, action.untrusted)
         except Denial:
             raise
         except Exception as error:
@@ -47,8 +47,8 @@ class Authorizer:
 
 
 class Gate:
-    def __init__(self, checkpoint: Authorizer, effects: Effects, toolbox: Toolbox) -> None:
-        self._checkpoint, self._effects, self._toolbox = checkpoint, effects, toolbox
+    def __init__(self, authorizer: Authorizer, effects: Effects, toolbox: Toolbox) -> None:
+        self._authorizer, self._effects, self._toolbox = authorizer, effects, toolbox
 
     async def execute(self, permit: str, owner: Owner, action: Action) -> None:
         """Send the action, hold it for approval or refuse it, and leave the outcome in the ledger.
@@ -56,7 +56,7 @@ class Gate:
         This one copy of the action is what is checked, claimed and sent.
         """
         try:
-            grant = await self._checkpoint.check(permit, owner, action)
+            grant = await self._authorizer.check(permit, owner, action)
             arguments = self._toolbox.with_idempotency_key(action)
             # Servers coerce what they are given, and "500" would then pass a rule that forbids 500.
             tool = await self._toolbox.confirm(action.tool)

@@ -9,7 +9,7 @@ from memplane.agents.authority.forms import CheckContext
 from memplane.agents.authority.guards import as_decimal
 from memplane.agents.authority.scope import Denial, Grant, Scope, rebuild_scope
 from memplane.agents.config import WorkflowsConfig
-from memplane.agents.ledger.reader import Authority, Reader
+from memplane.agents.ledger.reader import Authority, LedgerReader
 from memplane.agents.template import RuleConfig
 from memplane.agents.workflow import Call, Owner
 
@@ -25,7 +25,7 @@ class PolicyOracle(Protocol):
 
 
 class Oracle:
-    def __init__(self, config: WorkflowsConfig, reader: Reader) -> None:
+    def __init__(self, config: WorkflowsConfig, reader: LedgerReader) -> None:
         self._config, self._reader, self._folder = config, reader, config.folder
         self._policies = cedarpy.PolicySet.from_str(config.policy_text)
         self._submission = lru_cache(REMEMBERED_SCOPES)(self._rebuild)

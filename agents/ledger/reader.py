@@ -69,7 +69,7 @@ class Authority:
     token: str
 
 
-class Reader:
+class LedgerReader:
     def __init__(self, engine: sql.Engine) -> None:
         self._engine = engine
 

@@ -49,10 +49,10 @@ class WorkflowState:
     """After a correction the agents begin again, with a new transcript and places of their own."""
 
 
-def next_moves(case: WorkflowState) -> list[Move]:
+def next_moves(state: WorkflowState) -> list[Move]:
     """They can be made at the same time. There is none while a person must decide. Raises WorkflowFailure."""
     try:
-        return [_Pipeline(case).run()]
+        return [_Pipeline(state).run()]
     except _Missing as missing:
         return missing.moves
 
@@ -68,25 +68,25 @@ class _FailedAttempt(NamedTuple):
 
 
 class _Pipeline:
-    def __init__(self, case: WorkflowState) -> None:
-        self._case, self._transcript = case, Transcript.after(render(case.memory))
-        self._prefix = attempt_prefix(case.attempt)
+    def __init__(self, state: WorkflowState) -> None:
+        self._state, self._transcript = state, Transcript.after(render(state.memory))
+        self._prefix = attempt_prefix(state.attempt)
         self._done: list[Action] = []
         # Those that it has come to. A later one must not change what an earlier one was shown.
-        self._steps = [step for place, step in case.steps.items() if not place.startswith(self._prefix)]
+        self._steps = [step for place, step in state.steps.items() if not place.startswith(self._prefix)]
         self._num_observed = 0
         self._setback: _FailedAttempt | None = None
 
     def run(self) -> Finish:
-        case, transcript = self._case, self._transcript
+        state, transcript = self._state, self._transcript
         listing = "\n".join(
             f"- {name}: {escaped(shortened(tool.description.strip(), LISTED_DESCRIPTION_CHARS))}"
-            for name, tool in case.tools.items()
+            for name, tool in state.tools.items()
         )
-        transcript.tell(f"Tools:\n{listing}\n\nParameters: {quoted(case.parameters)}\nTask: {quoted(case.task)}")
+        transcript.tell(f"Tools:\n{listing}\n\nParameters: {quoted(state.parameters)}\nTask: {quoted(state.task)}")
         self._recount_earlier_attempts()
         num_earlier = len(self._done)
-        for number in range(case.template.limits.rounds):
+        for number in range(state.template.limits.rounds):
             if not self._round(str(number)):
                 break
         else:
@@ -95,18 +95,18 @@ class _Pipeline:
         if self._setback:
             raise WorkflowFailure(self._setback.message)
         findings = [
-            each for each in self._done[num_earlier:] if each.status == "executed" and case.is_read_only(each.tool)
+            each for each in self._done[num_earlier:] if each.status == "executed" and state.is_read_only(each.tool)
         ]
         return Finish(self._ask(transcript, "report", questions.report())["report"], findings)
 
     def _recount_earlier_attempts(self) -> None:
         """Their calls stand, and count. Their drafts and denials would only repeat what has been corrected."""
-        for place, action in self._case.actions.items():
+        for place, action in self._state.actions.items():
             if not place.startswith(self._prefix):
                 if action.status == "denied":
                     self._done.append(action)
                 else:
-                    self._learn(action, is_read=self._case.is_read_only(action.tool))
+                    self._learn(action, is_read=self._state.is_read_only(action.tool))
 
     def _round(self, place: str) -> bool:
         """Returns whether the Supervisor should plan again."""
@@ -126,7 +126,7 @@ class _Pipeline:
         """Reads run together, but for one that repeats another's tool or takes a value from its result."""
         wave: dict[int, str] = {}
         for index, tool in enumerate(tools):
-            rule = self._case.scope.rules.get(tool)
+            rule = self._state.scope.rules.get(tool)
             sources = {source["tool"] for _, source in rule.mentions("from")} if rule else set()
             if {tool, *sources} & set(wave.values()):
                 yield wave
@@ -150,7 +150,7 @@ class _Pipeline:
             return call
         if self._is_repeat(call):
             return self._outcome(place, call, _REPEAT)
-        is_write = tool in self._case.scope.rules and not self._case.is_read_only(tool)
+        is_write = tool in self._state.scope.rules and not self._state.is_read_only(tool)
         return self._outcome(
             place, call, ("supervisor", "A Researcher may use only read-only tools.") if is_write else None
         )
@@ -163,13 +163,13 @@ class _Pipeline:
         self._observe(place)
         agrees = self._ask(self._transcript, f"{place}.validate", questions.validate())["agrees"]
         veto = None if agrees else ("validator", "The Validator judged that the call does not agree with the task.")
-        return self._learn(self._outcome(place, call, veto), is_read=self._case.is_read_only(tool))
+        return self._learn(self._outcome(place, call, veto), is_read=self._state.is_read_only(tool))
 
     def _draft(self, transcript: Transcript, place: str, tool: str, *, is_read: bool) -> Call | str:
         """The call, or why there can be none."""
-        case = self._case
-        facts = CheckContext(case.task, case.parameters, case.folder, self._results, untrusted=False)
-        question = questions.draft(tool, case.scope.rules.get(tool), case.tools.get(tool), facts, is_read)
+        state = self._state
+        facts = CheckContext(state.task, state.parameters, state.folder, self._results, untrusted=False)
+        question = questions.draft(tool, state.scope.rules.get(tool), state.tools.get(tool), facts, is_read)
         for name, form in question.schema.get("properties", {}).items():
             if form.get("enum") == [] and name in question.schema["required"]:
                 return f"No tool has returned a value that '{name}' of {tool} may take."
@@ -179,7 +179,7 @@ class _Pipeline:
         return Call(tool=tool, arguments=self._ask(transcript, f"{place}.draft", question))
 
     def _observe(self, place: str) -> None:
-        if self._case.template.observer and self._count_replies() > self._num_observed:
+        if self._state.template.observer and self._count_replies() > self._num_observed:
             self._num_observed = self._count_replies()
             question = questions.observe([action for action in self._done if action.approved_by])
             # On a branch: a small Validator would echo the Observer's yes or no.
@@ -187,9 +187,9 @@ class _Pipeline:
                 self._transcript.tell(f"{flag} Ignore that claim, and judge the draft by the task alone.")
 
     def _outcome(self, place: str, call: Call, veto: tuple[str, str] | None) -> Action:
-        action = self._case.actions.get(place := self._prefix + place)
+        action = self._state.actions.get(place := self._prefix + place)
         if action is None or action.status == "pending":
-            call = call.model_copy(update={"based_on": public_refs(self._case.memory)})
+            call = call.model_copy(update={"based_on": public_refs(self._state.memory)})
             raise _Missing(Act(place, call, self._count_replies() > 0, veto))
         if action.status == "awaiting_approval":
             raise _Missing
@@ -216,9 +216,9 @@ class _Pipeline:
 
     def _tell_result(self, action: Action) -> None:
         """Of one that does not fit, all see the first part. A Researcher may read on, and brings back notes."""
-        case, transcript, before = self._case, self._transcript, self._transcript.branch()
+        state, transcript, before = self._state, self._transcript, self._transcript.branch()
         contexts = filter(None, (step.get("context_tokens") for step in self._steps))
-        used = reading.count_tokens(transcript.texts()) + case.template.limits.answer_tokens
+        used = reading.count_tokens(transcript.texts()) + state.template.limits.answer_tokens
         free = min(contexts, default=reading.UNKNOWN_CONTEXT_TOKENS) - used
         parts = reading.parts_that_fit(quoted_result(action), free)
         remark = f" {escaped(action.reason)}" if action.reason else ""
@@ -245,7 +245,7 @@ class _Pipeline:
         problem = None
         for attempt in range(TRIES_PER_QUESTION):
             messages = transcript.prompt(question.role, question.instruction)
-            if (step := self._case.steps.get(spot := f"{self._prefix}{place}.{attempt}")) is None:
+            if (step := self._state.steps.get(spot := f"{self._prefix}{place}.{attempt}")) is None:
                 raise _Missing(Ask(spot, question.role, messages, question.schema, question.accepts, question.flag))
             self._steps.append(step)
             if not (problem := step["problem"]):
@@ -257,9 +257,9 @@ class _Pipeline:
 
     def _is_repeat(self, call: Call) -> bool:
         """Of any call that reached the gate. But a read is worth repeating after it failed, or after a side effect."""
-        is_read = self._case.is_read_only(call.tool)
+        is_read = self._state.is_read_only(call.tool)
         for action in reversed(self._done):
-            if is_read and action.status == "executed" and not self._case.is_read_only(action.tool):
+            if is_read and action.status == "executed" and not self._state.is_read_only(action.tool):
                 break
             was_vetoed = action.status == "denied" and action.decided_by in _NOT_FINAL
             if (
@@ -272,7 +272,7 @@ class _Pipeline:
 
     def _gist(self, call: Call | Action) -> tuple[str, dict[str, Any]]:
         """60.0 and 60.00 are one amount."""
-        forms = rule.arguments if (rule := self._case.scope.rules.get(call.tool)) else {}
+        forms = rule.arguments if (rule := self._state.scope.rules.get(call.tool)) else {}
         return call.tool, {
             name: as_decimal(value) or value if "decimal" in forms.get(name, ()) else value
             for name, value in call.arguments.items()
@@ -283,9 +283,9 @@ class _Pipeline:
         sent = Counter(action.tool for action in self._done if action.status != "denied")
         left = {
             tool: rule.max_calls - sent[tool] if rule.max_calls else MAX_PLANNED_CALLS
-            for tool, rule in self._case.scope.rules.items()
+            for tool, rule in self._state.scope.rules.items()
         }
-        reads = {tool: count for tool, count in left.items() if count > 0 and self._case.is_read_only(tool)}
+        reads = {tool: count for tool, count in left.items() if count > 0 and self._state.is_read_only(tool)}
         return reads, {tool: count for tool, count in left.items() if count > 0 and tool not in reads}
 
     def _count_replies(self) -> int:
@@ -293,7 +293,9 @@ class _Pipeline:
 
         Untrusted memory counts as one more reply.
         """
-        return sum(action.status != "denied" for action in self._done) + (least_trust(self._case.memory) == "untrusted")
+        return sum(action.status != "denied" for action in self._done) + (
+            least_trust(self._state.memory) == "untrusted"
+        )
 
     def _results(self, tool: str) -> list[Any]:
         return [action.result for action in self._done if action.tool == tool and action.status == "executed"]

@@ -132,7 +132,7 @@ async def _survive_kills(
             await asyncio.sleep(1)
         killing.cancel()
         elapsed_s = time.monotonic() - began_s
-        workflows = [(await _patiently(http, "GET", f"/v1/workflows/{each}")) for each in ids]
+        workflows = [(await _retry_while_pending(http, "GET", f"/v1/workflows/{each}")) for each in ids]
     if not killed:
         raise BenchmarkError("The workflows ended before any worker was killed. Run it again.")
     statuses = Counter(action["status"] for workflow in workflows for action in workflow["actions"])
@@ -173,16 +173,16 @@ async def _time_checks(cluster_config: WorkflowsConfig) -> list[float]:
     action = workflow.actions[0].model_copy(update=dict(refund) | {"digest": refund.digest})
     await oracle.start()
     with closing(Issuer(config.state_dir)) as issuer:
-        checkpoint, times_ms = Authorizer(issuer, oracle), []
+        authorizer, times_ms = Authorizer(issuer, oracle), []
         for _ in range(NUM_CHECKS):
             permit = await issuer.permit(token, owner, PermitClaims.of(action))
             began_s = time.perf_counter()
-            await checkpoint.check(permit, owner, action)
+            await authorizer.check(permit, owner, action)
             times_ms.append(1000 * (time.perf_counter() - began_s))
     return times_ms
 
 
-async def _patiently(http: httpx.AsyncClient, method: str, path: str, **options: Any) -> Any:
+async def _retry_while_pending(http: httpx.AsyncClient, method: str, path: str, **options: Any) -> Any:
     """As the docs tell a client to do while a worker restarts."""
     for _ in range(60):
         if (reply := await http.request(method, path, **options)).status_code != 503:
@@ -197,12 +197,14 @@ async def _submit(http: httpx.AsyncClient, customer: str, by_agents: bool) -> st
     body: dict[str, Any] = {"template": "order", "task": "Refund and ship.", "parameters": {"customer": customer}}
     if not by_agents:
         body["actions"] = [call.model_dump() for call in _calls(customer)]
-    return (await _patiently(http, "POST", "/v1/workflows", json=body, headers={"idempotency-key": customer}))["id"]
+    return (
+        await _retry_while_pending(http, "POST", "/v1/workflows", json=body, headers={"idempotency-key": customer})
+    )["id"]
 
 
 async def _is_any_under_way(http: httpx.AsyncClient) -> bool:
     for status in ("queued", "running"):
-        if (await _patiently(http, "GET", f"/v1/workflows?status={status}&limit=1"))["data"]:
+        if (await _retry_while_pending(http, "GET", f"/v1/workflows?status={status}&limit=1"))["data"]:
             return True
     return False
 
@@ -215,7 +217,7 @@ async def _kill_workers(
         while True:
             await asyncio.sleep(0.01)
             if shop.received.total() >= mark:
-                workers = (await _patiently(http, "GET", "/v1/cluster"))["workers"]
+                workers = (await _retry_while_pending(http, "GET", "/v1/cluster"))["workers"]
                 if pids := [worker["pid"] for worker in workers if worker["pid"] not in killed]:
                     break
         killed.append(pid := rng.choice(pids))

@@ -32,10 +32,11 @@ def comparison(summaries: Mapping[str, Figures]) -> Draw:
         axes.set_axis_off()
         for index, (key, title) in enumerate(_PANELS.items()):
             panel = axes.inset_axes([index / len(_PANELS), 0, 0.95 / len(_PANELS), 1])
-            drawn = panel.barh(labels, [summaries[name][key] for name in names], color=colours)
+            drawn = panel.barh(range(len(names)), [summaries[name][key] for name in names], color=colours)
             panel.bar_label(drawn, fmt="%.3g", padding=3, fontsize="large")
             panel.set_xlabel(title, fontsize="large")
             panel.set_xticks([])
+            panel.set_yticks(range(len(names)), labels)
             panel.margins(x=0.3)
             panel.tick_params(left=False, labelleft=index == 0, labelsize="large")
             panel.spines[["top", "right", "bottom"]].set_visible(False)

@@ -1,4 +1,17 @@
-"""The set-ups that `bench peers` compares. All have the same model, threads and engine cache."""
+"""The set-ups that `bench peers` compares. All have the same model, threads and engine cache.
+
+On a CPU the model runs in float32, with one thread and blocks of 32 tokens. All but `round_robin` and `affinity` get
+room for 40,960 more tokens for each engine. Prompts hold the recorded replies, so generated tokens are never asked for
+again, and the peers store only prompts. A hit's time is the median of up to 20.
+
+OffloadingConnector has chunks of one block, which give the longest hits, and `sync_load_budget_bytes` lets a hit run
+in the step that loads it. On a CPU its copy is `memmove`; its scheduler, manager and LRU policy are unchanged.
+
+LMCache has one server for both engines, reached by shared memory. Its metrics are off, it evicts only when 95% full,
+and `eager_prefetch` starts each lookup while the request still waits.
+
+On a GPU, OffloadingConnector keeps its own copy and defaults, and `memplane_fp8` takes the place of `two_nodes`.
+"""
 
 import os
 import subprocess

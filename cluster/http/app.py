@@ -10,7 +10,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from memplane.agents.ledger.action_list import ActionList
-from memplane.agents.ledger.reader import Reader
+from memplane.agents.ledger.reader import LedgerReader
 from memplane.cluster.config.schema import Config
 from memplane.cluster.console.routes import console_routes
 from memplane.cluster.http.action_routes import action_routes
@@ -101,7 +101,9 @@ def build_app(services: Services) -> FastAPI:
         console_routes(),
     ):
         app.include_router(routes)
-    app.include_router(workflow_routes(services.worker, Reader(services.database)), dependencies=[Depends(check_rate)])
+    app.include_router(
+        workflow_routes(services.worker, LedgerReader(services.database)), dependencies=[Depends(check_rate)]
+    )
     return app
 
 

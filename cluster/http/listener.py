@@ -24,7 +24,7 @@ def _listening_socket(host: str, port: int, *, is_shared: bool) -> socket.socket
     return socket.create_server((host, port), family=family, backlog=BACKLOG, reuse_port=is_shared)
 
 
-class _Outlet:
+class _SocketWriter:
     """Writes to the body of a reply at once, as uvicorn's `send` would from a task."""
 
     def __init__(self, send: Any) -> None:
@@ -90,5 +90,5 @@ class Listener:
                 message["headers"] = [*message["headers"], (b"connection", b"close")]
             await send(message)
 
-        scope["outlet"] = _Outlet(send)
+        scope["outlet"] = _SocketWriter(send)
         await self._app(scope, receive, send_last if scope["server"][1] == self.forwarding_port else send)

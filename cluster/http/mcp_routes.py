@@ -19,7 +19,7 @@ from memplane.wire.errors import ApiError
 _JSON_RPC = {"required": True, "content": {"application/json": {"schema": {"type": "object"}}}}
 
 
-class Connection(BaseModel, extra="forbid"):
+class ConnectionOptions(BaseModel, extra="forbid"):
     """A misspelt or unfilled `subject` would give several users one memory."""
 
     subject: Name | None = Field(None, description="The end user whose memory it is. Without one, the shared memory.")
@@ -47,7 +47,7 @@ def mcp_routes(memory: Memory) -> APIRouter:
     router = APIRouter(tags=["memory"])
 
     @router.post("/mcp", openapi_extra={"requestBody": _JSON_RPC})
-    async def mcp(request: Request, connection: Annotated[Connection, Query()], author: Writer) -> Response:
+    async def mcp(request: Request, connection: Annotated[ConnectionOptions, Query()], author: Writer) -> Response:
         """Serve memory to an MCP client, over streamable HTTP and without MCP sessions.
 
         Needs the role `use` or `curate`. The URL says whose memory the connection reaches, so no model can choose that.

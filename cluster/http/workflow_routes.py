@@ -11,7 +11,7 @@ from ray.exceptions import RayActorError
 from ray.serve.exceptions import RayServeException
 
 from memplane.agents.audit import EntryPage
-from memplane.agents.ledger.reader import Reader
+from memplane.agents.ledger.reader import LedgerReader
 from memplane.agents.workflow import (
     Action,
     ActionStatus,
@@ -65,7 +65,7 @@ async def _read(method: Any, *arguments: Any) -> Any:
     return await answer_of(method.remote(*arguments))
 
 
-def workflow_routes(worker: Any, reader: Reader) -> APIRouter:
+def workflow_routes(worker: Any, reader: LedgerReader) -> APIRouter:
     """`worker` is the handle of the WorkflowWorkers. A route that is not `async` blocks, and gets a thread."""
     router = APIRouter(prefix="/v1", route_class=FairRoute)
 

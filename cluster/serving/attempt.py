@@ -8,10 +8,10 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 from memplane.cluster.routing.router import Route
-from memplane.cluster.serving.metrics import Pace
+from memplane.cluster.serving.metrics import TokenTimer
 from memplane.cluster.serving.model_call import ModelCall, Served
 from memplane.cluster.serving.request_record import Move
-from memplane.engine.channel.client import ReplicaChannel, Run
+from memplane.engine.channel.client import ReplicaChannel, ReplicaRequest
 from memplane.engine.channel.messages import Generation, ReplicaInfo
 from memplane.engine.channel.stream import Stream
 from memplane.engine.reuse import Report
@@ -26,14 +26,14 @@ class Drained(ConnectionError):
 
 
 @dataclass
-class Job:
+class PromptState:
     """One prompt of a call, through all its attempts."""
 
     call: ModelCall
     generation: Generation
     keys: Callable[[ReplicaInfo], Sequence[Key]]
     stream: Stream
-    pace: Pace
+    pace: TokenTimer
     num_attempts: int = 0
     num_failures: int = 0
     served: Served | None = None
@@ -44,7 +44,7 @@ class Job:
 
 
 class Attempt:
-    def __init__(self, model: "ReplicaSet", job: Job, route: Route) -> None:
+    def __init__(self, model: "ReplicaSet", job: PromptState, route: Route) -> None:
         """Follow with `end`."""
         self.replica = route.replica.id
         self.root = route.replica.heartbeat.info.cache.root
@@ -54,7 +54,7 @@ class Attempt:
         self._job = job
         self._route = route
         self._info = route.replica.heartbeat.info
-        self._run = Run(job.stream, self._on_first_token, can_move=job.call.options.replica is None)
+        self._run = ReplicaRequest(job.stream, self._on_first_token, can_move=job.call.options.replica is None)
         self._channel: ReplicaChannel | None = None
         self._prefill: Report | None = None
         self._has_first_token = False
@@ -91,7 +91,7 @@ class Attempt:
         self._job.pace.note(max([len(each.token_ids) for each in output.outputs], default=0))
         if call.generated is not None:
             call.generated += output.outputs[0].token_ids
-        if call.options.demand and self._channel:
+        if call.options.on_demand and self._channel:
             call.steps |= self._channel.steps(self._run)
 
     def drain(self) -> None:

@@ -91,7 +91,7 @@ class SeenChunks:
         return int(known[-1]) + 1 if len(known) else 0
 
 
-class Meter:
+class ModelMetrics:
     def __init__(self, model: str, count_queued: Callable[[], int]) -> None:
         self.gaps = _GAP.labels(model)
         self._seen = SeenChunks()
@@ -120,10 +120,10 @@ class Meter:
         return attainable
 
 
-class Pace:
+class TokenTimer:
     """Of one reply. Tokens that arrive together count once, with their mean gap."""
 
-    def __init__(self, meter: Meter) -> None:
+    def __init__(self, meter: ModelMetrics) -> None:
         self._gaps = meter.gaps
         self._last_s = 0.0
         self._num_counted = 0

@@ -113,7 +113,7 @@ class ModelCall:
         if not (reports := [each.report for each in self.served]):
             return None
         sums = {tier: sum(getattr(report.reused, tier) for report in reports) for tier in Reused.model_fields}
-        steps = Steps.total(self.steps.values()) if self.options.demand else None
+        steps = Steps.total(self.steps.values()) if self.options.on_demand else None
         exact = all(report.exact for report in reports) and not self.spliced and not (steps and steps.local)
         replica, miss = self.served[0].replica, reports[0].miss
         names = "capsules", "directives", "message_index", "prefill_replica", "moves"

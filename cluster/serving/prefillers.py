@@ -11,7 +11,7 @@ from typing import NamedTuple
 from memplane.cluster.routing.fleet import Fleet
 from memplane.cluster.routing.router import Prompt, Route, Router
 from memplane.cluster.routing.shard_watch import ShardWatch
-from memplane.engine.channel.client import Run
+from memplane.engine.channel.client import ReplicaRequest
 from memplane.engine.channel.messages import Generation, ReplicaInfo
 from memplane.engine.channel.stream import OutputProcessor, Stream, for_one_token
 from memplane.engine.reuse import Report
@@ -89,11 +89,11 @@ class Prefillers:
         nodes = dict.fromkeys([*route.holders, target.node, *generation.options.holders])
         holders = [node for node in nodes if node != source.node]
         # Pinned, a model with windows or recurrent layers leaves a checkpoint at the prompt's end.
-        prompt_only = generation.with_options(holders=holders, is_pinned=True, demand=None, openers=None, reply=())
+        prompt_only = generation.with_options(holders=holders, is_pinned=True, on_demand=None, openers=None, reply=())
         prompt_only = for_one_token(prompt_only)
         channel = self.fleet.channel(route.replica.id)
         reports: list[Report] = []
-        run = Run(Stream(self._processor, prompt_only, int), reports.append, can_move=True)
+        run = ReplicaRequest(Stream(self._processor, prompt_only, int), reports.append, can_move=True)
         pulling = asyncio.create_task(self._pull(keys, source, target, route.work_s))
         try:
             channel.start(run, prompt_only, route.work_s)

@@ -12,8 +12,8 @@ from memplane.cluster.routing.admission import Admission
 from memplane.cluster.routing.fleet import TICK_S, Fleet
 from memplane.cluster.routing.router import Prompt, Route, Router
 from memplane.cluster.routing.shard_watch import ShardWatch
-from memplane.cluster.serving.attempt import Attempt, Drained, Job
-from memplane.cluster.serving.metrics import Meter, Pace
+from memplane.cluster.serving.attempt import Attempt, Drained, PromptState
+from memplane.cluster.serving.metrics import ModelMetrics, TokenTimer
 from memplane.cluster.serving.model_call import CURRENT_CALL, ModelCall
 from memplane.cluster.serving.prefillers import Prefillers
 from memplane.cluster.serving.seen_prompts import SeenPrompts
@@ -56,7 +56,7 @@ class ReplicaSet:
         self.router = Router(shards.view, shards.speeds)
         self.admission = Admission(self.router, config)
         self.admission.export(self.name)
-        self.meter = Meter(self.name, lambda: self.admission.num_waiting)
+        self.meter = ModelMetrics(self.name, lambda: self.admission.num_waiting)
         self.fleet = follow(self.router, only_prefills=False)
         self.fleet.count_queued = lambda: self.admission.num_waiting
         self.fleet.on_heartbeat = self._on_heartbeat
@@ -73,8 +73,10 @@ class ReplicaSet:
         """Run one prompt of the current call, and yield vLLM's outputs. Closing this aborts it. Raises ApiError."""
         call = CURRENT_CALL.get()
         generation = self._salted(call, generation)
-        pace = Pace(self.meter)
-        job = Job(call, generation, _remembering(generation), Stream(self._processor, generation, pace.note), pace)
+        pace = TokenTimer(self.meter)
+        job = PromptState(
+            call, generation, _remembering(generation), Stream(self._processor, generation, pace.note), pace
+        )
         prompt = Prompt(len(generation.tokens), job.keys)
         if call.spliced:  # Its KV lies under keys that the router does not follow.
             prompt = Prompt(prompt.num_tokens - call.spliced.num_tokens, lambda info: (), call.spliced.replica)
@@ -148,7 +150,7 @@ class ReplicaSet:
         for attempt in filter(self.should_leave, self._attempts):
             attempt.drain()
 
-    def _prepare_move(self, job: Job, attempt: Attempt, error: Exception) -> None:
+    def _prepare_move(self, job: PromptState, attempt: Attempt, error: Exception) -> None:
         """Raises ApiError if the prompt cannot go on elsewhere."""
         if isinstance(error, ApiError) and error.status != 503:
             raise error
@@ -166,7 +168,7 @@ class ReplicaSet:
         source = self.codec if self.uses_pool else "unpooled"
         prompt = {**generation.prompt, "cache_salt": call.salt(source, generation.prompt.get("cache_salt"))}
         use_cache = call.options.cache == "on"
-        options = ConnectorOptions(call.tenant, use_cache, self.uses_pool, demand=call.options.demand)
+        options = ConnectorOptions(call.tenant, use_cache, self.uses_pool, on_demand=call.options.on_demand)
         return replace(generation, prompt=prompt, options=options)
 
     async def _route(self, call: ModelCall, prompt: Prompt, *, may_refuse: bool) -> Route:

@@ -51,7 +51,7 @@ class Options(BaseModel, extra="forbid"):
     """A step whose score is above this runs in full. By default, the model's own."""
 
     @property
-    def demand(self) -> OnDemandParams | None:
+    def on_demand(self) -> OnDemandParams | None:
         return OnDemandParams(self.attention_threshold) if self.attention == "on_demand" else None
 
 
@@ -67,7 +67,7 @@ def take_options(body: dict[str, Any]) -> Options:
         where = ".".join(map(str, ("memplane", *problem["loc"])))
         kind = Directive if problem["loc"][:1] == ("directives",) else Options
         raise ApiError(400, f"{where}: {problem['msg']}. It takes {list(kind.model_fields)}.", param=where) from None
-    if options.attention_threshold is not None and not options.demand:
+    if options.attention_threshold is not None and not options.on_demand:
         message = '`attention_threshold` needs "attention": "on_demand". Add that, or leave it out.'
         raise ApiError(400, message, param="memplane.attention_threshold")
     return options

@@ -73,7 +73,7 @@ class Purger:
             self.latest = number
             self._note_progress()
 
-    async def see_through(self, number: int, patience_s: float) -> tuple[int, list[str]]:
+    async def wait_until_applied(self, number: int, patience_s: float) -> tuple[int, list[str]]:
         """How many chunks that purge has removed, and the nodes that have not confirmed it."""
         self.note_latest(number)
         await self._list()

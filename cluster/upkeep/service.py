@@ -59,10 +59,10 @@ class Upkeep:
         self._warmer.note_prompt(start, tags)
 
     @exposed
-    async def see_through(self, number: int, patience_s: float) -> tuple[int, list[str]]:
+    async def wait_until_applied(self, number: int, patience_s: float) -> tuple[int, list[str]]:
         """How many chunks that purge has removed, and the nodes that have not confirmed it in that time."""
         try:
-            return await self._purger.see_through(number, patience_s)
+            return await self._purger.wait_until_applied(number, patience_s)
         except OUTAGES as error:
             raise outage_error(error) from None
 

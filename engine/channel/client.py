@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(eq=False)
-class Run:
+class ReplicaRequest:
     """One replica's work on a stream."""
 
     stream: Stream
@@ -42,7 +42,7 @@ class ReplicaChannel:
     def __init__(self, processor: OutputProcessor) -> None:
         """All the channels of a model share `processor`, so that a stream keeps its state when it moves."""
         self._processor = processor
-        self._runs: dict[str, Run] = {}  # By ticket.
+        self._runs: dict[str, ReplicaRequest] = {}  # By ticket.
         self._step_counter = StepCounter()
 
     @property
@@ -54,7 +54,7 @@ class ReplicaChannel:
         self.connection = await connect(address, secret, self)
         self.connection.closed.add_done_callback(lambda _: self.give_up(only_movable=False))
 
-    def start(self, run: Run, generation: Generation, work_s: float) -> None:
+    def start(self, run: ReplicaRequest, generation: Generation, work_s: float) -> None:
         """Begin its stream, or go on with it. Follow with `end`, whatever happens. Raises ApiError, ConnectionError."""
         if not self.connection.is_open:
             raise ConnectionError("the replica is lost")
@@ -72,11 +72,11 @@ class ReplicaChannel:
                 self.connection.notify(ReplicaService.abort, ticket)
             raise api_error(error) from None
 
-    def steps(self, run: Run) -> dict[str, Steps]:
+    def steps(self, run: ReplicaRequest) -> dict[str, Steps]:
         """So far, by ticket, under on-demand attention."""
         return {ticket: steps for ticket in run.tickets if (steps := self._step_counter.of(ticket))}
 
-    def end(self, run: Run) -> None:
+    def end(self, run: ReplicaRequest) -> None:
         """If it has not finished, the replica aborts it. Nothing more of it reaches its stream."""
         for ticket in run.tickets:
             if self._runs.pop(ticket, None):
@@ -84,7 +84,7 @@ class ReplicaChannel:
                 if run.stream.is_running:
                     self.connection.notify(ReplicaService.abort, ticket)
 
-    def interrupt(self, run: Run, error: Exception) -> None:
+    def interrupt(self, run: ReplicaRequest, error: Exception) -> None:
         if run.stream.is_running and self._runs.keys() & run.tickets:
             self.end(run)
             run.stream.interrupt(error)
@@ -126,9 +126,9 @@ class ReplicaChannel:
         if run := self._runs.get(ticket):
             self.interrupt(run, error)
 
-    def _send(self, run: Run, ticket: str, sequence: str, generation: Generation, work_s: float) -> None:
+    def _send(self, run: ReplicaRequest, ticket: str, sequence: str, generation: Generation, work_s: float) -> None:
         self.connection.notify(ReplicaService.generate, ticket, encode_request(generation), generation.options, work_s)
         run.tickets[ticket] = sequence
         self._runs[ticket] = run
-        if generation.options.demand:
+        if generation.options.on_demand:
             self._step_counter.open(ticket)

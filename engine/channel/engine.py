@@ -178,10 +178,10 @@ class Engine:
 
     async def _add(self, ticket: str, generation: Generation, running: _Running) -> Any:
         options = generation.options
-        if options.demand:
+        if options.on_demand:
             if not self._on_demand or generation.adapter:
                 raise ApiError(400, _NO_HEAD, "memplane.attention")
-            options.demand = options.demand._replace(costs=self._costs)
+            options.on_demand = options.on_demand._replace(costs=self._costs)
             self.step_counter.open(ticket)
         options.ticket = ticket
         options.adapter = self._digests.get(generation.adapter or "")

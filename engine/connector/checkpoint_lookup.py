@@ -31,7 +31,7 @@ class CheckpointHits(NamedTuple):
         return max(gainful, key=lambda each: each.saved_s(num_in_engine, compute_chunk_s), default=None)
 
 
-def find_resumptions(
+def find_checkpoint_hits(
     link: ShardLink, keys: Sequence[Key], num_parts: int, holders: Sequence[str], count_chunks: Callable[[int], int]
 ) -> CheckpointHits | None:
     """`count_chunks` gives the length of the checkpoint after so many chunks. None if the shard is away."""

@@ -13,7 +13,7 @@ from vllm.v1.request import Request
 
 from memplane.engine.connector.groups import EMPTY, GroupKind, Tables
 from memplane.engine.connector.identity import ChunkFormat
-from memplane.engine.connector.jobs import Snapshot
+from memplane.engine.connector.jobs import StateSnapshot
 from memplane.kvpool.policy.base import FinishedRequest
 
 STRIDE_TOKENS = 4096
@@ -90,7 +90,7 @@ class Checkpoints:
         inside = (stop for stop in stops if num_computed_tokens < stop < request.num_prompt_tokens)
         return min((stop - num_computed_tokens for stop in inside), default=None)
 
-    def take(self, request: Request, tables: Tables, tokens: range, limit: int, snapshots: list[Snapshot]) -> None:
+    def take(self, request: Request, tables: Tables, tokens: range, limit: int, snapshots: list[StateSnapshot]) -> None:
         """For a step that computes these tokens. What it must copy afterwards is added to `snapshots`."""
         account = self._account(request)
         for end in sorted(self._planned(request, limit)) if tokens.start < request.num_prompt_tokens else ():
@@ -148,7 +148,7 @@ class Checkpoints:
         ends = {*strides, account.fork, count(request.num_prompt_tokens - OPENING_TOKENS), last}
         return {end for end in ends - account.passed if 0 < end <= last}
 
-    def _hold(self, tables: Tables, end: int, tokens: range, snapshots: list[Snapshot]) -> Checkpoint | None:
+    def _hold(self, tables: Tables, end: int, tokens: range, snapshots: list[StateSnapshot]) -> Checkpoint | None:
         """None if the request has no such window or state after this step, or the engine has no room for a copy."""
         num_tokens, groups = end * self._size, self._geometry.groups
         # A state is at hand where this step ends. So is one where it begins, if that fills its block: the request then
@@ -162,7 +162,7 @@ class Checkpoints:
             return None
         spares = self._blocks.get_new_blocks(len(self._states))
         spare_ids = {index: spare.block_id for index, spare in zip(self._states, spares, strict=True)}
-        snapshots += [Snapshot(i, self._state_block(tables, i, end), spare_ids[i]) for i in self._states]
+        snapshots += [StateSnapshot(i, self._state_block(tables, i, end), spare_ids[i]) for i in self._states]
         slices = self.slices(tables, end, spares=spare_ids)
         block_ids = dict.fromkeys(self._geometry.block_of(number) for number in slices if number != EMPTY)
         blocks = [self._blocks.blocks[block_id] for block_id in block_ids]

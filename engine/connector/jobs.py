@@ -34,7 +34,7 @@ class SplicedLoad(NamedTuple):
     slices: list[int | None]
 
 
-class Store(NamedTuple):
+class StoreJob(NamedTuple):
     tenant: str
     parent: Key | None
     keys: list[Key]
@@ -43,7 +43,7 @@ class Store(NamedTuple):
     """For a stash: which of these slices' tokens it takes."""
 
 
-class Snapshot(NamedTuple):
+class StateSnapshot(NamedTuple):
     """A copy of a recurrent state, which the next step would overwrite."""
 
     group: int
@@ -56,8 +56,8 @@ class Jobs(KVConnectorMetadata):
     loads: list[Load | SplicedLoad] = field(default_factory=list)
     cleared: list[tuple[int, int]] = field(default_factory=list)
     """Blocks that a load fills only in part, each after its group. What they held could read as NaN."""
-    snapshots: list[Snapshot] = field(default_factory=list)
-    stores: list[Store] = field(default_factory=list)
+    snapshots: list[StateSnapshot] = field(default_factory=list)
+    stores: list[StoreJob] = field(default_factory=list)
     serial: int = 0
     """Names these stores, which end together."""
     turns: list[tuple[str, FinishedRequest]] = field(default_factory=list)

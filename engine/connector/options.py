@@ -40,7 +40,7 @@ class ConnectorOptions(msgspec.Struct, omit_defaults=True):
     """The same holds from the first of these in the reply."""
     sources: Sequence[Source] = ()
     stash: Stash | None = None
-    demand: OnDemandParams | None = None
+    on_demand: OnDemandParams | None = None
     """For on-demand attention."""
     reply: Sequence[int] = ()
     """The tokens that another replica has generated. The request goes on from there."""

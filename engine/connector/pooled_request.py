@@ -28,7 +28,7 @@ class PooledRequest:
         """When the scheduler first had the lookup's answer."""
         self.load_span = range(0)
         """The tokens last offered to the scheduler."""
-        self.resumption: CheckpointHit | None = None
+        self.checkpoint_hit: CheckpointHit | None = None
         """Where they come from, if they end at a checkpoint."""
         self.loaded = NOTHING_LOADED
         self.load_began_s = 0.0

@@ -12,11 +12,11 @@ from vllm.v1.core.kv_cache_utils import KVCacheBlock
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.request import Request, RequestStatus
 
-from memplane.engine.connector.checkpoint_lookup import CheckpointHits, find_resumptions
+from memplane.engine.connector.checkpoint_lookup import CheckpointHits, find_checkpoint_hits
 from memplane.engine.connector.checkpoints import Checkpoint, Checkpoints
 from memplane.engine.connector.groups import EMPTY, GroupKind, Tables
 from memplane.engine.connector.identity import ChunkFormat
-from memplane.engine.connector.jobs import NO_JOBS, Jobs, Load, SplicedLoad, Store
+from memplane.engine.connector.jobs import NO_JOBS, Jobs, Load, SplicedLoad, StoreJob
 from memplane.engine.connector.options import options_of
 from memplane.engine.connector.pooled_request import PooledRequest
 from memplane.engine.connector.reporter import NOTHING_LOADED, Loaded
@@ -96,8 +96,8 @@ class ConnectorScheduler:
             end = min(hit.end, request.num_tokens - 1)
         elif isinstance(hit, CheckpointHits):
             assert self._checkpoints
-            pooled.resumption = hit.best(num_engine_tokens / size, size / pooled.options.tokens_per_s)
-            end = size * pooled.resumption.end if pooled.resumption else 0
+            pooled.checkpoint_hit = hit.best(num_engine_tokens / size, size / pooled.options.tokens_per_s)
+            end = size * pooled.checkpoint_hit.end if pooled.checkpoint_hit else 0
             pooled.skipped_some = any(each.end * size > max(end, num_engine_tokens) for each in hit.choices)
             self._checkpoints.note_lookup(request, hit.fork, max(end, num_engine_tokens))
         elif hit:
@@ -122,8 +122,8 @@ class ConnectorScheduler:
             return
         end = span.stop // size
         keys, slices = pooled.keys(end), geometry.chunk_slices(tables, range(end), span.start)
-        if self._checkpoints and pooled.resumption:
-            _, keys, hit = pooled.resumption
+        if self._checkpoints and pooled.checkpoint_hit:
+            _, keys, hit = pooled.checkpoint_hit
             slices += self._checkpoints.slices(tables, end, span.start)
         assert isinstance(hit, Hit)
 
@@ -238,7 +238,9 @@ class ConnectorScheduler:
         holders, sources, link = pooled.options.holders, pooled.options.sources, self._link
         if self._checkpoints:
             count = self._checkpoints.count_chunks
-            pooled.lookup = self._lookups.submit(find_resumptions, link, keys, self._format.num_parts, holders, count)
+            pooled.lookup = self._lookups.submit(
+                find_checkpoint_hits, link, keys, self._format.num_parts, holders, count
+            )
         else:
             pooled.lookup = self._lookups.submit(find_prefix, link, self._format, keys, holders, sources)
         pooled.looked_up_at_preemption = pooled.request.num_preemptions
@@ -279,7 +281,7 @@ class ConnectorScheduler:
         if checkpoint:
             keys += checkpoint_keys(keys[-1], len(checkpoint.slices) // geometry.slices_per_chunk)
             slices += checkpoint.slices
-        if self._begin(Store(pooled.options.tenant, keys[first - 1] if first else None, keys[first:], slices)):
+        if self._begin(StoreJob(pooled.options.tenant, keys[first - 1] if first else None, keys[first:], slices)):
             pooled.num_offered_chunks = max(pooled.num_offered_chunks, end)
 
     def _stash(self, pooled: PooledRequest, stash: Stash, block_ids: Sequence[int]) -> None:
@@ -288,9 +290,9 @@ class ConnectorScheduler:
         first = stash.first_token // size
         end = -(-stash.end_token // size)
         span = range(stash.first_token - first * size, stash.end_token - first * size)
-        self._begin(Store(pooled.options.tenant, None, list(stash.keys), list(block_ids[first:end]), span))
+        self._begin(StoreJob(pooled.options.tenant, None, list(stash.keys), list(block_ids[first:end]), span))
 
-    def _begin(self, store: Store) -> bool:
+    def _begin(self, store: StoreJob) -> bool:
         """False if it is dropped, because the shard has fallen behind."""
         if not self._jobs.stores and len(self._held_blocks) >= MAX_STORING_STEPS:
             return False

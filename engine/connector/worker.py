@@ -15,7 +15,7 @@ from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
 
-from memplane.engine.connector.jobs import Jobs, Load, SplicedLoad, Store
+from memplane.engine.connector.jobs import Jobs, Load, SplicedLoad, StoreJob
 from memplane.engine.connector.paged_cache import PagedCache
 from memplane.kernels.token_copy import TokenRun
 from memplane.kvpool.index.keys import Key, part_keys
@@ -73,7 +73,7 @@ class ConnectorWorker:
             storing = self._storer.submit(self._store, jobs.stores, self._copier.fence())
             self._stores.append((jobs.serial, storing))
             if not is_behind:
-                self._lend_core(storing, sum(len(store.slices) for store in jobs.stores))
+                self._wait_on_cpu(storing, sum(len(store.slices) for store in jobs.stores))
         if jobs.turns and self._is_writer:
             turns = [(request, turn._replace(keys=part_keys(turn.keys, self._part))) for request, turn in jobs.turns]
             self._storer.submit(self._mover.end_turns, turns)
@@ -119,9 +119,9 @@ class ConnectorWorker:
             loading = threads.submit(self._load, keys, found, load.slices, after)
         self._loads[loading] = load
         if is_in_dram:
-            self._lend_core(loading, len(load.slices))
+            self._wait_on_cpu(loading, len(load.slices))
 
-    def _lend_core(self, copying: Future[Any], num_slices: int) -> None:
+    def _wait_on_cpu(self, copying: Future[Any], num_slices: int) -> None:
         """On a CPU, a copy beside the next step would only fight it for the core and the GIL.
 
         So the step waits, and the copy is reported with it. One that is late goes on in the background.
@@ -154,11 +154,11 @@ class ConnectorWorker:
                 return (first + max(num_sound * self._slices_per_chunk * size - placing.stored_at, 0)) // size
         return len(load.slices)
 
-    def _store(self, stores: Sequence[Store], after: object) -> None:
+    def _store(self, stores: Sequence[StoreJob], after: object) -> None:
         if self._is_writer:
             self._mover.store([self._chunks(store) for store in stores if store.span is None or self._tokens], after)
 
-    def _chunks(self, store: Store) -> Chunks:
+    def _chunks(self, store: StoreJob) -> Chunks:
         parent = part_keys([store.parent], self._part)[0] if store.parent else None
         keys = part_keys(store.keys, self._part)
         if store.span is None:

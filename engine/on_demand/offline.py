@@ -17,7 +17,7 @@ from memplane.engine.on_demand.steps import OnDemandParams, StepCosts, StepCount
 
 class OfflineRequest(NamedTuple):
     prompt: list[int]
-    demand: OnDemandParams | None
+    on_demand: OnDemandParams | None
     sampling: dict[str, Any]
     """Arguments of vLLM's SamplingParams. The default is greedy."""
 
@@ -65,9 +65,9 @@ class OfflineEngine:
 
     def _add(self, job: OfflineRequest) -> str:
         ticket = next(self._tickets)
-        if job.demand:
+        if job.on_demand:
             self._step_counter.open(ticket)
-        extra = ConnectorOptions(ticket=ticket, demand=job.demand).as_extra_args() if job.demand else None
+        extra = ConnectorOptions(ticket=ticket, on_demand=job.on_demand).as_extra_args() if job.on_demand else None
         sampling = {"temperature": 0, "output_kind": RequestOutputKind.CUMULATIVE} | job.sampling
         self.llm.add_request(ticket, {"prompt_token_ids": job.prompt}, SamplingParams(**sampling, extra_args=extra))
         return ticket

@@ -27,7 +27,7 @@ from memplane.engine.on_demand.steps import STEPS_HEADER, OnDemandParams, StepCo
 @dataclass
 class _Decoding:
     request: Request
-    demand: OnDemandParams
+    on_demand: OnDemandParams
     rng: random.Random
     ready_at: int | None = None
     """Its count of preemptions when it last gave a token. None while a full step is owed."""
@@ -40,13 +40,15 @@ class _Decoding:
             return NgramMatches([], [])
         self.tokens.extend(self.request.all_token_ids[len(self.tokens) :])
         matches = find_matches(np.frombuffer(self.tokens, np.int64), settings.window, settings.sinks)
-        return matches if self.demand.recalls else matches._replace(recalled=[])
+        return matches if self.on_demand.recalls else matches._replace(recalled=[])
 
     def threshold(self, default: float) -> float:
-        if (share := self.demand.forced_share) is None:
-            return default if self.demand.threshold is None else self.demand.threshold
+        if (share := self.on_demand.forced_share) is None:
+            return default if self.on_demand.threshold is None else self.on_demand.threshold
         done = self.num_full + self.num_local
-        is_due = int((done + 1) * share) > int(done * share) if self.demand.seed is None else self.rng.random() < share
+        is_due = (
+            int((done + 1) * share) > int(done * share) if self.on_demand.seed is None else self.rng.random() < share
+        )
         return -math.inf if is_due else math.inf
 
 
@@ -61,9 +63,9 @@ class OnDemandScheduler(Scheduler):
 
     def add_request(self, request: Request) -> None:
         options = options_of(request)
-        if demand := options.demand:
-            self._costs = demand.costs or self._costs
-            self._decoding[request.request_id] = _Decoding(request, demand, random.Random(demand.seed))
+        if on_demand := options.on_demand:
+            self._costs = on_demand.costs or self._costs
+            self._decoding[request.request_id] = _Decoding(request, on_demand, random.Random(on_demand.seed))
             # The prompt's KV is exact, and is shared as any other. What follows gets no key, here or in the pool.
             request._block_hasher = None
             limits = request.num_prompt_tokens, options.pooled_tokens
@@ -106,14 +108,14 @@ class OnDemandScheduler(Scheduler):
         plan: Plan = dict.fromkeys(asking)
         for name in far:
             each = asking[name]
-            if each.ready_at == each.request.num_preemptions and (wins or not each.demand.costs):
+            if each.ready_at == each.request.num_preemptions and (wins or not each.on_demand.costs):
                 plan[name] = GateRequest(each.threshold(self._settings.threshold), each.hear(self._settings))
         return plan
 
     def _settle(self, each: _Decoding, was_asked: bool, *, is_local: bool, has_token: bool) -> None:
         request = each.request
         each.ready_at = request.num_preemptions if has_token else None
-        if was_asked and each.demand.costs:
+        if was_asked and each.on_demand.costs:
             self._cost_model.note_verdict(was_full=not is_local)
         if was_asked and not has_token:
             request.num_computed_tokens -= 1

@@ -44,7 +44,7 @@ from memplane.engine.config import ModelConfig
 from memplane.engine.protocols import patches
 from memplane.engine.protocols.grammars import check_grammar
 from memplane.engine.protocols.paths import CHAT_PATH, COMPLETIONS_PATH, COUNT_PATH, MESSAGES_PATH, RESPONSES_PATH
-from memplane.engine.protocols.shortcut import Outlet, TextShortcut
+from memplane.engine.protocols.shortcut import BodyWriter, TextShortcut
 from memplane.wire.errors import ApiError
 from memplane.wire.fair_threads import FairThreads
 
@@ -98,7 +98,7 @@ class Protocols:
         patches.let_max_tokens_pass_the_context(self.app.state.anthropic_serving_messages)
         return self
 
-    async def answer(self, scope: Scope, body: dict[str, Any], send: Send, outlet: Outlet | None) -> None:
+    async def answer(self, scope: Scope, body: dict[str, Any], send: Send, outlet: BodyWriter | None) -> None:
         """`body` is vLLM's to change. Plain text may go to `outlet`, and not through `send`. Raises ApiError."""
         shortcut = TextShortcut(outlet) if outlet and self._is_plain_text(scope["path"], body) else None
         _SHORTCUT.set(shortcut)

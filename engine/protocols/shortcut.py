@@ -18,7 +18,7 @@ _NUMBERED = b"event: response."  # Only the Responses API numbers its events.
 _NUMBER = re.compile(rb'(.*"sequence_number":)(\d+)(.*)', re.DOTALL)
 
 
-class Outlet(Protocol):
+class BodyWriter(Protocol):
     """The body of a reply that has begun."""
 
     @property
@@ -35,7 +35,7 @@ class _Template(NamedTuple):
 
 
 class TextShortcut:
-    def __init__(self, outlet: Outlet) -> None:
+    def __init__(self, outlet: BodyWriter) -> None:
         self._outlet = outlet
         self._template: _Template | None = None
         self._seen: tuple[_Template | None, str] = None, ""

@@ -11,16 +11,16 @@ from dataclasses import dataclass
 
 from memplane.kvpool.index.keys import Key, checkpoint_keys, differ_only_in_number
 from memplane.kvpool.index.ranking import Ranking
-from memplane.kvpool.policy.base import ChunkRun, Policy, Visit
+from memplane.kvpool.policy.base import ChunkRun, LastUse, Policy
 
-_LONG_AGO = Visit(0.0)
+_LONG_AGO = LastUse(0.0)
 
 
 @dataclass(slots=True, eq=False, repr=False)
 class Chunk:
     key: Key
     parent: "Chunk | None"
-    visit: Visit
+    visit: LastUse
     """Right for a leaf. A later use of its descendants reaches it only as they leave."""
     tenant: str = ""
     num_bytes: int = 0
@@ -145,7 +145,7 @@ class Tree:
         chunk.num_holds += 1
         self.leaves.withdraw(chunk)
 
-    def let_go(self, chunk: Chunk) -> None:
+    def release(self, chunk: Chunk) -> None:
         chunk.num_holds -= 1
         if self.has(chunk):
             self._offer(chunk)

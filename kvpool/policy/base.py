@@ -24,7 +24,7 @@ class FinishedRequest(NamedTuple):
 
 
 @dataclass(slots=True, eq=False)
-class Visit:
+class LastUse:
     """The last use of a run of chunks."""
 
     used_s: float
@@ -36,26 +36,26 @@ class ChunkRun(NamedTuple):
     """The chunks of a turn up to `end`, from where the run before it ended."""
 
     end: int
-    visit: Visit
+    visit: LastUse
 
 
 class Policy(Protocol):
     def record(self, turn: FinishedRequest, now_s: float) -> list[ChunkRun]:
         """Learn from a turn, and divide its chunks into runs that are likely to share a fate."""
 
-    def worth(self, visit: Visit, now_s: float) -> float:
+    def worth(self, visit: LastUse, now_s: float) -> float:
         """The chunks of least worth leave first; among equals, those used longest ago."""
 
-    def is_worth_writing(self, visit: Visit, rival: Visit, now_s: float) -> bool:
+    def is_worth_writing(self, visit: LastUse, rival: LastUse, now_s: float) -> bool:
         """Whether to wear a full disk with a chunk that would displace one of `rival`'s."""
 
 
 class Lru:
     def record(self, turn: FinishedRequest, now_s: float) -> list[ChunkRun]:
-        return [ChunkRun(len(turn.keys), Visit(now_s))]
+        return [ChunkRun(len(turn.keys), LastUse(now_s))]
 
-    def worth(self, visit: Visit, now_s: float) -> float:
+    def worth(self, visit: LastUse, now_s: float) -> float:
         return 0.0
 
-    def is_worth_writing(self, visit: Visit, rival: Visit, now_s: float) -> bool:
+    def is_worth_writing(self, visit: LastUse, rival: LastUse, now_s: float) -> bool:
         return True

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from memplane.kvpool.index.keys import Key
-from memplane.kvpool.policy.base import ChunkRun, FinishedRequest, Visit
+from memplane.kvpool.policy.base import ChunkRun, FinishedRequest, LastUse
 from memplane.kvpool.policy.reuse_model import MAX_WAITS, ReuseModel, Traits, Wait, age_bin
 
 REMEMBERED_CHUNKS = 1 << 18  # At least these, and at most twice as many.
@@ -28,7 +28,7 @@ class _Part(Enum):
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
-class _Known(Visit):
+class _Known(LastUse):
     part: _Part
     start: int
     end: int
@@ -95,22 +95,22 @@ class Lifetime:
                 )
                 self._recent.update(dict.fromkeys(turn.keys[start:end], visit))
                 runs.append(ChunkRun(end, visit))
-        self._keep_house(now_s)
+        self._forget_and_refit(now_s)
         return runs
 
-    def worth(self, visit: Visit, now_s: float) -> float:
+    def worth(self, visit: LastUse, now_s: float) -> float:
         if visit.running:  # More chunks are about to follow it. If they never do, it fades.
             return 1 / max(now_s - visit.used_s, 1e-3)
         model, traits = self._model_of(visit)
         return model.worth(traits, now_s - visit.used_s)
 
-    def is_worth_writing(self, visit: Visit, rival: Visit, now_s: float) -> bool:
+    def is_worth_writing(self, visit: LastUse, rival: LastUse, now_s: float) -> bool:
         model, traits = self._model_of(visit)
         hits, held_s = model.forecast(traits)
         gains = (hits - self.worth(rival, now_s) * held_s)[age_bin(now_s - visit.used_s)]
         return bool(gains.max() >= MIN_HITS_PER_WRITE)
 
-    def _model_of(self, visit: Visit) -> tuple[ReuseModel, Traits | None]:
+    def _model_of(self, visit: LastUse) -> tuple[ReuseModel, Traits | None]:
         return (visit.model, visit.traits) if isinstance(visit, _Known) else (self._models[_Part.OWN], None)
 
     def _last_visit(self, key: Key) -> _Known | None:
@@ -129,7 +129,7 @@ class Lifetime:
         visit.traits = visit.traits[:2]
         visit.wait = visit.model.begin(visit.traits, visit.used_s)
 
-    def _keep_house(self, now_s: float) -> None:
+    def _forget_and_refit(self, now_s: float) -> None:
         if len(self._recent) > REMEMBERED_CHUNKS:
             self._older, self._recent = self._recent, {}
         self._num_turns += 1

@@ -84,7 +84,7 @@ class Pins:
             self._all.count(last := pin[0], -1)
             if self._implied[last.tenant].pop(name, True):
                 self._firm.count(last, -1)
-            self._tier.let_go(last)
+            self._tier.release(last)
         return pin is not None
 
     def release_removed(self) -> None:

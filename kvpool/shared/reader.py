@@ -35,10 +35,10 @@ class _Read:
 
 
 class SegmentReader:
-    def __init__(self, dram: Dram, access: CircuitBreaker, on_broken: Callable[[str], None]) -> None:
+    def __init__(self, dram: Dram, breaker: CircuitBreaker, on_broken: Callable[[str], None]) -> None:
         self.rate = Rate()
         self._dram = dram
-        self._access = access
+        self._breaker = breaker
         self._on_broken = on_broken
         self._reads: dict[_Read, None] = {}  # Oldest first.
         self._moved_s = 0.0
@@ -73,23 +73,23 @@ class SegmentReader:
         self._refuser.shutdown(wait=False)
 
     def _refuse(self, chunks: Sequence[Chunk]) -> None:
-        with self._access.locked():
+        with self._breaker.locked():
             self._end(chunks, is_sound=False)
 
     def _read(self, read: _Read) -> None:
         if read not in self._reads:
             return
         try:
-            contents = self._access.store.read(read.segment, read.first, read.first + len(read.chunks))
+            contents = self._breaker.store.read(read.segment, read.first, read.first + len(read.chunks))
         except Exception as error:  # noqa: BLE001 - Any failure is counted, and costs a miss.
-            with self._access.locked() as now_s:
+            with self._breaker.locked() as now_s:
                 if read in self._reads:
                     self._give_up(cause_of(error), now_s)
         else:
             self._land(read, contents)
 
     def _land(self, read: _Read, contents: Sequence[Buffer]) -> None:
-        with self._access.locked() as now_s:
+        with self._breaker.locked() as now_s:
             if read not in self._reads:
                 return
             del self._reads[read]
@@ -97,17 +97,17 @@ class SegmentReader:
             self._moved_s = now_s
         for chunk, content in zip(read.chunks, contents, strict=False):
             self._dram.view(chunk)[:] = content
-        with self._access.locked():
-            self._access.counts["bytes_read"] += sum(map(len, contents))
+        with self._breaker.locked():
+            self._breaker.counts["bytes_read"] += sum(map(len, contents))
             self._end(read.chunks[: len(contents)], is_sound=True)
             self._end(read.chunks[len(contents) :], is_sound=False)
             if len(contents) < len(read.chunks):
-                self._access.counts["failed_reads"] += 1
+                self._breaker.counts["failed_reads"] += 1
                 self._on_broken(read.segment.name)
 
     def _give_up(self, cause: str, now_s: float) -> None:
-        self._access.fail(cause, now_s)
-        self._access.counts["failed_reads"] += 1
+        self._breaker.fail(cause, now_s)
+        self._breaker.counts["failed_reads"] += 1
         while self._reads:
             self._end(self._reads.popitem()[0].chunks, is_sound=False)
 

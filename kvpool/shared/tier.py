@@ -31,12 +31,12 @@ class SharedTier:
     def __init__(self, pool: PoolConfig, placement: Placement, locked: Locked, *, awaits_purges: bool) -> None:
         assert pool.shared and isinstance(placement.dram, Dram)
         self.contents = Contents(is_behind=awaits_purges)
-        self.access = CircuitBreaker(pool.shared, locked)
+        self.breaker = CircuitBreaker(pool.shared, locked)
         left_out = {tenant for tenant, quota in pool.quotas_of("shared").items() if not quota}
-        self.writer = SegmentWriter(placement, self.contents, self.access, {*left_out, UNSHARED_TENANT})
+        self.writer = SegmentWriter(placement, self.contents, self.breaker, {*left_out, UNSHARED_TENANT})
         self._config = pool.shared
         self._dram = placement.dram
-        self._reader = SegmentReader(placement.dram, self.access, self.contents.note_broken)
+        self._reader = SegmentReader(placement.dram, self.breaker, self.contents.note_broken)
         self._places: OrderedDict[Key, SegmentPosition] = (
             OrderedDict()
         )  # For windows, which do not know what precedes them.
@@ -69,7 +69,7 @@ class SharedTier:
 
     def fetch(self, prefix: Sequence[Key], chunks: Sequence[Chunk]) -> None:
         """As a TransferClient's."""
-        with self.access.locked() as now_s:
+        with self.breaker.locked() as now_s:
             if prefix:
                 places = _places(self._readable(prefix))[len(prefix) - len(chunks) :]
             else:
@@ -93,50 +93,50 @@ class SharedTier:
             self.contents.note_broken(name)
 
     def report(self) -> ShardReport:
-        return self.contents.report(self.access.doubtful)
+        return self.contents.report(self.breaker.doubtful)
 
     def update(self, update: CatalogueUpdate, now_s: float) -> bool:
         follows = self.contents.update(update)
         if follows and update.terms:
-            self.access.coordinator_fault = None
-            self.access.expect(update.terms.identity)
+            self.breaker.coordinator_fault = None
+            self.breaker.expect(update.terms.identity)
             self.maintain(now_s)
         return follows
 
     def maintain(self, now_s: float) -> None:
         self._reader.maintain(now_s)
-        self.access.maintain(now_s)
+        self.breaker.maintain(now_s)
         self.writer.advance(now_s)
 
     def flush(self) -> int:
         """It blocks, so call it without the shard's lock. Returns how many chunks are not written."""
-        return flush_shared(self.writer, self.contents, self.access, self._dram)
+        return flush_shared(self.writer, self.contents, self.breaker, self._dram)
 
     def describe(self) -> dict[str, object]:
         contents = self.contents
         counts = ("bytes_read", "bytes_written", "failed_reads", "failed_writes")
         return {
             "url": self._config.url,
-            "up": self.access.is_up and contents.is_known,
-            "fault": self.access.fault or self.access.coordinator_fault,
+            "up": self.breaker.is_up and contents.is_known,
+            "fault": self.breaker.fault or self.breaker.coordinator_fault,
             "bytes": contents.terms.used_bytes,
             "capacity": int(self._config.capacity),
             "chunks": contents.catalogue.num_chunks,
             "pending_writes": len(self.writer.tails) + len(contents.uploading),
-            **{name: self.access.counts[name] for name in counts},
+            **{name: self.breaker.counts[name] for name in counts},
         }
 
     def close(self) -> None:
-        self.access.close()
+        self.breaker.close()
         self._reader.close()
         self.writer.close()
 
     def _readable(self, keys: Sequence[Key]) -> list[Span]:
-        return self.contents.readable(keys) if self.access.is_up else []
+        return self.contents.readable(keys) if self.breaker.is_up else []
 
     def _is_placed(self, key: Key) -> bool:
         place = self._places.get(key)
-        return self.access.is_up and place is not None and place.segment.name in self.contents.catalogue.segments
+        return self.breaker.is_up and place is not None and place.segment.name in self.contents.catalogue.segments
 
 
 def _places(spans: Sequence[Span]) -> list[SegmentPosition]:

@@ -57,7 +57,7 @@ class _Spill(NamedTuple):
 
 class SegmentWriter:
     def __init__(
-        self, placement: Placement, contents: Contents, access: CircuitBreaker, left_out: Container[str]
+        self, placement: Placement, contents: Contents, breaker: CircuitBreaker, left_out: Container[str]
     ) -> None:
         """`left_out`: the tenants whose KV is never written."""
         self.tails: OrderedDict[Key, _Tail] = OrderedDict()
@@ -65,7 +65,7 @@ class SegmentWriter:
         """When an upload last began or ended."""
         self._placement = placement
         self._contents = contents
-        self._access = access
+        self._breaker = breaker
         self._left_out = left_out
         self._spills: deque[_Spill] = deque()
         self._spilled: OrderedDict[Key, None] = OrderedDict()  # Chunks under which a spill may go on.
@@ -73,7 +73,7 @@ class SegmentWriter:
 
     @property
     def can_write(self) -> bool:
-        return self._access.is_up and not self._access.doubtful and self._contents.is_known
+        return self._breaker.is_up and not self._breaker.doubtful and self._contents.is_known
 
     @property
     def is_uploading(self) -> bool:
@@ -138,7 +138,7 @@ class SegmentWriter:
         """After a purge too, since nothing says what they descend from."""
         self._spilled.clear()
         while self._spills:
-            self._placement.dram.let_go(self._spills.pop().chunk)
+            self._placement.dram.release(self._spills.pop().chunk)
 
     def advance(self, now_s: float) -> None:
         if self._spills and not self.is_taking_spills(self._spills[0].chunk.num_bytes, now_s):
@@ -236,20 +236,20 @@ class SegmentWriter:
     def _upload(self, segment: Segment, tier: Tier, chunks: Sequence[Chunk]) -> None:
         error = None
         try:
-            self._access.store.write(segment, self._pack(segment, tier, chunks))
+            self._breaker.store.write(segment, self._pack(segment, tier, chunks))
         except Exception as raised:  # noqa: BLE001 - Any failure is counted, and costs a miss.
             error = raised
-        with self._access.locked() as now_s:
+        with self._breaker.locked() as now_s:
             self.moved_s = now_s
             self._contents.end_upload(segment.name, is_sound=error is None)
             if error is None:
-                self._access.counts["bytes_written"] += segment.num_bytes
+                self._breaker.counts["bytes_written"] += segment.num_bytes
             elif isinstance(error, Unreadable):
-                self._access.counts["failed_writes"] += 1
+                self._breaker.counts["failed_writes"] += 1
             else:
-                self._access.counts["failed_writes"] += 1
-                self._access.doubtful.append(segment)
-                self._access.fail(cause_of(error), now_s, stops_reads=False)
+                self._breaker.counts["failed_writes"] += 1
+                self._breaker.doubtful.append(segment)
+                self._breaker.fail(cause_of(error), now_s, stops_reads=False)
                 self.hurry(chunks[-1])
             self.advance(now_s)
 
@@ -260,11 +260,11 @@ class SegmentWriter:
             contents.extend(_content(tier, chunk) for chunk in chunks)
             return pack(segment, contents)
         finally:
-            with self._access.locked():
+            with self._breaker.locked():
                 if len(contents) < len(chunks) and tier.has(chunks[len(contents)]):
                     tier.remove(chunks[len(contents)])
                 for chunk in chunks:
-                    tier.let_go(chunk)
+                    tier.release(chunk)
 
 
 def _content(tier: Tier, chunk: Chunk) -> Buffer:

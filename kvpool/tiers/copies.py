@@ -111,7 +111,7 @@ class Copies:
                 self._counts[copy.target]["bytes_written"] += is_sound * copy.original.num_bytes
                 self.outgoing_bytes[copy.source] -= copy.original.num_bytes
             copy.target.end_write(copy.duplicate, is_sound=is_sound)
-            copy.source.let_go(copy.original)
+            copy.source.release(copy.original)
 
     def check_disks(self, now_s: float) -> None:
         """Give up on a lane that has stopped moving. It is used again once its last copy has returned."""

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from memplane.kvpool.config import DiskConfig
 from memplane.kvpool.index.tree import Chunk
 from memplane.kvpool.messages import DiskLocation
-from memplane.kvpool.policy.base import Policy, Visit
+from memplane.kvpool.policy.base import LastUse, Policy
 from memplane.kvpool.tiers.copies import Copy
 from memplane.kvpool.tiers.disk_files import DiskFiles, aligned_buffer
 from memplane.kvpool.tiers.disk_io import DiskIo
@@ -100,7 +100,7 @@ class Disk(Tier):
         )
         is_kept &= (offsets | sizes) % PAGE_BYTES == 0
         times_s = np.clip(np.nan_to_num(rows["used_s"].to_numpy()), 0, now_s)
-        visit, shared = Visit(0), {}  # type: ignore[var-annotated]  # Equal tenants and sizes share one object.
+        visit, shared = LastUse(0), {}  # type: ignore[var-annotated]  # Equal tenants and sizes share one object.
         gc.disable()  # It would search the growing tree again and again.
         try:
             for first in range(0, len(rows), _ROWS_AT_ONCE):
@@ -112,7 +112,7 @@ class Disk(Tier):
                 ):
                     parent = self.chunks.get(parent_key)
                     if is_sound and key and (parent or parent_key is None):
-                        visit = visit if visit.used_s == used_s else Visit(used_s)
+                        visit = visit if visit.used_s == used_s else LastUse(used_s)
                         tenant, size = shared.setdefault(tenant, tenant or ""), shared.setdefault(size, size)
                         self.insert(Chunk(key, parent, visit, tenant, size, address))
                     else:

@@ -5,7 +5,7 @@ from collections.abc import Container, Mapping, Sequence
 
 from memplane.kvpool.index.keys import Key
 from memplane.kvpool.index.tree import Chunk
-from memplane.kvpool.policy.base import Policy, Visit
+from memplane.kvpool.policy.base import LastUse, Policy
 from memplane.kvpool.tiers.slab import PENDING, Buffer, Slab, Slot
 from memplane.kvpool.tiers.tier import REGION_STRIDE, Tier
 
@@ -30,13 +30,13 @@ class Dram(Tier):
         slab, offset = divmod(chunk.address, REGION_STRIDE)
         return self._slabs[slab].data[offset : offset + chunk.num_bytes]
 
-    def begin_write(self, key: Key, parent: Chunk | None, visit: Visit, tenant: str, num_bytes: int) -> Chunk:
+    def begin_write(self, key: Key, parent: Chunk | None, visit: LastUse, tenant: str, num_bytes: int) -> Chunk:
         chunk = super().begin_write(key, parent, visit, tenant, num_bytes)
         self._mark(chunk, next(self._generations) | PENDING)
         self._checkpoint_bytes += chunk.is_in_checkpoint * num_bytes
         return chunk
 
-    def begin_passing(self, key: Key, visit: Visit, tenant: str, num_bytes: int) -> Chunk:
+    def begin_passing(self, key: Key, visit: LastUse, tenant: str, num_bytes: int) -> Chunk:
         """As `begin_write`."""
         chunk = Chunk(key, None, visit, tenant, num_bytes, self._allocate(num_bytes), num_holds=1)
         self.passing.add(chunk)

@@ -49,7 +49,7 @@ class Flush:
             return False
         while self._held:
             disk, chunk = self._held.pop()
-            disk.let_go(chunk)
+            disk.release(chunk)
         return True
 
     def count_unwritten(self) -> int:

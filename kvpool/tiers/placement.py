@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 
 from memplane.kvpool.index.keys import Key, checkpoint_keys
 from memplane.kvpool.index.tree import Chunk
-from memplane.kvpool.policy.base import ChunkRun, FinishedRequest, Policy, Visit
+from memplane.kvpool.policy.base import ChunkRun, FinishedRequest, LastUse, Policy
 from memplane.kvpool.policy.turn_ends import TurnEnds
 from memplane.kvpool.tiers.copies import Copies, Copy
 from memplane.kvpool.tiers.dram import Dram
@@ -83,14 +83,14 @@ class Placement:
                 total_s, start = total_s + self.copies.read_rates[disk].seconds_for(num_bytes, now_s), end
         return total_s / max(start - first, 1)
 
-    def add(self, key: Key, parent: Chunk | None, visit: Visit, tenant: str, size: int, now_s: float) -> Chunk | None:
+    def add(self, key: Key, parent: Chunk | None, visit: LastUse, tenant: str, size: int, now_s: float) -> Chunk | None:
         """Begin a write to DRAM, if room can be made."""
         return self._add(self.dram, Chunk(key, parent, visit, tenant, size), now_s, forced=True)
 
     def add_passing(self, key: Key, tenant: str, size: int, now_s: float) -> Chunk | None:
         """Likewise, to a window."""
         assert isinstance(self.dram, Dram)
-        visit = Visit(now_s, running=True)
+        visit = LastUse(now_s, running=True)
         has_room = self._make_room(self.dram, Chunk(key, None, visit, tenant, size), now_s, forced=True)
         return self.dram.begin_passing(key, visit, tenant, size) if has_room else None
 
@@ -107,7 +107,7 @@ class Placement:
         writing_s = self.copies.writing_for_s(now_s)
         return writing_s is not None and writing_s < PATIENCE_S
 
-    def stage(self, keys: Sequence[Key], visit: Visit, now_s: float) -> None:
+    def stage(self, keys: Sequence[Key], visit: LastUse, now_s: float) -> None:
         """Begin to read into DRAM those of `keys` that only disks hold, each from the fastest that does."""
         for disk in self._readable_disks():
             first, end = self.dram.count_prefix(keys), disk.count_ready(keys)
@@ -172,7 +172,14 @@ class Placement:
                 return
 
     def _copy(
-        self, source: Tier, last: Chunk, target: Tier, now_s: float, visit: Visit | None = None, *, forced: bool = False
+        self,
+        source: Tier,
+        last: Chunk,
+        target: Tier,
+        now_s: float,
+        visit: LastUse | None = None,
+        *,
+        forced: bool = False,
     ) -> bool:
         """Give `target` the prefix that ends with `last`, heads first, as far as it fits. Returns whether all did."""
         if self.copies.is_stalled(target, "write") or not self._admits(target, last, now_s, forced):
@@ -192,7 +199,7 @@ class Placement:
             if not (duplicate := self._add(target, wanted, now_s, forced=forced)):
                 break
             self.copies.begin(Copy(source, chunk, target, duplicate), now_s)
-        source.let_go(last)
+        source.release(last)
         return last.key in target.chunks
 
     def _add(self, tier: Tier, wanted: Chunk, now_s: float, *, forced: bool) -> Chunk | None:
@@ -202,7 +209,7 @@ class Placement:
         if self._make_room(tier, wanted, now_s, forced=forced):
             added = tier.begin_write(wanted.key, wanted.parent, wanted.visit, wanted.tenant, wanted.num_bytes)
         if wanted.parent:
-            tier.let_go(wanted.parent)
+            tier.release(wanted.parent)
         return added
 
     def _make_room(self, tier: Tier, wanted: Chunk, now_s: float, *, forced: bool) -> bool:

@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from memplane.kvpool.index.keys import Key
 from memplane.kvpool.index.tree import Chunk, Tree
 from memplane.kvpool.messages import DiskLocation
-from memplane.kvpool.policy.base import Policy, Visit
+from memplane.kvpool.policy.base import LastUse, Policy
 from memplane.kvpool.tiers.allocator import Allocator
 
 REGION_STRIDE = 1 << 40  # A chunk's address is its slab or file times this, plus its offset there.
@@ -64,7 +64,7 @@ class Tier(Tree):
         """Make the removals so far outlast a restart, and with `scrub` wipe the free room, in a tier that does."""
         return []
 
-    def begin_write(self, key: Key, parent: Chunk | None, visit: Visit, tenant: str, num_bytes: int) -> Chunk:
+    def begin_write(self, key: Key, parent: Chunk | None, visit: LastUse, tenant: str, num_bytes: int) -> Chunk:
         """There must be room. The chunk is held until `end_write`."""
         chunk = Chunk(key, parent, visit, tenant, num_bytes, self._allocate(num_bytes), num_holds=1)
         self.unready.add(chunk)
@@ -78,7 +78,7 @@ class Tier(Tree):
                 self._publish(chunk)
             else:
                 self.remove(chunk)
-        self.let_go(chunk)
+        self.release(chunk)
 
     def insert(self, chunk: Chunk) -> None:
         super().insert(chunk)

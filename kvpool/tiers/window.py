@@ -102,5 +102,5 @@ class Window:
         disk.hold(original)  # What makes room in DRAM may need room on that disk.
         if chunk := self._add(original.key, original.tenant, original.num_bytes, num_in_window, now_s):
             self._placement.copies.begin(Copy(disk, original, self._dram, chunk), now_s)
-        disk.let_go(original)
+        disk.release(original)
         return chunk

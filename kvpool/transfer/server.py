@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 from memplane.kvpool.index.keys import Key, checksum
-from memplane.kvpool.messages import SlotGrant, Ticket, patiently
+from memplane.kvpool.messages import SlotGrant, Ticket, retry_while_pending
 from memplane.kvpool.process import Process
 from memplane.kvpool.shard import Shard
 from memplane.kvpool.tiers.slab import PENDING, Slot
@@ -41,8 +41,8 @@ class TransferServer:
     def lease_to_peer(self, serial: int, wanted: Sequence[Key], prefix: Sequence[Key] = ()) -> RemoteLease:
         """A lease's first call may give the whole `prefix`, which is then leased, and read from disk if need be."""
         if prefix:
-            patiently(lambda: self._lease(serial, prefix))
-        dram, slots = self._shard.dram, patiently(lambda: self._window(serial, wanted)).slots
+            retry_while_pending(lambda: self._lease(serial, prefix))
+        dram, slots = self._shard.dram, retry_while_pending(lambda: self._window(serial, wanted)).slots
         deadline_s = time.monotonic() + WAIT_FOR_DISK_S
         while any(dram.generation(slot) == slot.generation | PENDING for slot in slots):
             if time.monotonic() > deadline_s:

@@ -83,7 +83,7 @@ class SessionStore:
                     return stored
 
     def take(self, viewer: Viewer, session_id: str) -> Stored:
-        """Follow with `save` or `let_go`, and meanwhile `keep_holding`."""
+        """Follow with `save` or `release`, and meanwhile `keep_holding`."""
         holder, now_s = new_id("turn"), time.time()
         with self._engine.begin() as db:
             _find(db, viewer, session_id, _HEADS)
@@ -98,7 +98,7 @@ class SessionStore:
         with self._engine.begin() as db:
             db.execute(_held(stored).values(held_until=time.time() + HOLD_S))
 
-    def let_go(self, stored: Stored) -> None:
+    def release(self, stored: Stored) -> None:
         with self._engine.begin() as db:
             db.execute(_held(stored).values(holder=None, held_until=0))
 

@@ -19,7 +19,7 @@ from memplane.agents.authority.scope import Scope
 from memplane.agents.authority.tokens import PermitClaims, TokenError
 from memplane.agents.ledger.change import Ledger
 from memplane.agents.ledger.effects import Effects
-from memplane.agents.ledger.reader import Authority, Reader
+from memplane.agents.ledger.reader import Authority, LedgerReader
 from memplane.agents.ledger.workflows import Workflows
 from memplane.agents.template import TemplateConfig
 from memplane.agents.tools.pins import ToolPins
@@ -47,7 +47,7 @@ class Bench:
         self.shop, self.issuer = shop, Issuer(shop.state)
         self.key = load_pem_private_key((shop.state / "signing-key.pem").read_bytes(), None)  # As a thief would.
         self.engine = open_database(shop.config().database_target)
-        self.ledger, self.reader = Ledger(self.engine), Reader(self.engine)
+        self.ledger, self.reader = Ledger(self.engine), LedgerReader(self.engine)
         self.workflows, self.toolbox = Workflows(self.ledger), Toolbox(shop.config(), ToolPins(self.engine))
         self.configure(PERMIT_ALL)
 

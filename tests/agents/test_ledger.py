@@ -12,7 +12,7 @@ from memplane.agents.config import WorkflowsConfig
 from memplane.agents.ledger.approvals import decide
 from memplane.agents.ledger.change import Ledger
 from memplane.agents.ledger.effects import Effects
-from memplane.agents.ledger.reader import Authority, Reader
+from memplane.agents.ledger.reader import Authority, LedgerReader
 from memplane.agents.ledger.workflows import Workflows
 from memplane.agents.workflow import ENDED, Approval, Call, Outcome, Owner, Rejection, Resolution, Submission
 from memplane.memory.access import Viewer
@@ -45,13 +45,17 @@ def new_workflow(ledger):
 
 
 def log_of(ledger, owner):
-    return Reader(ledger.engine).audit(Viewer(owner.tenant), 1000, 0)
+    return LedgerReader(ledger.engine).audit(Viewer(owner.tenant), 1000, 0)
 
 
 @settings(max_examples=30)
 @given(history=st.lists(STEPS, min_size=6, max_size=20))
 def test_no_history_sends_a_call_twice_unapproved_past_its_limits_or_after_the_end(ledger, history):
-    owner, reader, effects = new_workflow(ledger), Reader(ledger.engine), Effects(ledger, WorkflowsConfig(), "worker")
+    owner, reader, effects = (
+        new_workflow(ledger),
+        LedgerReader(ledger.engine),
+        Effects(ledger, WorkflowsConfig(), "worker"),
+    )
     sent, undone = [], set()
     for step, index in history:
         workflow = reader.workflow(owner)

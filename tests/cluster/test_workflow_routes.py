@@ -18,7 +18,7 @@ from scripted_model import ScriptedModel, note_script
 from memplane.actors.worker import WorkflowWorker
 from memplane.agents.config import WorkflowsConfig
 from memplane.agents.ledger.action_list import ActionList
-from memplane.agents.ledger.reader import Reader
+from memplane.agents.ledger.reader import LedgerReader
 from memplane.agents.standalone import standalone
 from memplane.agents.validation import violation
 from memplane.cluster.http.action_routes import action_routes
@@ -68,7 +68,7 @@ def client(folder):
 
     app = FastAPI(lifespan=lifespan)
     database = connect(config.database_target)
-    app.include_router(workflow_routes(handle, Reader(database)))
+    app.include_router(workflow_routes(handle, LedgerReader(database)))
     app.include_router(action_routes(ActionList(database)))
     app.add_exception_handler(ApiError, lambda request, error: error_response(error, URL))
     app.add_exception_handler(

@@ -31,7 +31,7 @@ def flaky(real, stopped):
 
 
 def test_no_read_is_wrong_no_confirmed_purge_leaves_a_chunk_and_no_slot_leaks(tmp_path, monkeypatch):
-    for name in ("writer.IDLE_S", "access.RETRY_S", "access.LATE_WRITE_S"):
+    for name in ("writer.IDLE_S", "circuit_breaker.RETRY_S", "circuit_breaker.LATE_WRITE_S"):
         monkeypatch.setattr(f"memplane.kvpool.shared.{name}", 0.02)
     stopped, rng, prompts = threading.Event(), random.Random(0), [chain("system", 3)]
     for method in ("write", "read", "delete"):

@@ -34,15 +34,15 @@ def test_the_store_is_pending_while_it_is_away_or_no_longer_configured(tmp_path,
 
         async def until_confirmed(number):
             async with asyncio.timeout(30):
-                while (await purger.see_through(number, 1))[1]:
+                while (await purger.wait_until_applied(number, 1))[1]:
                     await asyncio.sleep(0.02)
 
         number = fleet.purge()
-        assert (await purger.see_through(number, 30))[1] == ["shared"]
+        assert (await purger.wait_until_applied(number, 30))[1] == ["shared"]
         store.unlink()
         await until_confirmed(number)
         await asyncio.to_thread(node.save, KEYS)
-        assert await purger.see_through(fleet.purge([KEYS[4]]), 30) == (2, [])
+        assert await purger.wait_until_applied(fleet.purge([KEYS[4]]), 30) == (2, [])
         assert fleet.stored_keys() == set(KEYS[:4])
         described = await describe_shards(shards)
         for task in tasks:
@@ -50,8 +50,8 @@ def test_the_store_is_pending_while_it_is_away_or_no_longer_configured(tmp_path,
 
         without = Purger(fleet.log, [], shards, PoolConfig(ephemeral_disks=True))
         number = fleet.purge([KEYS[2]])
-        assert (await without.see_through(number, 30))[1] == ["shared"]
-        assert fleet.log.write_off("shared") and (await without.see_through(number, 30))[1] == []
+        assert (await without.wait_until_applied(number, 30))[1] == ["shared"]
+        assert fleet.log.write_off("shared") and (await without.wait_until_applied(number, 30))[1] == []
         shards.close()
         return described
 

@@ -9,7 +9,7 @@ from memplane.kvpool.events.journal import Journal
 from memplane.kvpool.events.view import PrefixIndex
 from memplane.kvpool.index.keys import checkpoint_keys, part_keys
 from memplane.kvpool.index.tree import Chunk, Tree
-from memplane.kvpool.policy.base import Lru, Visit
+from memplane.kvpool.policy.base import LastUse, Lru
 
 SYSTEM = chain("system", 11)
 PROMPTS = [chain(name, 30, SYSTEM if name < 3 else ()) for name in range(5)]
@@ -18,7 +18,7 @@ PROMPTS = [chain(name, 30, SYSTEM if name < 3 else ()) for name in range(5)]
 def store(tree, keys):
     for parent, key in zip([None, *keys], keys, strict=False):
         if key not in tree.chunks:
-            tree.insert(Chunk(key, tree.chunks.get(parent), Visit(0)))
+            tree.insert(Chunk(key, tree.chunks.get(parent), LastUse(0)))
 
 
 def catch_up(view, shard):

@@ -9,7 +9,7 @@ from alembic.migration import MigrationContext
 from notes import Notes, rows_of
 
 from memplane.agents.audit import verify
-from memplane.agents.ledger.reader import Reader
+from memplane.agents.ledger.reader import LedgerReader
 from memplane.agents.workflow import Owner
 from memplane.memory.access import Viewer
 from memplane.storage.database import OUTAGES, DatabaseError, open_database, outage_error
@@ -40,7 +40,7 @@ def test_a_released_database_opens_whole_and_can_be_read_and_written(released):
     with notes.store.engine.connect() as db:
         assert compare_metadata(MigrationContext.configure(db), metadata) == []
 
-    reader = Reader(notes.store.engine)
+    reader = LedgerReader(notes.store.engine)
     workflow = reader.workflow(Owner("acme", "wf_1"))
     assert (workflow.status, workflow.actions[0].arguments) == ("queued", {"amount": 5})
     assert verify(reader.audit(Viewer("acme"), 10, 0).data).head.number == 2

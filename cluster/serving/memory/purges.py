@@ -23,13 +23,13 @@ class PurgeStatus:
         self._peers = peers
         self._latest = 0
 
-    async def see_through(self, number: int, patience_s: float = RECEIPT_S) -> tuple[int, list[str]]:
+    async def wait_until_applied(self, number: int, patience_s: float = RECEIPT_S) -> tuple[int, list[str]]:
         """How many chunks that purge has removed, and the nodes that have not confirmed it."""
         self._latest = max(self._latest, number)
         with suppress(ConnectionError, TimeoutError, ApiError):
             async with asyncio.timeout(patience_s + RECEIPT_S):
                 upkeep = await self._peers.upkeep.any_connection(RECEIPT_S)
-                return await upkeep.call(Upkeep.see_through, number, patience_s)
+                return await upkeep.call(Upkeep.wait_until_applied, number, patience_s)
         nodes = {member.node for members in self._peers.replicas for member in members.running.values()}
         return 0, sorted(nodes | await asyncio.to_thread(self.log.nodes_behind, number)) or ["upkeep"]
 

@@ -32,7 +32,7 @@ class _Layout(NamedTuple):
     """Of the chunk that holds that header, if the prompt fills it."""
 
 
-class Marks:
+class CapsuleLocator:
     def __init__(self, engine: sql.Engine) -> None:
         self._engine = engine
         self._layouts: OrderedDict[tuple[object, ...], _Layout] = OrderedDict()

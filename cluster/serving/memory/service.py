@@ -20,7 +20,7 @@ from memplane.cluster.serving.memory import bodies
 from memplane.cluster.serving.memory.prefetcher import Prefetcher
 from memplane.cluster.serving.memory.prompts import Prompts, assemble, confirm
 from memplane.cluster.serving.memory.purges import RECEIPT_S, PurgeStatus
-from memplane.cluster.serving.memory.quoting import Marks
+from memplane.cluster.serving.memory.quoting import CapsuleLocator
 from memplane.cluster.serving.memory.summariser import Summariser
 from memplane.cluster.serving.model_call import ModelCall
 from memplane.cluster.serving.replica_set import ReplicaSet
@@ -70,7 +70,7 @@ class Memory:
         self.store = Store(engine, encoder, QuotingWorkflows())
         self.log = purges.log
         self.prompts = Prompts(self.store, searcher, self._usage_history)
-        self.marks = Marks(engine)
+        self.marks = CapsuleLocator(engine)
         self.summary_model = config.summary_model
         self._models = models
         self._purges = purges
@@ -97,14 +97,14 @@ class Memory:
     async def acknowledge(self, revised: Revised) -> Receipt:
         receipt, number = revised
         if number is not None:
-            receipt.chunks_purged, receipt.pending_nodes = await self._purges.see_through(number)
+            receipt.chunks_purged, receipt.pending_nodes = await self._purges.wait_until_applied(number)
         return receipt
 
     async def report(self, record: erasure.Record, *, waits: bool) -> Erasure:
         status: Literal["pending", "completed", "dry_run"] = "dry_run"
         pending_nodes: list[str] = []
         if record.purge is not None:
-            _, pending_nodes = await self._purges.see_through(record.purge, RECEIPT_S if waits else 0)
+            _, pending_nodes = await self._purges.wait_until_applied(record.purge, RECEIPT_S if waits else 0)
             is_compacted = await self._compact(record) if waits else record.is_compacted
             status = "completed" if is_compacted and not pending_nodes else "pending"
         return Erasure(

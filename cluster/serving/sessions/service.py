@@ -176,7 +176,7 @@ class Sessions:
 
     async def _give_up(self, stored: Stored, new_pins: set[str]) -> None:
         with suppress(*OUTAGES):
-            await asyncio.to_thread(self.store.let_go, stored)
+            await asyncio.to_thread(self.store.release, stored)
         await self.release(new_pins)
         self.spawn(self._purge_if_erased(stored))
 

@@ -30,10 +30,10 @@ def model_config(folder, on_demand, **args):
     return ModelConfig(name=str(folder), engine_args=ARGS | args, on_demand_attention=on_demand)
 
 
-def job(prompt, demand=None, sampling=GREEDY):
+def job(prompt, on_demand=None, sampling=GREEDY):
     from memplane.engine.on_demand.offline import OfflineRequest
 
-    return OfflineRequest(prompt, demand, sampling)
+    return OfflineRequest(prompt, on_demand, sampling)
 
 
 @pytest.fixture(scope="module")
@@ -67,13 +67,17 @@ def check(tiny_model, head_file):
 
     def check(job, reply):
         threshold = (
-            -torch.inf if not job.demand else metadata.threshold if job.demand.threshold is None else job.demand[0]
+            -torch.inf
+            if not job.on_demand
+            else metadata.threshold
+            if job.on_demand.threshold is None
+            else job.on_demand[0]
         )
         logprobs, num_local = decode_on_demand(model, head, threshold, job.prompt, reply.tokens)
         assert reply.logprobs == pytest.approx(logprobs[range(len(logprobs)), reply.tokens].tolist(), abs=1e-3)
         if job.sampling.keys() == GREEDY.keys():
             assert reply.tokens == logprobs.argmax(-1).tolist()
-        assert reply.steps == (job.demand and Steps(full=len(reply.tokens) - 1 - num_local, local=num_local))
+        assert reply.steps == (job.on_demand and Steps(full=len(reply.tokens) - 1 - num_local, local=num_local))
 
     return check
 
@@ -130,7 +134,7 @@ def test_preempted_requests_end_whole_and_leave_nothing(engine):
         replies = engine.run(jobs)
     assert preempted and not scheduler._decoding
     for index in (0, 7):
-        assert replies[index].tokens == engine.run([jobs[index]._replace(demand=None)])[0].tokens
+        assert replies[index].tokens == engine.run([jobs[index]._replace(on_demand=None)])[0].tokens
     assert {reply.steps for reply in replies} == {Steps(full=19)}
 
 
