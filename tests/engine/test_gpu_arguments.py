@@ -72,6 +72,11 @@ def test_an_engine_does_not_fall_to_the_cpu_beside_a_gpu_that_it_cannot_see(cpu_
         configure()
 
 
+def test_a_misspelt_option_is_refused_with_the_nearest(cpu_environment):
+    with pytest.raises(ModelError, match="The nearest is `max_model_len`"):
+        configure(max_model_length=64)
+
+
 def test_inherited_expandable_segments_stop_no_engine(cpu_environment, monkeypatch):
     monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "max_split_size_mb:512,expandable_segments:True")
     config = configure()

@@ -1,13 +1,12 @@
 """A cluster with no Ray: real ingresses, replicas, upkeep and shard on one event loop of the test's own process."""
 
 import asyncio
-import multiprocessing
 import threading
 import uuid
 from contextlib import ExitStack
 from types import SimpleNamespace
-from unittest.mock import patch
 
+from forked_engines import forked_engines
 from live_cluster import Cluster, client_of_every_ingress
 from ray.serve.exceptions import RayServeException
 
@@ -51,10 +50,7 @@ class LocalCluster(Cluster):
             stack.callback(thread.join)
             stack.callback(self._loop.call_soon_threadsafe, self._loop.stop)
             stack.callback(lambda: self.run(self._stop()))
-            # vLLM's engine is a child process. Forked from one that has imported vLLM, it starts in a few seconds.
-            context = multiprocessing.get_context("forkserver")
-            context.set_forkserver_preload(["engine_imports"])
-            with patch("vllm.v1.engine.utils.get_mp_context", lambda: context):
+            with forked_engines():
                 self.run(self._start())
             self._stack = stack.pop_all()
         return self

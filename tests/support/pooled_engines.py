@@ -1,12 +1,11 @@
 """Real engines in processes of their own, each with the pool's connector and no ingress."""
 
-import multiprocessing
 import uuid
 from contextlib import contextmanager
 from typing import NamedTuple
-from unittest.mock import patch
 
 import pytest
+from forked_engines import forked_engines
 from waiting import until
 
 from memplane.engine.connector.options import ConnectorOptions
@@ -68,15 +67,11 @@ def pooled_engine(model, shard, codec="exact", **options):
 
     from memplane.engine.connector.pool_connector import transfer_config
 
-    # An engine with workers needs variables that the platform sets here, perhaps after the fork server has started.
-    has_workers = options.keys() & {"tensor_parallel_size", "pipeline_parallel_size"}
-    context = multiprocessing.get_context("spawn" if has_workers else "forkserver")
-    context.set_forkserver_preload(["engine_imports"])
     settings = {"dtype": "float32", "max_model_len": 4608, "max_num_seqs": 4, "kv_cache_memory_bytes": 768 << 20}
     settings["worker_extension_cls"] = f"{__name__}.Filler"
     if "kv_transfer_config" not in options:
         settings["kv_transfer_config"] = transfer_config(shard.local, codec)
-    with patch("vllm.v1.engine.utils.get_mp_context", lambda: context):
+    with forked_engines():
         llm = LLM(str(model), **settings | options)
     try:
         yield PooledEngine(llm, shard)

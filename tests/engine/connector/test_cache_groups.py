@@ -100,7 +100,9 @@ def new_checkpoints(tier, before):
 
 
 def test_tokens_are_equal_from_another_replica_another_node_and_a_disk_after_a_restart(pool):
-    prompts = [new_tokens(length) for length in boundary_lengths(pool.size)]
+    # Ranks are slow, and have the same edges as one worker. Every other length still meets each edge and each offset.
+    lengths = boundary_lengths(pool.size)[:: 2 if pool.name == "two ranks" else 1]
+    prompts = [new_tokens(length) for length in lengths]
     hits = [(len(prompt) - 1) // pool.size * pool.size for prompt in prompts]
     cold = [pool.writer.ask(prompt, cold=True) for prompt in prompts]
 

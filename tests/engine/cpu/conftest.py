@@ -1,6 +1,7 @@
 from contextlib import contextmanager
 
 import pytest
+from forked_engines import forked_engines
 
 
 @pytest.fixture(scope="module")
@@ -10,7 +11,8 @@ def start_engine(cpu_environment):
 
     @contextmanager
     def start(model, **options):
-        llm = LLM(str(model), **({"dtype": "float32", "kv_cache_memory_bytes": 128 << 20} | options))
+        with forked_engines():
+            llm = LLM(str(model), **({"dtype": "float32", "kv_cache_memory_bytes": 128 << 20} | options))
         try:
             yield llm
         finally:
