@@ -1,6 +1,7 @@
 """The release through a pod's life: probes, an upgrade, a drain and a death."""
 
 import os
+import signal
 import threading
 import time
 from collections import Counter
@@ -16,6 +17,7 @@ from ray_service import VOLUMES
 from shop import Shop
 from waiting import until
 
+from memplane.actors.membership import WORKERS
 from memplane.cluster.client import Call
 
 pytestmark = pytest.mark.nodes
@@ -96,38 +98,54 @@ def test_a_drain_under_load_replaces_the_replica_fails_no_request_and_leaves_its
     assert shard["pending_writes"] == 0 and shard["tiers"][1]["chunks"] >= shard["tiers"][0]["chunks"] > 0
 
 
-def node_with_a_worker(cluster):
-    """Not the head. If Ray has put them all there, one is killed, and is placed anew."""
-    pids = {worker["pid"] for worker in cluster.http.get("/v1/cluster").json().get("workers", [])}
-    if len(pids := set(filter(psutil.pid_exists, pids))) < cluster.values["config"]["workers"]:
-        return None
-    return next((node for node in cluster.ray.nodes[1:] if pids & set(node.pids())), None) or os.kill(min(pids), 9)
+def has_a_worker_off_the_head(cluster):
+    """One that Serve sends calls to. If Ray has put them all on the head, one is killed, and is placed anew."""
+    replicas = cluster.application()["deployments"][WORKERS]["replicas"]
+    running = [each["pid"] for each in replicas if each["state"] == "RUNNING" and psutil.pid_exists(each["pid"])]
+    if len(running) < cluster.values["config"]["workers"]:
+        return False
+    if any(cluster.node_of(pid) is not cluster.ray.nodes[0] for pid in running):
+        return True
+    os.kill(min(running), signal.SIGKILL)
+    return False
+
+
+def begin_order(cluster, app, shop, order):
+    """Returns the workflow's id, and the node on which its first call now waits."""
+    calls = [("shop.misbehave", {"how": "wait"}), ("shop.ship", {"order_id": str(order)})]
+    workflow = app.workflows.submit("order", actions=[Call(tool=tool, arguments=given) for tool, given in calls])
+    (marker,) = until(lambda: list(shop.folder.glob("waiting-*")))
+    marker.unlink()
+    return workflow.id, cluster.node_of(int(marker.name.removeprefix("waiting-")))
 
 
 def test_the_workflows_of_a_node_that_dies_go_on_elsewhere_and_repeat_no_effect(cluster, app):
-    doomed = until(lambda: node_with_a_worker(cluster), 300, 2)
-    shop, count, ids = Shop(VOLUMES / "files"), 24, set()
-    (shop.folder / "effects.jsonl").unlink(missing_ok=True)
-    for marker in shop.folder.glob("waiting-*"):
-        marker.unlink()
-    for order in range(count):
-        calls = [("shop.misbehave", {"how": "wait"}), ("shop.ship", {"order_id": str(order)})]
-        ids.add(app.workflows.submit("order", actions=[Call(tool=tool, arguments=given) for tool, given in calls]).id)
-    until(lambda: len(shop.effects) == count)
-    # Serve chooses the workers. It may give every workflow to one node, and that may be the head.
-    servers = {int(marker.name.removeprefix("waiting-")) for marker in shop.folder.glob("waiting-*")}
-    busy = [node for node in cluster.ray.nodes[1:] if servers & set(node.pids())]
-    (busy[0] if busy else doomed).kill()
+    until(lambda: has_a_worker_off_the_head(cluster), 300, 2)
+    shop = Shop(VOLUMES / "files")
+    for path in (shop.folder / "effects.jsonl", shop.folder / "go", *shop.folder.glob("waiting-*")):
+        path.unlink(missing_ok=True)
+    nodes = {}
+    off_head = []
+    while len(nodes) < 8 or not off_head:  # Serve chooses each workflow's worker at random.
+        assert len(nodes) < 60, "Serve gave no workflow to a worker off the head."
+        workflow_id, node = begin_order(cluster, app, shop, len(nodes))
+        nodes[workflow_id] = node
+        if node is not cluster.ray.nodes[0]:
+            off_head.append(node)
+    doomed = off_head[0]
+    doomed.kill()
     (shop.folder / "go").touch()
 
-    def ended():
+    def outcomes():
         page = cluster.http.get("/v1/workflows?limit=100").json().get("data", [])
-        workflows = [each for each in page if each["id"] in ids]
-        return all(each["status"] in ("succeeded", "failed") for each in workflows) and workflows
+        ended = [each for each in page if each["id"] in nodes and each["status"] in ("succeeded", "failed")]
+        found = {each["id"]: [action["status"] for action in each["actions"]] for each in ended}
+        return found if len(found) == len(nodes) else None
 
-    outcomes = Counter(tuple(action["status"] for action in each["actions"]) for each in until(ended, 180, 1))
-    assert outcomes.keys() - {("executed", "executed")} == ({("in_doubt", "executed")} if busy else set())
-    expected = [{"how": "wait"}] * count + [{"shipped": str(order)} for order in range(count)]
+    assert until(outcomes, 180, 1) == {
+        workflow_id: ["in_doubt" if node is doomed else "executed", "executed"] for workflow_id, node in nodes.items()
+    }
+    expected = [{"how": "wait"}] * len(nodes) + [{"shipped": str(order)} for order in range(len(nodes))]
     assert Counter(map(str, shop.effects)) == Counter(map(str, expected))
     assert cluster.command("audit", "verify").returncode == 0
 
