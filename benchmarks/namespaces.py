@@ -49,6 +49,24 @@ def enter(command: Sequence[str]) -> NoReturn:
     os.execvpe("unshare", [*unshare, "sh", "-c", _SETUP, "sh", *command], os.environ | EVERY_CLUSTER | switches)
 
 
+def add_namespace(name: str, ip: str) -> None:
+    """Make a network namespace that has this address on the bridge."""
+    for words in (
+        f"netns add {name}",
+        f"link add {name} mtu 9000 type veth peer name eth0 mtu 9000 netns {name}",
+        f"link set {name} master bridge up",
+        f"-n {name} address add {ip}/24 dev eth0",
+        f"-n {name} link set eth0 up",
+        f"-n {name} link set lo up",
+    ):
+        subprocess.run(["ip", *words.split()], check=True)
+
+
+def remove_namespace(name: str) -> None:
+    subprocess.run(["ip", "link", "delete", name], check=False)
+    subprocess.run(["ip", "netns", "delete", name], check=False)
+
+
 class Node:
     def __init__(self, number: int, folder: Path, ray_options: Sequence[str], variables: Mapping[str, str]) -> None:
         """Number 1 is the head, which shares the caller's namespace."""
@@ -56,19 +74,14 @@ class Node:
         self._prefix = ["ip", "netns", "exec", self.name] if number > 1 else []
         self._log = folder / f"{self.name}.txt"
         if self._prefix:
-            for words in (
-                f"netns add {self.name}",
-                f"link add {self.name} mtu 9000 type veth peer name eth0 mtu 9000 netns {self.name}",
-                f"link set {self.name} master bridge up",
-                f"-n {self.name} address add {self.ip}/24 dev eth0",
-                f"-n {self.name} link set eth0 up",
-                f"-n {self.name} link set lo up",
-            ):
-                subprocess.run(["ip", *words.split()], check=True)
+            add_namespace(self.name, self.ip)
         command = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", f"--node-ip-address={self.ip}"]
         command.append("--include-log-monitor=false")  # It sends logs to drivers, and ours take none.
         models = os.environ.get("HF_HOME", str(Path.home() / ".cache/huggingface"))
-        self._environment = {**os.environ, "HOME": str(folder), "HF_HOME": models, "PYTHONUNBUFFERED": "1", **variables}
+        # Without vLLM's cache, every replica and ingress would start one more process to inspect its model's class.
+        inspected = os.environ.get("VLLM_CACHE_ROOT", str(Path.home() / ".cache/vllm"))
+        homes = {"HOME": str(folder), "HF_HOME": models, "VLLM_CACHE_ROOT": inspected}
+        self._environment = {**os.environ, **homes, "PYTHONUNBUFFERED": "1", **variables}
         with self._log.open("w") as log:
             self._process = subprocess.Popen(
                 [*self._prefix, *command, *ray_options],
@@ -144,8 +157,7 @@ class NamespaceCluster:
         for node in reversed(self.nodes):
             node.kill()
         for node in self.nodes[1:]:
-            subprocess.run(["ip", "link", "delete", node.name], check=False)
-            subprocess.run(["ip", "netns", "delete", node.name], check=False)
+            remove_namespace(node.name)
         shutil.rmtree(self._folder)
 
     def start_head(self) -> None:

@@ -293,6 +293,7 @@ def test_a_shard_with_no_replica_beside_it_leaves(cluster, ray_nodes, pair):
     start = (
         "from memplane.actors.shard import *\n"
         "open_shard(shard := ensure_shard(PoolConfig(dram='16MiB'), is_alone=False))\n"
+        "ray.get(shard.__ray_call__.remote(setattr, '_unkept_s', LINGER_S - 2 * KEEP_PERIOD_S))\n"  # Most of its wait.
         "print(ray.get(shard.__ray_call__.remote(lambda _: __import__('os').getpid())))"
     )
     pid = ask_ray(ray_nodes, start)
