@@ -49,7 +49,7 @@ def cluster(tmp_path_factory, cpu_context, tiny_model):
     (folder / "policy.cedar").write_text(PERMIT_ALL)
     args = {"dtype": "float32", "max_model_len": 2048, "kv_cache_memory_bytes": 64 << 20}
     note = {"tool": "shop.note", "arguments": {"text": {}}, "approval": True}
-    pay = {"tool": "shop.pay", "arguments": {"order_id": {}, "amount": {}}, "approval": True}
+    refund = {"tool": "shop.refund", "arguments": {"order_id": {}, "amount": {}}, "approval": True}
     parameters = {"customer": {"type": "string"}}
     tenants = [f"tenant{number}" for number in range(NUM_TENANTS)]
     config = {
@@ -62,7 +62,8 @@ def cluster(tmp_path_factory, cpu_context, tiny_model):
         "tools": {"shop": {"command": ["python", SERVER], "read_only": ["list_orders", "about"]}},
         "policy": "policy.cedar",
         "templates": {
-            "order": {"parameters": parameters, "allow": [*RULES, note, pay]},
+            "order": {"parameters": parameters, "allow": [*RULES, note]},
+            "repay": {"parameters": parameters, "allow": [refund]},
             "hurried": {"parameters": parameters, "allow": [note | {"approval": {"timeout_s": 1}}]},
         },
     }

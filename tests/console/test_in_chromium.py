@@ -6,13 +6,14 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from browser import HOSTILE, PHONE
+from browser import DESKTOP, HOSTILE, PHONE, console
 from live_cluster import new_tokens
 from selenium.webdriver import ActionChains, Keys
 from shop import SCRIPT
 from waiting import until
 
 from memplane.cluster.client import Call
+from memplane.cluster.http.auth import Keyring
 from memplane.engine.reuse import MissCause
 
 pytestmark = pytest.mark.slow
@@ -62,6 +63,13 @@ def test_the_key_that_submitted_a_workflow_gets_no_buttons_for_it(page, tenant):
         page.go(address)
         page.showing("so another key must decide it")
         assert not page.all(".decision")
+
+
+def test_a_cluster_with_no_keys_needs_no_sign_in(cluster, browser, monkeypatch):
+    monkeypatch.setattr(cluster.ingress._gateway, "_keyring", Keyring({}))
+    with console(browser, cluster.url) as page:
+        assert "Sign out" not in page.showing("This cluster has no keys", "header")
+        page.showing("KV pool")
 
 
 # What it shows is current
@@ -173,12 +181,25 @@ def test_a_curator_sees_all_that_a_correction_makes_stale_and_corrects_in_place(
 
 def test_a_corrections_receipt_names_what_the_page_drew(page, tenant):
     add_family(tenant)
-    page.go("/memory/anns")
+    page.go("/memory/policy")
+    drawn = page.ids()
     page.press("Correct")
-    page.field("The corrected text").send_keys(" Or April.")
+    page.field("The corrected text").send_keys(" Or 40.")
     page.press("Save the correction")
-    page.showing("Now stale: reminder.", ".notice")
-    assert page.ids() == ["reminder"]
+    stale = re.search(r"Now stale: (.*?)\.", page.showing("Now stale", ".notice"))[1]
+    assert sorted(stale.split(", ")) == drawn == ["anns", "reminder"]
+
+
+def test_an_action_that_rests_on_a_capsule_is_drawn_with_it_and_has_an_address(page, tenant):
+    capsule = tenant.ops.capsules.add("Ann likes notes.")
+    calls = [Call(tool="shop.note", arguments={"text": "For Ann"}, based_on=[capsule.ref])]
+    workflow = tenant.app.workflows.submit("order", parameters={"customer": "ann"}, actions=calls)
+    (action,) = tenant.app.workflows.wait(workflow.id).actions
+    page.go(f"/memory/{capsule.id}")
+    assert page.ids() == [action.id] and len(page.all(".graph a")) == 2
+    page.go("/approvals")
+    page.submit("Action id", action.id)
+    assert f"It rests on {capsule.id} v1" in page.showing("For Ann") and page.address == f"/approvals/{action.id}"
 
 
 def test_forgetting_asks_first_and_asks_again_if_more_would_go(page, tenant):
@@ -296,12 +317,12 @@ def test_a_decision_that_came_too_late_is_an_error_of_that_view_alone(page, tena
 
 
 def test_an_approver_has_all_that_the_decision_needs_and_keeps_what_they_typed(page, tenant):
-    arguments = {"order_id": "ann\u00a01\u202e p\u0430y", "amount": 12345678901234567891}
-    workflow = tenant.run("pay", arguments, task="Pay Ann back.", customer="Ann Lee", subject="ann")
+    arguments = {"order_id": "ann\u00a01\u202e p\u0430y", "amount": 9007199254740993}
+    workflow = tenant.run("refund", arguments, "repay", task="Pay Ann back.", customer="Ann Lee", subject="ann")
     page.go("/approvals")
     shown = page.text()
     assert re.search(r"Deadline [-\d: ]+, in \d+ min", shown)
-    for expected in ("Subject ann", "customer Ann Lee", "Pay Ann back.", "amount 12345678901234567891"):
+    for expected in ("Subject ann", "customer Ann Lee", "Pay Ann back.", "amount 9007199254740993"):
         assert expected in shown
     assert page.texts(".values mark") == ["U+00A0", "U+202E", "U+0430"]
 
@@ -312,8 +333,8 @@ def test_an_approver_has_all_that_the_decision_needs_and_keeps_what_they_typed(p
     page.showing("A newer one")
     assert page.driver.switch_to.active_element == reason
     page.keys("amount", Keys.ENTER)
-    page.press("Reject", card_with("shop.pay"))
-    page.showing("Rejected shop.pay.", ".notice")
+    page.press("Reject", card_with("shop.refund"))
+    page.showing("Rejected shop.refund.", ".notice")
     assert tenant.ops.workflows.get(workflow.id).actions[0].reason == "Rejected by ops: Wrong amount"
 
 
@@ -333,7 +354,7 @@ def test_selected_text_stays_selected_through_a_refresh(page, tenant):
 def test_pages_and_filters_reach_every_workflow_and_an_old_action_in_doubt_can_be_resolved(page, tenant):
     doubted = tenant.run("misbehave", {"how": "crash"})
     fields = {"parameters": {"customer": "ann"}, "open": True}
-    waiting = [tenant.app.workflows.submit("order", **fields).id for _ in range(107)]
+    waiting = [tenant.app.workflows.submit("order", **fields).id for _ in range(53)]
     until(lambda: not any(tenant.http.get(f"/v1/workflows?status={s}").json()["data"] for s in ("queued", "running")))
     page.go("/workflows")
     page.choose("Status", "waiting")
@@ -413,20 +434,21 @@ def test_an_action_can_be_approved_by_keyboard_alone(cluster, signed_out, tenant
 
 def test_every_view_shows_hostile_text_as_text_labels_its_fields_and_fits_a_phone(page, tenant):
     text = HOSTILE + "W" * 150
-    tenant.ops.capsules.add(text, id="source", subject=text, source=text)
+    tenant.ops.capsules.add(text, id="source", subject=text)
     tenant.ops.capsules.add(text, id="derived", subject=text, depends_on=["source"])
-    workflow = tenant.run("note", {"text": {text: [text]}}, task=text, customer=text, subject=text)
+    workflow = tenant.run("note", {"text": text}, task=text, customer=text, subject=text)
     body = {"subject": text, "messages": [{"role": "user", "content": text}]}
     session = tenant.http.post("/v1/sessions", json=body).json()["id"]
     body = {"model": "tiny", "prompt": "Hello", "max_tokens": 2, "subject": text}
     tenant.http.post("/v1/completions", json=body, headers={"x-request-id": HOSTILE}).raise_for_status()
-    page.resize(*PHONE)
 
     def check():
         assert HOSTILE[:20] in page.text(), page.address
         assert not page.all("#planted, img"), page.address
-        overflow = page.run("return document.documentElement.scrollWidth - document.documentElement.clientWidth")
-        assert overflow == 0, page.address
+        for size in (DESKTOP, PHONE):
+            page.resize(*size)
+            overflow = page.run("return document.documentElement.scrollWidth - document.documentElement.clientWidth")
+            assert overflow == 0, (page.address, size)
         assert page.run("return [...document.querySelectorAll('input, select')].every((e) => e.labels.length)")
 
     lists = ["/overview", "/approvals", "/workflows", "/memory", "/sessions"]

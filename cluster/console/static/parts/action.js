@@ -60,7 +60,7 @@ function drawApproval({ tool, digest }, page, decide) {
 function drawResolution({ tool }, page, decide) {
   const resolve = (outcome) => () => decide("resolve", { outcome }, `Recorded ${tool} as ${outcome}.`);
   return [
-    note("Look in the tool's own records, and say what happened. Nothing is sent again."),
+    note("Your answer is only recorded. The call is not sent again."),
     h("div", { class: "decision", key: "resolution", role: "group", "aria-label": `Resolve ${tool}` },
       button(page, "It took effect", resolve("executed")),
       button(page, "It had no effect", resolve("failed"))),

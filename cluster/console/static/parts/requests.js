@@ -1,7 +1,7 @@
 // How a request's record is read, and its row in a list.
 
 import { count, milliseconds, percent, sum, words } from "../format.js";
-import { badge, bar, dim, idLink, moment, table } from "./layout.js";
+import { badge, bar, dim, idLink, moment, swatch, table } from "./layout.js";
 
 export const PHASES = {
   queue: "Tokenising, waiting for a replica, and any attempt that failed",
@@ -14,6 +14,8 @@ export const reusedTokens = (request) => sum(Object.values(request.reused ?? {})
 
 /** One that was refused, or never reached a replica, has a duration and no phases. */
 export const wasServed = (request) => request.replica != null;
+
+export const phaseLegend = () => Object.keys(PHASES).map((phase) => swatch(phase, phase));
 
 export function phaseBar(request) {
   return bar(Object.keys(PHASES).map((kind) => ({ kind, size: request.ms[kind] })), request.total_ms);

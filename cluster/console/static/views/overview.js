@@ -4,7 +4,7 @@ import { address } from "../address.js";
 import { h } from "../dom.js";
 import { bytes, count, milliseconds, percent, plural, sum, time } from "../format.js";
 import { bar, card, empty, note, swatch, table } from "../parts/layout.js";
-import { requestTable, reusedTokens, wasServed } from "../parts/requests.js";
+import { phaseLegend, requestTable, reusedTokens, wasServed } from "../parts/requests.js";
 
 const NUM_RECENT = 100;
 const NUM_SLOWEST = 5;
@@ -34,7 +34,9 @@ export function draw({ cluster, recent, slowest, awaiting, inDoubt }, page) {
       inDoubt && actionTile(inDoubt, "in_doubt", "In doubt")),
     recent && drawReuse(recent.data.filter(wasServed).toReversed()),
     cluster && h("div", { class: "columns" }, drawReplicas(cluster.replicas), drawTiers(cluster.shards)),
-    slowest && card("Slowest requests", requestTable(slowest.data, page, "None yet.")),
+    slowest && card("Slowest requests",
+      requestTable(slowest.data, page, "None yet."),
+      h("p", { class: "row caption" }, phaseLegend())),
     note(
       `memplane ${page.identity.version}, running since ${time(page.identity.started_at)}.`,
       !recent && " Requests need the role use.",
@@ -84,7 +86,7 @@ function drawReuse(requests) {
     return h("g", {},
       h("title", {}, `${time(request.created)}: reused ${count(reused)} of ${count(request.prompt_tokens)} tokens`),
       rectangle("computed", request.prompt_tokens),
-      rectangle("missed", request.attainable_tokens),
+      request.attainable_tokens > reused && rectangle("missed", request.attainable_tokens),
       rectangle("reused", reused));
   };
   const label = "A chart of each prompt's reused and computed tokens. The Requests view has the figures.";

@@ -1,9 +1,9 @@
 // The tenant's recent model requests.
 
 import { h } from "../dom.js";
-import { card, swatch } from "../parts/layout.js";
+import { card } from "../parts/layout.js";
 import { choiceFilter, listQuery, pager, textFilter, toolbar } from "../parts/lists.js";
-import { PHASES, requestTable } from "../parts/requests.js";
+import { phaseLegend, requestTable } from "../parts/requests.js";
 
 const MISS_CAUSES = [
   "end_of_prompt", "not_cached", "diverged", "evicted", "no_checkpoint", "slower_to_load",
@@ -32,7 +32,7 @@ export function draw(requests, page) {
     card(null,
       requestTable(requests.data, page, "No request matches."),
       h("p", { class: "row caption" },
-        Object.keys(PHASES).map((phase) => swatch(phase, phase)),
+        phaseLegend(),
         h("span", { class: "last" }, "Only recent requests are kept, and none from before a restart."))),
     pager(page, requests),
   ];
