@@ -43,7 +43,10 @@ def page(db: sql.Connection, author: Author, wanted: Listing, now_s: float) -> C
 
 
 def _parts(tenant: str, wanted: Listing, now_s: float) -> list[Condition]:
-    """Together they cover the list. Each is one run of an index, so a page costs little however large the store is."""
+    """Together they cover the list. Each is one run of an index, which is read only until the page is full.
+
+    The stale and the expired have runs of their own. Any other filter passes over the capsules that it rejects.
+    """
     own = capsules.c.tenant == tenant
     subjects = {"", wanted.subject or ""}
     if wanted.status not in ("stale", "expired"):
@@ -52,7 +55,9 @@ def _parts(tenant: str, wanted: Listing, now_s: float) -> list[Condition]:
         return [own & (capsules.c.subject == each) for each in subjects]
     listed = sql.true() if wanted.all_subjects else (capsules.c.subject + "").in_(subjects)
     stored = {"stale", wanted.status}  # A stale capsule whose window has closed counts as expired.
-    unswept = (capsules.c.expires_at <= now_s) & (capsules.c.tenant + "" == tenant)
+    # In a query of their own, since SQLite would rather walk the whole table than sort these few.
+    due = sql.select(capsules.c.number).where(capsules.c.expires_at <= now_s).correlate(None)
+    unswept = capsules.c.number.in_(due) & (capsules.c.tenant + "" == tenant)
     return [listed & unswept, *(listed & own & (capsules.c.status == each) for each in stored)]
 
 
