@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import sqlalchemy as sql
 
-from memplane.agents.ledger.reader import FULL_PAGE_CHARS, as_action, is_own_call
+from memplane.agents.ledger.reader import FULL_PAGE_CHARS, Condition, as_action, is_own_call
 from memplane.agents.workflow import ActionPage, OpenStatus, WorkflowAction
 from memplane.memory.access import Viewer
 from memplane.storage.database import Row
@@ -15,8 +15,6 @@ from memplane.wire.errors import ApiError
 _WITH_WORKFLOW = sql.select(
     actions, *workflows.c["template", "task", "parameters", "subject", "key_name", "created_at"]
 ).join(workflows)
-# Few actions are open, and a tenant may have millions of workflows. The sum keeps the database from starting at those.
-_TENANT = workflows.c.tenant + ""
 
 
 class Decider(NamedTuple):
@@ -44,7 +42,7 @@ class ActionList:
         after: str | None,
     ) -> ActionPage:
         """Newest first. `after` may have been decided since."""
-        wanted = [actions.c.status.in_(set(statuses)), viewer.tenant == _TENANT, viewer.listing(workflows.c.subject)]
+        wanted = [actions.c.status.in_(set(statuses)), _of_tenant(viewer), viewer.listing(workflows.c.subject)]
         if template is not None:
             wanted.append(workflows.c.template + "" == template)
         numbers = sql.select(actions.c.number).join(workflows).where(*wanted)
@@ -64,8 +62,13 @@ class ActionList:
         return ActionPage(data=data, has_more=len(found) > len(data), total=total)
 
 
+def _of_tenant(viewer: Viewer) -> Condition:
+    """Few actions are open, and a tenant may have millions of workflows. The sum keeps the planner off their index."""
+    return workflows.c.tenant + "" == viewer.tenant
+
+
 def _visible_row(db: sql.Connection, viewer: Viewer, action_id: str) -> Row:
-    row = db.execute(_WITH_WORKFLOW.where(actions.c.id == action_id, viewer.tenant == _TENANT)).first()
+    row = db.execute(_WITH_WORKFLOW.where(actions.c.id == action_id, _of_tenant(viewer))).first()
     if row and viewer.may_see(row.subject):
         return row
     raise ApiError(404, "There is no action with that id. If its workflow has a subject, give that too, as ?subject=.")

@@ -4,11 +4,14 @@ import gc
 import random
 import time
 import tracemalloc
+import uuid
 from collections.abc import Callable
 from typing import NamedTuple
 
 from memplane.cluster.routing.router import Prompt, Router
 from memplane.cluster.serving.metrics import SeenChunks
+from memplane.cluster.serving.model_call import ModelCall
+from memplane.cluster.serving.request_fields import Options
 from memplane.cluster.serving.seen_prompts import SeenPrompts
 from memplane.engine.channel.messages import Generation, Heartbeat, ReplicaInfo
 from memplane.engine.reuse import CacheShape, Miss, MissCause
@@ -78,8 +81,9 @@ def _run(contexts: list[list[int]], meter: Callable[[], float]) -> float:
             )
             shard.finish_write(ticket, publish=True)
             shard.end_turn("", FinishedRequest(keys, len(keys), CHUNK_TOKENS, 1), now_s=now_s)
+            miss = Miss(cause=MissCause.NOT_CACHED, at_token=held * CHUNK_TOKENS)
             prompts.explain(
-                generation, Miss(cause=MissCause.NOT_CACHED, at_token=held * CHUNK_TOKENS), CHUNK_TOKENS, now_s
+                generation, miss, CHUNK_TOKENS, ModelCall(uuid.uuid4().hex, "", Options(), may_be_refused=True)
             )
             chunks.add(keys)
             router.end(route, now_s)

@@ -15,6 +15,7 @@ CALLERS_HEADERS: ContextVar[list[tuple[bytes, bytes]]] = ContextVar("callers_hea
 
 MAX_ERROR_CHARS = 400
 _OPENING = re.compile(r"""(?<!\w)b?['"]|[{\[]""")  # The apostrophe in "the model's context" opens nothing.
+_FIRST_PROBLEM = re.compile(r"\d+ validation errors?:\n.{0,100}?'loc': '([\w.]{1,100})', 'msg': '([^'\n]{1,200})'")
 _LAST_CLOSING = re.compile(r""".*(?:['"](?!\w)|[}\]])""")
 
 
@@ -41,7 +42,7 @@ class RequestLog:
             session=call.options.session,
             status="cancelled" if status is None else "succeeded" if status < 400 else "failed",
             http_status=status,
-            error=without_quotations(error) if error else None,
+            error=reason_of(error) if error else None,
             attempts=call.attempts,
             prompt_tokens=sum(each.prompt_tokens for each in call.served),
             output_tokens=call.output_tokens,
@@ -69,7 +70,13 @@ class RequestLog:
             self.on_record(call.tenant, record)
 
 
-def without_quotations(message: str) -> str:
+def reason_of(message: str) -> str:
+    """vLLM puts what is wrong with a body on further lines, beside the values themselves."""
+    problem = _FIRST_PROBLEM.match(message)
+    return _without_quotations(f"{problem[1]}: {problem[2]}" if problem else message)
+
+
+def _without_quotations(message: str) -> str:
     """Its first line, less all from its first quotation to its last. A record may hold no text of the prompt."""
     line = message.partition("\n")[0]
     opening = _OPENING.search(line)

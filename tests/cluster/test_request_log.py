@@ -1,6 +1,6 @@
 import pytest
 
-from memplane.cluster.serving.request_log import MAX_ERROR_CHARS, without_quotations
+from memplane.cluster.serving.request_log import MAX_ERROR_CHARS, reason_of
 from memplane.cluster.serving.request_record import explain_miss
 from memplane.engine.reuse import Miss, MissCause
 
@@ -21,7 +21,7 @@ from memplane.engine.reuse import Miss, MissCause
     ids=range(9),
 )
 def test_a_record_keeps_an_errors_words_and_nothing_that_it_quotes(message, kept):
-    assert without_quotations(message) == (kept or message)
+    assert reason_of(message) == (kept or message)
 
 
 def test_every_cause_of_a_miss_has_words_of_its_own():

@@ -59,8 +59,8 @@ def test_requests_are_filtered_ordered_and_paged(cluster, app, monkeypatch):
     ("change", "status", "words"),
     [
         ({"messages": [{"role": "user", "content": "zanzibar " * 3000}]}, 400, "maximum context length is 2048"),
-        ({"messages": [{"role": "user", "content": {"zanzibar": 1}}]}, 400, ""),
-        ({"messages": "zanzibar"}, 400, ""),
+        ({"messages": [{"role": "user", "content": {"zanzibar": 1}}]}, 400, "validation error"),
+        ({"messages": "zanzibar"}, 400, "body.messages: Input should be a valid list"),
         ({"temperature": -1}, 400, "temperature"),
         ({"guided_json": {"type": "object"}}, 400, "`guided_json` is refused"),
         ({"memplane": {"capsules": ["zanzibar"]}}, 404, "There is no capsule"),
@@ -71,7 +71,6 @@ def test_requests_are_filtered_ordered_and_paged(cluster, app, monkeypatch):
 def test_a_refused_request_has_a_record_with_its_reason_and_none_of_its_text(cluster, app, change, status, words):
     reply = cluster.http.post("/v1/chat/completions", json=CHAT | change)
     record = app.requests.get(reply.headers["x-request-id"])
-    print(repr(reply.json()["error"]["message"][:600]), "=>", record.error)
     assert (record.status, record.http_status, reply.status_code, record.replica) == ("failed", status, status, None)
     assert record.error and words in record.error and "zanzibar" not in record.model_dump_json()
 
