@@ -21,6 +21,10 @@ def admin(cluster):
         yield client
 
 
+def new_text(num_words):
+    return " ".join(map(str, new_tokens(num_words)))
+
+
 def complete(cluster, prompt, subject, **fields):
     body = {"model": "tiny", "prompt": prompt, "max_tokens": 1, "subject": subject} | fields
     return cluster.http.post("/v1/completions", json=body).headers["x-request-id"]
@@ -37,9 +41,9 @@ def test_any_key_learns_whose_it_is_and_only_the_consoles_files_need_none(cluste
 
 def test_requests_are_filtered_ordered_and_paged(cluster, app, monkeypatch):
     monkeypatch.setattr("memplane.cluster.client._PAGE_SIZE", 2)
-    served = [complete(cluster, new_tokens(40), "lister") for _ in range(3)]
-    uncached = complete(cluster, new_tokens(40), "lister", model="windowed", memplane={"cache": "off"})
-    refused = complete(cluster, new_tokens(3000), "lister")
+    served = [complete(cluster, new_text(8), "lister") for _ in range(3)]
+    uncached = complete(cluster, new_text(8), "lister", model="windowed", memplane={"cache": "off"})
+    refused = complete(cluster, new_text(1000), "lister")
 
     def ids(**filters):
         return [each.id for each in app.requests.list(subject="lister", **filters)]
@@ -76,14 +80,15 @@ def test_a_refused_request_has_a_record_with_its_reason_and_none_of_its_text(clu
 
 
 def test_a_record_says_where_its_prompt_left_an_earlier_one_and_names_no_other_subjects(cluster, admin):
-    head = new_tokens(45)
-    body = new_tokens(300)
+    head = new_text(10)
+    body = new_text(60)
     first, second, third = (
-        complete(cluster, [*head, date, *body], subject) for date, subject in ((7, "ann"), (8, "ann"), (9, "bob"))
+        complete(cluster, f"{head} {date} {body}", subject) for date, subject in ((7, "ann"), (8, "ann"), (9, "bob"))
     )
     record = admin.requests.get(second)
-    assert (record.miss.cause, record.miss.diverged_at_token, record.diverged_from) == ("diverged", 45, first)
-    assert "at token 45" in record.miss_reason
+    assert (record.miss.cause, record.diverged_from) == ("diverged", first)
+    assert 0 < record.miss.at_token <= record.miss.diverged_at_token < record.prompt_tokens / 4
+    assert f"at token {record.miss.diverged_at_token}," in record.miss_reason
     assert (admin.requests.get(third).miss.cause, admin.requests.get(third).diverged_from) == ("diverged", None)
 
 
