@@ -32,8 +32,9 @@ def test_its_steps_install_all_that_the_chart_runs(tmp_path):
         return subprocess.check_output(command, cwd=tmp_path, text=True)
 
     python, _, module, _ = container(groups(render())[0])["lifecycle"]["preStop"]["exec"]["command"]
-    code = f"import {module}, memplane.cluster.console.routes as c; c.console_routes(); print(c.__file__)"
-    assert output(f"{root}{python}", "-c", code).startswith(str(root))
+    code = f"import {module}, memplane.cluster.console.routes as c; print(c.__file__, c.console_routes().routes)"
+    printed = output(f"{root}{python}", "-c", code)
+    assert printed.startswith(str(root)) and "/console/app.js" in printed and "/console/views/overview.js" in printed
     assert "doctor" in output(root / "usr/local/bin/memplane", "--help")
     assert (root / "usr/local/bin/ray").exists() and (root / "home/memplane/ray_bootstrap_config.yaml").exists()
 
