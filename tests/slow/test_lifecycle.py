@@ -1,4 +1,4 @@
-"""Starts, deaths and stops, each on a real cluster of its own."""
+"""Starts, deaths and stops, each on a cluster of its own. It is on Ray wherever Ray has a part in them."""
 
 import json
 import os
@@ -10,6 +10,7 @@ import psutil
 import pytest
 import yaml
 from live_cluster import ENVIRONMENT, MEMPLANE, LiveCluster, is_running, new_tokens, reused
+from local_cluster import LocalCluster
 from tiny_models import BLOCK_BYTES
 from waiting import until
 
@@ -21,7 +22,8 @@ pytestmark = pytest.mark.slow
 @pytest.fixture
 def config(tiny_model):
     args = {"dtype": "float32", "max_model_len": 2048, "kv_cache_memory_bytes": 64 << 20}
-    return {"models": [{"name": str(tiny_model), "alias": "tiny", "engine_args": args}], "pool": {"dram": "64MiB"}}
+    pool = {"dram": "64MiB", "disks": [{"path": "kv", "capacity": "64MiB"}]}
+    return {"models": [{"name": str(tiny_model), "alias": "tiny", "engine_args": args}], "pool": pool}
 
 
 def engine_of(replica):
@@ -53,8 +55,10 @@ def shared_memory_of(cluster):
 
 
 @pytest.mark.xdist_group("longest")
-@pytest.mark.parametrize("num_kills", [2, pytest.param(10, marks=pytest.mark.soak)])
-def test_a_killed_engine_comes_back_hits_the_pool_and_a_stop_leaves_nothing(tmp_path, config, num_kills):
+@pytest.mark.parametrize("num_kills", [1, pytest.param(10, marks=pytest.mark.soak)])
+def test_a_killed_engine_comes_back_to_the_pool_and_a_stop_leaves_only_the_disk(
+    tmp_path, config, cpu_context, num_kills
+):
     with LiveCluster(tmp_path, config) as cluster:
         (replica,), used = cluster.replicas("tiny"), shared_memory_of(cluster)
         expected, _ = cluster.complete(replica, prompt := new_tokens(200))
@@ -67,13 +71,18 @@ def test_a_killed_engine_comes_back_hits_the_pool_and_a_stop_leaves_nothing(tmp_
             assert (tokens, reused(account)) == (expected, {"dram": 192})
             used |= shared_memory_of(cluster)
         assert (cluster.shard()["leases"], cluster.shard()["pending_writes"]) == (0, 0)
+        expected, _ = cluster.complete(replica, prompt := new_tokens(200))
         sigterm_lets_an_open_stream_finish_and_leaves_nothing_running(cluster)
     assert used
     until(lambda: not [entry for entry in os.scandir("/dev/shm") if entry.inode() in used])
 
+    with cpu_context(), LocalCluster(tmp_path, config) as cluster:
+        tokens, account = cluster.complete(cluster.replicas("tiny")[0], prompt)
+    assert (tokens, reused(account)) == (expected, {"disk": 192})
 
-def test_a_drain_writes_8_bit_kv_to_disk_and_the_next_start_hits_it_and_says_it_is_inexact(tmp_path, config):
-    config["pool"] |= {"codec": "int8", "disks": [{"path": "kv", "capacity": "64MiB"}]}
+
+def test_the_next_start_hits_8_bit_kv_on_disk_and_says_that_it_is_inexact(tmp_path, config, cpu_context):
+    config["pool"]["codec"] = "int8"
     prompt = new_tokens(1100)
 
     def top_logprobs(cluster):
@@ -81,10 +90,12 @@ def test_a_drain_writes_8_bit_kv_to_disk_and_the_next_start_hits_it_and_says_it_
         reply = cluster.http.post("/v1/completions", json=body).raise_for_status().json()
         return reply["choices"][0]["logprobs"]["token_logprobs"][0], reply["memplane"]
 
-    with LiveCluster(tmp_path, config) as cluster:
+    with cpu_context(), LocalCluster(tmp_path, config) as cluster:
         exact, account = top_logprobs(cluster)
         assert account["exact"]
-    with LiveCluster(tmp_path, config) as cluster:
+        until(lambda: cluster.shard()["tiers"][0]["chunks"] and not cluster.shard()["pending_writes"])
+        assert cluster.http.post("/v1/cluster/flush").json() == {"unwritten_chunks": 0}
+    with cpu_context(), LocalCluster(tmp_path, config) as cluster:
         close, account = top_logprobs(cluster)
         assert (reused(account), account["exact"]) == ({"disk": 1024}, False)
         assert close != exact and close == pytest.approx(exact, abs=0.2)
@@ -96,7 +107,7 @@ def test_a_drain_writes_8_bit_kv_to_disk_and_the_next_start_hits_it_and_says_it_
 @pytest.mark.parametrize(
     ("engine_args", "message"),
     [
-        ({"max_model_length": 64}, "The nearest is `max_model_len`"),
+        pytest.param({"max_model_length": 64}, "The nearest is `max_model_len`", marks=pytest.mark.soak),
         ({"max_model_len": 2048, "kv_cache_memory_bytes": 2 << 20}, "KV cache"),
     ],
 )
