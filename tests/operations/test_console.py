@@ -36,7 +36,7 @@ def test_it_shows_both_nodes_and_reuse_from_one_on_the_other(cluster, page):
 
 
 def test_its_pages_hold_the_requests_of_both_ingresses_once_each(cluster, page):
-    body = {"model": "tiny", "prompt": [7], "max_tokens": 1, "subject": "paged"}
+    body = {"model": "tiny", "prompt": "Hello", "max_tokens": 1, "subject": "paged"}
     # Each has a new connection, so the chance that one ingress takes all 30 is 2 in a billion.
     ids = [cluster.http.post("/v1/completions", json=body).headers["x-request-id"] for _ in range(30)]
     page.go("/requests?subject=paged")
