@@ -4,6 +4,7 @@ All that we use of Serve's private parts for that is here.
 """
 
 import asyncio
+import sys
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -86,6 +87,13 @@ def is_anything_running() -> bool:
     """The application's status lists no deployment while its next version is built."""
     everyone = ray.get(_get_global_client()._controller._all_running_replicas.remote())
     return any(replicas for deployment, replicas in everyone.items() if deployment.app_name == APP_NAME)
+
+
+def set_control_interval(interval_s: float) -> None:
+    """How long Serve's controller sleeps between its rounds. Serve itself reads that only from its environment."""
+    _get_global_client()._controller.__ray_call__.remote(
+        lambda _: setattr(sys.modules["ray.serve._private.controller"], "CONTROL_LOOP_INTERVAL_S", interval_s)
+    )
 
 
 def application_status() -> StatusOverview:

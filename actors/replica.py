@@ -29,6 +29,7 @@ from memplane.kvpool.config import PoolConfig
 
 WEIGHT_BYTES_PER_THREAD = 16 << 20
 TRACKER_S = 5.0
+CPU_EXIT_S = 1.0  # An idle engine then spends three more on collecting its garbage.
 _DEMAND = "requests"
 
 
@@ -54,6 +55,8 @@ class Replica(SocketReplica):
                 info = await engine.warm_up(context.get_node_id())
         name = serve.get_replica_context().replica_id.unique_id
         self._replica = ReplicaServer(name, model, engine, info, Shards(RayShardDirectory()))
+        has_nothing_to_save = num_cores and is_alone and not pool.can_flush
+        self._exit_grace_s = CPU_EXIT_S if has_nothing_to_save else None
         self.source = source_of(model)
         await self.listen(self._replica.accept)
         self._watcher = asyncio.create_task(self._exit_with_engine())
@@ -66,7 +69,7 @@ class Replica(SocketReplica):
         if hasattr(self, "_watcher"):
             await self._replica.drain()
             self._watcher.cancel()
-            self._replica.engine.close()
+            self._replica.engine.close(self._exit_grace_s)
             await _remove_engines_semaphores()
 
     async def _exit_with_engine(self) -> None:

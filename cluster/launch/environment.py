@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+CONTROL_INTERVAL = "RAY_SERVE_CONTROL_LOOP_INTERVAL_S"
 EVERY_CLUSTER = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "disabled",  # Ray otherwise reports that reports are off.
@@ -14,7 +15,7 @@ EVERY_CLUSTER = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "VLLM_MEDIA_URL_ALLOW_REDIRECTS": "0",  # A redirect would lead out of the allowed domains.
     "VLLM_ENABLE_RESPONSES_API_STORE": "0",
-    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "1",  # At the default, an idle controller takes a twentieth of a core.
+    CONTROL_INTERVAL: "1",  # At the default, an idle controller takes a twentieth of a core.
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "10000",  # At the default, each deployment wakes ten times a second.
     # The store is meant to be nearly full. Ray would take that for a leak, and stop every process to collect garbage.
     "RAY_plasma_store_usage_trigger_gc_threshold": "2",

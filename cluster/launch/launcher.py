@@ -25,6 +25,7 @@ from memplane.actors.membership import (
     application_status,
     model_deployment,
     running_now,
+    set_control_interval,
 )
 from memplane.actors.names import NAMESPACE
 from memplane.actors.object_store import SlabError
@@ -34,7 +35,7 @@ from memplane.agents.authority.issuer import lock_state
 from memplane.cluster.config.schema import Config, ConfigError
 from memplane.cluster.launch import pool_size, preflight
 from memplane.cluster.launch.application import DRAIN_S, Hardware, build_application
-from memplane.cluster.launch.environment import EVERY_ACTOR, private_home
+from memplane.cluster.launch.environment import CONTROL_INTERVAL, EVERY_ACTOR, private_home
 from memplane.cluster.launch.forwarding import stop_head_forwarder
 from memplane.cluster.serving.internal import IngressService
 from memplane.engine.channel.server import ReplicaService
@@ -46,6 +47,7 @@ from memplane.kvpool.tiers.manifest import DiskError
 START_DEADLINE_S = 1800.0
 EXIT_DEADLINE_S = 3.0
 PROGRESS_PERIOD_S = 10.0
+BRISK_CONTROL_S = 0.2  # A start and a stop each wait for several rounds of Serve's controller.
 Progress = Callable[[str], None]
 _FAILED = ("DEPLOY_FAILED", "UNHEALTHY")
 _RAY_SETTINGS = {
@@ -107,6 +109,9 @@ def running_cluster(config: Config, progress: Progress, *, address: str | None =
         stack.callback(_drain, serve.get_deployment_handle(WORKERS, APP_NAME), progress)
         _print_room(config, progress)
         _warn_of_unpooled_models(config, progress)
+        if address is None:
+            set_control_interval(float(EVERY_ACTOR[CONTROL_INTERVAL]))
+            stack.callback(set_control_interval, BRISK_CONTROL_S)
         yield
 
 
@@ -117,7 +122,7 @@ def own_ray(config: Config) -> Iterator[None]:
         setattr(ray._private.node.Node, unused, lambda *args, **kwargs: None)
     others = set(psutil.Process().children())
     with tempfile.TemporaryDirectory(prefix="memplane-") as home:
-        worker_env = {"HOME": str(Path.home())}
+        worker_env = {"HOME": str(Path.home()), CONTROL_INTERVAL: str(BRISK_CONTROL_S)}
         try:
             with private_home(Path(home)):
                 context = _init_ray(

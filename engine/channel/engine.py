@@ -173,8 +173,9 @@ class Engine:
         """Evict from the engine's own cache all that follows these versions of capsules."""
         await self._llm.engine_core.call_utility_async(PURGE_METHOD, tags)
 
-    def close(self) -> None:
-        self._llm.shutdown()
+    def close(self, grace_s: float | None = None) -> None:
+        """The engine's process is killed if it has not ended after `grace_s`. None leaves that time to vLLM."""
+        self._llm.shutdown(grace_s)
 
     async def _add(self, ticket: str, generation: Generation, running: _Running) -> Any:
         options = generation.options
