@@ -29,7 +29,7 @@ from memplane.kvpool.config import PoolConfig
 
 WEIGHT_BYTES_PER_THREAD = 16 << 20
 TRACKER_S = 5.0
-CPU_EXIT_S = 1.0  # An idle engine then spends three more on collecting its garbage.
+CPU_EXIT_S = 0.25  # An idle engine would spend three seconds on collecting its garbage.
 _DEMAND = "requests"
 
 

@@ -21,7 +21,7 @@ from memplane.kvpool.config import PoolConfig
 EXAMPLE = Path(__file__).parents[1] / "examples" / "helpdesk"
 CPU_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 POOL_DRAM = "1GiB"  # Enough for a few prompts. A pool that is sized from a GPU's host takes long to pin.
-NUM_TICKET_COPIES = 8
+NUM_TICKET_COPIES = 5
 FACT = "The help desk is in room 12."
 CORRECTED_FACT = "The help desk is in room 47."
 QUESTION = "Which room is the help desk in?"
@@ -48,11 +48,12 @@ def run_demo(model_name: str | None) -> None:
             config = load_config(folder / "memplane.yaml").model_copy(update=settings)
             progress(printable(f"Starting two replicas of {model.name}. The first run downloads it."))
             model_folder(config.memory.embedding_model)
-        with cluster(config):
+        with cluster(config, checks_tools=False):  # The example is ours, and its tests check it.
             api = Api(config.http.url)
             _show_reuse(api, folder)
+            job = _submit_job(api)  # Now, so that its tool server starts while the model answers.
             _show_correction(api)
-            _show_refusals(api, folder)
+            _show_refusals(api, job, folder)
             _say("\nTo try it yourself, run `memplane up`, and then `memplane chat` in another terminal.\n")
 
 
@@ -89,11 +90,14 @@ def _show_answer(api: Api, note: str) -> None:
     _say(f"   The model:  {printable(answer)}")
 
 
-def _show_refusals(api: Api, folder: Path) -> None:
+def _submit_job(api: Api) -> dict[str, Any]:
+    actions = [{"tool": tool, "arguments": arguments} for tool, arguments in CALLS.values()]
+    return api.call("/v1/workflows", {"template": "file-note", "parameters": {"ticket": TICKET}, "actions": actions})
+
+
+def _show_refusals(api: Api, job: dict[str, Any], folder: Path) -> None:
     _say("\n3. An agent can do only what its job permits, whatever it has been told.")
     _say(f"   This job may read ticket {TICKET} and add one note. A script plays the agent; the tools are real.\n")
-    actions = [{"tool": tool, "arguments": arguments} for tool, arguments in CALLS.values()]
-    job = api.call("/v1/workflows", {"template": "file-note", "parameters": {"ticket": TICKET}, "actions": actions})
     for wish, action in zip(CALLS, wait_for(api, job)["actions"], strict=True):
         verdict = {"executed": "Done.", "denied": "Refused."}.get(action["status"], f"It is {action['status']}.")
         _say(printable(f"   {wish + ':':<22} {verdict} {action['reason'] or ''}".rstrip()))

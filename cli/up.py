@@ -22,7 +22,7 @@ def explaining_errors() -> Iterator[None]:
 
 
 @contextmanager
-def cluster(config: Config, address: str | None = None) -> Iterator[None]:
+def cluster(config: Config, address: str | None = None, *, checks_tools: bool = True) -> Iterator[None]:
     """SIGTERM acts as Ctrl-C does: the first drains, and a second stops at once."""
     prepare_process(own_cluster=address is None)
     from memplane.cluster.launch.launcher import running_cluster
@@ -30,7 +30,7 @@ def cluster(config: Config, address: str | None = None) -> Iterator[None]:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # As it is under nohup.
             signal.signal(number, signal.default_int_handler)
-    with explaining_errors(), running_cluster(config, progress, address=address):
+    with explaining_errors(), running_cluster(config, progress, address=address, checks_tools=checks_tools):
         yield
 
 

@@ -71,7 +71,9 @@ _RAY_SETTINGS = {
 
 
 @contextmanager
-def running_cluster(config: Config, progress: Progress, *, address: str | None = None) -> Iterator[None]:
+def running_cluster(
+    config: Config, progress: Progress, *, address: str | None = None, checks_tools: bool = True
+) -> Iterator[None]:
     """Serve `config` inside the block. With `address`, on a Ray cluster that is already running."""
     preflight.check_state_dir(config.state_dir)
     if address is None:
@@ -80,7 +82,7 @@ def running_cluster(config: Config, progress: Progress, *, address: str | None =
         config = pool_size.for_this_machine(config, count_gpus())
         preflight.check_shared_memory(config)
         preflight.check_disks(config)
-    if config.tools or config.database:
+    if checks_tools and (config.tools or config.database):
         progress("Checking the tools and templates")
         preflight.check_workflows(config, progress)
     progress("Finding the models")
