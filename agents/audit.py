@@ -9,7 +9,7 @@ Both are over canonical JSON. The chain covers only the digest, so a payload can
 from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from memplane.storage.records import digest_of
 
@@ -19,34 +19,37 @@ Kind = Literal["workflow", "proposal", "flag", "verdict", "notice", "effect"]
 class Entry(BaseModel, extra="forbid"):
     version: Literal[1] = 1
     tenant: str
-    number: int
+    number: int = Field(description="Its place in the tenant's chain, counted from 1.")
     at_ms: int
     kind: Kind
-    event: str
+    event: str = Field(description="What happened, such as `proposed`, `allowed`, `denied` or `executed`.")
     workflow_id: str
     action_id: str | None
-    actor: str | None
-    digest: str
-    hash: str
-    salt: str | None
-    payload: dict[str, Any] | None
+    actor: str | None = Field(description="The name of the key, or the check, that caused it.")
+    digest: str = Field(description="The SHA-256 of `salt` and `payload`. See docs/contributing/formats.md#audit-log.")
+    hash: str = Field(description="The SHA-256 of the previous entry's hash and this entry.")
+    salt: str | None = Field(description="Random, so that the digest gives nothing away. Null if `payload` is.")
+    payload: dict[str, Any] | None = Field(
+        description="Its task, arguments or result. Null if it is erased, or hidden from this key."
+    )
 
     def hash_after(self, previous: str) -> str:
         return digest_of([previous, self.model_dump(exclude={"hash", "salt", "payload"})])
 
 
 class Head(BaseModel):
-    number: int
-    hash: str
+    number: int = Field(description="The number of the chain's last entry, or 0.")
+    hash: str = Field(description="The hash of that entry.")
 
 
 class EntryPage(BaseModel):
     data: list[Entry]
     has_more: bool
-    head: Head
-    """The chain's end, as it was before the page was read."""
-    num_withheld: int = 0
-    """Entries that come without salt and payload, since they are of a subject that the caller may not see."""
+    head: Head = Field(description="The chain's end, as it was before the page was read.")
+    num_withheld: int = Field(
+        default=0,
+        description="How many entries lack their salt and payload, because this key may not see their subject.",
+    )
 
 
 class BrokenChain(Exception):

@@ -138,16 +138,20 @@ class Action(BaseModel):
     id: str
     tool: str
     arguments: dict[str, Any]
-    digest: str
+    digest: str = Field(description="A hash of the call. To approve the call, send this back.")
     status: ActionStatus
-    reason: str | None
+    reason: str | None = Field(description="Why it waits, was denied or failed, or that its result was cut.")
     result: Any = Field(description="The tool's structured result, or else all its content as text.")
-    text: str | None = Field(default=None, description="The content beside a structured result, if it is no copy.")
-    decided_by: str | None
-    approved_by: str | None
+    text: str | None = Field(
+        default=None, description="The content beside a structured result, unless it only repeats that."
+    )
+    decided_by: str | None = Field(
+        description="A person's key, an agent's role, or `token`, `oracle`, `ledger`, `memory` or `timeout`."
+    )
+    approved_by: str | None = Field(description="The name of the key that approved it.")
     untrusted: bool = Field(description="Whoever wrote it may have read untrusted text.")
     expires_at: int | None = Field(description="While it awaits approval: when it will be denied.")
-    based_on: list[Ref] = []
+    based_on: list[Ref] = Field(default=[], description="The capsule versions that must still hold when it is sent.")
     proposed_by: str | None = Field(
         default=None, description="The key that sent the call. Null if the agents wrote it."
     )
@@ -166,7 +170,7 @@ class WorkflowAction(Action):
     task: str
     parameters: dict[str, Any]
     subject: str | None
-    submitted_by: str | None
+    submitted_by: str | None = Field(description="The name of the key that submitted the workflow.")
     submitted_at: int
     may_decide: bool = Field(description="The key that asks has the role `approve`, and did not ask for the call.")
 
@@ -174,7 +178,7 @@ class WorkflowAction(Action):
 class ActionPage(BaseModel):
     data: list[WorkflowAction]
     has_more: bool
-    total: int = Field(description="Over all pages.")
+    total: int = Field(description="How many actions match, over all pages.")
 
 
 class Usage(BaseModel):
@@ -188,8 +192,8 @@ class Step(Usage):
     """One model call."""
 
     role: Role
-    replica: str | None
-    context_tokens: int | None = Field(default=None, description="Of its model.")
+    replica: str | None = Field(description="The replica that answered. Null for an outside endpoint.")
+    context_tokens: int | None = Field(default=None, description="The length of its model's context.")
     output: str
     flag: str | None = Field(default=None, description="A claim of approval that the ledger does not bear out.")
     problem: str | None = Field(default=None, description="Why the output could not be used.")
@@ -216,18 +220,18 @@ class Workflow(BaseModel):
     created_at: int
     updated_at: int
     expires_at: int | None = Field(description="Until it has ended: when its time is up.")
-    submitted_by: str | None
+    submitted_by: str | None = Field(description="The name of the key that submitted it.")
     status: Status = Field(description="How its run went. It can succeed although an action was denied.")
     outcome: WorkflowOutcome = Field(description="What it came to, given its actions.")
-    outcome_reason: str | None
-    result: str | None
-    error: str | None
+    outcome_reason: str | None = Field(description="Why it has that outcome, unless all went well.")
+    result: str | None = Field(description="The agents' final report.")
+    error: str | None = Field(description="Why it failed.")
     actions: list[Action]
     steps: list[Step]
     usage: Usage
-    capsules: list[Ref] = Field(description="What its agents have before them.")
+    capsules: list[Ref] = Field(description="The capsule versions in its agents' prompts.")
     remembered: list[str] = Field(description="The capsules that hold its findings and its summary.")
-    erased: bool
+    erased: bool = Field(description="Its subject was erased, so only ids and statuses remain.")
 
 
 class WorkflowPage(BaseModel):
@@ -238,7 +242,7 @@ class WorkflowPage(BaseModel):
 class TemplateTool(BaseModel):
     name: str
     read_only: bool
-    max_calls: int | None
+    max_calls: int | None = Field(description="How many calls one workflow may send. Null for no limit.")
     approval: Literal["always", "sometimes", "never"] = Field(description="Whether its rule asks for a person.")
 
 

@@ -24,11 +24,11 @@ class MissCause(StrEnum):
 class Reused(BaseModel):
     """Prompt tokens that were not computed, by where their KV came from."""
 
-    engine: int = 0
-    dram: int = 0
-    disk: int = 0
-    remote: int = 0
-    shared: int = 0
+    engine: int = Field(default=0, description="From the replica's own prefix cache.")
+    dram: int = Field(default=0, description="From the pool's memory on the replica's node.")
+    disk: int = Field(default=0, description="From that node's disks.")
+    remote: int = Field(default=0, description="From another node.")
+    shared: int = Field(default=0, description="From the shared tier.")
 
     @property
     def total(self) -> int:
@@ -37,8 +37,12 @@ class Reused(BaseModel):
 
 class Miss(BaseModel):
     cause: MissCause
-    at_token: int
-    diverged_at_token: int | None = Field(default=None, exclude_if=lambda value: value is None)
+    at_token: int = Field(description="The position in the prompt at which reuse stopped.")
+    diverged_at_token: int | None = Field(
+        default=None,
+        exclude_if=lambda value: value is None,
+        description="For `diverged`: the first token that differs from the recent prompt.",
+    )
     diverged_from: str | None = Field(default=None, exclude=True)
     """The id of the earlier request. Only the request's record shows it."""
 

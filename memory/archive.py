@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import sqlalchemy as sql
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from memplane.memory import rows
 from memplane.memory.archive_format import Imported, Record
@@ -20,10 +20,9 @@ CAPSULES_PER_PAGE = 500
 
 
 class ArchivePage(BaseModel):
-    data: list[Capsule]
-    """Every version of each capsule, oldest first."""
+    data: list[Capsule] = Field(description="Every version of each capsule, oldest first.")
     has_more: bool
-    after: int
+    after: int = Field(description="Send this as `?after=` for the next page.")
 
 
 def export_page(engine: sql.Engine, tenant: str, after: int) -> ArchivePage:

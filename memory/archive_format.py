@@ -12,6 +12,8 @@ Seconds = Annotated[float, Field(gt=-1e11, lt=1e12, allow_inf_nan=False)]
 
 
 class Record(BaseModel, extra="forbid", frozen=True):
+    """One version of a capsule, with the fields of `Capsule`. Only `id` and `text` are required."""
+
     id: Id
     text: Text
     version: Version = 1
@@ -59,5 +61,5 @@ class Import(BaseModel, extra="forbid", frozen=True):
 
 
 class Imported(BaseModel):
-    added: int
-    present: int
+    added: int = Field(description="How many capsules were new.")
+    present: int = Field(description="How many were here already, and were skipped.")

@@ -65,16 +65,16 @@ class Capsule(BaseModel):
     version: int
     kind: Kind
     subject: str | None
-    text: str = Field(description="Of a document, its name. Its passages hold its words.")
+    text: str = Field(description="For a document, only its name. Its passages hold its words.")
     status: Status
     trust: Trust
     valid_from: float | None
     valid_until: float | None
-    depends_on: list[str]
+    depends_on: list[str] = Field(description="The ids of the capsules that it was derived from.")
     based_on: list[Ref] = Field(description="The versions of `depends_on` from which this one was made.")
-    position: int | None = Field(description="Of a passage, in its document.")
-    entities: list[str]
-    provenance: dict[str, str]
+    position: int | None = Field(description="For a passage, its place in the document.")
+    entities: list[str] = Field(description="Identifiers and names that searches also match.")
+    provenance: dict[str, str] = Field(description="The key, source, model or workflow that it came from.")
     created_at: float
     updated_at: float
 
@@ -84,7 +84,7 @@ class Capsule(BaseModel):
 
 
 class Match(Capsule):
-    relevance: float
+    relevance: float = Field(description="How well it matches the query: 70% by meaning, and 30% by words.")
     copies: list[str] = Field(default=[], description="Other capsules with the same text. Correct or erase them too.")
 
 
@@ -182,11 +182,17 @@ class PassageCounts(BaseModel):
 class Receipt(BaseModel):
     id: str
     version: int
-    stale: list[str] = []
-    chunks_purged: int = Field(default=0, description="From the pools of the nodes that answered.")
-    pending_nodes: list[str] = Field(default=[], description="They may still hold its KV, and will not serve it.")
+    stale: list[str] = Field(
+        default=[], description="The capsules that went stale, and the sessions that had read the old version."
+    )
+    chunks_purged: int = Field(default=0, description="How many chunks of KV were removed, on the nodes that answered.")
+    pending_nodes: list[str] = Field(
+        default=[], description="Nodes that have not confirmed the purge. They will not serve the old KV."
+    )
     claimed_actions: list[str] = Field(default=[], description="Calls that had been sent on the old version.")
-    passages: PassageCounts | None = Field(default=None, exclude_if=lambda value: value is None)
+    passages: PassageCounts | None = Field(
+        default=None, exclude_if=lambda value: value is None, description="For a document, what became of its passages."
+    )
 
 
 class ErasureRequest(BaseModel, extra="forbid", frozen=True):
@@ -206,10 +212,14 @@ class ErasureRequest(BaseModel, extra="forbid", frozen=True):
 class Erasure(BaseModel):
     id: str | None = Field(description="A dry run has none.")
     status: Literal["pending", "completed", "dry_run"]
-    erased: list[str] = Field(description="Capsules, sessions, and workflows that lost their payloads.")
+    erased: list[str] = Field(description="The ids of the capsules, sessions and workflows that are erased.")
     derived: list[str] = Field(description="Those of `erased` that go only because they came from what was named.")
-    redacted: list[str] = Field(description="Sessions and workflows that lost only what a model built on those.")
-    pending_nodes: list[str]
+    redacted: list[str] = Field(
+        description="Other sessions and workflows, which lost only what a model wrote from those."
+    )
+    pending_nodes: list[str] = Field(
+        description="Nodes whose disks have not confirmed, and `shared` for the shared tier."
+    )
     retained: list[str] = Field(description="The kinds of trace that remain.")
 
 

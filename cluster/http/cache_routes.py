@@ -33,7 +33,9 @@ class Verification(BaseModel, extra="forbid"):
 
 class Checks(BaseModel):
     data: list[TierCheck]
-    unchecked: list[str] = Field(description="Pooled models with windows, states, drafts or pipeline stages.")
+    unchecked: list[str] = Field(
+        description="The models that it cannot check, for their windows, states, drafts or pipeline stages."
+    )
 
 
 def cache_routes(models: Sequence[ReplicaSet], shards: Shards, switch: PoolSwitch, has_disks: bool) -> APIRouter:

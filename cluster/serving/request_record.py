@@ -49,14 +49,13 @@ def explain_miss(miss: Miss) -> str:
 class Move(BaseModel):
     """A request left a replica that had failed or was draining, and went on elsewhere."""
 
-    replica: str
-    """The one that it left."""
+    replica: str = Field(description="The replica that it left.")
     cause: Literal["failed", "drained"]
-    created: float
-    at_token: int
-    """Of the reply."""
-    reused: Reused | None = None
-    """Of the prompt and the reply so far, on the next replica."""
+    created: float = Field(description="When it moved, in Unix time.")
+    at_token: int = Field(description="How many tokens of the reply had come by then.")
+    reused: Reused | None = Field(
+        default=None, description="What the next replica reused of the prompt and the reply so far."
+    )
 
 
 class Milliseconds(BaseModel):
@@ -86,13 +85,15 @@ class RequestRecord(BaseModel):
     attainable_tokens: int = Field(description="The prompt tokens that a cache without limit would have reused.")
     replica: str | None = None
     reused: Reused | None = None
-    exact: bool | None = None
-    miss: Miss | None = None
+    exact: bool | None = Field(default=None, description="False if it rests on 8-bit KV, a splice or local attention.")
+    miss: Miss | None = Field(default=None, description="Where and why reuse stopped.")
     diverged_from: str | None = Field(default=None, description="The earlier request whose prompt this one left.")
-    capsules: list[Ref] = []
+    capsules: list[Ref] = Field(default=[], description="The capsule versions in its prompt.")
     directives: list[Applied] = []
     attention: Steps | None = None
-    prefill_replica: str | None = None
+    prefill_replica: str | None = Field(
+        default=None, description="The replica that computed its prompt, if another decoded."
+    )
     moves: list[Move] = []
 
     @computed_field  # type: ignore[prop-decorator]

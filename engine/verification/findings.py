@@ -18,10 +18,12 @@ class Sample(NamedTuple):
 
 class Fault(BaseModel):
     kind: Kind
-    chunk: str = Field(description="Its key.")
-    part: int = Field(description="Under tensor parallelism.")
-    at_token: int
-    belongs_at_token: int | None = Field(default=None, description="Of a misplaced block.")
+    chunk: str = Field(description="The key of the block's chunk.")
+    part: int = Field(description="Which tensor-parallel part of the chunk holds the block.")
+    at_token: int = Field(description="The block's position in the prompt.")
+    belongs_at_token: int | None = Field(
+        default=None, description="For a misplaced block: the position whose KV it holds."
+    )
 
 
 class TierCheck(BaseModel):
@@ -30,6 +32,6 @@ class TierCheck(BaseModel):
     model: str = ""
     node: str = ""
     tier: str
-    blocks: int = 0
+    blocks: int = Field(default=0, description="How many blocks were compared.")
     largest_error: float = Field(default=0, description="Among the sound blocks, relative to their size.")
     faults: list[Fault] = []

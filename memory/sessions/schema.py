@@ -37,9 +37,17 @@ Messages = Annotated[list[Annotated[dict[str, Any], AfterValidator(check_message
 class Directive(BaseModel, extra="forbid", frozen=True):
     op: Op
     messages: tuple[Count, Count] | None = Field(default=None, description="[FIRST, END), counted from 0.")
-    ttl_s: float | None = Field(default=None, gt=0, le=MAX_TTL_S, strict=True)
-    content: str | None = None
-    mode: Mode | None = None
+    ttl_s: float | None = Field(
+        default=None,
+        gt=0,
+        le=MAX_TTL_S,
+        strict=True,
+        description="For `pin`: how many seconds it lasts. By default, 300.",
+    )
+    content: str | None = Field(default=None, description="For `replace`: the new text.")
+    mode: Mode | None = Field(
+        default=None, description="For `drop`, `replace` and `summarize`. By default, `recompute`."
+    )
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -61,30 +69,42 @@ Directives = Annotated[list[Directive], Field(max_length=MAX_DIRECTIVES)]
 class Applied(BaseModel):
     """A directive as it was carried out. Its counts are of tokens."""
 
-    number: int
+    number: int = Field(description="Its place in the session's log, counted from 0.")
     op: Op | Literal["cut", "rollback"]
-    messages: tuple[int, int] | None
+    messages: tuple[int, int] | None = Field(description="Its range, as [FIRST, END).")
     source: Literal["request", "policy"] = "request"
-    mode: Mode | None = None
+    mode: Mode | None = Field(default=None, description="A splice that finds no KV to move becomes `recompute`.")
     created_at: float
-    expires_at: float | None = Field(default=None, description="Of a pin.")
+    expires_at: float | None = Field(default=None, description="When a pin ends.")
     capsules: list[str] = Field(default=[], description="The summaries that it made.")
-    is_undone: bool = Field(default=False, description="By a rollback.")
-    kept: int = Field(default=0, description="Before an edit or scratch; or pinned.")
-    dropped: int = 0
-    recomputed: int = Field(default=0, description="To be prefilled because of it.")
-    moved: int = Field(default=0, description="After a splice, with their keys rotated.")
+    is_undone: bool = Field(default=False, description="Whether a rollback has undone it.")
+    kept: int = Field(default=0, description="Tokens before the edit or the scratch, or tokens pinned.")
+    dropped: int = Field(default=0, description="Tokens taken out, or those from the scratch on.")
+    recomputed: int = Field(default=0, description="Tokens that must be prefilled because of it.")
+    moved: int = Field(default=0, description="Tokens whose KV a splice moved.")
 
 
 class CutToolOutput(BaseModel, extra="forbid", frozen=True):
-    after_turns: int = Field(default=2, ge=1, le=MAX_MESSAGES, strict=True, description="Replies that follow it.")
-    keep_chars: Count = 200
+    after_turns: int = Field(
+        default=2,
+        ge=1,
+        le=MAX_MESSAGES,
+        strict=True,
+        description="Cut a tool's result once this many replies follow it.",
+    )
+    keep_chars: Count = Field(default=200, description="How many of its characters to keep.")
     mode: Mode = "recompute"
 
 
 class Summarize(BaseModel, extra="forbid", frozen=True):
     at: float = Field(default=0.8, gt=0, le=1, description="The share of the context that sets it off.")
-    keep_turns: int = Field(default=2, ge=0, le=MAX_MESSAGES, strict=True)
+    keep_turns: int = Field(
+        default=2,
+        ge=0,
+        le=MAX_MESSAGES,
+        strict=True,
+        description="How many of the last replies to keep, with what they answered.",
+    )
     mode: Mode = "recompute"
 
 
@@ -125,7 +145,7 @@ class Rollback(BaseModel, extra="forbid", frozen=True):
 class ShownMessage(BaseModel, extra="allow"):
     """With the fields of a chat message, as the model now sees it."""
 
-    index: int
+    index: int = Field(description="Its number, as ranges count it. No edit changes that.")
     status: Status
     role: str
     content: Any = None
@@ -136,7 +156,7 @@ class SessionHead(BaseModel):
     model: str
     subject: str | None
     policies: Policies
-    forked_from: str | None
+    forked_from: str | None = Field(description="The id of the session that it was forked from.")
     num_messages: int
     created_at: float
     updated_at: float
