@@ -30,7 +30,10 @@ class Schemas:
         self._linked: list[str] = []
 
     def type(self, schema: Schema) -> str:
-        return " or ".join(dict.fromkeys(self._one_type(each) for each in _alternatives(schema)))
+        alternatives = _alternatives(schema)
+        if all(_values(each) for each in alternatives):
+            return choices(dict.fromkeys(value for each in alternatives for value in _values(each)))
+        return " or ".join(dict.fromkeys(self._one_type(each) for each in alternatives))
 
     def field(self, name: str, schema: Schema, is_required: bool) -> Field:
         default = schema.get("default")
@@ -66,8 +69,8 @@ class Schemas:
     def _one_type(self, schema: Schema) -> str:
         if "$ref" in schema:
             return self._reference(_name(schema))
-        if "enum" in schema or "const" in schema:
-            return choices(schema.get("enum") or [schema["const"]])
+        if _values(schema):
+            return choices(_values(schema))
         if schema.get("items"):
             return f"list of {self.type(schema['items'])}"
         kind = schema.get("type", "any")
@@ -92,6 +95,11 @@ def is_named(schema: Schema) -> bool:
 def _alternatives(schema: Schema) -> list[Schema]:
     """All but null."""
     return [each for each in schema.get("anyOf") or schema.get("oneOf") or [schema] if each.get("type") != "null"]
+
+
+def _values(schema: Schema) -> list[object]:
+    """Empty unless the schema lists all that it allows."""
+    return [schema["const"]] if "const" in schema else schema.get("enum", [])
 
 
 def _name(reference: Schema) -> str:
