@@ -79,7 +79,7 @@ class _Walk:
 
     def sessions(self) -> list[SessionNode]:
         reads = session_tables.reads
-        joined = reads.join(sessions, sessions.c.id == reads.c.session_id)
+        joined = reads.join(sessions, (sessions.c.id == reads.c.session_id) & self._may_name_session())
         return [
             SessionNode(id=name, subject=found[0].subject or None, **self._edges(found))
             for name, found in self._readers(reads, joined, reads.c.session_id, sessions.c.subject).items()
@@ -162,6 +162,10 @@ class _Walk:
             "sources": sorted({self._drawn_as[read.id] for read in reads}),
             "affected": any((read.id, read.version) in self._retired for read in reads),
         }
+
+    def _may_name_session(self) -> sql.ColumnElement[bool]:
+        """A chain of stored responses is in no list. If it has no subject, its id is all that guards its messages."""
+        return sql.true() if self._viewer.oversees else sessions.c.expires_at.is_(None) | (sessions.c.subject != "")
 
     def _is_visible(self, subject: sql.Column[Any]) -> sql.ColumnElement[bool]:
         subjects = self._viewer.subjects

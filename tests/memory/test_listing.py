@@ -45,9 +45,10 @@ def affected(found):
     return sorted(node.id for node in (*found.capsules, *found.sessions) if node.affected)
 
 
-def read_in_session(notes, capsule_id, subject=""):
+def read_in_session(notes, capsule_id, subject="", expires_at=None):
     sessions = SessionStore(notes.store.engine)
     new = Conversation("acme", "small", subject, capsules={capsule_id: notes.get(capsule_id).version})
+    new.expires_at = expires_at
     stored = sessions.take(Viewer("acme"), sessions.create(new, None, ""))
     conversation = stored.conversation
     conversation.note_reads(opening(conversation, sessions.recollect(conversation)), 0)
@@ -146,6 +147,16 @@ def test_a_graph_shows_a_curator_every_subject_and_a_subject_only_its_own(notes)
     after = graph_of(notes, policy)
     assert [node.status for node in after.capsules] == ["valid", "stale", "stale", "stale"]
     assert ids(after.sessions) == [chat] and affected(after) == []
+
+
+def test_a_graph_names_stored_responses_that_have_no_subject_only_to_a_curator(notes):
+    policy = notes.add("policy")
+    session = read_in_session(notes, policy)
+    chain = read_in_session(notes, policy, expires_at=time.time() + 3600)
+    anns_chain = read_in_session(notes, policy, "ann", expires_at=time.time() + 3600)
+    assert ids(graph_of(notes, policy, APP).sessions) == [session]
+    assert set(ids(graph_of(notes, policy, APP, "ann").sessions)) == {session, anns_chain}
+    assert set(ids(graph_of(notes, policy).sessions)) == {session, chain, anns_chain}
 
 
 def test_a_graph_of_many_sessions_says_that_it_is_cut(notes):
