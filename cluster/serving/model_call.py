@@ -68,8 +68,8 @@ class ModelCall:
     may_be_refused: bool
     """For overload. A workflow has been accepted already, so its calls wait."""
     began_s: float = field(default_factory=time.monotonic)
-    subject: str = ""
-    """Whose it is: the one that it names, or that of its session or its capsules."""
+    subject: str | None = None
+    """Whose it is, once that is known: the one that it names, or that of its session or its capsules."""
     attempts: int = 0
     attainable_tokens: int = 0
     output_tokens: int = 0

@@ -16,6 +16,7 @@ CALLERS_HEADERS: ContextVar[list[tuple[bytes, bytes]]] = ContextVar("callers_hea
 MAX_ERROR_CHARS = 400
 _OPENING = re.compile(r"""(?<!\w)b?['"]|[{\[]""")  # The apostrophe in "the model's context" opens nothing.
 _FIRST_PROBLEM = re.compile(r"\d+ validation errors?:\n.{0,100}?'loc': '([\w.]{1,100})', 'msg': '([^'\n]{1,200})'")
+_GRAMMAR_ERROR = re.compile(r"(?:Grammar error|Invalid grammar specification|Failed to transform [a-z ]+): ")
 _LAST_CLOSING = re.compile(r""".*(?:['"](?!\w)|[}\]])""")
 
 
@@ -34,12 +35,14 @@ class RequestLog:
         note_end(model, status, times_s)
         field = call.reply_field()
         now_s = time.time()
+        # A curator need not name a session's subject. Until that is known, the record is one that every key may read.
+        is_attributed = call.subject is not None or call.options.subject is not None
         record = RequestRecord(
             id=call.id,
             created=now_s - total_s,
             model=model,
             subject=call.subject or call.options.subject,
-            session=call.options.session,
+            session=call.options.session if is_attributed else None,
             status="cancelled" if status is None else "succeeded" if status < 400 else "failed",
             http_status=status,
             error=reason_of(error) if error else None,
@@ -72,6 +75,9 @@ class RequestLog:
 
 def reason_of(message: str) -> str:
     """vLLM puts what is wrong with a body on further lines, beside the values themselves."""
+    grammar_error = _GRAMMAR_ERROR.match(message)
+    if grammar_error:  # Their compilers repeat parts of the caller's schema without quotation marks.
+        return f"{grammar_error[0]}…"
     problem = _FIRST_PROBLEM.match(message)
     return _without_quotations(f"{problem[1]}: {problem[2]}" if problem else message)
 

@@ -46,12 +46,13 @@ class SeenPrompts:
         tokens = np.frombuffer(pack(generation.tokens), np.int32)
         group = generation.prompt["cache_salt"], generation.adapter
         earlier = self._prompts.pop(group, deque())
+        subject = call.subject or ""
         if miss.cause == MissCause.NOT_CACHED:
             computed = [seen for seen in earlier if seen.computed_s < call.began_s]
-            miss = _compare(tokens, computed, miss, chunk_tokens, call.subject)
+            miss = _compare(tokens, computed, miss, chunk_tokens, subject)
         sample = Sample([], group[0], generation.options.tenant, generation.adapter)
         is_plain = not call.spliced and len(tokens) >= chunk_tokens
-        earlier.appendleft(_Seen(tokens, time.monotonic(), sample if is_plain else None, call.id, call.subject))
+        earlier.appendleft(_Seen(tokens, time.monotonic(), sample if is_plain else None, call.id, subject))
         self._prompts[group] = earlier
         self._num_tokens += len(tokens) + _OVERHEAD_TOKENS
         while len(earlier) > PROMPTS_PER_SALT or self._num_tokens > MAX_TOKENS:

@@ -15,10 +15,11 @@ from memplane.engine.reuse import Miss, MissCause
         ("Got 'a secret that is never closed", "Got …"),
         ("Got 'a secret' that goes on\nin a second line'", "Got …"),
         ("Got ['a'] " + "secret " * 100 + "]", "Got …"),
+        ("Grammar error: Invalid type: secret", "Grammar error: …"),
         ("x" * 1000, "x" * MAX_ERROR_CHARS),
         ("Half a pair: \ud800", "Half a pair: ?"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_record_keeps_an_errors_words_and_nothing_that_it_quotes(message, kept):
     assert reason_of(message) == (kept or message)

@@ -79,6 +79,20 @@ def test_a_refused_request_has_a_record_with_its_reason_and_none_of_its_text(clu
     assert record.error and words in record.error and "zanzibar" not in record.model_dump_json()
 
 
+def test_a_curators_refused_turn_tells_other_keys_nothing_of_the_subjects_session(cluster, app, admin):
+    session = app.sessions.create(model="tiny", subject="shy").id
+    turn = CHAT | {"memplane": {"session": session}}
+    replies = [
+        cluster.http.post("/v1/chat/completions", json=turn | {"background": True}),  # Before the session is opened.
+        cluster.http.post("/v1/chat/completions", json=turn | {"messages": "Hello"}),
+        cluster.http.post("/v1/responses", json={"model": "tiny", "conversation": session, "input": 7}),
+    ]
+    assert [reply.status_code for reply in replies] == [400] * 3
+    records = [admin.requests.get(reply.headers["x-request-id"]) for reply in replies]
+    assert [(each.subject, each.session) for each in records] == [(None, None), ("shy", session), ("shy", None)]
+    assert list(app.requests.list(session=session)) == []
+
+
 def test_a_record_says_where_its_prompt_left_an_earlier_one_and_names_no_other_subjects(cluster, admin):
     head = new_text(10)
     body = new_text(60)

@@ -73,6 +73,7 @@ class Responses:
                 conversation, stored = await self._continue(stack, viewer, previous, stores=bool(state.store))
             else:
                 conversation = Conversation(call.tenant, next(iter(sessions.models)), options.subject or "")
+            call.subject = conversation.subject
             chat = await read_chat(sessions, RESPONSES_PATH, body, conversation)
             num_known = 0
             if state.store and not stored:

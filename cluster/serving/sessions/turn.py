@@ -83,6 +83,7 @@ async def _opened(
         yield _own_conversation(sessions, call), None
         return
     async with sessions.holding(viewer, call.options.session) as stored:
+        call.subject = stored.conversation.subject
         yield stored.conversation, stored
 
 
