@@ -8,7 +8,6 @@ from urllib.parse import urlsplit
 
 from pydantic import (
     BaseModel,
-    BeforeValidator,
     Field,
     HttpUrl,
     JsonValue,
@@ -19,20 +18,11 @@ from pydantic import (
     model_validator,
 )
 
+from memplane.agents.secret import Secret
 from memplane.agents.template import NOT_EMPTY, TemplateConfig
 
 LEAST_CONNECTIONS_EACH, MOST_CONNECTIONS_EACH = 2, 15
 LEAST_WEBHOOK_KEY_BYTES = 24
-
-
-def _trimmed(secret: Any) -> Any:
-    """A variable that was filled from a file often ends in a line break."""
-    if isinstance(secret, str) and not secret.strip():
-        raise ValueError("It is empty, or its variable is. Give it a value")
-    return secret.strip() if isinstance(secret, str) else secret
-
-
-Secret = Annotated[SecretStr, BeforeValidator(_trimmed)]
 
 
 def _is_private(url: str) -> bool:

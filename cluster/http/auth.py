@@ -5,17 +5,17 @@ import ipaddress
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Literal, get_args
+from typing import Literal, get_args
 
-from pydantic import BaseModel, BeforeValidator, Field, SecretStr
+from pydantic import BaseModel, Field
 from starlette.datastructures import Headers
 
+from memplane.agents.secret import Secret
 from memplane.memory.access import Viewer
 from memplane.wire.errors import ApiError
 
 Role = Literal["use", "curate", "approve", "admin"]
 OPEN_TENANT = "default"
-_PLACEHOLDER = re.compile(r"\$[A-Z_][A-Z0-9_]*|\$\(\w+\)|\{\{.*\}\}")
 
 
 def is_loopback(host: str) -> bool:
@@ -25,22 +25,12 @@ def is_loopback(host: str) -> bool:
         return host.lower() == "localhost"
 
 
-def _as_sent(secret: object) -> object:
-    if not isinstance(secret, str):
-        return secret
-    if _PLACEHOLDER.fullmatch(secret := secret.strip()):  # No header could carry the spaces.
-        raise ValueError('It is a variable that was not filled in. Write it as "${NAME}"')
-    if not secret:
-        raise ValueError("It is empty, or its variable is. Give it a secret")
-    return secret
-
-
 class KeyConfig(BaseModel, extra="forbid", frozen=True):
     """Each entry is an API key. docs/topics/operations.md says what each role allows."""
 
     name: str = Field(min_length=1)
     """The key's name in the audit log. A call must be approved under another name than the one that submitted it."""
-    secret: Annotated[SecretStr, BeforeValidator(_as_sent)]
+    secret: Secret
     """What callers send as the key. Write it as `"${VARIABLE}"`, to keep it out of the file. No two keys may share a
     secret.
     """

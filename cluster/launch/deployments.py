@@ -67,7 +67,7 @@ class IngressDeployment(SocketReplica):
         gpus.hide()  # A CUDA context here would take memory while an engine measures it.
         if is_forwarded:
             ensure_head_forwarder(config.http)
-            self._coordinator = asyncio.create_task(keep_head_forwarder(config.http))
+            self._head_forwarder = asyncio.create_task(keep_head_forwarder(config.http))
         with long_lived_objects():
             from memplane.cluster.http.ingress import Ingress
 
@@ -83,7 +83,7 @@ class IngressDeployment(SocketReplica):
         """Serve awaits this as it retires the replica."""
         if hasattr(self, "_ingress"):
             if self.http_port:
-                self._coordinator.cancel()
+                self._head_forwarder.cancel()
                 if self._is_on_worker:  # It may be the last that answers there.
                     self._ingress.announce_stop()
                 await asyncio.sleep(forwarder.NOTICE_S if self._is_on_worker else NOTICE_S)

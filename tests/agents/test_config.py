@@ -59,6 +59,7 @@ def with_rule(**rule):
         ({"templates": {"t": {"allow": [{"tool": "a.b"}] * 2}}}, "more than one rule"),
         ({"tools": {"shop": {}}}, "`command` or `url`"),
         (with_server(oauth=OAUTH | {"client_secret": " "}), "It is empty"),
+        (with_server(oauth=OAUTH | {"client_secret": "$CLIENT_SECRET"}), "not filled in"),
         (with_server(oauth=OAUTH | {"issuer": "http://login.example"}), "in the clear"),
         (with_server(oauth=OAUTH, headers={"AUTHORIZATION": "x"}), "Remove one"),
         ({"tools": {"shop": {"command": ["x"], "oauth": OAUTH}}}, "only for a server at a `url`"),
