@@ -17,8 +17,10 @@ PAGE_SIZE = 100
 class CallError(CommandError):
     """The server refused a call, or could not be reached."""
 
-    def __init__(self, message: str) -> None:
+    def __init__(self, message: str, status: int | None = None) -> None:
         super().__init__(printable(message).replace("?subject=", "--subject"))
+        self.status = status
+        """None unless the reply began with a refusal."""
 
 
 class Api:
@@ -80,4 +82,4 @@ def _as_call_error() -> Iterator[None]:
     try:
         yield
     except MemplaneError as error:
-        raise CallError(str(error)) from None
+        raise CallError(str(error), error.status) from None

@@ -4,9 +4,10 @@ import re
 import shlex
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass
+from http import HTTPStatus
 from typing import Any
 
 from memplane.cli.api import Api, CallError, route
@@ -16,6 +17,7 @@ from memplane.cluster.serving.request_record import explain_miss
 from memplane.engine.reuse import Miss
 
 PROMPT = "> "
+BUSY_PAUSES_S = (0.1, 0.3, 1.0, 2.0)
 _ORDINARY_MISSES = ("end_of_prompt", "not_cached")  # Every turn adds text that no cache has.
 _FULL_CONTEXT = re.compile(r"maximum context length|exceeds the max_model_len|the model's context is")
 _ENDINGS = {
@@ -53,7 +55,7 @@ def take_turn(api: Api, session_id: str, text: str, options: TurnOptions) -> Non
     shown = ""
     is_thinking = False
     try:
-        with closing(api.chunks("/v1/chat/completions", _request(session_id, text, options))) as chunks:
+        with closing(_chunks(api, _request(session_id, text, options))) as chunks:
             for last in chunks:
                 first_token_s = first_token_s or time.monotonic() - started_s
                 for choice in last["choices"]:
@@ -76,6 +78,18 @@ def take_turn(api: Api, session_id: str, text: str, options: TurnOptions) -> Non
             print(flush=True)
     for remark in _remarks(last, first_token_s or 0, finish_reason):
         progress(printable(f"[{remark}]"))
+
+
+def _chunks(api: Api, request: dict[str, Any]) -> Generator[dict[str, Any], None, None]:
+    """After Ctrl-C, the session stays busy until the server has noticed that the turn before was stopped."""
+    for pause_s in (*BUSY_PAUSES_S, None):
+        try:
+            yield from api.chunks("/v1/chat/completions", request)
+            return
+        except CallError as error:
+            if error.status != HTTPStatus.CONFLICT or pause_s is None:
+                raise
+            time.sleep(pause_s)
 
 
 def _open_session(

@@ -13,7 +13,7 @@ from terminal import Terminal
 from typer.testing import CliRunner
 
 from memplane.agents.workflow import ENDED, Status
-from memplane.cli import workflow_commands, workflow_words
+from memplane.cli import chat, workflow_commands, workflow_words
 from memplane.cli.api import route
 from memplane.cli.main import app
 from memplane.cli.output import CommandError, exact_json
@@ -28,7 +28,7 @@ LAST_CHUNK = {"choices": [], "usage": {"prompt_tokens": 40}, "memplane": REPORT}
 
 
 class Handler(BaseHTTPRequestHandler):
-    """A route answers with JSON, or with an iterator of a stream's chunks."""
+    """A route answers with JSON, or with an iterator of a stream's chunks. An error has its status in `code`."""
 
     def do_GET(self):
         url = urlsplit(self.path)
@@ -36,7 +36,7 @@ class Handler(BaseHTTPRequestHandler):
         given = json.loads(body) if body else dict(parse_qsl(url.query))
         self.server.calls.append((url.path, given))
         answer = self.server.routes[url.path](given)
-        self.send_response(200)
+        self.send_response(answer.get("code", 200) if isinstance(answer, dict) else 200)
         self.end_headers()
         if isinstance(answer, dict):
             self.wfile.write(json.dumps(answer).encode())
@@ -148,6 +148,17 @@ def test_a_stream_that_fails_ends_a_piped_chat(server, chunks, message):
     result = memplane("chat", input="One\nTwo\n")
     assert message in failure(result)
     assert (result.stdout, turns(server)) == ("Half\n", ["One"])
+
+
+def test_a_turn_waits_a_little_for_a_busy_session_and_for_nothing_else(server, monkeypatch):
+    monkeypatch.setattr(chat, "BUSY_PAUSES_S", (0, 0))
+    busy = {"code": 409, "error": {"message": "Busy."}}
+    answers = iter([busy, busy, reply("Free"), busy, busy, busy, {"code": 400, "error": {"message": "Bad."}}])
+    server.routes[CHAT] = lambda _: next(answers)
+    assert memplane("chat", input="One").stdout == "Free\n"
+    assert failure(memplane("chat", input="Two")) == "Busy."
+    assert failure(memplane("chat", input="Three")) == "Bad."
+    assert turns(server) == ["One"] * 3 + ["Two"] * 3 + ["Three"]
 
 
 def test_chat_names_bad_input_and_a_server_that_is_away(server, monkeypatch):
