@@ -1,3 +1,4 @@
+import logging
 import os
 from contextlib import contextmanager
 from pathlib import Path
@@ -66,6 +67,14 @@ def postgres():
 
     with PostgresServer() as server:
         yield server
+
+
+@pytest.fixture
+def caplog(caplog, monkeypatch):
+    """It hears our warnings, whichever tests ran earlier in this process."""
+    caplog.set_level(logging.WARNING)  # vLLM's server imports a package that sets the root logger to ERROR.
+    monkeypatch.setattr(logging.getLogger("memplane"), "parent", logging.root)  # The stock connector moves it.
+    return caplog
 
 
 @pytest.fixture

@@ -8,7 +8,6 @@ import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
-from unittest.mock import Mock
 
 import pytest
 from programs import program
@@ -385,11 +384,9 @@ def test_while_the_server_is_frozen_nodes_serve_and_an_erasure_stays_pending(fle
 
 
 @in_s3
-def test_wrong_credentials_are_reported_and_never_shown(fleet, s3, monkeypatch):
-    logger = Mock()  # After a test with an engine, caplog may hear nothing.
-    monkeypatch.setattr(coordinator_loop, "logger", logger)
+def test_wrong_credentials_are_reported_and_never_shown(fleet, s3, monkeypatch, caplog):
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "mistyped-secret")
     node = fleet.add()
-    shown = str(node.server.describe()) + str(logger.mock_calls)
-    assert node.view["fault"].startswith("S3 answered") and "is not kept" in shown and "exc_info=False" in shown
+    shown = str(node.server.describe()) + caplog.text
+    assert node.view["fault"].startswith("S3 answered") and "is not kept" in shown and "Traceback" not in shown
     assert "mistyped-secret" not in shown and s3.variables["AWS_ACCESS_KEY_ID"] not in shown

@@ -15,7 +15,8 @@ class Terminal:
         self._screen, theirs = pty.openpty()
         self._unread = b""
         variables = os.environ | {"TERM": "dumb"} | (environment or {})
-        self.process = subprocess.Popen([MEMPLANE, *words], stdin=theirs, stdout=theirs, stderr=theirs, env=variables)
+        command = ["env", "--default-signal=INT", MEMPLANE, *words]  # A background job's children ignore Ctrl-C.
+        self.process = subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs, env=variables)
         os.close(theirs)
 
     def __enter__(self):
