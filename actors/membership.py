@@ -91,9 +91,12 @@ def is_anything_running() -> bool:
 
 def set_control_interval(interval_s: float) -> None:
     """How long Serve's controller sleeps between its rounds. Serve itself reads that only from its environment."""
-    _get_global_client()._controller.__ray_call__.remote(
-        lambda _: setattr(sys.modules["ray.serve._private.controller"], "CONTROL_LOOP_INTERVAL_S", interval_s)
-    )
+
+    def set_in_controller(_: object) -> None:
+        for name in ("controller", "deployment_state"):  # The second spreads its health checks over the rounds.
+            vars(sys.modules[f"ray.serve._private.{name}"])["CONTROL_LOOP_INTERVAL_S"] = interval_s
+
+    _get_global_client()._controller.__ray_call__.remote(set_in_controller)
 
 
 def application_status() -> StatusOverview:
