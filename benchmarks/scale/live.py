@@ -4,7 +4,6 @@ import importlib
 import multiprocessing
 import os
 import secrets
-import socket
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -22,6 +21,7 @@ from memplane.benchmarks.scale.lone_ingress import Usage
 from memplane.benchmarks.scale.setting import MESSAGES_PER_REQUEST, PROMPT_TOKENS, REPLICAS_PER_NODE
 from memplane.cluster.config.schema import Config
 from memplane.cluster.launch.environment import EVERY_CLUSTER
+from memplane.cluster.launch.preflight import free_port
 from memplane.cluster.routing.fleet import IDLE_HEARTBEAT_S
 
 NUM_INGRESSES = 32  # As the one is told.
@@ -155,12 +155,10 @@ def _config(folder: Path) -> Config:
     save_random_model(model)  # Only its tokenizer and its chat template are used.
     length = 2 * PROMPT_TOKENS
     arguments = {"max_model_len": length, "hf_overrides": {"max_position_embeddings": length}}
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
     return Config.model_validate(
         {
             "state_dir": folder / "state",
-            "http": {"port": port, "replicas": NUM_INGRESSES},
+            "http": {"port": free_port(), "replicas": NUM_INGRESSES},
             "models": [{"name": str(model), "alias": "stand-in", "engine_args": arguments}],
         }
     )
