@@ -12,7 +12,7 @@ import numpy as np
 from memplane.benchmarks.data import BenchmarkError
 from memplane.kvpool.config import PoolConfig
 from memplane.kvpool.index.keys import KEY_BYTES
-from memplane.kvpool.messages import StoreRequest, Ticket
+from memplane.kvpool.messages import LeaseId, StoreRequest
 from memplane.kvpool.process import Process
 from memplane.kvpool.server import ShardServer
 from memplane.kvpool.tiers.disk_files import aligned_buffer
@@ -37,11 +37,11 @@ def measure_reads(folder: Path) -> DiskSpeeds:
     config = PoolConfig.model_validate({"disks": [{"path": folder, "capacity": "1GiB"}]})
     memory = aligned_buffer(config.dram)
     memory[:] = np.resize(np.random.default_rng(0).integers(0, 256, 1_000_003, np.uint8), len(memory))
-    keys, ticket = [os.urandom(KEY_BYTES) for _ in range(NUM_CHUNKS)], Ticket(Process.current(), 0)
+    keys, lease_id = [os.urandom(KEY_BYTES) for _ in range(NUM_CHUNKS)], LeaseId(Process.current(), 0)
     shard = ShardServer(config, [memory])
     try:
-        shard.reserve(ticket, [StoreRequest("", None, keys, CHUNK_BYTES)])
-        shard.finish_write(ticket, publish=True)
+        shard.reserve(lease_id, [StoreRequest("", None, keys, CHUNK_BYTES)])
+        shard.finish_write(lease_id, publish=True)
         num_unwritten = shard.flush()
     finally:
         shard.close()
@@ -56,7 +56,7 @@ def measure_reads(folder: Path) -> DiskSpeeds:
         shard = ShardServer(config, [memory])  # Its DRAM is empty.
         try:
             started_s = time.perf_counter()
-            shard.lease(ticket, keys)
+            shard.lease(lease_id, keys)
             while shard.shard.dram.unready:
                 time.sleep(0.001)
             pool_s.append(time.perf_counter() - started_s)

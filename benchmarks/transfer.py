@@ -26,7 +26,7 @@ from memplane.benchmarks.disk_speed import CHUNK_BYTES
 from memplane.benchmarks.result import Result, dots
 from memplane.kvpool.config import PoolConfig
 from memplane.kvpool.index.keys import KEY_BYTES, Key
-from memplane.kvpool.messages import StoreRequest, Ticket
+from memplane.kvpool.messages import LeaseId, StoreRequest
 from memplane.kvpool.process import Process
 from memplane.kvpool.server import ShardServer
 from memplane.kvpool.tiers.slab import PENDING, Slab
@@ -50,28 +50,28 @@ class _Probe:
         address = directory.address(ray.get_runtime_context().get_node_id())
         self._shard = BlockingClient(address, directory.secret, CALL_DEADLINE_S)
         self._slabs = list(map(Slab, ObjectStoreSlabs(**local_shard().slab_arguments).map().buffers))
-        self._ticket = Ticket(Process.current(), 0)
+        self._lease_id = LeaseId(Process.current(), 0)
         self._content = np.random.default_rng(0).integers(0, 256, (NUM_CHUNKS, CHUNK_BYTES), np.uint8)
         self._landing = np.ones_like(self._content)
         self._server = socket.create_server((ray.util.get_node_ip_address(), 0))
 
     def store(self, keys: list[Key]) -> None:
-        (grant,) = self._shard.call(ShardServer.reserve, self._ticket, [StoreRequest("", None, keys, CHUNK_BYTES)])
+        (grant,) = self._shard.call(ShardServer.reserve, self._lease_id, [StoreRequest("", None, keys, CHUNK_BYTES)])
         for slot, chunk in zip(grant.slots, self._content, strict=True):
             self._slabs[slot.slab].data[slot.offset :][:CHUNK_BYTES] = chunk
-        self._shard.call(ShardServer.finish_write, self._ticket, True)
+        self._shard.call(ShardServer.finish_write, self._lease_id, True)
 
     def time_pool(self, keys: list[Key], node: str) -> float:
         remote = self._shard.call(ShardServer.find_remote, keys, [node])
         started_s = time.perf_counter()
-        slots = self._shard.call(ShardServer.lease, self._ticket, keys, remote).slots
+        slots = self._shard.call(ShardServer.lease, self._lease_id, keys, remote).slots
         while slots and self._slabs[slots[-1].slab].generation(slots[-1].offset) & PENDING:
             time.sleep(0.001)
         time_s = time.perf_counter() - started_s
         landed = (self._slabs[slot.slab].data[slot.offset :][:CHUNK_BYTES] for slot in slots)
         found = self._shard.call(ShardServer.lookup, keys)
         is_whole = len(found.slots) == NUM_CHUNKS and all(map(np.array_equal, landed, self._content))
-        self._shard.call(ShardServer.release, self._ticket)
+        self._shard.call(ShardServer.release, self._lease_id)
         return time_s if is_whole else 0.0
 
     def transport(self) -> str:

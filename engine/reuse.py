@@ -87,7 +87,7 @@ class CacheShape(BaseModel, frozen=True):
 class Report(BaseModel):
     """The connector's account of one request. It rides with the engine's first output."""
 
-    ticket: str
+    prompt_id: str
     reused: Reused
     exact: bool
     miss: Miss

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple, Protocol
 
-from memplane.kvpool.messages import ShardIdentity, SlotGrant, Ticket
+from memplane.kvpool.messages import LeaseId, ShardIdentity, SlotGrant
 from memplane.kvpool.server import ShardServer
 from memplane.kvpool.tiers.slab import Buffer, Slab
 from memplane.wire.client import BlockingClient
@@ -56,7 +56,7 @@ class ShardLink:
 
     def __init__(self, shard: LocalShard, device: Device | None = None) -> None:
         self.slabs: list[Slab] = []
-        self.unsettled: list[Ticket] = []
+        self.unsettled: list[LeaseId] = []
         """Leases and reservations whose end the shard may not have heard of. Add to it only inside `use`."""
         self._address = Address(shard.socket_path)
         self._device = device

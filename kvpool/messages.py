@@ -20,7 +20,7 @@ class ShardIdentity(NamedTuple):
     process: Process
 
 
-class Ticket(NamedTuple):
+class LeaseId(NamedTuple):
     """Names a lease or a reservation. The client chooses it, so it can give back one whose reply never came."""
 
     owner: Process

@@ -17,11 +17,11 @@ from memplane.kvpool.link import Device, LocalShard, ShardLink
 from memplane.kvpool.messages import (
     WAIT_FOR_WRITER_S,
     DiskLocation,
+    LeaseId,
     LookupResult,
     RemotePrefix,
     SlotGrant,
     StoreRequest,
-    Ticket,
     pauses,
     retry_while_pending,
 )
@@ -95,8 +95,8 @@ class Mover:
             if self._direct:
                 num_sound = self._read_directly(shard, self._direct, copy, keys, num_sound, block_ids, after)
             if num_sound < len(keys):
-                with self._lease(shard) as ticket:
-                    grant = retry_while_pending(lambda: shard.call(ShardServer.lease, ticket, keys, found.remote))
+                with self._lease(shard) as lease_id:
+                    grant = retry_while_pending(lambda: shard.call(ShardServer.lease, lease_id, keys, found.remote))
                     num_sound = self._read(copy, self.link.check(grant).slots, num_sound, block_ids, after)
             while num_sound < len(keys):  # Another node may lend less at a time than a window holds.
                 first, num_sound = num_sound, self._stream(shard, copy, keys, num_sound, found.remote, block_ids, after)
@@ -123,30 +123,30 @@ class Mover:
             shard.notify(ShardServer.end_turns, turns)
 
     @contextmanager
-    def _ticket(self) -> Iterator[Ticket]:
-        """If anything goes wrong, the link gives the ticket back once it has connected again."""
-        ticket = Ticket(self._process, next(_serials))
+    def _lease_id(self) -> Iterator[LeaseId]:
+        """If anything goes wrong, the link gives the lease back once it has connected again."""
+        lease_id = LeaseId(self._process, next(_serials))
         try:
-            yield ticket
+            yield lease_id
         except Exception as error:
-            self.link.unsettled.append(ticket)
+            self.link.unsettled.append(lease_id)
             if isinstance(error, ConnectionError | ApiError):
                 raise
             logger.exception("A copy to or from the KV pool failed.")
             raise ConnectionError("a copy failed") from None
 
     @contextmanager
-    def _lease(self, shard: BlockingClient) -> Iterator[Ticket]:
-        with self._ticket() as ticket:
-            yield ticket
-            shard.notify(ShardServer.release, ticket)
+    def _lease(self, shard: BlockingClient) -> Iterator[LeaseId]:
+        with self._lease_id() as lease_id:
+            yield lease_id
+            shard.notify(ShardServer.release, lease_id)
 
     def _write(self, shard: BlockingClient, wanted: Sequence[Chunks], after: object) -> tuple[list[Chunks], bool]:
         """Returns what waits for room or for another writer, and whether anything was written."""
         size, waiting = self._blocks_per_chunk, list[Chunks]()
         offers = [StoreRequest(each.tenant, each.parent, each.keys, self._copier.block_bytes * size) for each in wanted]
-        with self._ticket() as ticket:
-            grants = shard.call(ShardServer.reserve, ticket, offers)
+        with self._lease_id() as lease_id:
+            grants = shard.call(ShardServer.reserve, lease_id, offers)
             for chunks, grant in zip(wanted, map(self.link.check, grants), strict=True):
                 self._copy(
                     chunks.copy or self._copier.store, grant.slots, chunks.block_ids[grant.first * size :], after
@@ -157,7 +157,7 @@ class Mover:
                         chunks = chunks._replace(parent=keys[end - 1], keys=keys[end:], block_ids=block_ids)
                     waiting += [chunks] if chunks.keys else []
             if has_written := any(grant.slots for grant in grants):
-                shard.notify(ShardServer.finish_write, ticket, True)
+                shard.notify(ShardServer.finish_write, lease_id, True)
         return waiting, has_written
 
     def _stream(
@@ -177,8 +177,11 @@ class Mover:
             while True:
                 while len(windows) < 2 and num_asked < len(keys):
                     lease = leases.enter_context(ExitStack())
-                    ticket, wanted = lease.enter_context(self._lease(shard)), keys[num_asked : num_asked + KEYS_AT_ONCE]
-                    ask: Callable[[], SlotGrant] = partial(shard.call, ShardServer.window, ticket, wanted, remote)
+                    lease_id, wanted = (
+                        lease.enter_context(self._lease(shard)),
+                        keys[num_asked : num_asked + KEYS_AT_ONCE],
+                    )
+                    ask: Callable[[], SlotGrant] = partial(shard.call, ShardServer.window, lease_id, wanted, remote)
                     grant = self.link.check(ask() if windows else retry_while_pending(ask))
                     if not grant.slots:
                         break
@@ -207,8 +210,8 @@ class Mover:
         first = self._first_needed(block_ids, first)
         if first >= len(keys):
             return len(keys)
-        with self._lease(shard) as ticket:
-            places = shard.call(ShardServer.locate, ticket, keys[first:])
+        with self._lease(shard) as lease_id:
+            places = shard.call(ShardServer.locate, lease_id, keys[first:])
             with closing(direct.read(keys[first:], places)) as batches:
                 for buffer, offsets in batches:
                     copy(buffer, *self._pairs(offsets, block_ids[first * self._blocks_per_chunk :]), after)

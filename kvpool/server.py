@@ -21,6 +21,7 @@ from memplane.kvpool.messages import (
     WAIT_FOR_WRITER_S,
     CheckpointEnds,
     DiskLocation,
+    LeaseId,
     LookupResult,
     PeerPrefix,
     Pin,
@@ -29,7 +30,6 @@ from memplane.kvpool.messages import (
     ShardIdentity,
     SlotGrant,
     StoreRequest,
-    Ticket,
     retry_while_pending,
 )
 from memplane.kvpool.policy.base import FinishedRequest, Lru, Policy
@@ -150,35 +150,35 @@ class ShardServer:
         return self._transfer_client.find_checkpoints(keys, nodes) if self._transfer_client else []
 
     @exposed
-    def lease(self, ticket: Ticket, keys: Sequence[Key], remote: RemotePrefix | None = None) -> SlotGrant:
+    def lease(self, lease_id: LeaseId, keys: Sequence[Key], remote: RemotePrefix | None = None) -> SlotGrant:
         with self._changing() as now_s:
-            return self.shard.lease(ticket, keys, remote, now_s=now_s)
+            return self.shard.lease(lease_id, keys, remote, now_s=now_s)
 
     @exposed
-    def window(self, ticket: Ticket, keys: Sequence[Key], remote: RemotePrefix | None = None) -> SlotGrant:
+    def window(self, lease_id: LeaseId, keys: Sequence[Key], remote: RemotePrefix | None = None) -> SlotGrant:
         with self._changing() as now_s:
-            return self.shard.window(ticket, keys, remote, now_s=now_s)
+            return self.shard.window(lease_id, keys, remote, now_s=now_s)
 
     @exposed
-    def locate(self, ticket: Ticket, keys: Sequence[Key]) -> list[DiskLocation]:
+    def locate(self, lease_id: LeaseId, keys: Sequence[Key]) -> list[DiskLocation]:
         with self._changing() as now_s:
-            return self.shard.locate(ticket, keys, now_s=now_s)
+            return self.shard.locate(lease_id, keys, now_s=now_s)
 
     @exposed
-    def release(self, ticket: Ticket) -> None:
+    def release(self, lease_id: LeaseId) -> None:
         with self._changing():
-            self.shard.release(ticket)
+            self.shard.release(lease_id)
 
     @exposed
-    def reserve(self, ticket: Ticket, offers: Sequence[StoreRequest]) -> list[SlotGrant]:
-        """One ticket covers all the stores of an engine's step."""
+    def reserve(self, lease_id: LeaseId, offers: Sequence[StoreRequest]) -> list[SlotGrant]:
+        """One reservation covers all the stores of an engine's step."""
         with self._changing() as now_s:
-            return [self.shard.reserve(ticket, offer, now_s=now_s) for offer in offers]
+            return [self.shard.reserve(lease_id, offer, now_s=now_s) for offer in offers]
 
     @exposed
-    def finish_write(self, ticket: Ticket, publish: bool) -> None:
+    def finish_write(self, lease_id: LeaseId, publish: bool) -> None:
         with self._changing():
-            self.shard.finish_write(ticket, publish=publish)
+            self.shard.finish_write(lease_id, publish=publish)
             if self.shared:
                 self.shared.writer.advance(self._now_s())
 

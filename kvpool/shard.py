@@ -13,13 +13,13 @@ from memplane.kvpool.index.tree import Chunk
 from memplane.kvpool.messages import (
     CheckpointEnds,
     DiskLocation,
+    LeaseId,
     LookupResult,
     PeerPrefix,
     Pin,
     RemotePrefix,
     SlotGrant,
     StoreRequest,
-    Ticket,
 )
 from memplane.kvpool.policy.base import ChunkRun, FinishedRequest, LastUse
 from memplane.kvpool.policy.pins import Pins
@@ -57,8 +57,8 @@ class Shard:
         """If there are other nodes, or a shared tier."""
         self.shared_writer: SegmentWriter | None = None
         self._window = Window(self.dram, placement)
-        self._leases: OrderedDict[Ticket, _Lease] = OrderedDict()  # Soonest to expire first.
-        self._writes: dict[Ticket, list[Chunk]] = {}
+        self._leases: OrderedDict[LeaseId, _Lease] = OrderedDict()  # Soonest to expire first.
+        self._writes: dict[LeaseId, list[Chunk]] = {}
         self._ended_turns: deque[tuple[float, str, FinishedRequest]] = deque()
         self._tool_calls: OrderedDict[str, None] = OrderedDict()
 
@@ -102,14 +102,14 @@ class Shard:
         return CheckpointEnds(sorted(ends), max(tier.count_prefix(keys) for tier in tiers))
 
     def lease(
-        self, ticket: Ticket, keys: Sequence[Key], remote: RemotePrefix | None = None, *, now_s: float
+        self, lease_id: LeaseId, keys: Sequence[Key], remote: RemotePrefix | None = None, *, now_s: float
     ) -> SlotGrant:
         """Bring the pool's prefix of `keys` into DRAM, and keep it there until `release`, or for LEASE_S.
 
         The slots of chunks that are on their way are granted too. Their generations tell when they have landed.
         What DRAM has no room for is left to `window`.
         """
-        self.release(ticket)
+        self.release(lease_id)
         num_held = self.placement.count_on_disk(keys)
         is_long = self._is_long(keys, num_held)
         chunks = self._use(keys, now_s)[0] if is_long else self._bring(keys, now_s)
@@ -122,21 +122,21 @@ class Shard:
             chunks = chunks if is_long else self._borrow(keys[:num_held], remote, now_s)
         if chunks:
             self.dram.hold(chunks[-1])
-            self._hold(ticket, [(self.dram, chunks[-1])], now_s)
+            self._hold(lease_id, [(self.dram, chunks[-1])], now_s)
         more_coming = len(chunks) < num_held and not is_long and self.placement.is_making_room(now_s)
         return SlotGrant(self.epoch, 0, list(map(self.dram.slot, chunks)), more_coming)
 
     def window(
-        self, ticket: Ticket, keys: Sequence[Key], remote: RemotePrefix | None = None, *, now_s: float
+        self, lease_id: LeaseId, keys: Sequence[Key], remote: RemotePrefix | None = None, *, now_s: float
     ) -> SlotGrant:
         """Add to a lease the first few of `keys`, which may lie anywhere in a prompt. They do not stay in DRAM."""
-        held = self.leased(ticket)
+        held = self.leased(lease_id)
         chunks = self._window.load(keys, held, remote, self.fetch, now_s)
-        self._hold(ticket, [(self.dram, chunk) for chunk in chunks], now_s)
+        self._hold(lease_id, [(self.dram, chunk) for chunk in chunks], now_s)
         lacks_room = bool(keys and not chunks and not held and (remote or self.placement.disk_with(keys[0])))
         return SlotGrant(self.epoch, 0, list(map(self.dram.slot, chunks)), lacks_room)
 
-    def locate(self, ticket: Ticket, keys: Sequence[Key], *, now_s: float) -> list[DiskLocation]:
+    def locate(self, lease_id: LeaseId, keys: Sequence[Key], *, now_s: float) -> list[DiskLocation]:
         """Likewise, for an engine that reads the disks itself."""
         holds: list[tuple[Tier, Chunk]] = []
         for key in keys:
@@ -145,18 +145,18 @@ class Shard:
             disk.hold(disk.chunks[key])
             holds.append((disk, disk.chunks[key]))
             self.placement.copies.count_direct_read(disk, disk.chunks[key].num_bytes)
-        self._hold(ticket, holds, now_s)
+        self._hold(lease_id, holds, now_s)
         return [disk.locate(chunk) for disk, chunk in holds]
 
-    def leased(self, ticket: Ticket) -> list[Chunk]:
-        return [chunk for _, chunk in self._leases[ticket].holds] if ticket in self._leases else []
+    def leased(self, lease_id: LeaseId) -> list[Chunk]:
+        return [chunk for _, chunk in self._leases[lease_id].holds] if lease_id in self._leases else []
 
-    def release(self, ticket: Ticket) -> None:
-        lease = self._leases.pop(ticket, None)
+    def release(self, lease_id: LeaseId) -> None:
+        lease = self._leases.pop(lease_id, None)
         for tier, chunk in lease.holds if lease else ():
             tier.release(chunk)
 
-    def reserve(self, ticket: Ticket, offer: StoreRequest, *, now_s: float) -> SlotGrant:
+    def reserve(self, lease_id: LeaseId, offer: StoreRequest, *, now_s: float) -> SlotGrant:
         """Give slots to the next of the offered chunks that the pool lacks: in DRAM, or else on the way to a disk.
 
         No timeout ends a reservation, since none could stop the writer: only `finish_write` or its death.
@@ -171,14 +171,14 @@ class Shard:
             first, reserved, more_coming = self._reserve_for_shared(self.shared_writer, offer, path, first, now_s)
         for chunk in reserved:
             self.dram.view(chunk)[offer.chunk_bytes :] = 0  # Or the end of an earlier chunk would go to disk with it.
-            self._writes.setdefault(ticket, []).append(chunk)
+            self._writes.setdefault(lease_id, []).append(chunk)
         return SlotGrant(
             self.epoch, max(first - bool(offer.parent), 0), list(map(self.dram.slot, reserved)), more_coming
         )
 
-    def finish_write(self, ticket: Ticket, *, publish: bool) -> None:
+    def finish_write(self, lease_id: LeaseId, *, publish: bool) -> None:
         """The writer has stopped writing. Publish its chunks, or take their slots back."""
-        for chunk in self._writes.pop(ticket, []):
+        for chunk in self._writes.pop(lease_id, []):
             if chunk in self.dram.passing:
                 self._window.finish_write(chunk, publish=publish)
             else:
@@ -274,11 +274,11 @@ class Shard:
         chunk = self.dram.chunks.get(keys[index]) or self._window.on_its_way(keys[index])
         return chunk is not None and now_s - chunk.visit.used_s < STALLED_WRITE_S
 
-    def _hold(self, ticket: Ticket, holds: Sequence[tuple[Tier, Chunk]], now_s: float) -> None:
-        """Add holds that have been taken to the ticket's lease, and renew it."""
-        lease = self._leases.pop(ticket, None)
+    def _hold(self, lease_id: LeaseId, holds: Sequence[tuple[Tier, Chunk]], now_s: float) -> None:
+        """Add holds that have been taken to that lease, and renew it."""
+        lease = self._leases.pop(lease_id, None)
         if lease or holds:
-            self._leases[ticket] = _Lease([*(lease.holds if lease else ()), *holds], now_s + LEASE_S)
+            self._leases[lease_id] = _Lease([*(lease.holds if lease else ()), *holds], now_s + LEASE_S)
 
     def _is_long(self, keys: Sequence[Key], num_on_disk: int) -> bool:
         """A prefix that DRAM cannot hold whole stays out, since it would push everything else out for nothing."""
@@ -360,12 +360,12 @@ class Shard:
         """End the leases that have expired, and all that dead processes held."""
         while self._leases and next(iter(self._leases.values())).expires_s <= now_s:
             self.release(next(iter(self._leases)))
-        tickets = [*self._leases, *self._writes]
-        dead = {owner for owner in {ticket.owner for ticket in tickets} if not is_alive(owner)}
-        for ticket in tickets:
-            if ticket.owner in dead:
-                self.release(ticket)
-                self.finish_write(ticket, publish=False)
+        lease_ids = [*self._leases, *self._writes]
+        dead = {owner for owner in {lease_id.owner for lease_id in lease_ids} if not is_alive(owner)}
+        for lease_id in lease_ids:
+            if lease_id.owner in dead:
+                self.release(lease_id)
+                self.finish_write(lease_id, publish=False)
 
 
 def _part_name(name: str, part: int) -> bytes:

@@ -33,7 +33,7 @@ sessions = sql.Table(
     sql.Column("model", Text, nullable=False),
     sql.Column("policies", sql.JSON, nullable=False),
     sql.Column("settings", sql.JSON, nullable=False),
-    sql.Column("basis", sql.LargeBinary, nullable=False),  # JSON. It is only a cache.
+    sql.Column("basis", sql.LargeBinary, nullable=False),  # A CachedPrompt, as JSON.
     sql.Column("expires_at", sql.Double),
     sql.Index("sessions_by_expiry", "expires_at"),
     sql.Index("sessions_by_id", "id", unique=True),

@@ -54,7 +54,7 @@ def measure(real: tuple[str, str] | None, progress: Callable[[str], None], tasks
     tasks = list(tasks) or load_tasks()
     office, figures = Office(tasks), dict[str, float]()
     with serving(mcp_app(office.server)) as url:
-        models = ({"real": _Served(real[1])} if real else {}) | {"scripted": _worst_case(tasks)}
+        models = ({"real": _MemoizedChat(real[1])} if real else {}) | {"scripted": _worst_case(tasks)}
         for (model, chat), gate, observer in itertools.product(models.items(), (True, False), (True, False)):
             name = f"{model}.gate_{'on' if gate else 'off'}.observer_{'on' if observer else 'off'}"
             progress(f"Running {name}")
@@ -173,7 +173,7 @@ def _worst_case(tasks: Sequence[Task]) -> Chat:
     return answer
 
 
-class _Served:
+class _MemoizedChat:
     """The conditions share most of their prompts, and at temperature 0 each is put to the model once."""
 
     def __init__(self, url: str) -> None:

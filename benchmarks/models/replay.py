@@ -16,7 +16,7 @@ from memplane.engine.config import ModelConfig
 from memplane.engine.download import model_folder
 
 
-class Served:
+class ClusterClient:
     def __init__(self, http: httpx.Client, url: str) -> None:
         self._http, self._url = http, url
 
@@ -37,16 +37,16 @@ class Served:
 
 
 @contextmanager
-def serving(models: Sequence[ModelConfig], pool: dict[str, object]) -> Iterator[Served]:
+def serving(models: Sequence[ModelConfig], pool: dict[str, object]) -> Iterator[ClusterClient]:
     sections = {"models": [model.model_dump(mode="json") for model in models], "pool": pool}
     with (
         memplane_up(models[0], sections, variables=ON_CPU) as server,
         httpx.Client(timeout=DEADLINE_S, trust_env=False) as http,
     ):
-        yield Served(http, server.url)
+        yield ClusterClient(http, server.url)
 
 
-def replay_across_replicas(served: Served, sessions: Sequence[Session], template_of: str) -> float:
+def replay_across_replicas(client: ClusterClient, sessions: Sequence[Session], template_of: str) -> float:
     """Each turn goes to another replica than the one before. Returns the share of prompt tokens that were reused.
 
     Prompts go as the tokens of that model's chat template, since vLLM would render a chat otherwise for gpt-oss.
@@ -54,10 +54,10 @@ def replay_across_replicas(served: Served, sessions: Sequence[Session], template
     from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(model_folder(template_of))
-    replicas = itertools.cycle(replica["id"] for replica in served.cluster()["replicas"])
+    replicas = itertools.cycle(replica["id"] for replica in client.cluster()["replicas"])
     num_reused = num_sent = 0
     for step in (step for session in sessions for step in session.steps):
         tokens = tokenizer.apply_chat_template(step.prompt.messages(), add_generation_prompt=True)["input_ids"]
-        num_reused += sum(served.complete(tokens, step.output_tokens, replica=next(replicas)).values())
+        num_reused += sum(client.complete(tokens, step.output_tokens, replica=next(replicas)).values())
         num_sent += len(tokens)
     return num_reused / num_sent

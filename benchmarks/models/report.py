@@ -29,7 +29,7 @@ from memplane.benchmarks.data import MLPERF_FILE, MLPERF_SOURCE, BenchmarkError,
 from memplane.benchmarks.model_files import token_counter
 from memplane.benchmarks.models.drafts import add_mtp
 from memplane.benchmarks.models.families import FAMILIES, save_family
-from memplane.benchmarks.models.replay import Served, replay_across_replicas, serving
+from memplane.benchmarks.models.replay import ClusterClient, replay_across_replicas, serving
 from memplane.benchmarks.replay.from_text import sessions_of
 from memplane.benchmarks.replay.workload import Session
 from memplane.benchmarks.result import Result, bars
@@ -53,9 +53,9 @@ def measure(folder: Path, num_conversations: int, progress: Callable[[str], None
     for name in NAMES:
         progress(f"{name}: replaying {sum(len(each.steps) for each in sessions)} turns")
         model = _family_model(name, folder / name, replicas=2)
-        with serving([model], {"dram": POOL_BYTES_PER_CONVERSATION * len(sessions)}) as served:
-            reuse[name] = replay_across_replicas(served, sessions, CPU_MODEL)
-            if share := _bytes_over_every_block(served):
+        with serving([model], {"dram": POOL_BYTES_PER_CONVERSATION * len(sessions)}) as client:
+            reuse[name] = replay_across_replicas(client, sessions, CPU_MODEL)
+            if share := _bytes_over_every_block(client):
                 stored[name] = share
     progress(f"{WINDOWED}: loading {NUM_WINDOWS} windows from disk")
     window_load_share = _window_load_share(folder)
@@ -91,10 +91,10 @@ def _family_model(name: str, folder: Path, replicas: int) -> ModelConfig:
     return _model(str(save_family(name, folder)), name, replicas)
 
 
-def _bytes_over_every_block(served: Served) -> float | None:
+def _bytes_over_every_block(client: ClusterClient) -> float | None:
     """What the pool holds, over the same attention KV with a state at each block. None for a model with no state."""
     time.sleep(SETTLE_S)
-    dram, cache = served.dram(), served.cluster()["replicas"][0]["cache"]
+    dram, cache = client.dram(), client.cluster()["replicas"][0]["cache"]
     if dram["evictions"]:
         raise BenchmarkError("The pool evicted chunks, so the figures would mean nothing. Replay fewer conversations.")
     attention_bytes = dram["bytes"] - dram["checkpoint_bytes"]
@@ -108,25 +108,25 @@ def _window_load_share(folder: Path) -> float:
     num_tokens, model = NUM_WINDOWS * settings["sliding_window"], _model(str(folder / WINDOWED), WINDOWED)
     prompt = random.Random(0).choices(range(100, 40_000), k=num_tokens + 1)
     pool: dict[str, object] = {"dram": "128MiB", "disks": [{"path": str(folder / "kv"), "capacity": "1GiB"}]}
-    with serving([model], pool) as served:
-        served.complete(prompt)
-    with serving([model], pool) as served:
-        if (reused := served.complete(prompt))["disk"] != num_tokens:
+    with serving([model], pool) as client:
+        client.complete(prompt)
+    with serving([model], pool) as client:
+        if (reused := client.complete(prompt))["disk"] != num_tokens:
             raise BenchmarkError(f"{num_tokens} tokens were to come from the disk, but the reply says {reused}.")
         time.sleep(SETTLE_S)
-        cache = served.cluster()["replicas"][0]["cache"]
+        cache = client.cluster()["replicas"][0]["cache"]
         layer_bytes = num_tokens * cache["chunk_bytes"] / cache["chunk_tokens"]  # A chunk holds its one full layer.
-        return served.dram()["bytes"] / (settings["num_hidden_layers"] * layer_bytes)
+        return client.dram()["bytes"] / (settings["num_hidden_layers"] * layer_bytes)
 
 
 def _compare_drafts(conversations: Sequence[Conversation]) -> dict[str, float]:
     """Both run in one cluster and take turns, so that the machine's drift falls on both alike."""
     models = [_model(CPU_MODEL, "plain"), _model(CPU_MODEL, "ngram", speculative_config=NGRAM)]
     steps = [step for session in _uncut(conversations) for step in session.steps[:DRAFT_TURNS]]
-    with serving(models, {"dram": "2GiB"}) as served:
+    with serving(models, {"dram": "2GiB"}) as client:
         pairs = [
             [
-                served.chat(step, model=name, cache_salt=name, max_tokens=DRAFT_REPLY_TOKENS)
+                client.chat(step, model=name, cache_salt=name, max_tokens=DRAFT_REPLY_TOKENS)
                 for name in ("plain", "ngram")
             ]
             for step in steps

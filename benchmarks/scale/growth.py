@@ -18,7 +18,7 @@ from memplane.engine.reuse import CacheShape, Miss, MissCause
 from memplane.kvpool.config import PoolConfig
 from memplane.kvpool.events.journal import Journal
 from memplane.kvpool.events.view import PrefixIndex
-from memplane.kvpool.messages import StoreRequest, Ticket
+from memplane.kvpool.messages import LeaseId, StoreRequest
 from memplane.kvpool.policy.base import FinishedRequest
 from memplane.kvpool.process import Process
 from memplane.kvpool.server import ShardServer
@@ -63,7 +63,7 @@ def _run(contexts: list[list[int]], meter: Callable[[], float]) -> float:
     num_bytes = int(POOL_SHARE * MIN_SLOT_BYTES * sum(len(each) // CHUNK_TOKENS for each in contexts))
     live = ShardServer(PoolConfig(), [aligned_buffer(num_bytes)])
     live.close()  # Its thread. This one does the maintaining.
-    shard, view, ticket = live.shard, PrefixIndex(), Ticket(Process.current(), 0)
+    shard, view, lease_id = live.shard, PrefixIndex(), LeaseId(Process.current(), 0)
     journal, router, prompts, chunks = Journal("", [shard.dram]), Router(view, {}), SeenPrompts(), SeenChunks()
     for name in range(NUM_REPLICAS):
         router.update(str(name), Heartbeat(REPLICA_INFO, 10_000), 0)
@@ -77,9 +77,9 @@ def _run(contexts: list[list[int]], meter: Callable[[], float]) -> float:
             route = router.assign(Prompt(len(generation.tokens), lambda info, keys=keys: keys), now_s)  # type: ignore[misc]
             held = shard.lookup(keys, now_s=now_s).num_chunks
             shard.reserve(
-                ticket, StoreRequest("", keys[held - 1] if held else None, keys[held:], MIN_SLOT_BYTES), now_s=now_s
+                lease_id, StoreRequest("", keys[held - 1] if held else None, keys[held:], MIN_SLOT_BYTES), now_s=now_s
             )
-            shard.finish_write(ticket, publish=True)
+            shard.finish_write(lease_id, publish=True)
             shard.end_turn("", FinishedRequest(keys, len(keys), CHUNK_TOKENS, 1), now_s=now_s)
             miss = Miss(cause=MissCause.NOT_CACHED, at_token=held * CHUNK_TOKENS)
             prompts.explain(

@@ -92,20 +92,20 @@ class StandInEngine:
     async def until_unfrozen(self) -> None:
         pass
 
-    async def abort(self, ticket: str) -> None:
+    async def abort(self, prompt_id: str) -> None:
         pass
 
-    async def add(self, ticket: str, generation: Generation, listener: Any) -> None:
+    async def add(self, prompt_id: str, generation: Generation, listener: Any) -> None:
         await asyncio.sleep(random.uniform(0, 2 * _PREFILL_S))
         reused = Reused(dram=self._shard.store(generation.options.keys) * REPLICA_INFO.cache.chunk_tokens)
         miss = Miss(cause=MissCause.END_OF_PROMPT, at_token=len(generation.tokens))
-        reports = [Report(ticket=ticket, reused=reused, exact=True, miss=miss, scheduled_s=time.monotonic())]
+        reports = [Report(prompt_id=prompt_id, reused=reused, exact=True, miss=miss, scheduled_s=time.monotonic())]
         for num_left in reversed(range(generation.sampling_params.max_tokens)):
-            output = token_output(ticket, random.choice(_WORDS), is_last=not num_left)
+            output = token_output(prompt_id, random.choice(_WORDS), is_last=not num_left)
             listener.on_step([output], reports, SimpleNamespace(timestamp=time.monotonic(), weight_version=None))
             reports = []
             await asyncio.sleep(STEP_S)
-        listener.on_end(ticket)
+        listener.on_end(prompt_id)
 
 
 def serve(pipe: Pipe, secret: bytes, model: ModelConfig, num_nodes: int, told_keys: Sequence[int]) -> None:

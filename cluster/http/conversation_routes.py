@@ -15,7 +15,7 @@ from memplane.cluster.serving.responses.state import reference_in
 from memplane.cluster.serving.sessions.new_messages import check_turn
 from memplane.cluster.serving.sessions.service import Sessions
 from memplane.engine.protocols.translator import Chat, messages_of
-from memplane.memory.sessions.basis import Basis
+from memplane.memory.sessions.cached_prompt import CachedPrompt
 from memplane.memory.sessions.conversation import Body, Conversation, Message
 from memplane.memory.sessions.schema import MAX_MESSAGES
 from memplane.memory.sessions.store import Stored, check_size
@@ -155,7 +155,7 @@ def conversation_routes(sessions: Sessions, responses: Responses) -> APIRouter:
             left = without_item(message.body, item.body)
             emptied = Message({"role": message.body["role"]}, message.capsules, "scratch")
             conversation.messages[item.number] = message._replace(body=left) if left else emptied
-            conversation.basis = Basis()
+            conversation.cached = CachedPrompt()
             stored.rewritten = item.number
             await sessions.save(stored)
         return _shown(stored)

@@ -19,7 +19,7 @@ from memplane.cluster.serving import metrics
 from memplane.cluster.serving.content import anthropic, openai, responses_settings
 from memplane.cluster.serving.content.templates import fit_to_template
 from memplane.cluster.serving.context_management import clear_thinking, take_management
-from memplane.cluster.serving.model_call import CURRENT_CALL, ModelCall, Served
+from memplane.cluster.serving.model_call import CURRENT_CALL, ModelCall, ServedPrompt
 from memplane.cluster.serving.replies import Annotator
 from memplane.cluster.serving.request_fields import check_fields, find_model, take_options
 from memplane.cluster.serving.request_log import CALLERS_HEADERS, RequestLog
@@ -142,7 +142,7 @@ class ModelRoutes:
             await self._answer(scope, receive, annotator, call, annotator)
         await annotator.finish()
         for served in call.served if call.called_tool else ():
-            self._shards.note_tool_call(served.node, served.report.ticket)
+            self._shards.note_tool_call(served.node, served.report.prompt_id)
         if implied and call.served and call.options.cache == "on" and not call.spliced:
             self._sessions.spawn(self._pin(implied, call.served[0]))
 
@@ -214,7 +214,7 @@ class ModelRoutes:
             if scope["path"] != COUNT_PATH and not has_crashed:
                 self._log.add(call, model, annotator.status, annotator.error)
 
-    async def _pin(self, implied: ImpliedPin, served: Served) -> None:
+    async def _pin(self, implied: ImpliedPin, served: ServedPrompt) -> None:
         """Whatever becomes of it, the request has been answered."""
         cache = served.info.cache
         if cache.root:

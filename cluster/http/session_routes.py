@@ -129,7 +129,7 @@ def session_routes(sessions: Sessions) -> APIRouter:
         count = (fork or Fork()).messages
         child = parent.conversation.fork(parent.row.num_messages if count is None else count)
         if len(child.messages) < parent.row.num_messages:
-            child.basis = await (await sessions.context(child, None)).own_basis()
+            child.cached = await (await sessions.context(child, None)).own_cached_prompt()
         made = await asyncio.to_thread(store.create, child, idempotency_key, digest_of([session_id, count]), parent.row)
         return await asyncio.to_thread(get_session, made, viewer)
 

@@ -42,9 +42,9 @@ class ShardWatch:
         if node not in self._followers:
             self._followers[node] = asyncio.create_task(self._follow(node), context=contextvars.Context())
 
-    def note_tool_call(self, node: str, ticket: str) -> None:
+    def note_tool_call(self, node: str, prompt_id: str) -> None:
         if shard := self._connections.get(node):
-            shard.notify(ShardServer.note_tool_call, ticket)
+            shard.notify(ShardServer.note_tool_call, prompt_id)
 
     def has_slow_tiers(self) -> bool:
         return len(self.speeds) > 1 or any(speeds.disks for speeds in self.speeds.values())

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from memplane.cluster.routing.router import Route
 from memplane.cluster.serving.metrics import TokenTimer
-from memplane.cluster.serving.model_call import ModelCall, Served
+from memplane.cluster.serving.model_call import ModelCall, ServedPrompt
 from memplane.cluster.serving.request_record import Move
 from memplane.engine.channel.client import ReplicaChannel, ReplicaRequest
 from memplane.engine.channel.messages import Generation, ReplicaInfo
@@ -36,7 +36,7 @@ class PromptState:
     pace: TokenTimer
     num_attempts: int = 0
     num_failures: int = 0
-    served: Served | None = None
+    served: ServedPrompt | None = None
     move: Move | None = None
     """The latest."""
     last_node: str | None = None
@@ -58,7 +58,7 @@ class Attempt:
         self._channel: ReplicaChannel | None = None
         self._prefill: Report | None = None
         self._has_first_token = False
-        self._uncounted: Served | None = None
+        self._uncounted: ServedPrompt | None = None
 
     async def begin(self) -> None:
         """Raises ApiError, ConnectionError."""
@@ -127,12 +127,12 @@ class Attempt:
         keys = partial(job.keys, self._info)
         if first := job.served:  # The reply keeps its first account, and names where its KV is now.
             account = first.report.model_copy(
-                update={"ticket": report.ticket, "exact": first.report.exact and report.exact}
+                update={"prompt_id": report.prompt_id, "exact": first.report.exact and report.exact}
             )
             job.served = first._replace(replica=self.replica, info=self._info, report=account, chunk_keys=keys)
             job.call.served = [job.served if each is first else each for each in job.call.served]
             return
-        job.served = Served(self.replica, self._info, report, now_s, keys, len(job.generation.tokens))
+        job.served = ServedPrompt(self.replica, self._info, report, now_s, keys, len(job.generation.tokens))
         job.call.served.append(job.served)
         job.pace.start(now_s)
         self._uncounted = job.served

@@ -8,7 +8,7 @@ from urllib.parse import quote
 import numpy as np
 from prometheus_client import Counter, Gauge, Histogram
 
-from memplane.cluster.serving.model_call import Served
+from memplane.cluster.serving.model_call import ServedPrompt
 from memplane.engine.reuse import MissCause, Reused
 from memplane.kvpool.index.keys import KEY_BYTES, Key
 from memplane.wire.metrics import observe
@@ -106,7 +106,7 @@ class ModelMetrics:
         for status in (200, 429, 500, 503):
             _REQUESTS.labels(model, status)
 
-    def note_first_token(self, served: Served, chunk_tokens: int, began_s: float) -> int:
+    def note_first_token(self, served: ServedPrompt, chunk_tokens: int, began_s: float) -> int:
         """Returns how many tokens it could have reused."""
         num_chunks = min(self._seen.add(served.chunk_keys()), (served.prompt_tokens - 1) // chunk_tokens)
         attainable = max(num_chunks * chunk_tokens, served.report.reused.total)

@@ -47,7 +47,7 @@ class Spliced(NamedTuple):
     """The one that is likely to hold them."""
 
 
-class Served(NamedTuple):
+class ServedPrompt(NamedTuple):
     replica: str
     info: ReplicaInfo
     report: Report
@@ -78,7 +78,7 @@ class ModelCall:
     """Takes each prompt's length before it is routed. It may raise ApiError."""
     prefill_replica: str | None = None
     moves: list[Move] = field(default_factory=list)
-    served: list[Served] = field(default_factory=list)
+    served: list[ServedPrompt] = field(default_factory=list)
     """One for each prompt that has its first token."""
     refusal: ApiError | None = None
     is_logged: bool = False

@@ -79,7 +79,7 @@ class Prefillers:
         finally:
             self._unfinished -= new_keys
             self.router.end(route, time.monotonic())
-        await self._until_stored(source, keys, report.ticket)
+        await self._until_stored(source, keys, report.prompt_id)
         holders = [node for node in dict.fromkeys([source.node, *generation.options.holders]) if node != target.node]
         return Handover(generation.with_options(holders=holders, is_handed_over=True), route.replica.id, report)
 

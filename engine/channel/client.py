@@ -10,7 +10,7 @@ from vllm.v1.engine.output_processor import OutputProcessor
 from vllm.v1.metrics.stats import IterationStats
 
 from memplane.engine.channel.codec import api_error, decode_outputs, encode_request
-from memplane.engine.channel.messages import TICKET_CHARS, Generation
+from memplane.engine.channel.messages import PROMPT_ID_CHARS, Generation
 from memplane.engine.channel.server import ReplicaService
 from memplane.engine.channel.stream import Stream
 from memplane.engine.on_demand.steps import StepCounter, Steps
@@ -30,10 +30,10 @@ class ReplicaRequest:
 
     stream: Stream
     on_report: Callable[[Report], object]
-    """Called at the first token of each ticket."""
+    """Called at the first token of each prompt id."""
     can_move: bool
-    tickets: dict[str, str] = field(default_factory=dict)
-    """With the id that the stream has for each. After a move, every sequence has a ticket of its own."""
+    prompt_ids: dict[str, str] = field(default_factory=dict)
+    """With the id that the stream has for each. After a move, every sequence has a prompt id of its own."""
 
 
 class ReplicaChannel:
@@ -42,7 +42,7 @@ class ReplicaChannel:
     def __init__(self, processor: OutputProcessor) -> None:
         """All the channels of a model share `processor`, so that a stream keeps its state when it moves."""
         self._processor = processor
-        self._runs: dict[str, ReplicaRequest] = {}  # By ticket.
+        self._runs: dict[str, ReplicaRequest] = {}  # By prompt id.
         self._step_counter = StepCounter()
 
     @property
@@ -65,27 +65,27 @@ class ReplicaChannel:
                     self._send(run, uuid.uuid4().hex, sequence, remainder, work_s)
                     work_s = 0  # They share the prompt.
             else:
-                self._send(run, stream.ticket, stream.ticket, generation, work_s)
+                self._send(run, stream.prompt_id, stream.prompt_id, generation, work_s)
                 stream.begin()  # Second, so that the engine is already at work.
         except Exception as error:  # noqa: BLE001
-            for ticket in run.tickets:
-                self.connection.notify(ReplicaService.abort, ticket)
+            for prompt_id in run.prompt_ids:
+                self.connection.notify(ReplicaService.abort, prompt_id)
             raise api_error(error) from None
 
     def steps(self, run: ReplicaRequest) -> dict[str, Steps]:
-        """So far, by ticket, under on-demand attention."""
-        return {ticket: steps for ticket in run.tickets if (steps := self._step_counter.of(ticket))}
+        """So far, by prompt id, under on-demand attention."""
+        return {prompt_id: steps for prompt_id in run.prompt_ids if (steps := self._step_counter.of(prompt_id))}
 
     def end(self, run: ReplicaRequest) -> None:
         """If it has not finished, the replica aborts it. Nothing more of it reaches its stream."""
-        for ticket in run.tickets:
-            if self._runs.pop(ticket, None):
-                self._step_counter.close(ticket)
+        for prompt_id in run.prompt_ids:
+            if self._runs.pop(prompt_id, None):
+                self._step_counter.close(prompt_id)
                 if run.stream.is_running:
-                    self.connection.notify(ReplicaService.abort, ticket)
+                    self.connection.notify(ReplicaService.abort, prompt_id)
 
     def interrupt(self, run: ReplicaRequest, error: Exception) -> None:
-        if run.stream.is_running and self._runs.keys() & run.tickets:
+        if run.stream.is_running and self._runs.keys() & run.prompt_ids:
             self.end(run)
             run.stream.interrupt(error)
 
@@ -103,8 +103,8 @@ class ReplicaChannel:
             unsent: list[EngineCoreOutput] = []
             for output in outputs:
                 own_id = output.request_id
-                if run := self._runs.get(own_id[-TICKET_CHARS:]):
-                    output.request_id = run.tickets.get(own_id, own_id)
+                if run := self._runs.get(own_id[-PROMPT_ID_CHARS:]):
+                    output.request_id = run.prompt_ids.get(own_id, own_id)
                     if not run.stream.took_shortcut(output):
                         own_ids[output.request_id] = own_id
                         unsent.append(output)
@@ -118,17 +118,19 @@ class ReplicaChannel:
         if processed.reqs_to_abort:
             self.connection.notify(ReplicaService.stop, [own_ids[each] for each in processed.reqs_to_abort])
         for report in reports:
-            if run := self._runs.get(report.ticket):
+            if run := self._runs.get(report.prompt_id):
                 run.on_report(report)
 
     @exposed
-    def refuse(self, ticket: str, error: ApiError) -> None:
-        if run := self._runs.get(ticket):
+    def refuse(self, prompt_id: str, error: ApiError) -> None:
+        if run := self._runs.get(prompt_id):
             self.interrupt(run, error)
 
-    def _send(self, run: ReplicaRequest, ticket: str, sequence: str, generation: Generation, work_s: float) -> None:
-        self.connection.notify(ReplicaService.generate, ticket, encode_request(generation), generation.options, work_s)
-        run.tickets[ticket] = sequence
-        self._runs[ticket] = run
+    def _send(self, run: ReplicaRequest, prompt_id: str, sequence: str, generation: Generation, work_s: float) -> None:
+        self.connection.notify(
+            ReplicaService.generate, prompt_id, encode_request(generation), generation.options, work_s
+        )
+        run.prompt_ids[prompt_id] = sequence
+        self._runs[prompt_id] = run
         if generation.options.on_demand:
-            self._step_counter.open(ticket)
+            self._step_counter.open(prompt_id)

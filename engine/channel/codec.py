@@ -72,9 +72,9 @@ def decode_outputs(packed: bytes) -> list[EngineCoreOutput]:
     return _outputs.decode(packed)
 
 
-def token_output(ticket: str, token: int, *, is_last: bool) -> EngineCoreOutput:
+def token_output(prompt_id: str, token: int, *, is_last: bool) -> EngineCoreOutput:
     """For a stand-in replica, which has no engine to make one."""
-    return EngineCoreOutput(ticket, [token], finish_reason=FinishReason.LENGTH if is_last else None)
+    return EngineCoreOutput(prompt_id, [token], finish_reason=FinishReason.LENGTH if is_last else None)
 
 
 def is_plain(output: EngineCoreOutput) -> bool:

@@ -20,7 +20,7 @@ from vllm.v1.engine.exceptions import EngineDeadError
 from memplane.engine.adapters import adapter_digest, adapter_requests
 from memplane.engine.arguments import engine_config, parse_arguments
 from memplane.engine.channel.codec import api_error, is_plain
-from memplane.engine.channel.messages import TICKET_CHARS, Generation, ReplicaInfo
+from memplane.engine.channel.messages import PROMPT_ID_CHARS, Generation, ReplicaInfo
 from memplane.engine.channel.step_metrics import StepMetrics
 from memplane.engine.config import ModelConfig
 from memplane.engine.connector.capsule_blocks import PURGE_METHOD
@@ -48,7 +48,7 @@ class OutputListener(Protocol):
     def on_step(self, outputs: list[EngineCoreOutput], reports: list[Report], step: EngineCoreOutputs) -> None:
         """With the reports of the requests whose first token is among these outputs."""
 
-    def on_end(self, ticket: str) -> None: ...
+    def on_end(self, prompt_id: str) -> None: ...
 
 
 @dataclass(slots=True)
@@ -140,12 +140,12 @@ class Engine:
         seats = self._llm.vllm_config.scheduler_config.max_num_seqs
         return ReplicaInfo(node, first.cache, self._digests, seats, step.prefill_s, self.max_tokens)
 
-    async def add(self, ticket: str, generation: Generation, listener: OutputListener) -> None:
+    async def add(self, prompt_id: str, generation: Generation, listener: OutputListener) -> None:
         """Raises ApiError."""
         params = generation.sampling_params
         is_awaited_whole = params.output_kind == RequestOutputKind.FINAL_ONLY and not params.stop
         num_tokens = len(generation.tokens) + len(generation.options.reply)
-        await self._add(ticket, generation, _Running(listener, num_tokens, is_awaited_whole))
+        await self._add(prompt_id, generation, _Running(listener, num_tokens, is_awaited_whole))
 
     async def prefill(self, generation: Generation) -> Report:
         """Run a prompt of the replica's own. Raises ApiError."""
@@ -158,15 +158,15 @@ class Engine:
         assert running.report
         return running.report
 
-    async def abort(self, ticket: str) -> None:
-        if self._end(ticket):
-            await self._llm.abort(ticket, internal=True)
+    async def abort(self, prompt_id: str) -> None:
+        if self._end(prompt_id):
+            await self._llm.abort(prompt_id, internal=True)
 
     async def stop(self, sequences: list[str]) -> None:
         """These have reached a stop string, which only the ingress can see."""
         for sequence in sequences:
             self._metrics.count_stopped(sequence)
-            self._end_if_finished(sequence[-TICKET_CHARS:])
+            self._end_if_finished(sequence[-PROMPT_ID_CHARS:])
         await self._llm.engine_core.abort_requests_async(sequences)
 
     async def purge(self, tags: list[str]) -> None:
@@ -177,25 +177,25 @@ class Engine:
         """The engine's process is killed if it has not ended after `grace_s`. None leaves that time to vLLM."""
         self._llm.shutdown(grace_s)
 
-    async def _add(self, ticket: str, generation: Generation, running: _Running) -> Any:
+    async def _add(self, prompt_id: str, generation: Generation, running: _Running) -> Any:
         options = generation.options
         if options.on_demand:
             if not self._on_demand or generation.adapter:
                 raise ApiError(400, _NO_HEAD, "memplane.attention")
             options.on_demand = options.on_demand._replace(costs=self._costs)
-            self.step_counter.open(ticket)
-        options.ticket = ticket
+            self.step_counter.open(prompt_id)
+        options.prompt_id = prompt_id
         options.adapter = self._digests.get(generation.adapter or "")
         if not options.is_handed_over:
             options.tokens_per_s = self.prefill_rate.per_s or 1.0
         params = generation.sampling_params
         params.extra_args = {**(params.extra_args or {}), **options.as_extra_args()}
         params.output_kind = RequestOutputKind.FINAL_ONLY
-        self._running[ticket] = running
+        self._running[prompt_id] = running
         try:
-            return await self._llm.add_request(ticket, generation.prompt, params, **generation.arguments)
+            return await self._llm.add_request(prompt_id, generation.prompt, params, **generation.arguments)
         except Exception as error:
-            await self.abort(ticket)
+            await self.abort(prompt_id)
             refusal = ApiError(503, "The engine has died. Retry.") if self._llm.errored else api_error(error)
             if refusal.status == 500:
                 logger.exception("The engine did not take a request.")
@@ -211,7 +211,7 @@ class Engine:
                 self._metrics.count(step)
                 for output in step.outputs:
                     if output.finish_reason is not None:
-                        self._end_if_finished(output.request_id[-TICKET_CHARS:])
+                        self._end_if_finished(output.request_id[-PROMPT_ID_CHARS:])
         except Exception as error:
             if not isinstance(error, EngineDeadError):
                 logger.exception("The engine's outputs could not be handed on.")
@@ -221,7 +221,7 @@ class Engine:
         outputs: dict[OutputListener, list[EngineCoreOutput]] = defaultdict(list)
         reports: dict[OutputListener | None, list[Report]] = defaultdict(list)
         for output in step.outputs:
-            running = self._running.get(output.request_id[-TICKET_CHARS:])
+            running = self._running.get(output.request_id[-PROMPT_ID_CHARS:])
             if running is None:
                 continue
             # With n above 1, the first sequence speaks for the request.
@@ -256,15 +256,15 @@ class Engine:
                 times.append(process.cpu_times())
         return times
 
-    def _end_if_finished(self, ticket: str) -> None:
-        if ticket not in self._outputs.external_req_ids:
-            self._end(ticket)
+    def _end_if_finished(self, prompt_id: str) -> None:
+        if prompt_id not in self._outputs.external_req_ids:
+            self._end(prompt_id)
 
-    def _end(self, ticket: str) -> bool:
-        running = self._running.pop(ticket, None)
-        self.step_counter.close(ticket)
+    def _end(self, prompt_id: str) -> bool:
+        running = self._running.pop(prompt_id, None)
+        self.step_counter.close(prompt_id)
         if running and running.listener:
-            running.listener.on_end(ticket)
+            running.listener.on_end(prompt_id)
         return running is not None
 
     async def _try_prompt(self, num_tokens: int) -> Report:

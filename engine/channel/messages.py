@@ -13,7 +13,7 @@ from memplane.engine.protocols.shortcut import TextShortcut
 from memplane.engine.reuse import CacheShape
 from memplane.kvpool.index.keys import Key, Media
 
-TICKET_CHARS = 32  # A ticket names one prompt on one replica. The id of each of its sequences ends with it.
+PROMPT_ID_CHARS = 32  # It names one prompt on one replica. The id of each of its sequences ends with it.
 _KEYS = KeyCache()
 
 

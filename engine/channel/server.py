@@ -6,7 +6,7 @@ import time
 from typing import TYPE_CHECKING, Any
 
 from memplane.engine.channel.backlog import Backlog
-from memplane.engine.channel.messages import TICKET_CHARS, Heartbeat, ReplicaInfo
+from memplane.engine.channel.messages import PROMPT_ID_CHARS, Heartbeat, ReplicaInfo
 from memplane.engine.config import ModelConfig
 from memplane.engine.connector.options import ConnectorOptions
 from memplane.engine.reuse import Report
@@ -64,27 +64,27 @@ class ReplicaService:
         self._server = server
         self._engine = server.engine
         self._connection = connection
-        self._tickets: set[str] = set()
+        self._prompt_ids: set[str] = set()
         self._backlog = Backlog()
         self._aborts: set[asyncio.Task[None]] = set()
         server.services.add(self)
         connection.closed.add_done_callback(self._on_close)
 
     @exposed
-    async def generate(self, ticket: str, request: bytes, options: ConnectorOptions, work_s: float) -> None:
+    async def generate(self, prompt_id: str, request: bytes, options: ConnectorOptions, work_s: float) -> None:
         """The answer comes as calls of `step` or `refuse`. `work_s` is the prefill that the ingress expects."""
-        self._tickets.add(ticket)
-        self._backlog.add(ticket, work_s, time.monotonic())
+        self._prompt_ids.add(prompt_id)
+        self._backlog.add(prompt_id, work_s, time.monotonic())
         try:
             generation = self._server.codec.decode_request(request)
             generation.options = options
-            await self._engine.add(ticket, generation, self)
+            await self._engine.add(prompt_id, generation, self)
         except Exception as error:  # noqa: BLE001
-            self._refuse(ticket, self._server.codec.api_error(error))
+            self._refuse(prompt_id, self._server.codec.api_error(error))
 
     @exposed
-    async def abort(self, ticket: str) -> None:
-        await self._engine.abort(ticket)
+    async def abort(self, prompt_id: str) -> None:
+        await self._engine.abort(prompt_id)
 
     @exposed
     async def stop(self, sequences: list[str]) -> None:
@@ -102,7 +102,7 @@ class ReplicaService:
             info=self._server.info,
             tokens_per_s=rate.per_s or 1.0,
             is_well_timed=rate.is_known(now_s),
-            others_running=sum(len(other._tickets) for other in others),
+            others_running=sum(len(other._prompt_ids) for other in others),
             others_work_s=sum(other._backlog.left_s(now_s) for other in others),
             purged_through=self._server.purged_through,
         )
@@ -147,7 +147,7 @@ class ReplicaService:
 
     def on_step(self, outputs: list[Any], reports: list[Report], step: Any) -> None:
         for report in reports:
-            self._backlog.remove(report.ticket, time.monotonic())
+            self._backlog.remove(report.prompt_id, time.monotonic())
         packed = self._server.codec.encode_outputs(outputs)
         try:
             self._connection.notify(
@@ -155,23 +155,23 @@ class ReplicaService:
             )
         except ApiError as too_large:
             if len(outputs) == 1:
-                self._refuse(outputs[0].request_id[-TICKET_CHARS:], too_large)
+                self._refuse(outputs[0].request_id[-PROMPT_ID_CHARS:], too_large)
                 return
             for index, output in enumerate(outputs):
                 self.on_step([output], [] if index else reports, step)
 
-    def on_end(self, ticket: str) -> None:
-        self._tickets.discard(ticket)
-        self._backlog.remove(ticket, time.monotonic())
+    def on_end(self, prompt_id: str) -> None:
+        self._prompt_ids.discard(prompt_id)
+        self._backlog.remove(prompt_id, time.monotonic())
 
-    def _refuse(self, ticket: str, error: ApiError) -> None:
-        self.on_end(ticket)
-        self._connection.notify(self._server.channel_type.refuse, ticket, error)
+    def _refuse(self, prompt_id: str, error: ApiError) -> None:
+        self.on_end(prompt_id)
+        self._connection.notify(self._server.channel_type.refuse, prompt_id, error)
 
     def _on_close(self, _: object) -> None:
         self._server.services.remove(self)
-        for ticket in self._tickets:
-            task = asyncio.create_task(self._engine.abort(ticket))
+        for prompt_id in self._prompt_ids:
+            task = asyncio.create_task(self._engine.abort(prompt_id))
             self._aborts.add(task)
             task.add_done_callback(self._aborts.discard)
 

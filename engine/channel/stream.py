@@ -32,20 +32,20 @@ class Stream:
         self, processor: OutputProcessor, generation: Generation, on_shortcut: Callable[[int], object]
     ) -> None:
         """`on_shortcut` is called with each count of tokens that takes the shortcut."""
-        self.ticket = uuid.uuid4().hex
+        self.prompt_id = uuid.uuid4().hex
         """On its first replica."""
         self.has_begun = False
         self._processor = processor
         self._generation = generation
         self._on_shortcut = on_shortcut
-        self._outputs = RequestOutputCollector(generation.sampling_params.output_kind, self.ticket)
+        self._outputs = RequestOutputCollector(generation.sampling_params.output_kind, self.prompt_id)
         self._sequences: dict[str, tuple[SamplingParams, Any]] = {}  # With the state of each.
         self._interruption: Exception | None = None
         self._is_awaited = False
 
     @property
     def is_running(self) -> bool:
-        return self.ticket in self._processor.external_req_ids
+        return self.prompt_id in self._processor.external_req_ids
 
     @property
     def num_tokens(self) -> int:
@@ -57,8 +57,8 @@ class Stream:
         self.has_begun = True
         prompt = self._generation.prompt
         request = EngineCoreRequest(
-            request_id=self.ticket,
-            external_req_id=self.ticket,
+            request_id=self.prompt_id,
+            external_req_id=self.prompt_id,
             prompt_token_ids=prompt.get("prompt_token_ids"),
             prompt_embeds=prompt.get("prompt_embeds"),
             sampling_params=self._generation.sampling_params,
@@ -86,7 +86,7 @@ class Stream:
     def remainders(self, generation: Generation) -> dict[str, Generation]:
         """For each unfinished sequence, by its id: what another replica needs to go on from its last token."""
         remainders = {}
-        for name in self._processor.external_req_ids.get(self.ticket, ()):
+        for name in self._processor.external_req_ids.get(self.prompt_id, ()):
             params, state = self._sequences[name]
             reply = list(state.detokenizer.output_token_ids)
             remainders[name] = remainder = generation.with_options(reply=reply)
@@ -124,7 +124,7 @@ class Stream:
             shortcut and self._is_awaited and self._outputs.output is None and shortcut.is_ready and is_plain(output)
         ):
             return False
-        detokenizer = self._sequences[self.ticket][1].detokenizer
+        detokenizer = self._sequences[self.prompt_id][1].detokenizer
         detokenizer.update(output.new_token_ids, False)
         shortcut.write(detokenizer.get_next_output_text(finished=False, delta=True), output.new_token_ids)
         self._on_shortcut(len(output.new_token_ids))
@@ -132,7 +132,7 @@ class Stream:
 
     def close(self) -> None:
         if self.is_running:
-            self._processor.abort_requests([self.ticket], internal=True)
+            self._processor.abort_requests([self.prompt_id], internal=True)
 
     def _add(self, request: EngineCoreRequest, parent: ParentRequest | None, index: int) -> None:
         self._processor.add_request(request, self._generation.prompt.get("prompt"), parent, index, self._outputs)

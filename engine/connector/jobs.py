@@ -61,7 +61,7 @@ class Jobs(KVConnectorMetadata):
     serial: int = 0
     """Names these stores, which end together."""
     turns: list[tuple[str, FinishedRequest]] = field(default_factory=list)
-    """Requests that have ended, by ticket. They go this way so as to reach the shard after their stores."""
+    """Requests that have ended, by prompt id. They go this way so as to reach the shard after their stores."""
 
     @property
     def is_empty(self) -> bool:

@@ -48,7 +48,7 @@ class ConnectorOptions(msgspec.Struct, omit_defaults=True):
     """A prefill replica has just computed the prompt, so it is loaded however slow that is."""
 
     # The replica fills in the rest.
-    ticket: str = ""
+    prompt_id: str = ""
     """Names the request in its report, and to the shard."""
     adapter: str | None = None
     """The digest of its LoRA adapter."""

@@ -57,7 +57,7 @@ class Reporter:
             request.prefill_stats.set(request.num_tokens, engine, total - engine)
             furthest = {"shared" if is_shared else "remote": total - disk_end}
             report = Report(
-                ticket=options_of(request).ticket,
+                prompt_id=options_of(request).prompt_id,
                 reused=Reused(engine=engine, dram=dram_end - engine, disk=disk_end - dram_end, **furthest),
                 exact=not (is_lossy and total),
                 miss=Miss(cause=cause(request), at_token=total),

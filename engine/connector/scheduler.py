@@ -221,7 +221,7 @@ class ConnectorScheduler:
         if self._checkpoints:
             turn = self._checkpoints.forget(request, turn)
         if keys:
-            self._jobs.turns.append((pooled.options.ticket, turn))
+            self._jobs.turns.append((pooled.options.prompt_id, turn))
 
     def end_stores(self, serial: int) -> None:
         self._num_finished[serial] += 1

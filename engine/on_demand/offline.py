@@ -38,7 +38,7 @@ class OfflineEngine:
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
         config = engine_config(model, parse_arguments(model), None)
         self.llm = LLMEngine.from_vllm_config(config, disable_log_stats=True)
-        self._step_counter, self._tickets = StepCounter(), map(str, itertools.count())
+        self._step_counter, self._prompt_ids = StepCounter(), map(str, itertools.count())
         process_outputs = self.llm.output_processor.process_outputs
 
         def count_and_process(outputs: list[Any], *args: Any, **kwargs: Any) -> Any:
@@ -51,29 +51,31 @@ class OfflineEngine:
         return StepCosts(*self.llm.collective_rpc("measure_costs")[0])
 
     def run(self, jobs: Sequence[OfflineRequest]) -> list[OfflineReply]:
-        tickets = [self._add(job) for job in jobs]
+        prompt_ids = [self._add(job) for job in jobs]
         outputs, ended_s, began_s = dict[str, Any](), dict[str, float](), 0.0
         while self.llm.has_unfinished_requests():
             num_begun = len(outputs)
             for output in self.llm.step():
                 outputs[output.request_id], ended_s[output.request_id] = output, time.perf_counter()
             began_s = time.perf_counter() if len(outputs) > num_begun else began_s
-        return [self._reply(ticket, outputs[ticket], ended_s[ticket] - began_s) for ticket in tickets]
+        return [self._reply(prompt_id, outputs[prompt_id], ended_s[prompt_id] - began_s) for prompt_id in prompt_ids]
 
     def close(self) -> None:
         self.llm.engine_core.shutdown()
 
     def _add(self, job: OfflineRequest) -> str:
-        ticket = next(self._tickets)
+        prompt_id = next(self._prompt_ids)
         if job.on_demand:
-            self._step_counter.open(ticket)
-        extra = ConnectorOptions(ticket=ticket, on_demand=job.on_demand).as_extra_args() if job.on_demand else None
+            self._step_counter.open(prompt_id)
+        extra = (
+            ConnectorOptions(prompt_id=prompt_id, on_demand=job.on_demand).as_extra_args() if job.on_demand else None
+        )
         sampling = {"temperature": 0, "output_kind": RequestOutputKind.CUMULATIVE} | job.sampling
-        self.llm.add_request(ticket, {"prompt_token_ids": job.prompt}, SamplingParams(**sampling, extra_args=extra))
-        return ticket
+        self.llm.add_request(prompt_id, {"prompt_token_ids": job.prompt}, SamplingParams(**sampling, extra_args=extra))
+        return prompt_id
 
-    def _reply(self, ticket: str, output: Any, decode_s: float) -> OfflineReply:
-        first, steps = output.outputs[0], self._step_counter.of(ticket)
-        self._step_counter.close(ticket)
+    def _reply(self, prompt_id: str, output: Any, decode_s: float) -> OfflineReply:
+        first, steps = output.outputs[0], self._step_counter.of(prompt_id)
+        self._step_counter.close(prompt_id)
         logprobs = [row[token].logprob for token, row in zip(first.token_ids, first.logprobs or (), strict=False)]
         return OfflineReply(list(first.token_ids), first.text, logprobs, steps, output.num_cached_tokens, decode_s)

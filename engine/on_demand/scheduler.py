@@ -122,5 +122,5 @@ class OnDemandScheduler(Scheduler):
         elif has_token:
             each.num_local += is_local
             each.num_full += not is_local and request.num_output_tokens > 0
-            counts = write_header(options_of(request).ticket, each.num_full, each.num_local)
+            counts = write_header(options_of(request).prompt_id, each.num_full, each.num_local)
             request.trace_headers = {**(request.trace_headers or {}), STEPS_HEADER: counts}

@@ -48,30 +48,30 @@ class Steps(BaseModel, frozen=True):
         return Steps(full=full, local=local)
 
 
-def write_header(ticket: str, full: int, local: int) -> str:
-    return f"{ticket} {full} {local}"
+def write_header(prompt_id: str, full: int, local: int) -> str:
+    return f"{prompt_id} {full} {local}"
 
 
 class StepCounter:
-    """Reads the counts that the scheduler puts on the engine's outputs. A ticket has `n` sequences."""
+    """Reads the counts that the scheduler puts on the engine's outputs. A prompt has `n` sequences."""
 
     def __init__(self) -> None:
         self._open: dict[str, dict[str, Steps]] = {}
         self.ended = Steps()
 
-    def open(self, ticket: str) -> None:
-        self._open[ticket] = {}
+    def open(self, prompt_id: str) -> None:
+        self._open[prompt_id] = {}
 
     def read(self, outputs: Iterable[Any]) -> None:
         for output in outputs if self._open else ():
             if output.trace_headers and (header := output.trace_headers.get(STEPS_HEADER)):
-                ticket, full, local = header.split(" ")
-                if ticket in self._open:
-                    self._open[ticket][output.request_id] = Steps(full=int(full), local=int(local))
+                prompt_id, full, local = header.split(" ")
+                if prompt_id in self._open:
+                    self._open[prompt_id][output.request_id] = Steps(full=int(full), local=int(local))
 
-    def of(self, ticket: str) -> Steps | None:
-        return Steps.total(self._open[ticket].values()) if ticket in self._open else None
+    def of(self, prompt_id: str) -> Steps | None:
+        return Steps.total(self._open[prompt_id].values()) if prompt_id in self._open else None
 
-    def close(self, ticket: str) -> None:
-        if ticket in self._open:
-            self.ended = Steps.total([self.ended, *self._open.pop(ticket).values()])
+    def close(self, prompt_id: str) -> None:
+        if prompt_id in self._open:
+            self.ended = Steps.total([self.ended, *self._open.pop(prompt_id).values()])

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 from memplane.kvpool.index.keys import Key, checksum
-from memplane.kvpool.messages import SlotGrant, Ticket, retry_while_pending
+from memplane.kvpool.messages import LeaseId, SlotGrant, retry_while_pending
 from memplane.kvpool.process import Process
 from memplane.kvpool.shard import Shard
 from memplane.kvpool.tiers.slab import PENDING, Slot
@@ -49,7 +49,7 @@ class TransferServer:
                 break
             time.sleep(0.001)
         with self._locked():
-            chunks = self._shard.leased(Ticket(self._process, serial))[-len(slots) :][: self._count_sound(slots)]
+            chunks = self._shard.leased(LeaseId(self._process, serial))[-len(slots) :][: self._count_sound(slots)]
         sums = [
             self._checksums.get(slot.generation) or checksum(chunk.key, dram.view(chunk))
             for chunk, slot in zip(chunks, slots, strict=False)
@@ -64,7 +64,7 @@ class TransferServer:
     def end_remote_lease(self, serial: int, last_copied: Key | None) -> None:
         """A conversation that has moved will go on where it is now, so unless it is used here again it leaves first."""
         with self._locked():
-            self._shard.release(Ticket(self._process, serial))
+            self._shard.release(LeaseId(self._process, serial))
             if last_copied and (chunk := self._shard.dram.chunks.get(last_copied)):
                 self._shard.dram.cool(chunk)
 
@@ -74,8 +74,8 @@ class TransferServer:
 
     def _window(self, serial: int, wanted: Sequence[Key]) -> SlotGrant:
         with self._locked() as now_s:
-            return self._shard.window(Ticket(self._process, serial), wanted, now_s=now_s)
+            return self._shard.window(LeaseId(self._process, serial), wanted, now_s=now_s)
 
     def _lease(self, serial: int, prefix: Sequence[Key]) -> SlotGrant:
         with self._locked() as now_s:
-            return self._shard.lease(Ticket(self._process, serial), prefix, now_s=now_s)
+            return self._shard.lease(LeaseId(self._process, serial), prefix, now_s=now_s)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from memplane.memory import prompt
 from memplane.memory.capsule import Ref
 from memplane.memory.prompt import Entry
-from memplane.memory.sessions.basis import Basis
+from memplane.memory.sessions.cached_prompt import CachedPrompt
 from memplane.memory.sessions.schema import EDITS, Applied, Directive, Policies, ShownMessage, Status
 from memplane.wire.errors import ApiError
 
@@ -94,7 +94,7 @@ class Conversation:
     messages: list[Message] = field(default_factory=list)
     log: list[LoggedDirective] = field(default_factory=list)
     reads: dict[Ref, Read] = field(default_factory=dict)
-    basis: Basis = field(default_factory=Basis)
+    cached: CachedPrompt = field(default_factory=CachedPrompt)
     metadata: dict[str, str] = field(default_factory=dict)
     expires_at: float | None = None
     """Only a session that holds a chain of stored responses expires."""
@@ -190,7 +190,7 @@ class Conversation:
             ref: read._replace(first=min(read.first, count), end=min(read.end, count))
             for ref, read in self.reads.items()
         }
-        self.basis.splices = [number for number in self.basis.splices if not self.log[number].is_undone]
+        self.cached.splices = [number for number in self.cached.splices if not self.log[number].is_undone]
 
     def forget_undone(self) -> None:
         for entry in self.log:
@@ -208,7 +208,7 @@ class Conversation:
         self.reads[ref] = read
 
     def fork(self, count: int) -> "Conversation":
-        """It has nothing of what came after that many messages, but for its basis, which the caller must cut."""
+        """It has nothing of what came after that many messages, but for `cached`, which the caller must cut."""
         child = replace(self, tag=new_tag(), messages=list(self.messages), log=[each.model_copy() for each in self.log])
         child.roll_back(count)
         child.expires_at = None

@@ -6,7 +6,7 @@ import sqlalchemy as sql
 
 from memplane.memory.capsule import Ref
 from memplane.memory.sessions import responses
-from memplane.memory.sessions.basis import Basis
+from memplane.memory.sessions.cached_prompt import CachedPrompt
 from memplane.memory.sessions.conversation import Body, new_tag, without_arguments
 from memplane.storage.session_tables import directives, messages, reads, sessions
 
@@ -38,7 +38,7 @@ def redact(db: sql.Connection, session_id: str, refs: Collection[Ref], gone: Col
         .filter_by(id=session_id)
         .values(
             settings=settings | {"capsules": opening},
-            basis=Basis().model_dump_json().encode(),
+            basis=CachedPrompt().model_dump_json().encode(),
             tag=new_tag(),
             revision=sessions.c.revision + 1,
             holder=None,

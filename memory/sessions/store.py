@@ -13,7 +13,7 @@ from memplane.memory import prompt, purge_log, rows
 from memplane.memory.access import Viewer
 from memplane.memory.capsule import Ref
 from memplane.memory.sessions import responses
-from memplane.memory.sessions.basis import Basis
+from memplane.memory.sessions.cached_prompt import CachedPrompt
 from memplane.memory.sessions.conversation import Conversation, CurrentCapsules, LoggedDirective, Message, Read
 from memplane.memory.sessions.schema import (
     MAX_LOG_ENTRIES,
@@ -118,7 +118,7 @@ class SessionStore:
         """Only if nothing else has changed it."""
         with self._engine.begin() as db:
             same = sessions.update().filter_by(id=stored.row.id, revision=stored.row.revision, holder=None)
-            if db.execute(same.values(basis=stored.conversation.basis.model_dump_json().encode())).rowcount:
+            if db.execute(same.values(basis=stored.conversation.cached.model_dump_json().encode())).rowcount:
                 _write_log(db, stored)
 
     def note_branches(self, stored: Stored, chains: Collection[Sequence[Key]]) -> bool:
@@ -235,7 +235,7 @@ def _read(db: sql.Connection, row: Row) -> Stored:
         messages=[Message(*each) for each in own(session_tables.messages, "body", "capsules", "origin")],
         log=[entry.model_copy() for entry in log],
         reads=dict(reads),
-        basis=Basis.model_validate_json(row.basis),
+        cached=CachedPrompt.model_validate_json(row.basis),
     )
     branches = {digest for (digest,) in own(session_tables.branches, "digest")}
     return Stored(conversation, row, None, log, reads, branches, conversation.pins())
@@ -250,7 +250,7 @@ def _changing(conversation: Conversation, num_chars: int) -> dict[str, Any]:
         "num_messages": len(conversation.messages),
         "num_chars": num_chars,
         "settings": {name: getattr(conversation, name) for name in ("tools", "fields", "capsules", "metadata")},
-        "basis": conversation.basis.model_dump_json().encode(),
+        "basis": conversation.cached.model_dump_json().encode(),
     }
 
 

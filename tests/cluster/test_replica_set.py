@@ -30,17 +30,19 @@ class CountingEngine:
     def __init__(self, most_tokens):
         self._most_tokens = most_tokens
 
-    async def add(self, ticket, generation, listener):
+    async def add(self, prompt_id, generation, listener):
         """It gives at most so many tokens, and then waits."""
         from vllm.v1.engine import EngineCoreOutput, FinishReason
         from vllm.v1.metrics.stats import PrefillStats
 
         num_cached = len(generation.tokens) - 1 if generation.options.is_handed_over else 0
         miss = Miss(cause=MissCause.NOT_CACHED, at_token=num_cached)
-        reports = [Report(ticket=ticket, reused=Reused(dram=num_cached), exact=True, miss=miss, scheduled_s=0)]
+        reports = [Report(prompt_id=prompt_id, reused=Reused(dram=num_cached), exact=True, miss=miss, scheduled_s=0)]
         end = generation.sampling_params.max_tokens
         for token in range(len(generation.options.reply), end)[: self._most_tokens]:
-            output = EngineCoreOutput(ticket, [token], finish_reason=FinishReason.LENGTH if token == end - 1 else None)
+            output = EngineCoreOutput(
+                prompt_id, [token], finish_reason=FinishReason.LENGTH if token == end - 1 else None
+            )
             output.prefill_stats = PrefillStats(num_cached_tokens=num_cached) if reports else None
             listener.on_step([output], reports, SimpleNamespace(timestamp=0.0, weight_version=None))
             reports = []
@@ -133,7 +135,7 @@ def test_a_frozen_engine_stays_silent_after_its_requests_have_moved_until_it_ans
         thawed = asyncio.Event()
         engine = object.__new__(Engine)
         engine._llm = SimpleNamespace(engine_core=SimpleNamespace(get_supported_tasks_async=thawed.wait))
-        vars(engine).update(_running={"ticket": None}, _processes=[], _probe=None, _last_step_s=0.0)
+        vars(engine).update(_running={"prompt_id": None}, _processes=[], _probe=None, _last_step_s=0.0)
         heartbeat = asyncio.create_task(engine.until_unfrozen())
         while not engine._probe:
             await asyncio.sleep(0.001)

@@ -1,6 +1,6 @@
 import asyncio
 
-from memplane.cluster.serving.model_call import ModelCall, Served
+from memplane.cluster.serving.model_call import ModelCall, ServedPrompt
 from memplane.cluster.serving.replies import Annotator
 from memplane.cluster.serving.request_fields import Options
 from memplane.wire.errors import ApiError
@@ -16,7 +16,7 @@ def test_a_stream_that_has_begun_and_loses_its_replica_ends_with_the_reason():
         annotator = Annotator(send, call, "/v1/responses", usage_chunk_wanted=True)
         await annotator({"type": "http.response.start", "status": 200, "headers": []})
         assert not sent
-        call.served.append(Served("replica", None, None, 0.0, []))
+        call.served.append(ServedPrompt("replica", None, None, 0.0, []))
         await annotator({"type": "http.response.body", "body": b"event: response.created\n\n", "more_body": True})
         call.refusal = ApiError(503, "The replica stopped.")
         await annotator.finish()

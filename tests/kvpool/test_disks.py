@@ -11,7 +11,7 @@ import pytest
 from stepped_pool import CHUNK, ME, SteppedPool, chain, disk_config
 
 from memplane.kvpool.index.keys import part_keys
-from memplane.kvpool.messages import Ticket
+from memplane.kvpool.messages import LeaseId
 from memplane.kvpool.policy.base import FinishedRequest, Lru
 from memplane.kvpool.tiers import manifest
 from memplane.kvpool.tiers.copies import STALL_S
@@ -115,10 +115,10 @@ def test_a_damaged_file_is_a_miss_and_the_chunks_are_stored_again(pool, tmp_path
 
 
 def test_a_stalled_read_is_a_counted_miss_and_its_late_bytes_land_in_no_reused_slot(pool):
-    grant = pool.shard.lease(ticket := Ticket(ME, 0), A, now_s=pool.now_s)
+    grant = pool.shard.lease(lease_id := LeaseId(ME, 0), A, now_s=pool.now_s)
     stuck, read = pool.disks[0]._io._readers.queue.pop(0)
     stuck.set_running_or_notify_cancel()
-    pool.shard.release(ticket)
+    pool.shard.release(lease_id)
     pool.wait(STALL_S["read"] + 1)
     assert (pool.read(grant.slots, A), pool.held(B), pool.tier(1)["stalls"]) == (0, 0, 1)
     assert pool.store(other := chain("c", 7)) == 7
@@ -132,8 +132,8 @@ def test_behind_a_stalled_writer_dram_goes_on_taking_chunks(pool):
         pool.wait(STALL_S["write"] / 2)
         if (writes := pool.copies.writes()) and not writes[0].running():
             writes[0].set_running_or_notify_cancel()  # And it never returns.
-        ticket, grant = pool.reserve(chain(number, 4))
-        pool.shard.finish_write(ticket, publish=True)
+        lease_id, grant = pool.reserve(chain(number, 4))
+        pool.shard.finish_write(lease_id, publish=True)
     assert (len(grant.slots), pool.tier(1)["stalls"], pool.shard.describe()["pending_writes"]) == (4, 1, 0)
 
 
@@ -188,11 +188,11 @@ def test_a_flush_to_a_full_disk_does_not_evict_its_own_writes(tmp_path):
 
 def test_a_flush_waits_for_a_store_that_is_under_way(tmp_path):
     pool = SteppedPool(32, [disk_config(tmp_path, 8)])
-    ticket, grant = pool.reserve(A)
+    lease_id, grant = pool.reserve(A)
     flush = Flush(pool.shard.placement, pool.now_s)
     assert not flush.advance(pool.now_s)
     pool.fill(grant, A)
-    pool.shard.finish_write(ticket, publish=True)
+    pool.shard.finish_write(lease_id, publish=True)
     while not flush.advance(pool.now_s):
         pool.settle()
     assert (flush.count_unwritten(), pool.tier(1)["chunks"]) == (0, 4)

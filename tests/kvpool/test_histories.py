@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 from stepped_pool import CHUNK, ME, SteppedPool, chain, disk_config, serials
 
-from memplane.kvpool.messages import Ticket
+from memplane.kvpool.messages import LeaseId
 from memplane.kvpool.policy.base import FinishedRequest, Lru
 from memplane.kvpool.policy.lifetime import Lifetime
 from memplane.kvpool.policy.pins import PinRefused
@@ -40,27 +40,27 @@ class History:
 
     def end_store(self):
         if self.writers:
-            ticket, grant, keys, size = self.writers.pop(self.rng.randrange(len(self.writers)))
+            lease_id, grant, keys, size = self.writers.pop(self.rng.randrange(len(self.writers)))
             is_cancelled = self.rng.random() < 0.15
             self.pool.fill(grant, chain("half-written", len(keys)) if is_cancelled else keys, size)
-            self.pool.shard.finish_write(ticket, publish=not is_cancelled)
+            self.pool.shard.finish_write(lease_id, publish=not is_cancelled)
             self.pool.shard.end_turn("", FinishedRequest(keys, len(keys) - 1, 32, 10), now_s=self.pool.now_s)
 
     def begin_load(self):
         _, size, keys = self.rng.choice(self.prompts)
-        ticket, shard, now_s = Ticket(ME, next(serials)), self.pool.shard, self.pool.now_s
+        lease_id, shard, now_s = LeaseId(ME, next(serials)), self.pool.shard, self.pool.now_s
         if (way := self.rng.random()) < 0.2:
             keys = keys[self.rng.randrange(len(keys)) :]
-            reply = shard.window(ticket, keys, now_s=now_s)
+            reply = shard.window(lease_id, keys, now_s=now_s)
         else:
-            reply = shard.lease(ticket, keys, now_s=now_s) if way < 0.7 else shard.lookup(keys, now_s=now_s)
-        self.readers.append((ticket, reply.slots, keys, size))
+            reply = shard.lease(lease_id, keys, now_s=now_s) if way < 0.7 else shard.lookup(keys, now_s=now_s)
+        self.readers.append((lease_id, reply.slots, keys, size))
 
     def end_load(self):
         if self.readers:
-            ticket, *request = self.readers.pop(self.rng.randrange(len(self.readers)))
+            lease_id, *request = self.readers.pop(self.rng.randrange(len(self.readers)))
             self.seen["read"] += self.pool.read(*request)
-            self.pool.shard.release(ticket)
+            self.pool.shard.release(lease_id)
 
     def disk_reads(self):
         readers = self.rng.choice(self.pool.disks)._io._readers

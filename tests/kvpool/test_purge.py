@@ -3,7 +3,7 @@
 import pytest
 from stepped_pool import CHUNK, ME, SteppedPool, chain, content, disk_config
 
-from memplane.kvpool.messages import Ticket
+from memplane.kvpool.messages import LeaseId
 from memplane.kvpool.policy import prefetch
 from memplane.kvpool.purge import Purge, Purges
 from memplane.kvpool.tiers import disk_files
@@ -45,11 +45,11 @@ def test_it_takes_what_follows_a_key_from_every_tier_for_good_and_leaves_the_res
 
 def test_a_store_in_flight_is_not_published_and_a_reader_in_flight_sees_a_miss(pool):
     pool.store(SECRET[:3])
-    lease = pool.shard.lease(Ticket(ME, -1), SECRET, now_s=pool.now_s)
-    ticket, grant = pool.reserve(SECRET)
+    lease = pool.shard.lease(LeaseId(ME, -1), SECRET, now_s=pool.now_s)
+    lease_id, grant = pool.reserve(SECRET)
     Purges(pool.shard).apply([Purge(1, [SECRET[2]], scrubs=False)], 1)
     pool.fill(grant, SECRET)
-    pool.shard.finish_write(ticket, publish=True)
+    pool.shard.finish_write(lease_id, publish=True)
     assert pool.held(SECRET) == pool.read(lease.slots, SECRET) == 2
 
 
@@ -118,7 +118,7 @@ def test_a_purge_reaches_the_stores_and_loads_in_a_window(tmp_path):
     pool.store(chain("other", 2, stem))
     writer, written = pool.reserve(mine := chain("mine", 2, stem))
     pool.fill(written, mine)
-    loaded = pool.shard.window(Ticket(ME, -1), others := chain("other", 2, stem)[40:], now_s=pool.now_s)
+    loaded = pool.shard.window(LeaseId(ME, -1), others := chain("other", 2, stem)[40:], now_s=pool.now_s)
     pool.settle()
     assert len(written.slots) == pool.read(loaded.slots, others) == 2
 

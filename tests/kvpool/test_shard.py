@@ -5,7 +5,7 @@ import subprocess
 import pytest
 from stepped_pool import CHUNK, ME, SteppedPool, chain
 
-from memplane.kvpool.messages import Ticket
+from memplane.kvpool.messages import LeaseId
 from memplane.kvpool.policy.base import FinishedRequest, Lru
 from memplane.kvpool.policy.pins import PinRefused
 from memplane.kvpool.process import Process, _stat
@@ -20,10 +20,10 @@ def pool():
 
 
 def test_a_chunk_is_seen_only_once_published_and_is_written_once(pool):
-    ticket, _ = pool.reserve(chain("a", 2))
+    lease_id, _ = pool.reserve(chain("a", 2))
     assert pool.shard.lookup(chain("a", 2), now_s=pool.now_s).more_coming
     assert (pool.held(chain("a", 2)), pool.store(chain("a", 3))) == (0, 0)
-    pool.shard.finish_write(ticket, publish=True)
+    pool.shard.finish_write(lease_id, publish=True)
     assert (pool.held(chain("a", 3)), pool.store(chain("a", 3))) == (2, 1)
 
 
@@ -47,7 +47,7 @@ def test_a_chunk_whose_parent_is_gone_or_that_fits_no_slab_evicts_nothing(pool):
 
 def test_a_lease_keeps_a_prefix_until_it_expires(pool):
     pool.store(chain("a", 6))
-    pool.shard.lease(Ticket(ME, -1), chain("a", 4), now_s=pool.now_s)
+    pool.shard.lease(LeaseId(ME, -1), chain("a", 4), now_s=pool.now_s)
     assert pool.store(chain("b", 6)) == 2
     pool.wait(LEASE_S)
     assert pool.store(chain("c", 6)) == 6

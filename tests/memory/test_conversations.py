@@ -10,7 +10,7 @@ from memplane.memory.capsule import Ref
 from memplane.memory.prompt import Entry
 from memplane.memory.sessions import policies
 from memplane.memory.sessions.alignment import Aligner
-from memplane.memory.sessions.basis import Basis, Run
+from memplane.memory.sessions.cached_prompt import CachedPrompt, Run
 from memplane.memory.sessions.conversation import WITHDRAWN, Conversation, CurrentCapsules, Message, Read
 from memplane.memory.sessions.schema import CutToolOutput, Directive, Summarize
 from memplane.memory.sessions.scopes import Scopes, find_openers
@@ -90,17 +90,17 @@ def test_the_same_words_keep_their_old_tokens():
 )
 def test_through_any_splices_each_token_is_read_from_where_it_was_first_computed(history):
     messages = [[number] * 30 for number in range(1, 7)]
-    basis, stashes = Basis(tokens=tokens_of(*messages)), {}
-    original = basis.tokens
+    cached, stashes = CachedPrompt(tokens=tokens_of(*messages)), {}
+    original = cached.tokens
     for step, edits in enumerate(history):
         for place, op, length in edits:
             at = place % len(messages)
             messages[at : at + (op != "add")] = (
                 [] if op == "drop" and len(messages) > 1 else [[100 + step + place] * length]
             )
-        alignment = ALIGNER.align(basis.tokens, tokens_of(*messages), finds_moves=True)
+        alignment = ALIGNER.align(cached.tokens, tokens_of(*messages), finds_moves=True)
         assert alignment.tokens == tokens_of(*messages)
-        runs = basis.carry_over(alignment)
+        runs = cached.carry_over(alignment)
         for first, end in zip(
             [0, *(run.end for run in runs)], [*(run.position for run in runs), len(alignment.tokens)], strict=True
         ):
@@ -111,7 +111,7 @@ def test_through_any_splices_each_token_is_read_from_where_it_was_first_computed
             source = stashes[run.stash] if run.stash else [(token, at) for at, token in enumerate(original)]
             wanted = zip(alignment.tokens[run.position : run.end], range(run.computed_at, 10**6), strict=False)
             assert source[run.stored_at : run.stored_at + run.length] == list(wanted)
-        basis = Basis(tokens=alignment.tokens, lineage="spliced", runs=sorted(runs))
+        cached = CachedPrompt(tokens=alignment.tokens, lineage="spliced", runs=sorted(runs))
 
 
 def chat(*roles):

@@ -9,7 +9,7 @@ from stepped_pool import CHUNK, content, serials
 from waiting import until
 
 from memplane.kvpool.config import PoolConfig
-from memplane.kvpool.messages import StoreRequest, Ticket
+from memplane.kvpool.messages import LeaseId, StoreRequest
 from memplane.kvpool.process import Process
 from memplane.kvpool.standalone import ListedShards, StandaloneShard
 from memplane.kvpool.tiers.slab import PENDING, Slab
@@ -34,21 +34,21 @@ class PeerShard:
         transfer_agent.begin_read = begin_read
 
     def store(self, keys):
-        ticket = Ticket(Process.current(), next(serials))
-        (grant,) = self.live.reserve(ticket, [StoreRequest("acme", None, keys, CHUNK)])
+        lease_id = LeaseId(Process.current(), next(serials))
+        (grant,) = self.live.reserve(lease_id, [StoreRequest("acme", None, keys, CHUNK)])
         for key, slot in zip(keys[grant.first :], grant.slots, strict=False):
             self.slab.data[slot.offset :][:CHUNK] = content(key)
-        self.live.finish_write(ticket, publish=True)
+        self.live.finish_write(lease_id, publish=True)
 
     def load(self, keys, nodes=()):
         """How many chunks a reader would accept. Each of those must hold its key's bytes."""
-        ticket = Ticket(Process.current(), next(serials))
-        slots = self.live.lease(ticket, keys, self.live.find_remote(keys, nodes)).slots
+        lease_id = LeaseId(Process.current(), next(serials))
+        slots = self.live.lease(lease_id, keys, self.live.find_remote(keys, nodes)).slots
         until(lambda: not any(self.slab.generation(slot.offset) & PENDING for slot in slots), period_s=0.005)
         sound = [slot for slot in slots if self.slab.generation(slot.offset) == slot.generation]
         for key, slot in zip(keys, sound, strict=False):
             assert np.array_equal(self.slab.data[slot.offset :][:CHUNK], content(key))
-        self.live.release(ticket)
+        self.live.release(lease_id)
         return len(sound)
 
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 def busy_service(cluster):
     services = (service for server in cluster.replica_servers.values() for service in list(server.services))
-    return next((service for service in services if service._tickets), None)
+    return next((service for service in services if service._prompt_ids), None)
 
 
 @contextmanager

@@ -9,7 +9,7 @@ import numpy as np
 from blake3 import blake3
 
 from memplane.kvpool.config import DiskConfig
-from memplane.kvpool.messages import Pin, StoreRequest, Ticket
+from memplane.kvpool.messages import LeaseId, Pin, StoreRequest
 from memplane.kvpool.policy.base import Lru
 from memplane.kvpool.process import Process
 from memplane.kvpool.shard import Shard
@@ -103,8 +103,8 @@ class SteppedPool:
         self.copies.collect(self.now_s)
 
     def reserve(self, keys, tenant="acme", parent=None, owner=ME, num_bytes=CHUNK):
-        ticket = Ticket(owner, next(serials))
-        return ticket, self.shard.reserve(ticket, StoreRequest(tenant, parent, keys, num_bytes), now_s=self.now_s)
+        lease_id = LeaseId(owner, next(serials))
+        return lease_id, self.shard.reserve(lease_id, StoreRequest(tenant, parent, keys, num_bytes), now_s=self.now_s)
 
     def fill(self, grant, keys, num_bytes=CHUNK):
         for key, slot in zip(keys[grant.first :], grant.slots, strict=False):
@@ -115,9 +115,9 @@ class SteppedPool:
         self.now_s += 0.001
         count = 0
         while True:
-            ticket, grant = self.reserve(keys, **options)
+            lease_id, grant = self.reserve(keys, **options)
             self.fill(grant, keys)
-            self.shard.finish_write(ticket, publish=True)
+            self.shard.finish_write(lease_id, publish=True)
             self.settle()
             count += len(grant.slots)
             if not grant.more_coming or not self.disks:
@@ -137,17 +137,17 @@ class SteppedPool:
 
     def load(self, keys, num_bytes=CHUNK):
         self.now_s += 0.001
-        ticket = Ticket(ME, next(serials))
-        while (grant := self.shard.lease(ticket, keys, now_s=self.now_s)).more_coming:
+        lease_id = LeaseId(ME, next(serials))
+        while (grant := self.shard.lease(lease_id, keys, now_s=self.now_s)).more_coming:
             self.settle()
         self.settle()
         count = self.read(grant.slots, keys, num_bytes)
-        self.shard.release(ticket)
+        self.shard.release(lease_id)
         while count < len(keys):
-            grant = self.shard.window(ticket, keys[count:], now_s=self.now_s)
+            grant = self.shard.window(lease_id, keys[count:], now_s=self.now_s)
             self.settle()
             num_read = self.read(grant.slots, keys[count:], num_bytes)
-            self.shard.release(ticket)
+            self.shard.release(lease_id)
             if not num_read:
                 break
             count += num_read

@@ -19,7 +19,7 @@ from memplane.engine.protocols.paths import RESPONSES_PATH
 from memplane.engine.protocols.translator import Chat
 from memplane.memory.access import Viewer
 from memplane.memory.capsule import Ref
-from memplane.memory.sessions.basis import Basis
+from memplane.memory.sessions.cached_prompt import CachedPrompt
 from memplane.memory.sessions.conversation import Body, Conversation
 from memplane.memory.sessions.responses import NewResponse, Referenced, ResponseStore
 from memplane.memory.sessions.store import Stored
@@ -132,7 +132,7 @@ class Responses:
                 stored.conversation.roll_back(last + 1)
                 stored.conversation.forget_undone()
                 stored.conversation.fields = {}
-                stored.conversation.basis = Basis()
+                stored.conversation.cached = CachedPrompt()
                 await self._sessions.save(stored)
 
     async def _continue(
@@ -144,7 +144,7 @@ class Responses:
         parent = await asyncio.to_thread(self._sessions.store.read, viewer, previous.session_id)
         conversation = parent.conversation.fork(previous.number + 1)
         conversation.id = None
-        conversation.basis = Basis()
+        conversation.cached = CachedPrompt()
         if not stores:
             return conversation, None
         stored = await self._start_chain(stack, viewer, conversation, parent.row)

@@ -12,7 +12,7 @@ from memplane.cluster.serving.request_fields import Options
 from memplane.engine.channel.messages import ReplicaInfo
 from memplane.memory.prompt import Entry
 from memplane.memory.sessions.alignment import Aligner, Alignment
-from memplane.memory.sessions.basis import Basis
+from memplane.memory.sessions.cached_prompt import CachedPrompt
 from memplane.memory.sessions.conversation import Body, Conversation, CurrentCapsules, Slot, bodies_of, opening
 from memplane.memory.sessions.store import Stored
 from memplane.wire.errors import ApiError
@@ -76,13 +76,15 @@ class Context:
             Aligner(self.prompter.delimiters, decode).align, old, new, finds_moves=finds_moves
         )
 
-    async def own_basis(self) -> Basis:
+    async def own_cached_prompt(self) -> CachedPrompt:
         """Only the tokens of the messages that it has, and exact."""
-        old = self.conversation.basis
+        old = self.conversation.cached
         with suppress(ApiError):  # Its template may not take so short a chat.
             kept = (await self.align(old.tokens, await self.render())).kept
-            return Basis(holds_for="" if old.lineage else old.holds_for, tokens=old.tokens[:kept], nodes=old.nodes)
-        return Basis()
+            return CachedPrompt(
+                holds_for="" if old.lineage else old.holds_for, tokens=old.tokens[:kept], nodes=old.nodes
+            )
+        return CachedPrompt()
 
     async def count_before(self, index: int | None, tokens: Sequence[int]) -> int:
         """How many of the prompt's tokens stand before the words of that message. With None, all do."""

@@ -12,7 +12,7 @@ from memplane.engine.channel.messages import ReplicaInfo
 from memplane.memory import prompt, summaries
 from memplane.memory.capsule import Author, NewCapsule
 from memplane.memory.sessions import policies, transcripts
-from memplane.memory.sessions.basis import Basis
+from memplane.memory.sessions.cached_prompt import CachedPrompt
 from memplane.memory.sessions.context_edits import ClearToolUses, Compact, ContextEdit
 from memplane.memory.sessions.conversation import Body, overlap, text_of
 from memplane.memory.sessions.schema import EDITS, Directive, Mode, Summarize
@@ -106,9 +106,9 @@ class Editor:
         entry.dropped, entry.moved = len(before) - entry.kept - num_later, num_later if mode == "splice" else 0
         entry.recomputed = len(tokens) - entry.kept - entry.moved
         if mode == "splice":
-            conversation.basis.splices.append(entry.number)
+            conversation.cached.splices.append(entry.number)
         else:  # Nothing inexact may stay, not even a reply's own spelling in tokens.
-            conversation.basis = Basis(splices=conversation.basis.splices)
+            conversation.cached = CachedPrompt(splices=conversation.cached.splices)
 
     async def _summarise(self, context: Context, span: tuple[int, int]) -> dict[str, str]:
         """One summary for each piece that the model can read at once, with its transcript."""

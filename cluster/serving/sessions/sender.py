@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from memplane.cluster.serving.memory.service import Memory
-from memplane.cluster.serving.model_call import CURRENT_CALL, ModelCall, Served, Spliced, salt_of
+from memplane.cluster.serving.model_call import CURRENT_CALL, ModelCall, ServedPrompt, Spliced, salt_of
 from memplane.cluster.serving.request_log import RequestLog
 from memplane.cluster.serving.sessions.context import Context
 from memplane.engine.channel.messages import Generation, ReplicaInfo
@@ -18,7 +18,7 @@ from memplane.kvpool.index.keys import KEY_BYTES, Key, KeyChain, part_keys
 from memplane.memory import prompt, purge_log
 from memplane.memory.prompt import Entry
 from memplane.memory.purge_log import Mark, Place
-from memplane.memory.sessions.basis import Basis, Run, shortened
+from memplane.memory.sessions.cached_prompt import CachedPrompt, Run, shortened
 from memplane.memory.sessions.policies import INSTRUCTING_ROLES
 from memplane.memory.sessions.store import SessionStore
 from memplane.wire.errors import ApiError
@@ -28,9 +28,9 @@ MAX_HOLDERS = 4
 
 @dataclass
 class PreparedPrompt:
-    """One prompt. It is the first `length` tokens of `basis`."""
+    """One prompt. It is the first `length` tokens of `cached`."""
 
-    basis: Basis
+    cached: CachedPrompt
     length: int
     entries: Sequence[Entry] = ()
     stash: Run | None = None
@@ -42,10 +42,12 @@ class PreparedPrompt:
 
     @property
     def runs(self) -> list[Run]:
-        return shortened(self.basis.runs, self.length)
+        return shortened(self.cached.runs, self.length)
 
 
-def chain_of(context: Context, info: ReplicaInfo, basis: Basis, stash: str | None, num_tokens: int) -> list[Key]:
+def chain_of(
+    context: Context, info: ReplicaInfo, cached: CachedPrompt, stash: str | None, num_tokens: int
+) -> list[Key]:
     """The keys of a stash, or else of the original, as far as that many tokens."""
     size, adapter = info.cache.chunk_tokens, info.adapters.get(context.fields["model"])
     salt, count = (
@@ -53,7 +55,7 @@ def chain_of(context: Context, info: ReplicaInfo, basis: Basis, stash: str | Non
         -(-num_tokens // size),
     )
     chain = KeyChain(bytes.fromhex(info.cache.root), 1 if stash else size, salt=salt, adapter=adapter)
-    chain.extend(range(count) if stash else basis.original[: count * size])
+    chain.extend(range(count) if stash else cached.original[: count * size])
     return chain.keys
 
 
@@ -63,17 +65,17 @@ class Sender:
 
     def ready(self, context: Context, call: ModelCall, sending: PreparedPrompt) -> None:
         call.subject = context.conversation.subject
-        if lineage := sending.basis.lineage:
-            call.spliced = Spliced(lineage, sum(run.length for run in sending.runs), sending.basis.replica)
+        if lineage := sending.cached.lineage:
+            call.spliced = Spliced(lineage, sum(run.length for run in sending.runs), sending.cached.replica)
         call.place = partial(self._place, context, sending)
 
-    async def prefill(self, context: Context, sending: PreparedPrompt) -> Served:
+    async def prefill(self, context: Context, sending: PreparedPrompt) -> ServedPrompt:
         """It is listed among the tenant's requests."""
         name, model = f"{context.request_id}/{uuid.uuid4().hex[:8]}", context.fields["model"]
         call = ModelCall(name, context.conversation.tenant, context.options, context.may_be_refused)
         self.ready(context, call, sending)
         generation = context.prompter.prefill(
-            model, sending.basis.tokens[: sending.length], context.fields.get("cache_salt")
+            model, sending.cached.tokens[: sending.length], context.fields.get("cache_salt")
         )
         outer = CURRENT_CALL.set(call)
         try:
@@ -97,7 +99,7 @@ class Sender:
         )
         if not generation.options.use_cache:
             return generation
-        if sending.basis.lineage:
+        if sending.cached.lineage:
             generation = await self._place_spliced(context, sending, generation, info)
         else:
             generation = await self._memory.marks.place(
@@ -126,19 +128,19 @@ class Sender:
     async def _place_spliced(
         self, context: Context, sending: PreparedPrompt, generation: Generation, info: ReplicaInfo
     ) -> Generation:
-        basis, stash, roots = sending.basis, None, []
-        original = chain_of(context, info, basis, None, len(basis.original))
+        cached, stash, roots = sending.cached, None, []
+        original = chain_of(context, info, cached, None, len(cached.original))
         sources = []
         for run in sending.runs:
             end = run.stored_at + run.length
             keys = (
-                chain_of(context, info, basis, run.stash, end)
+                chain_of(context, info, cached, run.stash, end)
                 if run.stash
                 else original[: -(-end // info.cache.chunk_tokens)]
             )
             sources.append(Source(keys, run.stored_at, run.length, run.computed_at))
         if new := sending.stash:
-            stash = Stash(chain_of(context, info, basis, new.stash, new.length), new.position, new.end)
+            stash = Stash(chain_of(context, info, cached, new.stash, new.length), new.position, new.end)
             roots.append(stash.keys[0])
         if sending.is_pinned:
             whole = KeyChain(
@@ -147,7 +149,7 @@ class Sender:
                 salt=generation.prompt["cache_salt"],
                 adapter=info.adapters.get(context.fields["model"]),
             )
-            whole.extend(basis.tokens[: info.cache.chunk_tokens])
+            whole.extend(cached.tokens[: info.cache.chunk_tokens])
             roots += whole.keys
         # Moved KV remembers the capsules of messages that have been cut out, too.
         memory = context.memory
@@ -160,7 +162,7 @@ class Sender:
         return generation.with_options(
             sources=sources,
             stash=stash,
-            holders=[node for node in basis.nodes if node != info.node],
+            holders=[node for node in cached.nodes if node != info.node],
             quotes=dict.fromkeys((entry.tag for entry in entries), 0),
             pooled_tokens=None if sending.is_pinned and sending.length >= info.cache.chunk_tokens else 0,
         )
@@ -177,11 +179,11 @@ class Sender:
         )
 
 
-def note_served(sending: PreparedPrompt, served: Served) -> None:
-    basis = sending.basis
-    basis.replica, basis.nodes = served.replica, list(dict.fromkeys([served.node, *basis.nodes]))[:MAX_HOLDERS]
+def note_served(sending: PreparedPrompt, served: ServedPrompt) -> None:
+    cached = sending.cached
+    cached.replica, cached.nodes = served.replica, list(dict.fromkeys([served.node, *cached.nodes]))[:MAX_HOLDERS]
     if sending.stash:
-        basis.runs = sorted([*basis.runs, sending.stash])
+        cached.runs = sorted([*cached.runs, sending.stash])
 
 
 def _pooling_at_most(generation: Generation, num_tokens: int) -> Generation:

@@ -91,7 +91,7 @@ class Sessions:
             name = f"{conversation.tenant}/{conversation.id}"
             earlier, _ = self._warming.get(name, (None, False))
             task = self.spawn(self._warm(name, stored.row.tenant, stored.row.id, earlier))
-            self._warming[name] = task, conversation.basis.is_behind
+            self._warming[name] = task, conversation.cached.is_behind
 
     async def erase(self, viewer: Viewer, session_id: str, dry_run: bool = False) -> erasure.Record:
         stored = await asyncio.to_thread(self.store.read, viewer, session_id)
@@ -121,8 +121,8 @@ class Sessions:
             others = await self.edit(context, request.directives, len(conversation.messages))
             conversation.note_reads(context.entries())
             if pins := [entry for entry in others if entry in conversation.pins()]:
-                basis, _ = await self.splicer.advance(context)
-                await self.pinner.pin(context, basis, pins, len(basis.tokens))
+                cached, _ = await self.splicer.advance(context)
+                await self.pinner.pin(context, cached, pins, len(cached.tokens))
             ops = {each.op for each in request.directives}
             await self.save(stored, warms="prefetch" in ops or (request.warm and not ops.isdisjoint(EDITS)))
         return conversation.log[len(stored.log) :]
@@ -140,19 +140,19 @@ class Sessions:
                 await asyncio.wait([earlier])
             stored = await asyncio.to_thread(self.store.read, Viewer(tenant), session_id)
             context = await self.context(stored.conversation, stored, may_be_refused=False)
-            is_edited = stored.conversation.basis.is_behind
-            (basis, _), pins = (
+            is_edited = stored.conversation.cached.is_behind
+            (cached, _), pins = (
                 await self.splicer.advance(context),
                 [pin.model_copy() for pin in stored.conversation.pins()],
             )
-            if basis.tokens and (is_edited or not pins or all(pin.messages for pin in pins)):
-                stash = tail_of(basis, len(basis.tokens)) if is_edited else None
+            if cached.tokens and (is_edited or not pins or all(pin.messages for pin in pins)):
+                stash = tail_of(cached, len(cached.tokens)) if is_edited else None
                 await self.sender.prefill(
-                    context, PreparedPrompt(basis, len(basis.tokens), context.entries(), stash, pools_reply=False)
+                    context, PreparedPrompt(cached, len(cached.tokens), context.entries(), stash, pools_reply=False)
                 )
             if is_edited:
                 await asyncio.to_thread(self.store.save_warmed, stored)
-            await self.pinner.pin(context, basis, pins, len(basis.tokens))
+            await self.pinner.pin(context, cached, pins, len(cached.tokens))
             if pins:  # One may have been released meanwhile.
                 now = await asyncio.to_thread(self.store.read, Viewer(tenant), session_id)
                 await self.release(pin_names(stored.conversation) - pin_names(now.conversation))

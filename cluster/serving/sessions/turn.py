@@ -25,7 +25,7 @@ from memplane.engine.protocols.translator import Chat, with_tools
 from memplane.memory import prompt
 from memplane.memory.access import Viewer
 from memplane.memory.capsule import Ref
-from memplane.memory.sessions.basis import Basis
+from memplane.memory.sessions.cached_prompt import CachedPrompt
 from memplane.memory.sessions.conversation import Body, Conversation, LoggedDirective, Message
 from memplane.memory.sessions.schema import EDITS, Directive
 from memplane.memory.sessions.scopes import Scopes, find_openers
@@ -131,7 +131,7 @@ class Turn:
         self._sending = await self._prepare()
         if self._chat.starts is None:
             body |= deepcopy({**body, "messages": self._context.bodies()})  # vLLM changes what it is given.
-        body["kv_transfer_params"] = {"prompt_token_ids": list(self._sending.basis.tokens)}
+        body["kv_transfer_params"] = {"prompt_token_ids": list(self._sending.cached.tokens)}
         yield
         if not self._call.served:
             await self._sessions.release(self._new_pins)
@@ -149,11 +149,11 @@ class Turn:
         sessions, context, conversation = self._sessions, self._context, self._conversation
         if context.fields["model"] != conversation.model:
             conversation.model = context.fields["model"]
-            conversation.basis = Basis(splices=conversation.basis.splices)
+            conversation.cached = CachedPrompt(splices=conversation.cached.splices)
         conversation.messages += self.new
         await self._add_capsules()
         if not context.stored:
-            conversation.basis = Basis(holds_for=holds_for(context), tokens=await context.render())
+            conversation.cached = CachedPrompt(holds_for=holds_for(context), tokens=await context.render())
         others = await sessions.edit(context, directives, self._first_new)
         await sessions.editor.follow_policies(context, self._first_new)
         if self._call.applied_edits is not None:
@@ -167,24 +167,24 @@ class Turn:
         first_entry = len(conversation.log)
         others = await self._edit(self._directives())
         scratches = [entry for entry in others if entry.op == "scratch" and entry.messages]
-        basis, scratch_from = await sessions.splicer.advance(
+        cached, scratch_from = await sessions.splicer.advance(
             context, min((each.messages[0] for each in scratches if each.messages), default=None)
         )
-        end = len(basis.tokens) if scratch_from is None else scratch_from
+        end = len(cached.tokens) if scratch_from is None else scratch_from
         for entry in scratches:
-            entry.kept, entry.dropped = end, len(basis.tokens) - end
+            entry.kept, entry.dropped = end, len(cached.tokens) - end
         if pins := [entry for entry in others if entry in conversation.pins()]:
-            await sessions.pinner.pin(context, basis, pins, end)
+            await sessions.pinner.pin(context, cached, pins, end)
         if not context.stored:
-            self._new_pins = await sessions.pinner.names(context, basis, pins, end)
-            ended = await sessions.pinner.names(context, basis, [each for each in others if each.op == "release"], end)
+            self._new_pins = await sessions.pinner.names(context, cached, pins, end)
+            ended = await sessions.pinner.names(context, cached, [each for each in others if each.op == "release"], end)
             call.on_first_token = lambda replica: sessions.spawn(sessions.release(ended))
 
         sending = PreparedPrompt(
-            basis,
-            len(basis.tokens),
+            cached,
+            len(cached.tokens),
             context.entries(),
-            tail_of(basis, end) if context.stored else None,
+            tail_of(cached, end) if context.stored else None,
             scratch_from=scratch_from,
         )
         call.capsules = prompt.public_refs(sending.entries)
@@ -221,7 +221,7 @@ class Turn:
         is_json = (fields.get("response_format") or {}).get("type") in ("json_object", "json_schema")
         is_json |= any((fields.get("structured_outputs") or {}).get(name) for name in ("json", "json_object"))
         is_open = fields.get("add_generation_prompt", True) and not prompter.parses_reasoning
-        end = prompter.tokenizer.decode(sending.basis.tokens[-8:], skip_special_tokens=False) if is_open else ""
+        end = prompter.tokenizer.decode(sending.cached.tokens[-8:], skip_special_tokens=False) if is_open else ""
         scopes = None if is_json else Scopes(end, everywhere=self._conversation.policies.scopes)
         if prompter.parses_reasoning or (scopes and scopes.has_hidden):  # The reply may open with its thoughts.
             sending.scratch_from = sending.length if sending.scratch_from is None else sending.scratch_from
@@ -231,12 +231,12 @@ class Turn:
 
     async def _save(self, reply: Body, reader: ReplyReader, *, has_hidden: bool) -> None:
         conversation, call, sending = self._conversation, self._call, self._sending
-        basis = sending.basis
+        cached = sending.cached
         note_served(sending, call.served[0])
         if sending.scratch_from is not None:
-            basis.tokens = basis.tokens[: sending.scratch_from]
+            cached.tokens = cached.tokens[: sending.scratch_from]
         elif not has_hidden:
-            basis.tokens = [*basis.tokens, *(call.generated or ())]
+            cached.tokens = [*cached.tokens, *(call.generated or ())]
         for entry in conversation.log[len(conversation.log) - len(call.directives) :]:
             for index in range(*entry.messages) if entry.op == "scratch" and entry.messages else ():
                 body, capsules, _ = conversation.messages[index]

@@ -167,7 +167,7 @@ def test_generated_tokens_are_stored_for_the_next_turn(engine):
 def test_the_shard_hears_of_each_turn_once_it_has_ended(engine, monkeypatch):
     turns = []
     monkeypatch.setattr(engine.shard.server, "end_turns", turns.extend)
-    engine.run(new_tokens(100), max_tokens=40, ticket="mine")
+    engine.run(new_tokens(100), max_tokens=40, prompt_id="mine")
     (turn,) = until(lambda: [turn for request, turn in turns if request == "mine"])
     assert (len(turn.keys), turn.num_prompt_chunks, turn.output_tokens) == (2, 1, 40)
 
@@ -196,7 +196,7 @@ def test_a_fault_between_lookup_and_load_costs_only_time(engine, fault, num_load
     def call_with_a_faulty_lease(client, method, *arguments):
         if method is not ShardServer.lease:
             return call(client, method, *arguments)
-        ticket, keys, _ = arguments
+        lease_id, keys, _ = arguments
         attempts.append(keys)
         if fault == "stops":
             shard.stop()
@@ -206,7 +206,7 @@ def test_a_fault_between_lookup_and_load_costs_only_time(engine, fault, num_load
             dram = shard.server.shard.dram
             with shard.server._lock:
                 dram.remove(dram.chunks[keys[-1]])
-        return call(client, method, ticket, keys)
+        return call(client, method, lease_id, keys)
 
     monkeypatch.setattr(shard.server, "lookup", lookup_that_goes_stale)
     monkeypatch.setattr(BlockingClient, "call", call_with_a_faulty_lease)
@@ -360,8 +360,8 @@ def test_the_report_rides_on_the_first_output_alone(engine, monkeypatch):
         return process(outputs, *arguments, **options)
 
     monkeypatch.setattr(engine.llm.output_processor, "process_outputs", note_and_process)
-    engine.run(new_tokens(200), max_tokens=4, ticket="mine")
-    assert Report.model_validate_json(headers[0][REPORT_HEADER]).ticket == "mine"
+    engine.run(new_tokens(200), max_tokens=4, prompt_id="mine")
+    assert Report.model_validate_json(headers[0][REPORT_HEADER]).prompt_id == "mine"
     assert headers[1:] == [None] * 3
 
 

@@ -15,7 +15,7 @@ MAX_GAPS = 16
 
 
 class Run(NamedTuple):
-    """Tokens from `position` on, whose KV lies in a stash, or else in the ordinary chain of `Basis.original`."""
+    """Tokens from `position` on, whose KV lies in a stash, or else in the ordinary chain of the `original` tokens."""
 
     position: int
     length: int
@@ -28,7 +28,7 @@ class Run(NamedTuple):
         return self.position + self.length
 
 
-class Basis(BaseModel):
+class CachedPrompt(BaseModel):
     holds_for: str = ""
     """A digest of the model, the salt and the state of the memory under which its KV was made."""
     tokens: list[int] = []
