@@ -80,11 +80,15 @@ class ReplicaSet:
         prompt = Prompt(len(generation.tokens), job.keys)
         if call.spliced:  # Its KV lies under keys that the router does not follow.
             prompt = Prompt(prompt.num_tokens - call.spliced.num_tokens, lambda info: (), call.spliced.replica)
+        attempt = None
         try:
             if call.on_prompt:
                 call.on_prompt(len(generation.tokens))
             while True:
                 route = await self._route(call, prompt, may_refuse=call.may_be_refused and not job.num_attempts)
+                if attempt and job.stream.num_tokens and route.replica.heartbeat.info.cache.root != attempt.root:
+                    self.admission.end(route)
+                    raise ApiError(503, "The replica stopped in mid-reply, and the next has other weights. Retry.")
                 attempt = Attempt(self, job, route)
                 self._attempts.add(attempt)
                 try:

@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import aclosing, asynccontextmanager
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest.mock import AsyncMock, Mock
 
@@ -15,6 +16,7 @@ from memplane.cluster.serving.request_fields import Options
 from memplane.engine.channel.messages import Generation
 from memplane.engine.channel.server import ReplicaServer
 from memplane.engine.reuse import Miss, MissCause, Report, Reused
+from memplane.wire.errors import ApiError
 from memplane.wire.members import Member, Members
 from memplane.wire.server import Server
 
@@ -49,7 +51,7 @@ class CountingEngine:
 
 
 @asynccontextmanager
-async def model_of(*names, most_tokens=None):
+async def model_of(*names, most_tokens=None, has_own_weights=False):
     from vllm.v1.engine.output_processor import OutputProcessor
 
     from memplane.cluster.serving.replica_set import ReplicaSet
@@ -57,7 +59,9 @@ async def model_of(*names, most_tokens=None):
     members = Members(SECRET)
     servers = {}
     for name in names:
-        replica = ReplicaServer(name, CONFIG.models[0], CountingEngine(most_tokens), REPLICA_INFO, None)
+        cache = REPLICA_INFO.cache.model_copy(update={"root": name.encode().hex()} if has_own_weights else {})
+        info = replace(REPLICA_INFO, cache=cache)
+        replica = ReplicaServer(name, CONFIG.models[0], CountingEngine(most_tokens), info, None)
         servers[name] = await Server(SECRET, replica.accept).listen("127.0.0.1")
     members.update({name: Member("", each.address, only_prefills=name == "prefill") for name, each in servers.items()})
     shards = ShardWatch(None)
@@ -98,6 +102,23 @@ def test_a_reader_that_lags_while_its_replica_is_drained_gets_each_token_once():
             drain_busy_replica(model)
             tokens += [token async for output in outputs for token in output.outputs[0].token_ids]
         assert tokens == list(range(7)) and moves() == [("drained", 4)]
+
+    asyncio.run(run())
+
+
+def test_other_weights_do_not_finish_the_reply_of_a_replica_that_died():
+    async def run():
+        async with (
+            model_of("old", "new", most_tokens=1, has_own_weights=True) as model,
+            generate(model, 8, 2) as outputs,
+        ):
+            await anext(outputs)
+            (attempt,) = model._attempts
+            drain_busy_replica(model)
+            attempt._channel.interrupt(attempt._run, ConnectionError())
+            with pytest.raises(ApiError, match="other weights"):
+                await anext(outputs)
+            assert not model._attempts and not any(each.num_running for each in model.router.replicas.values())
 
     asyncio.run(run())
 
