@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from memplane.cluster.serving.content import anthropic, openai, responses_settings
 from memplane.cluster.serving.context_management import take_management
+from memplane.cluster.serving.request_log import reason_of
 from memplane.wire.errors import ApiError
 
 ENCODED = base64.b64encode("\ufeffthe words".encode()).decode()
@@ -43,8 +44,8 @@ def test_a_document_becomes_text_in_a_turn_and_in_a_tool_result(block):
         ({"type": "document", "source": {"type": "url", "url": "http://localhost/a"}}, "`document`"),
         ({"type": "document", "source": {"type": "base64", "media_type": "text/plain", "data": "/w=="}}, "UTF-8"),
         ({"type": "image", "source": {"type": "file", "file_id": "1"}}, "an image"),
-        ({"type": "redacted_thinking", "data": "x"}, "`redacted_thinking`"),
-        ({"type": "hologram"}, "`hologram`"),
+        ({"type": "redacted_thinking", "data": "x"}, "'redacted_thinking'"),
+        ({"type": "hologram"}, "'hologram'"),
         ({"type": "text", "content": "misplaced"}, "no `text`"),
         ("bare", "not an object"),
     ],
@@ -53,6 +54,20 @@ def test_any_other_block_of_a_tool_result_is_refused_by_name_and_place(block, na
     with pytest.raises(ApiError, match=name) as caught:
         anthropic.admit_blocks(user({"type": "tool_result", "tool_use_id": "1", "content": [TEXT, block]}))
     assert caught.value.param == "messages.0.content.0.content.1"
+
+
+@pytest.mark.parametrize(
+    ("admit", "block"),
+    [
+        (openai.admit_messages, {"type": "secret"}),
+        (anthropic.admit_blocks, {"type": "secret"}),
+        (anthropic.admit_blocks, {"type": "document", "source": {"type": "base64", "media_type": "secret"}}),
+    ],
+)
+def test_a_refused_type_is_told_to_the_caller_and_kept_out_of_the_record(admit, block):
+    with pytest.raises(ApiError, match="secret") as caught:
+        admit(user(block))
+    assert "secret" not in reason_of(caught.value.message)
 
 
 def test_a_reminder_stays_where_it_was_said():

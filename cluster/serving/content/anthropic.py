@@ -92,7 +92,7 @@ def _blocks_for(block: Any, where: str, place: str) -> list[Block]:
     if kind == "tool_reference" and kind not in _KINDS[place]:
         return _admit([_text(block.get("tool_name"))], where, place)
     if kind not in _KINDS[place]:
-        raise refusal(where, f"a `{kind}` block in {place}")
+        raise refusal(where, f"a block of type {str(kind)!r} in {place}")
     if kind in ("text", "thinking") and not isinstance(block.get(kind), str):
         raise refusal(where, f"a `{kind}` block with no `{kind}`", "Give it one")
     if kind == "image" and _source(block).get("type", "base64") not in ("base64", "url"):

@@ -18,12 +18,15 @@ def objects(holder: Block, field: str, where: str = "") -> Iterator[tuple[str, B
 
 
 def refusal(where: str, what: object, fix: str = "Send it as text, or leave it out") -> ApiError:
+    """Put the caller's own words in quotation marks, which keeps them out of the request's record."""
     return ApiError(400, f"`{where}` is {str(what)[:200]}, which cannot be put before the model. {fix}.", param=where)
 
 
 def decode_text(where: str, media_type: object, data: object) -> str:
     if not str(media_type).lower().startswith(_TEXT_TYPES):
-        raise refusal(where, f"a file of type {media_type}", "Send its text, or store it with `memplane memory add`")
+        raise refusal(
+            where, f"a file of type {str(media_type)!r}", "Send its text, or store it with `memplane memory add`"
+        )
     try:
         return base64.b64decode(str(data), validate=True).decode("utf-8-sig")
     except ValueError:

@@ -56,7 +56,7 @@ def _admit_parts(holder: Block, field: str, where: str, text_kind: str) -> None:
         elif kind == "input_image" and not part.get("image_url"):
             raise refusal(place, "an image with no `image_url`", "Send it as a data URL")
         elif "type" in part and kind not in PART_KINDS:
-            raise refusal(place, f"a `{kind}` part")
+            raise refusal(place, f"a part of type {str(kind)!r}")
 
 
 def _join_parts(item: Block, field: str, where: str, keys: dict[str, str], kind: str) -> None:
@@ -70,7 +70,7 @@ def _join_parts(item: Block, field: str, where: str, keys: dict[str, str], kind:
 def _text_of(part: Any, where: str, keys: dict[str, str]) -> str:
     kind = str(part.get("type")) if isinstance(part, dict) else type(part).__name__
     if kind not in keys:
-        raise refusal(where, f"a `{kind}` part of an earlier reply")
+        raise refusal(where, f"an earlier reply's part of type {kind!r}")
     if not isinstance(text := part.get(keys[kind]), str):
         raise refusal(where, f"a `{kind}` part with no `{keys[kind]}`", "Give it one")
     return text
