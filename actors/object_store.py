@@ -14,6 +14,10 @@ import ray
 from memplane.kvpool.tiers.slab import Buffer
 
 _MADV_POPULATE_WRITE = 23
+NO_ROOM = (
+    "Ray's object store has no room in shared memory for the KV pool. "
+    "Lower pool.dram, or enlarge the object store and /dev/shm."
+)
 
 
 class SlabError(Exception):
@@ -26,10 +30,7 @@ def create_slab(num_bytes: int) -> tuple[ray.ObjectRef, Buffer]:
     buffer = map_slab(ref, timeout_s=60)
     if not _in_shared_memory(buffer.ctypes.data):  # A full store puts objects in files on disk, without a word.
         del ref, buffer
-        raise SlabError(
-            "Ray's object store has no room in shared memory for the KV pool. "
-            "Lower pool.dram, or enlarge the object store and /dev/shm."
-        )
+        raise SlabError(NO_ROOM)
     buffer[-1] = 1
     if ray.get(ref)[-1] != 1:
         raise SlabError("Writes to Ray's object store are not shared. Install the version of Ray that memplane pins.")
@@ -43,7 +44,8 @@ def map_slab(ref: ray.ObjectRef, *, timeout_s: float) -> Buffer:
     memory.pinned = view  # type: ignore[attr-defined]
     # Each process pays its own page faults. Pay them now, and not in the first loads.
     skew = view.ctypes.data % mmap.PAGESIZE
-    address, length = ctypes.c_void_p(view.ctypes.data - skew), ctypes.c_size_t(len(view) + skew)
+    address = ctypes.c_void_p(view.ctypes.data - skew)
+    length = ctypes.c_size_t(len(view) + skew)
     ctypes.CDLL(None).madvise(address, length, _MADV_POPULATE_WRITE)
     return np.frombuffer(memoryview(memory), np.uint8)
 

@@ -28,7 +28,7 @@ from memplane.actors.membership import (
     set_control_interval,
 )
 from memplane.actors.names import NAMESPACE
-from memplane.actors.object_store import SlabError
+from memplane.actors.object_store import NO_ROOM, SlabError
 from memplane.actors.shard import RayShardDirectory, all_shards, ensure_shard, open_shard
 from memplane.actors.start_errors import find_reason
 from memplane.agents.authority.issuer import lock_state
@@ -99,6 +99,8 @@ def running_cluster(
         hardware = _hardware(is_alone=address is None)
         if address and hardware.gpus:
             config = pool_size.for_nodes(config, min(hardware.gpus), _least_store_bytes())
+        if address and hardware.cores and config.pool.dram > _most_store_bytes():
+            raise ConfigError(NO_ROOM)
         own_shard = ensure_shard(config.pool, is_alone=True) if address is None else None
         serve.start(proxy_location="Disabled")  # Each ingress has a socket of its own.
         if own_shard:
@@ -217,10 +219,12 @@ def _open(shard: ActorHandle) -> None:
 
 
 def _deploy(config: Config, hardware: Hardware, progress: Progress) -> None:
-    application, device = build_application(config, hardware), "GPU" if hardware.gpus else "CPU"
+    application = build_application(config, hardware)
+    device = "GPU" if hardware.gpus else "CPU"
     target = serve.RunTarget(application, name=APP_NAME, route_prefix=None)
     serve.run_many([target], wait_for_ingress_deployment_creation=False, wait_for_applications_running=False)
-    started_s, reported_s = time.monotonic(), 0.0
+    started_s = time.monotonic()
+    reported_s = 0.0
     logs = (config.state_dir / "logs").resolve()
     while (status := application_status()).app_status.status != "RUNNING":
         if status.app_status.status in _FAILED:
@@ -247,6 +251,10 @@ def _hardware(*, is_alone: bool) -> Hardware:
 
 def _least_store_bytes() -> int:
     return int(min(node["object_store_memory"] for node in _nodes_with("GPU")))
+
+
+def _most_store_bytes() -> int:
+    return int(max(node["object_store_memory"] for node in _nodes_with("CPU")))
 
 
 def _nodes_with(resource: str) -> list[dict[str, float]]:

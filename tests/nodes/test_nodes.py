@@ -336,6 +336,16 @@ def test_a_stop_ends_all_that_is_ours_and_leaves_ray_running(cluster, ray_nodes)
     assert ask_ray(ray_nodes, "print(sum(node['Alive'] for node in ray.nodes()))") == 3
 
 
+def test_a_pool_that_no_object_store_can_hold_is_refused_before_an_engine_starts(ray_nodes, tiny_model, tmp_path):
+    (tmp_path / "config.yaml").write_text(json.dumps({"models": [{"name": str(tiny_model)}], "pool": {"dram": "1TiB"}}))
+    command = [MEMPLANE, "up", "config.yaml", "--address", ray_nodes.address]
+    run = subprocess.run(
+        command, cwd=tmp_path, env=os.environ | ENVIRONMENT, capture_output=True, text=True, timeout=300
+    )
+    assert run.returncode == 1 and "Lower pool.dram" in run.stderr
+    assert "Starting engines" not in run.stdout + run.stderr
+
+
 def test_a_replay_then_starts_its_own_memplane_there_and_every_node_sends_load(ray_nodes, tiny_model, tmp_path):
     args = {"dtype": "float32", "max_model_len": 2048, "kv_cache_memory_bytes": 48 << 20}
     config = {"models": [{"name": str(tiny_model), "engine_args": args}], "pool": {"dram": "192MiB"}}
