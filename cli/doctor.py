@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from memplane.cli.output import CommandError, printable
+from memplane.cli.output import CommandError, counted, printable
 from memplane.cli.up import explaining_errors
 from memplane.cluster.config.file import load_config
 from memplane.cluster.launch.machine_checks import examine_machine
@@ -21,4 +21,5 @@ def check_configuration(path: Path | None, repin: bool) -> None:
         print(f"{level.upper():<8}{printable(message)}")
     if faults := sorted((each for each in findings if each.level != "note"), key=lambda each: each.level != "error"):
         raise CommandError(printable(faults[0].message) + (f" There are {len(faults) - 1} more." if faults[1:] else ""))
-    print(f"The database, {len(config.tools)} tool servers, {len(config.templates)} templates and the policy agree.")
+    servers = counted(len(config.tools), "tool server")
+    print(f"The database, {servers}, {counted(len(config.templates), 'template')} and the policy agree.")

@@ -99,7 +99,7 @@ def test_the_doctor_passes_what_it_writes_and_only_a_read_of_the_callers_words_n
     doctor = subprocess.run(
         [Path(sys.executable).with_name("memplane"), "doctor", "memplane.yaml"], capture_output=True
     )
-    assert b"1 tool servers, 1 templates and the policy agree" in doctor.stdout, doctor.stdout + doctor.stderr
+    assert b"1 tool server, 1 template and the policy agree" in doctor.stdout, doctor.stdout + doctor.stderr
 
     async def outcomes(*calls):
         async with standalone(config) as service:
