@@ -1,6 +1,7 @@
 """Opens the SQL database at the newest migration."""
 
 from collections.abc import Iterable, Iterator
+from functools import cache
 from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
@@ -24,6 +25,12 @@ OUTAGES = (sql.exc.OperationalError, sql.exc.InterfaceError, sql.exc.InternalErr
 OUTAGE_PAUSE_S = 1.0
 _DISK_FULL = "53100"
 _MIGRATION_LOCK = 0x6D656D70
+_LOCK_TENANT = (
+    audit_heads.update()
+    .filter_by(tenant=sql.bindparam("name"))
+    .values(number=audit_heads.c.number)
+    .returning(audit_heads.c.number, audit_heads.c.hash)
+)
 _COUNTER = sql.select(counters.c.value).filter_by(name=sql.bindparam("name"))
 
 
@@ -65,7 +72,8 @@ def connect(target: Path | str, connections: int = 2) -> sql.Engine:
 
 def open_database(target: Path | str, connections: int = 2) -> sql.Engine:
     """Connect, creating and migrating the tables as needed."""
-    engine, is_file = connect(target, connections), isinstance(target, Path)
+    engine = connect(target, connections)
+    is_file = isinstance(target, Path)
     name = target if is_file else f"The database {engine.url.database}"
     config = Config()
     config.set_main_option("script_location", str(Path(__file__).with_name("migrations")).replace("%", "%%"))
@@ -89,11 +97,16 @@ def open_database(target: Path | str, connections: int = 2) -> sql.Engine:
 
 def upsert(db: sql.Connection, table: sql.Table, row: dict[str, Any], *, replace: bool = True) -> None:
     """Insert the row. If its primary key is taken, replace that row or leave it."""
-    insert = (sqlite if db.dialect.name == "sqlite" else postgresql).insert(table).values(row)
-    key = list(table.primary_key)
-    db.execute(
-        insert.on_conflict_do_update(index_elements=key, set_=row) if replace else insert.on_conflict_do_nothing()
-    )
+    db.execute(_upsert_statement(db.dialect.name, table, tuple(row) if replace else ()), row)
+
+
+@cache
+def _upsert_statement(dialect: str, table: sql.Table, replaced: tuple[str, ...]) -> sql.Insert:
+    insert = (sqlite if dialect == "sqlite" else postgresql).insert(table)
+    if not replaced:
+        return insert.on_conflict_do_nothing()
+    new_values = {name: insert.excluded[name] for name in replaced}
+    return insert.on_conflict_do_update(index_elements=list(table.primary_key), set_=new_values)
 
 
 def lock_tenant(db: sql.Connection, tenant: str, *, is_new: bool = True) -> Row | None:
@@ -101,10 +114,11 @@ def lock_tenant(db: sql.Connection, tenant: str, *, is_new: bool = True) -> Row 
 
     Returns the head of its audit chain. Without `is_new`, a tenant that has stored nothing has none.
     """
-    if is_new:
+    head = db.execute(_LOCK_TENANT, {"name": tenant}).first()
+    if head is None and is_new:
         upsert(db, audit_heads, {"tenant": tenant, "number": 0, "hash": ""}, replace=False)
-    lock = audit_heads.update().filter_by(tenant=tenant).values(number=audit_heads.c.number)
-    return db.execute(lock.returning(audit_heads.c.number, audit_heads.c.hash)).first()
+        head = db.execute(_LOCK_TENANT, {"name": tenant}).first()
+    return head
 
 
 def count_up(db: sql.Connection, name: str) -> int:

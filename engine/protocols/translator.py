@@ -50,10 +50,10 @@ class Translator:
         """It leaves `body` as it is. Raises ApiError."""
         if path == CHAT_PATH:
             return Chat({name: value for name, value in body.items() if name != "messages"}, body.get("messages"))
-        request = await asyncio.to_thread(_validated, REQUEST_TYPES[path], body)
         try:
             if path == RESPONSES_PATH:
-                return await asyncio.to_thread(self._read_responses, request)
+                return await asyncio.to_thread(self._read_responses, body)
+            request = await asyncio.to_thread(_validated, REQUEST_TYPES[path], body)
             effort = await self._anthropic.disabled_thinking_effort_resolver.resolve_for(request)
             return await asyncio.to_thread(self._read_messages, request, effort)
         except (ValueError, VLLMError) as error:
@@ -71,7 +71,8 @@ class Translator:
         fields = chat.model_dump(mode="json", include=_SHAPING, by_alias=True, exclude_none=True)
         return Chat(fields, list(map(_plain, messages)), system[0]["content"] if system else None, starts)
 
-    def _read_responses(self, request: Any) -> Chat:
+    def _read_responses(self, body: Body) -> Chat:
+        request: Any = _validated(REQUEST_TYPES[RESPONSES_PATH], body)
         fields = request.model_dump(include={"model", "cache_salt", "chat_template_kwargs"}, exclude_none=True)
         if tools := construct_tool_dicts(request.template_tools(), request.tool_choice):
             choice = request.tool_choice if isinstance(request.tool_choice, str) else "required"

@@ -108,13 +108,18 @@ class Conversation:
         lists = [list(self.capsules), *(each.capsules for each in self.messages), *(each.capsules for each in self.log)]
         return {capsule_id for ids in lists for capsule_id in ids}
 
+    @property
+    def uses_memory(self) -> bool:
+        return bool(self.subject or self.reads or self.capsule_ids())
+
     def edits(self) -> list[LoggedDirective]:
         """Those in force."""
         return [entry for entry in self.log if entry.op in EDITS and not entry.is_undone]
 
     def pins(self) -> list[LoggedDirective]:
         """Those in force."""
-        pins, now_s = list[LoggedDirective](), time.time()
+        pins = list[LoggedDirective]()
+        now_s = time.time()
         for entry in self.log:
             if entry.op == "pin" and not entry.is_undone and (entry.expires_at or 0) > now_s:
                 pins = [*(pin for pin in pins if pin.messages != entry.messages), entry]
@@ -144,7 +149,8 @@ class Conversation:
             elif all(each in memory.entries for each in edit.capsules):  # Or its messages stand for themselves again.
                 edges = (edge for later, *span in edits[number + 1 :] if later.op != "cut" for edge in span)
                 if not any(first < edge < end for edge in edges):  # Such an edit was made while it was out of use.
-                    body, made = {"role": "user", "content": ""}, _entries(edit.capsules, memory)
+                    body = {"role": "user", "content": ""}
+                    made = _entries(edit.capsules, memory)
                     owners[first:end] = [Slot(first, end, "summarized", body, summaries=made)] * (end - first)
         return self._with_capsules([slot for index, slot in enumerate(owners) if slot.first == index], memory)
 
@@ -167,7 +173,8 @@ class Conversation:
                     400, f"The ranges {list(earlier)} and {list(later)} overlap. Give each message one directive."
                 )
         scratch = min((each.messages[0] for each in directives if each.op == "scratch" and each.messages), default=None)
-        edges = {slot.first for slot in slots} | {count := len(self.messages)}
+        count = len(self.messages)
+        edges = {slot.first for slot in slots} | {count}
         for op, (first, end) in ((each.op, each.messages) for each in directives if each.messages):
             if end > count:
                 raise ApiError(400, f"The range {[first, end]} passes the end: there are {count} messages. Shorten it.")
@@ -195,7 +202,9 @@ class Conversation:
     def forget_undone(self) -> None:
         for entry in self.log:
             if entry.is_undone:
-                entry.content, entry.capsules, entry.transcripts = None, [], []
+                entry.content = None
+                entry.capsules = []
+                entry.transcripts = []
 
     def note_reads(self, entries: Sequence[Entry], reply: int | None = None) -> None:
         for entry in entries:
@@ -224,7 +233,8 @@ class Conversation:
 
     def _with_capsules(self, slots: list[Slot], memory: CurrentCapsules) -> list[Slot]:
         """Those of a message that is left out pass to the next that is shown, or else to the last."""
-        last, ids = max((slot.first for slot in slots if slot.body), default=-1), list[str]()
+        last = max((slot.first for slot in slots if slot.body), default=-1)
+        ids = list[str]()
         for place, slot in enumerate(slots):
             ids += [
                 each
@@ -232,7 +242,8 @@ class Conversation:
                 for each in message.capsules
             ]
             if slot.body and (ids or slot.summaries):
-                slots[place], ids = slot._replace(entries=[*_entries(ids, memory), *slot.summaries]), []
+                slots[place] = slot._replace(entries=[*_entries(ids, memory), *slot.summaries])
+                ids = []
         return slots
 
 

@@ -4,6 +4,7 @@ import json
 import time
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any
 
 import sqlalchemy as sql
@@ -31,6 +32,15 @@ from memplane.wire.errors import ApiError
 
 HOLD_S = 15.0  # If its ingress dies, a session is free again after this long.
 _HEADS = sql.select(*(column for column in sessions.c if column.name not in ("settings", "basis")))
+# Every turn runs these, and building a statement costs more than running it.
+_SESSION = sql.bindparam("session", type_=sessions.c.id.type)
+_BY_ID = sessions.select().filter_by(id=_SESSION)
+_HEAD_BY_ID = _HEADS.filter_by(id=_SESSION)
+_TAG = sql.select(sessions.c.tag).filter_by(id=_SESSION)
+_INSERT = sessions.insert().returning(sessions)
+_UPDATE = sessions.update().filter_by(id=_SESSION)
+_UPDATE_FREE = _UPDATE.where(sessions.c.held_until <= sql.bindparam("now_s")).returning(sessions)
+_UPDATE_HELD = _UPDATE.filter_by(holder=sql.bindparam("turn"))
 
 
 @dataclass
@@ -63,17 +73,12 @@ class SessionStore:
     def create(self, new: Conversation, key: str | None, digest: str, parent: Row | None = None) -> str:
         with self._engine.begin() as db:
             lock_tenant(db, new.tenant)
-            if made := _find_made(db, new.tenant, key, digest):
-                return made
-            if parent and not db.execute(_HEADS.filter_by(id=parent.id, tag=parent.tag)).first():
-                raise no_such_session()
-            new = replace(new, id=(session_id := new_id("ses")), family=parent.family if parent else session_id)
-            head = {name: getattr(new, name) for name in ("id", "tenant", "subject", "tag", "family")}
-            head |= {"ancestors": [*parent.ancestors, parent.id] if parent else [], "created_at": time.time()}
-            head |= {"idempotency_key": key, "request_digest": key and digest, "policies": new.policies.model_dump()}
-            head |= _changing(new, 0) | {"revision": 0, "num_messages": 0}
-            _write(db, Stored(new, db.execute(sessions.insert().values(head).returning(sessions)).one()))
-        return session_id
+            return _find_made(db, new.tenant, key, digest) or _insert(db, new, parent, key, digest)
+
+    def create_and_take(self, new: Conversation, parent: Row | None = None) -> Stored:
+        with self._engine.begin() as db:
+            lock_tenant(db, new.tenant)
+            return _read(db, _hold(db, _insert(db, new, parent)), is_held=True)
 
     def read(self, viewer: Viewer, session_id: str) -> Stored:
         while True:
@@ -84,29 +89,25 @@ class SessionStore:
 
     def take(self, viewer: Viewer, session_id: str) -> Stored:
         """Follow with `save` or `release`, and meanwhile `keep_holding`."""
-        holder, now_s = new_id("turn"), time.time()
         with self._engine.begin() as db:
-            _find(db, viewer, session_id, _HEADS)
-            free = sessions.update().filter_by(id=session_id).where(sessions.c.held_until <= now_s)
-            row = db.execute(free.values(holder=holder, held_until=now_s + HOLD_S).returning(sessions)).first()
-        if not row:
-            raise ApiError(409, "The session is in the middle of another turn. Wait for its end, or fork the session.")
+            _find(db, viewer, session_id, _HEAD_BY_ID)
+            row = _hold(db, session_id)
         with self._engine.connect() as db:
-            return replace(_read(db, row), holder=holder)
+            return _read(db, row, is_held=True)
 
     def keep_holding(self, stored: Stored) -> None:
         with self._engine.begin() as db:
-            db.execute(_held(stored).values(held_until=time.time() + HOLD_S))
+            _update_held(db, stored, held_until=time.time() + HOLD_S)
 
     def release(self, stored: Stored) -> None:
         with self._engine.begin() as db:
-            db.execute(_held(stored).values(holder=None, held_until=0))
+            _update_held(db, stored, holder=None, held_until=0)
 
     def save(self, stored: Stored) -> None:
         """And let go of it. Raises ApiError."""
         with self._engine.begin() as db:
             lock_tenant(db, stored.row.tenant)
-            if not db.execute(_held(stored).values(holder=None, held_until=0)).rowcount:
+            if not _update_held(db, stored, holder=None, held_until=0):
                 raise ApiError(
                     409,
                     "An erasure or a takeover reached the session during this turn, which is not kept. Read it again.",
@@ -127,7 +128,7 @@ class SessionStore:
         if new := packed.keys() - stored.branches:
             with self._engine.begin() as db:
                 lock_tenant(db, stored.row.tenant)
-                if not db.execute(_HEADS.filter_by(id=stored.row.id, tag=stored.row.tag)).first():
+                if _is_erased(db, stored.row):
                     return False
                 for digest in new:
                     upsert(
@@ -142,7 +143,7 @@ class SessionStore:
     def purge_if_erased(self, stored: Stored) -> None:
         """An erasure does not bar a session's keys, so a prompt that ran through it may have stored them again."""
         with self._engine.begin() as db:
-            if not db.execute(_HEADS.filter_by(id=stored.row.id, tag=stored.row.tag)).first():
+            if _is_erased(db, stored.row):
                 branches = purge_log.Branches(stored.new_branches, [stored.row.tag])
                 purge_log.append(db, stored.row.tenant, {}, stored.row.updated_at, branches)
 
@@ -153,16 +154,19 @@ class SessionStore:
             query = query.where(sessions.c.model == model)
         with self._engine.connect() as db:
             if after is not None:
-                query = query.where(sessions.c.number < _find(db, viewer, after, _HEADS).number)
+                query = query.where(sessions.c.number < _find(db, viewer, after, _HEAD_BY_ID).number)
             found = db.execute(query.order_by(sessions.c.number.desc()).limit(limit + 1)).all()
         return SessionPage(data=list(map(head_of, found[:limit])), has_more=len(found) > limit)
 
     def recollect(self, conversation: Conversation) -> CurrentCapsules:
-        tenant, subject, ids = conversation.tenant, conversation.subject, conversation.capsule_ids()
-        if not (ids or subject or conversation.reads):
+        if not conversation.uses_memory:
             return CurrentCapsules({})
+        tenant = conversation.tenant
+        subject = conversation.subject
+        ids = conversation.capsule_ids()
         with self._engine.connect() as db:
-            found, now_s = rows.find(db, tenant, ids | {ref.id for ref in conversation.reads}), time.time()
+            found = rows.find(db, tenant, ids | {ref.id for ref in conversation.reads})
+            now_s = time.time()
             valid = {row.id: row for row in found.values() if rows.status_of(row, now_s) == "valid"}
             entries = {
                 each: list(map(prompt.Entry.of, prompt.with_passages(db, valid[each], now_s)))
@@ -199,16 +203,40 @@ def check_size(conversation: Conversation, row: Row | None = None) -> int:
     return num_chars
 
 
-def _held(stored: Stored) -> sql.Update:
-    return sessions.update().filter_by(id=stored.row.id, holder=stored.holder or "")
+def _insert(db: sql.Connection, new: Conversation, parent: Row | None, key: str | None = None, digest: str = "") -> str:
+    if parent and _is_erased(db, parent):
+        raise no_such_session()
+    session_id = new_id("ses")
+    new = replace(new, id=session_id, family=parent.family if parent else session_id)
+    head = {name: getattr(new, name) for name in ("id", "tenant", "subject", "tag", "family")}
+    head |= {"ancestors": [*parent.ancestors, parent.id] if parent else [], "created_at": time.time()}
+    head |= {"idempotency_key": key, "request_digest": key and digest, "policies": new.policies.model_dump()}
+    head |= _changing(new, 0) | {"revision": 0, "num_messages": 0}
+    _write(db, Stored(new, db.execute(_INSERT, head).one()))
+    return session_id
 
 
-def _find(db: sql.Connection, viewer: Viewer, session_id: str, query: Any = None) -> Row:
+def _hold(db: sql.Connection, session_id: str) -> Row:
+    now_s = time.time()
+    hold = {"session": session_id, "now_s": now_s, "holder": new_id("turn"), "held_until": now_s + HOLD_S}
+    if row := db.execute(_UPDATE_FREE, hold).first():
+        return row
+    raise ApiError(409, "The session is in the middle of another turn. Wait for its end, or fork the session.")
+
+
+def _update_held(db: sql.Connection, stored: Stored, **values: object) -> bool:
+    """False if the turn holds it no more."""
+    return bool(db.execute(_UPDATE_HELD, {"session": stored.row.id, "turn": stored.holder or "", **values}).rowcount)
+
+
+def _is_erased(db: sql.Connection, row: Row) -> bool:
+    return db.scalar(_TAG, {"session": row.id}) != row.tag
+
+
+def _find(db: sql.Connection, viewer: Viewer, session_id: str, query: Any = _BY_ID) -> Row:
     """A subject does not reach a shared session either, where others would read its turns."""
-    row = db.execute(
-        (sessions.select() if query is None else query).filter_by(id=session_id, tenant=viewer.tenant)
-    ).first()
-    if row is None or not viewer.lists(row.subject):
+    row = db.execute(query, {"session": session_id}).first()
+    if row is None or row.tenant != viewer.tenant or not viewer.lists(row.subject):
         raise no_such_session()
     return row
 
@@ -221,9 +249,14 @@ def _find_made(db: sql.Connection, tenant: str, key: str | None, digest: str) ->
     return row.id
 
 
-def _read(db: sql.Connection, row: Row) -> Stored:
+@cache
+def _select_own(table: sql.Table, columns: tuple[str, ...]) -> Any:
+    return sql.select(*table.c[columns]).where(table.c.session_id == _SESSION).order_by(*table.primary_key)
+
+
+def _read(db: sql.Connection, row: Row, *, is_held: bool = False) -> Stored:
     def own(table: sql.Table, *columns: str) -> Sequence[Row]:
-        return db.execute(sql.select(*table.c[columns]).filter_by(session_id=row.id).order_by(*table.primary_key)).all()
+        return db.execute(_select_own(table, columns), {"session": row.id}).all()
 
     log = [LoggedDirective.model_validate(entry) for (entry,) in own(session_tables.directives, "entry")]
     found = own(session_tables.reads, "id", "version", "first_reply", "end_reply", "is_own")
@@ -238,7 +271,7 @@ def _read(db: sql.Connection, row: Row) -> Stored:
         cached=CachedPrompt.model_validate_json(row.basis),
     )
     branches = {digest for (digest,) in own(session_tables.branches, "digest")}
-    return Stored(conversation, row, None, log, reads, branches, conversation.pins())
+    return Stored(conversation, row, row.holder if is_held else None, log, reads, branches, conversation.pins())
 
 
 def _changing(conversation: Conversation, num_chars: int) -> dict[str, Any]:
@@ -255,9 +288,11 @@ def _changing(conversation: Conversation, num_chars: int) -> dict[str, Any]:
 
 
 def _write(db: sql.Connection, stored: Stored) -> None:
-    conversation, row, own = stored.conversation, stored.row, {"session_id": stored.row.id}
+    conversation = stored.conversation
+    row = stored.row
+    own = {"session_id": stored.row.id}
     changing = _changing(conversation, check_size(conversation, row))
-    db.execute(sessions.update().filter_by(id=row.id).values(changing | {"revision": row.revision + 1}))
+    db.execute(_UPDATE, changing | {"session": row.id, "revision": row.revision + 1})
     if len(conversation.messages) < row.num_messages:
         db.execute(
             session_tables.messages.delete()

@@ -55,7 +55,8 @@ class Responses:
         self, viewer: Viewer, call: ModelCall, state: StateFields, body: Body, send: Send
     ) -> AsyncIterator[Send]:
         """Gives `body` the tokens of the whole prompt. Yields where to send vLLM's answer to that."""
-        sessions, options = self._sessions, call.options
+        sessions = self._sessions
+        options = call.options
         check_fields_of_turn(RESPONSES_PATH, body, is_kept=True)
         if sum(map(bool, (state.previous_response_id, state.conversation, options.session))) > 1:
             raise ApiError(400, "Give only one of `previous_response_id`, `conversation` and `memplane.session`.")
@@ -79,7 +80,7 @@ class Responses:
             if state.store and not stored:
                 stored = await self._find_chain(stack, viewer, call, chat)
                 num_known = len(stored.conversation.messages) if stored else 0
-                stored = stored or await self._start_chain(stack, viewer, conversation)
+                stored = stored or await self._start_chain(stack, conversation)
                 conversation = stored.conversation
 
             turn = await Turn.begin(sessions, call, conversation, stored, chat)
@@ -147,7 +148,7 @@ class Responses:
         conversation.cached = CachedPrompt()
         if not stores:
             return conversation, None
-        stored = await self._start_chain(stack, viewer, conversation, parent.row)
+        stored = await self._start_chain(stack, conversation, parent.row)
         return stored.conversation, stored
 
     async def _find_chain(self, stack: AsyncExitStack, viewer: Viewer, call: ModelCall, chat: Chat) -> Stored | None:
@@ -171,11 +172,10 @@ class Responses:
         return None
 
     async def _start_chain(
-        self, stack: AsyncExitStack, viewer: Viewer, conversation: Conversation, parent: Row | None = None
+        self, stack: AsyncExitStack, conversation: Conversation, parent: Row | None = None
     ) -> Stored:
         conversation.expires_at = time.time() + UNANSWERED_S
-        session_id = await asyncio.to_thread(self._sessions.store.create, conversation, None, "", parent)
-        stored = await stack.enter_async_context(self._sessions.holding(viewer, session_id))
+        stored = await stack.enter_async_context(self._sessions.holding_new(conversation, parent))
         stack.push_async_callback(self._give_up_if_unsaved, stored)
         return stored
 

@@ -71,6 +71,8 @@ class Context:
         await self._render(bodies if has_user else [*bodies, {"role": "user", "content": _UNLIKE_ANY_TEXT}])
 
     async def align(self, old: Sequence[int], new: Sequence[int], *, finds_moves: bool = False) -> Alignment:
+        if not old:
+            return Alignment(list(new), 0, [])
         decode = partial(self.prompter.tokenizer.decode, skip_special_tokens=False)
         return await asyncio.to_thread(
             Aligner(self.prompter.delimiters, decode).align, old, new, finds_moves=finds_moves

@@ -23,7 +23,7 @@ from memplane.memory.access import Viewer
 from memplane.memory.sessions.conversation import Body, Conversation, LoggedDirective
 from memplane.memory.sessions.schema import DEFAULT_TTL_S, EDITS, Directive, SessionDirectives
 from memplane.memory.sessions.store import HOLD_S, SessionStore, Stored, check_size
-from memplane.storage.database import OUTAGES
+from memplane.storage.database import OUTAGES, Row
 from memplane.wire.errors import ApiError
 
 if TYPE_CHECKING:
@@ -44,11 +44,15 @@ class Sessions:
         log: RequestLog,
     ) -> None:
         """Both mappings are by alias, with the default first."""
-        self.memory, self.models, self._prompters, self._shards = memory, models, prompters, shards
+        self.memory = memory
+        self.models = models
+        self._prompters = prompters
+        self._shards = shards
         self.store = SessionStore(memory.store.engine)
         self.sender = Sender(memory, self.store, log)
         self.editor = Editor(memory, self.store, prompters[memory.summary_model])
-        self.splicer, self.pinner = Splicer(self.sender, shards), Pinner(self.sender, shards)
+        self.splicer = Splicer(self.sender, shards)
+        self.pinner = Pinner(self.sender, shards)
         self._warming: dict[str, tuple[asyncio.Task[None], bool]] = {}  # With whether a turn should wait for it.
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -65,8 +69,10 @@ class Sessions:
         model = fields["model"]
         prompter = find_model(self._prompters, model)
         more.setdefault("request_id", conversation.id or uuid.uuid4().hex)
-        memory = await asyncio.to_thread(self.store.recollect, conversation)
-        return Context(conversation, stored, fields, prompter, self.models[model], memory=memory, **more)
+        context = Context(conversation, stored, fields, prompter, self.models[model], **more)
+        if conversation.uses_memory:
+            context.memory = await asyncio.to_thread(self.store.recollect, conversation)
+        return context
 
     @asynccontextmanager
     async def holding(self, viewer: Viewer, session_id: str) -> AsyncIterator[Stored]:
@@ -74,8 +80,18 @@ class Sessions:
         task, is_awaited = self._warming.get(f"{viewer.tenant}/{session_id}", (None, False))
         if task and is_awaited:  # It computes what this would have to.
             await asyncio.wait([task])
-        stored = await asyncio.to_thread(self.store.take, viewer, session_id)
-        keeper, before = self.spawn(self._keep_holding(stored)), pin_names(stored.conversation)
+        async with self._keeping(await asyncio.to_thread(self.store.take, viewer, session_id)) as stored:
+            yield stored
+
+    @asynccontextmanager
+    async def holding_new(self, conversation: Conversation, parent: Row | None) -> AsyncIterator[Stored]:
+        async with self._keeping(await asyncio.to_thread(self.store.create_and_take, conversation, parent)) as stored:
+            yield stored
+
+    @asynccontextmanager
+    async def _keeping(self, stored: Stored) -> AsyncIterator[Stored]:
+        keeper = self.spawn(self._keep_holding(stored))
+        before = pin_names(stored.conversation)
         try:
             yield stored
         finally:
@@ -117,7 +133,8 @@ class Sessions:
 
     async def direct(self, viewer: Viewer, session_id: str, request: SessionDirectives) -> list[LoggedDirective]:
         async with self.holding(viewer, session_id) as stored:
-            context = await self.context(conversation := stored.conversation, stored)
+            conversation = stored.conversation
+            context = await self.context(conversation, stored)
             others = await self.edit(context, request.directives, len(conversation.messages))
             conversation.note_reads(context.entries())
             if pins := [entry for entry in others if entry in conversation.pins()]:
@@ -128,7 +145,8 @@ class Sessions:
         return conversation.log[len(stored.log) :]
 
     def spawn(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[None]:
-        self._tasks.add(task := asyncio.create_task(work, context=contextvars.Context()))
+        task = asyncio.create_task(work, context=contextvars.Context())
+        self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         return task
 
@@ -141,10 +159,8 @@ class Sessions:
             stored = await asyncio.to_thread(self.store.read, Viewer(tenant), session_id)
             context = await self.context(stored.conversation, stored, may_be_refused=False)
             is_edited = stored.conversation.cached.is_behind
-            (cached, _), pins = (
-                await self.splicer.advance(context),
-                [pin.model_copy() for pin in stored.conversation.pins()],
-            )
+            cached, _ = await self.splicer.advance(context)
+            pins = [pin.model_copy() for pin in stored.conversation.pins()]
             if cached.tokens and (is_edited or not pins or all(pin.messages for pin in pins)):
                 stash = tail_of(cached, len(cached.tokens)) if is_edited else None
                 await self.sender.prefill(
