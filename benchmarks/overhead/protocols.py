@@ -29,6 +29,10 @@ def _responses_fields(messages: list[Message], max_tokens: int) -> Json:
     return {"input": messages, "max_output_tokens": max_tokens, "ignore_eos": True}
 
 
+def _unstored_fields(messages: list[Message], max_tokens: int) -> Json:
+    return _responses_fields(messages, max_tokens) | {"store": False}
+
+
 def _messages_fields(messages: list[Message], max_tokens: int) -> Json:
     return {"messages": messages, "max_tokens": max_tokens}  # vLLM has no `ignore_eos` here, so a reply may be shorter.
 
@@ -54,5 +58,6 @@ PROTOCOLS = (
     CHAT,
     Protocol("completions", "/v1/completions", _completions_fields, _choices_generated),
     Protocol("responses", "/v1/responses", _responses_fields, _responses_generated),
+    Protocol("unstored_responses", "/v1/responses", _unstored_fields, _responses_generated),
     Protocol("messages", "/v1/messages", _messages_fields, _messages_generated),
 )

@@ -16,8 +16,9 @@ The figures, by the load that gives them:
   wakes each actor a hundred times a second.
 - `responses_whole_cpu`, `messages_streamed_throughput` and the like: each of the four protocols gets about 5 s of
   replies of 64 tokens, 32 at once, first streamed and then whole. These are for each generated token, because
-  /v1/messages has no `ignore_eos` and may stop early. `worst_protocol_*` is the worst of the eight cases. A whole reply
-  does worst, since it has no stream on which to win back what its request costs.
+  /v1/messages has no `ignore_eos` and may stop early. `worst_protocol_*` is the worst of these cases. A whole reply
+  does worst, since it has no stream on which to win back what its request costs. `responses` leaves `store` at its
+  default, so memplane writes each response to its database and vLLM does not. `unstored_responses` turns that off.
 
 With N replicas, a load of 32 at once has N times the clients and N times the requests. One ingress then stands against
 N front ends of vLLM's.

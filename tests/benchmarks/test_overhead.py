@@ -67,7 +67,8 @@ def send(ports, **options):
 @pytest.mark.parametrize("is_streamed", [True, False])
 @pytest.mark.parametrize("protocol", PROTOCOLS, ids=lambda protocol: protocol.name)
 def test_a_reply_counts_for_the_tokens_that_were_generated(protocol, is_streamed):
-    text = events(STREAMED[protocol.name]) if is_streamed else json.dumps(WHOLE[protocol.name])
+    name = protocol.name.removeprefix("unstored_")
+    text = events(STREAMED[name]) if is_streamed else json.dumps(WHOLE[name])
     with server(text) as (port, bodies):
         (reply,) = send([port], protocol=protocol, is_streamed=is_streamed)
     assert reply.num_tokens == (3 if protocol.name == "messages" else 5)
