@@ -20,9 +20,11 @@ class _JsonLine(logging.Formatter):
 
 def log_as_json() -> None:
     """To the real standard error, which Ray keeps. Serve's stand-in for it holds back a thousand lines."""
-    logger, handler = logging.getLogger("memplane"), logging.StreamHandler(sys.__stderr__)
+    logger = logging.getLogger("memplane")
+    handler = logging.StreamHandler(sys.__stderr__)
     handler.setFormatter(_JsonLine())
-    logger.handlers, logger.propagate = [handler], False
+    logger.handlers = [handler]
+    logger.propagate = False
     logger.setLevel(logging.INFO)
 
 

@@ -64,7 +64,8 @@ class RemoteOracle:
     """The actor ends with this object's process, so none outlives the rules that it was given."""
 
     def __init__(self, config: WorkflowsConfig) -> None:
-        self._numbers, self._secret = itertools.count(), secrets.token_bytes(32)
+        self._numbers = itertools.count()
+        self._secret = secrets.token_bytes(32)
         self._unanswered: dict[int, tuple[bytes, asyncio.Future[Grant | Exception]]] = {}
         self._writer: asyncio.StreamWriter | None = None
         self._has_connected = asyncio.Event()
@@ -81,8 +82,10 @@ class RemoteOracle:
 
     async def __call__(self, owner: Owner, signed_scope: str, call: Call, untrusted: bool) -> Grant:
         """It waits for as long as the actor is away. The gate has the deadline."""
-        question = pickle.dumps((number := next(self._numbers), (owner, signed_scope, call, untrusted)))
-        self._unanswered[number] = question, (answer := asyncio.get_running_loop().create_future())
+        number = next(self._numbers)
+        question = pickle.dumps((number, (owner, signed_scope, call, untrusted)))
+        answer = asyncio.get_running_loop().create_future()
+        self._unanswered[number] = question, (answer)
         try:
             if self._writer and not self._writer.is_closing():
                 self._writer.write(question)

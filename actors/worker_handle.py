@@ -15,7 +15,8 @@ class WorkerHandle:
     def __init__(self, handle: DeploymentHandle) -> None:
         """Call on the event loop. Calls do wait for the first worker to start."""
         handle._init()  # Otherwise its first call does that, and blocks the event loop for as long as the head is away.
-        self._handle, self.broadcast = handle, handle.broadcast
+        self._handle = handle
+        self.broadcast = handle.broadcast
         self._have_run = False
         self._all_gone: asyncio.Future[None] = asyncio.Future()
         membership.watch({membership.WORKERS: self._on_change})

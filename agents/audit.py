@@ -67,7 +67,9 @@ def payload_digest(salt: str | None, payload: dict[str, Any] | None) -> str:
 
 def verify(entries: Iterable[Entry], known_hashes: Iterable[str] = ()) -> Verified:
     """Raises BrokenChain. `known_hashes` must be in the chain, which shows that it was not cut or rebuilt since."""
-    head, num_erased, unseen = Head(number=0, hash=""), 0, set(known_hashes) - {""}
+    head = Head(number=0, hash="")
+    num_erased = 0
+    unseen = set(known_hashes) - {""}
     for entry in entries:
         if entry.number != head.number + 1:
             raise BrokenChain(f"entry {head.number + 1} is missing, and {entry.number} stands in its place")

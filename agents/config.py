@@ -21,7 +21,8 @@ from pydantic import (
 from memplane.agents.secret import Secret
 from memplane.agents.template import NOT_EMPTY, TemplateConfig
 
-LEAST_CONNECTIONS_EACH, MOST_CONNECTIONS_EACH = 2, 15
+LEAST_CONNECTIONS_EACH = 2
+MOST_CONNECTIONS_EACH = 15
 LEAST_WEBHOOK_KEY_BYTES = 24
 
 

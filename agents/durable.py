@@ -36,7 +36,8 @@ class DurableRuns:
 
         @DBOS.workflow(name="run", max_recovery_attempts=None)
         async def run(tenant: str, workflow_id: str, number: int, uses_agents: bool) -> None:
-            task, owner = asyncio.current_task(), Owner(tenant, workflow_id)
+            task = asyncio.current_task()
+            owner = Owner(tenant, workflow_id)
             if self._is_closing or task is None:
                 raise asyncio.CancelledError
             self._tasks.add(task)
@@ -95,13 +96,15 @@ class DurableRuns:
     async def stop_runs(self) -> None:
         """They stay pending, for another worker."""
         self._is_closing = True
-        for task in (tasks := list(self._tasks)):
+        tasks = list(self._tasks)
+        for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
 
     async def close(self) -> None:
         # DBOS's threads may be waiting for this loop, and it has replaced the loop's executor with its own.
-        loop, executor = asyncio.get_running_loop(), ThreadPoolExecutor()
+        loop = asyncio.get_running_loop()
+        executor = ThreadPoolExecutor()
         await loop.run_in_executor(executor, self._recovery.close)
         await loop.run_in_executor(executor, lambda: DBOS.destroy(destroy_registry=True))
         loop.set_default_executor(executor)

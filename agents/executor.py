@@ -16,7 +16,10 @@ OTHER_SENDER_POLL_S = 0.5
 
 class Executor:
     def __init__(self, issuer: TokenIssuer, gate: Gate, reader: LedgerReader, effects: Effects) -> None:
-        self._issuer, self._gate, self._reader, self._effects = issuer, gate, reader, effects
+        self._issuer = issuer
+        self._gate = gate
+        self._reader = reader
+        self._effects = effects
         self._under_way: dict[str, asyncio.Task[None]] = {}
 
     async def execute(self, owner: Owner, token: str, action: Action) -> None:

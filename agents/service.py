@@ -119,7 +119,8 @@ class WorkflowService:
             raise ApiError(400, f"There is no template '{submission.template}'. Use one of {known}, or configure it.")
         parameters = fill_parameters(template, submission.parameters)
         # The scope is signed here, before any model or tool has said a word.
-        owner, expires_at = Owner(tenant, new_id("wf")), round(time.time()) + template.limits.time_s
+        owner = Owner(tenant, new_id("wf"))
+        expires_at = round(time.time()) + template.limits.time_s
         token = await self._issuer.task_token(owner, Scope(template, parameters).digest, expires_at)
         authority = Authority(submission.template, submission.task, parameters, token)
 
@@ -194,7 +195,8 @@ class WorkflowService:
         if self._closing:
             return
         self._closing = True
-        for task in (tasks := list(self._tasks)):
+        tasks = list(self._tasks)
+        for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
         await self._durable.stop_runs()

@@ -34,7 +34,8 @@ class RecalledCapsules(NamedTuple):
 
 class WorkflowMemory:
     def __init__(self, ledger: Ledger, recall: Recaller) -> None:
-        self._ledger, self._recall = ledger, recall
+        self._ledger = ledger
+        self._recall = recall
 
     def load(self, owner: Owner, row: Row, template: TemplateConfig) -> RecalledCapsules | None:
         """None if the workflow has yet to read its capsules, or one of them no longer holds."""
@@ -92,7 +93,9 @@ def _refs(row: Row) -> list[Ref]:
 
 
 def _read(change: LedgerChange, named: Sequence[str], recalled: Sequence[str]) -> None:
-    db, tenant, row = change.db, change.owner.tenant, change.row
+    db = change.db
+    tenant = change.owner.tenant
+    row = change.row
     matches = (
         each for each in rows.find(db, tenant, recalled).values() if rows.status_of(each, change.now_s) == "valid"
     )
@@ -107,15 +110,20 @@ def _read(change: LedgerChange, named: Sequence[str], recalled: Sequence[str]) -
 
 def _write_back(change: LedgerChange, sources: Sequence[Row], findings: Sequence[Action], report: str) -> list[str]:
     """All of it is untrusted: tools and models wrote it."""
-    db, tenant, row = change.db, change.owner.tenant, change.row
-    revision, subject, ids = Revision(db, tenant), row.subject or "", dict[str, None]()
+    db = change.db
+    tenant = change.owner.tenant
+    row = change.row
+    revision = Revision(db, tenant)
+    subject = row.subject or ""
+    ids = dict[str, None]()
     origin = {"workflow": row.id} | ({} if subject else {"shared_by": f"the template {row.template}"})
     for action in findings:
         text = f"{action.tool} {excerpt(action.arguments)} returned: {shortened(quoted_result(action), EXCERPT_CHARS)}"
         # The same finding is stored once, for as long as it stays valid.
         same = rows.of_kind(db, tenant, subject, "finding", text)
         if not (capsule_id := next((each.id for each in same if rows.status_of(each, change.now_s) == "valid"), "")):
-            capsule_id, provenance = new_id("cap"), origin | {"action": action.id, "tool": action.tool}
+            capsule_id = new_id("cap")
+            provenance = origin | {"action": action.id, "tool": action.tool}
             revision.write([Draft(capsule_id, "finding", subject, text, "untrusted", provenance, sources)])
         ids[capsule_id] = None
     sources = list(({each.id: each for each in sources} | rows.find(db, tenant, ids)).values())

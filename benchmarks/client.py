@@ -23,7 +23,9 @@ class Answer(NamedTuple):
 
 class Client:
     def __init__(self, http: httpx.Client, url: str, tokenizer: Tokenizer) -> None:
-        self.http, self.url, self.tokenizer = http, url, tokenizer
+        self.http = http
+        self.url = url
+        self.tokenizer = tokenizer
 
     def call(self, path: str, body: object = None) -> Any:
         """POST `body`, or GET without one."""

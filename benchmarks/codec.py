@@ -25,7 +25,8 @@ from memplane.kvpool.config import PoolConfig
 from memplane.kvpool.standalone import StandaloneShard
 from memplane.kvpool.tiers.disk_files import aligned_buffer
 
-CONTEXT_TOKENS, SCORED_TOKENS = 4096, 512
+CONTEXT_TOKENS = 4096
+SCORED_TOKENS = 512
 CODECS: tuple[Codec, ...] = get_args(Codec)
 
 
@@ -33,9 +34,11 @@ def measure(model_name: str | None, path: Path | None, rounds: int, progress: Ca
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     path = path or published_file(MLPERF_FILE, MLPERF_SOURCE)
-    text, on_gpu = read_text(path), count_gpus() > 0
+    text = read_text(path)
+    on_gpu = count_gpus() > 0
     device, block_tokens = ("cuda", 64) if on_gpu else ("cpu", 32)
-    folder = model_folder(model_name := model_name or (GPU_MODEL if on_gpu else CPU_MODEL))
+    model_name = model_name or (GPU_MODEL if on_gpu else CPU_MODEL)
+    folder = model_folder(model_name)
     model: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).to(device)
     length = min(CONTEXT_TOKENS + SCORED_TOKENS, getattr(model.config, "max_position_embeddings", 1 << 30))
     if (num_context := (length - SCORED_TOKENS) // block_tokens * block_tokens) <= 0:
@@ -50,7 +53,8 @@ def measure(model_name: str | None, path: Path | None, rounds: int, progress: Ca
     for index, window in enumerate(windows, 1):
         progress(f"Text {index} of {rounds}")
         ids = torch.tensor(window, device=device)
-        blocks, choices = _prefill(model, ids[:num_context], block_tokens), {}
+        blocks = _prefill(model, ids[:num_context], block_tokens)
+        choices = {}
         for name in losses:
             restored, coded_bytes = (blocks, 0) if name == "bf16" else _through_slots(blocks, name)  # type: ignore[arg-type]
             logits = _continue(model, restored, ids[num_context:-1])
@@ -106,8 +110,10 @@ def _continue(model: Any, blocks: torch.Tensor, ids: torch.Tensor) -> torch.Tens
 
 
 def _through_slots(blocks: torch.Tensor, codec: Codec) -> tuple[torch.Tensor, int]:
-    copier = CodedBlockCopier((restored := blocks.clone()).unbind(1), codec)
-    slab, block_ids = aligned_buffer(len(blocks) * copier.block_bytes), range(len(blocks))
+    restored = blocks.clone()
+    copier = CodedBlockCopier((restored).unbind(1), codec)
+    slab = aligned_buffer(len(blocks) * copier.block_bytes)
+    block_ids = range(len(blocks))
     offsets = range(0, len(slab), copier.block_bytes)
     copier.store(slab, offsets, block_ids, copier.fence())
     restored.zero_()

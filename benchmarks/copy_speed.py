@@ -48,7 +48,8 @@ def measure_copies(shard: LocalShard, shape: Shape, device: str, codec: Codec = 
     copier = block_copier(cache.unbind(1)) if codec == "exact" else CodedBlockCopier(cache.unbind(1), codec)
     num_bytes = cache[0].nbytes * shape.num_blocks
     plain_copy = _plain_copy(num_bytes, device)
-    mover, rng = Mover(shard, copier, 1), random.Random(0)
+    mover = Mover(shard, copier, 1)
+    rng = random.Random(0)
     times_s: list[list[float]] = []
     try:
         for _ in range(NUM_ROUNDS):

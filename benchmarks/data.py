@@ -50,7 +50,8 @@ def read_text(path: Path) -> str:
 
 def spread_cuts(path: Path, text: str, encode: Callable[[str], list[int]], count: int, length: int) -> list[list[int]]:
     """Runs of `length` tokens, which start at places spread evenly through the text."""
-    window, cuts = length * _MAX_CHARS_PER_TOKEN, []
+    window = length * _MAX_CHARS_PER_TOKEN
+    cuts = []
     for index in range(count):
         start = index * max(len(text) - window, 0) // count
         cuts.append(encode(text[start : start + window])[:length])

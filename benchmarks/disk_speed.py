@@ -37,7 +37,8 @@ def measure_reads(folder: Path) -> DiskSpeeds:
     config = PoolConfig.model_validate({"disks": [{"path": folder, "capacity": "1GiB"}]})
     memory = aligned_buffer(config.dram)
     memory[:] = np.resize(np.random.default_rng(0).integers(0, 256, 1_000_003, np.uint8), len(memory))
-    keys, lease_id = [os.urandom(KEY_BYTES) for _ in range(NUM_CHUNKS)], LeaseId(Process.current(), 0)
+    keys = [os.urandom(KEY_BYTES) for _ in range(NUM_CHUNKS)]
+    lease_id = LeaseId(Process.current(), 0)
     shard = ShardServer(config, [memory])
     try:
         shard.reserve(lease_id, [StoreRequest("", None, keys, CHUNK_BYTES)])

@@ -138,7 +138,8 @@ class Memplane:
     """The production router, with reads from other nodes. Each node has one replica."""
 
     def __init__(self, replicas: Sequence[SimulatedReplica], setting: Setting, block_tokens: int) -> None:
-        self._replicas, self._block_tokens = {replica.name: replica for replica in replicas}, block_tokens
+        self._replicas = {replica.name: replica for replica in replicas}
+        self._block_tokens = block_tokens
         self._view = PrefixIndex()
         self._routes: dict[Job, Route] = {}
         # A block of a trace is as long as a run of real chunks.
@@ -199,11 +200,13 @@ class _Fleet:
         nodes = [number // setting.replicas_per_node for number in range(setting.num_replicas)]
         replicas = [SimulatedReplica(str(number), str(node), pools[node]) for number, node in enumerate(nodes)]
         self._chooser = make_chooser(replicas, setting, block_tokens)
-        self._capacity, self._request_s = setting.blocks_each, setting.rates.request_s
+        self._capacity = setting.blocks_each
+        self._request_s = setting.rates.request_s
         self._prefill_s, self._dram_s, self._remote_s = (block_tokens * token_s for token_s in setting.rates[1:])
         self._waiting: deque[Job] = deque()
         self._events: list[tuple[float, int, Callable[[], None]]] = []
-        self._serials, self._now_s = itertools.count(), 0.0
+        self._serials = itertools.count()
+        self._now_s = 0.0
         self.busy_s = 0.0
 
     def arrive(self, job: Job) -> None:
@@ -223,8 +226,10 @@ class _Fleet:
 
     def _dispatch(self) -> None:
         while self._waiting and self._chooser.has_room(self._now_s):
-            replica = self._chooser.choose(job := self._waiting.popleft(), self._now_s)
-            replica.num_assigned, replica.last_assigned = replica.num_assigned + 1, job.index
+            job = self._waiting.popleft()
+            replica = self._chooser.choose(job, self._now_s)
+            replica.num_assigned = replica.num_assigned + 1
+            replica.last_assigned = job.index
             replica.queue.append(job)
             self._serve(replica)
 
@@ -232,7 +237,8 @@ class _Fleet:
         """As in vLLM, a request is looked up when it reaches the head of the queue, and others run while it loads."""
         while not replica.is_busy and (replica.loaded or replica.queue):
             if replica.loaded:
-                job, replica.is_busy = replica.loaded.popleft(), True
+                job = replica.loaded.popleft()
+                replica.is_busy = True
                 job.num_computed = len(job.turn.keys) - max(replica.pool.count_prefix(job.turn.keys), job.num_loaded)
                 self.busy_s += (work_s := self._request_s + job.num_computed * self._prefill_s)
                 self._after(work_s, self._finish, job, replica)
@@ -262,17 +268,20 @@ class _Fleet:
         job.ttft_s = self._now_s - job.arrival_s
         job.node = replica.node
         _store(replica.pool, job.turn.keys, self._capacity, self._now_s)
-        replica.num_assigned, replica.is_busy = replica.num_assigned - 1, False
+        replica.num_assigned = replica.num_assigned - 1
+        replica.is_busy = False
         self._chooser.finish(job, replica, self._now_s)
         self._serve(replica)
         self._dispatch()
 
 
 def _store(pool: Tree, keys: Sequence[Key], capacity: int, now_s: float) -> None:
-    count, visit = pool.count_prefix(keys), LastUse(now_s)
+    count = pool.count_prefix(keys)
+    visit = LastUse(now_s)
     pool.touch(keys, [ChunkRun(len(keys), visit)])
     last = pool.chunks[keys[count - 1]] if count else None
     for key in keys[count:]:
-        pool.insert(last := Chunk(key, last, visit))
+        last = Chunk(key, last, visit)
+        pool.insert(last)
     while len(pool.chunks) > capacity and (victim := pool.leaves.coldest(now_s)):
         pool.remove(victim)

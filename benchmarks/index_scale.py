@@ -49,12 +49,15 @@ def _prefix(number: int) -> list[Key]:
 
 def _write_index(config: PoolConfig, num_prefixes: int) -> None:
     (disk,) = config.disks
-    files, manifest, rows = DiskFiles(disk.path, disk.capacity), Manifest(disk.path), []
+    files = DiskFiles(disk.path, disk.capacity)
+    manifest = Manifest(disk.path)
+    rows = []
     for file, num_bytes in enumerate(files.file_bytes):
         with files.path(file).open("wb") as hole:
             hole.truncate(num_bytes)
     for number in range(num_prefixes):
-        keys, used_s = _prefix(number), time.time()
+        keys = _prefix(number)
+        used_s = time.time()
         for index, (parent, key) in enumerate(zip([None, *keys], keys, strict=False), number * PREFIX_CHUNKS):
             file, place = divmod(index, _CHUNKS_PER_FILE)
             rows.append(Row(key, parent, "default", file, place * (CHUNK_BYTES + PAGE_BYTES), CHUNK_BYTES, used_s))
@@ -65,8 +68,10 @@ def _write_index(config: PoolConfig, num_prefixes: int) -> None:
 
 
 def _recover(config: PoolConfig, num_prefixes: int) -> IndexCost:
-    process, rng = psutil.Process(), random.Random(0)
-    before_bytes, started_s = process.memory_info().rss, time.perf_counter()
+    process = psutil.Process()
+    rng = random.Random(0)
+    before_bytes = process.memory_info().rss
+    started_s = time.perf_counter()
     shard = ShardServer(config, [aligned_buffer(config.dram)])
     recovery_s = time.perf_counter() - started_s
     gc.freeze()

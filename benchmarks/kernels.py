@@ -97,7 +97,8 @@ Case = tuple[str, int, Work, Work, int]
 def _link_cases() -> Iterator[Case]:
     cache, ids = _cache()
     copier = block_copier(cache.unbind(1))
-    num_bytes, offsets = len(ids) * copier.block_bytes, [index * copier.block_bytes for index in range(len(ids))]
+    num_bytes = len(ids) * copier.block_bytes
+    offsets = [index * copier.block_bytes for index in range(len(ids))]
     slab = np.frombuffer(mmap.mmap(-1, num_bytes), np.uint8)
     copier.attach(slab)
     host = torch.ones(num_bytes, dtype=torch.uint8, pin_memory=ON_GPU)
@@ -120,9 +121,13 @@ def _memory_cases() -> Iterator[Case]:
 
 
 def _cache_work() -> Iterator[tuple[str, int, Work]]:
-    (cache, ids), quantise, codecs = _cache(), _kernel("quantise"), list[Codec](["int8", "fp8"])
+    cache, ids = _cache()
+    quantise = _kernel("quantise")
+    codecs = list[Codec](["int8", "fp8"])
     coded = torch.zeros(len(ids), coded_bytes(SHAPE.block), dtype=torch.uint8, device=DEVICE)
-    num_bytes, size, num_pairs = len(ids) * cache[0].nbytes, SHAPE.block[2], SHAPE.block[3] // 4
+    num_bytes = len(ids) * cache[0].nbytes
+    size = SHAPE.block[2]
+    num_pairs = SHAPE.block[3] // 4
     for codec in codecs:
         yield f"quantise_{codec}", num_bytes + coded.nbytes, partial(quantise.encode, cache, ids, coded, codec)
         yield f"dequantise_{codec}", num_bytes + coded.nbytes, partial(quantise.decode, cache, ids, coded, codec)
@@ -133,7 +138,9 @@ def _cache_work() -> Iterator[tuple[str, int, Work]]:
 
 
 def _attention_work() -> Iterator[tuple[str, int, Work]]:
-    (_, num_heads, size, channels), count, length = SHAPE.block, SHAPE.batch, SHAPE.context
+    _, num_heads, size, channels = SHAPE.block
+    count = SHAPE.batch
+    length = SHAPE.context
     cache = torch.randn(count * length // size, num_heads, size, channels, dtype=SHAPE.dtype, device=DEVICE)
     blocks = torch.randperm(len(cache), device=DEVICE).view(count, -1)
     query = torch.randn(count, SHAPE.query_heads, channels // 2, dtype=SHAPE.dtype, device=DEVICE)
@@ -150,7 +157,8 @@ def _attention_work() -> Iterator[tuple[str, int, Work]]:
 
 def _attending(query: torch.Tensor, cache: torch.Tensor, blocks: torch.Tensor, length: int, is_local: bool) -> Work:
     gate = AttentionGate(torch.full((len(query),), is_local, dtype=torch.int8, device=DEVICE), SHAPE.window, 4)
-    numbers, unit = torch.arange(len(query) + 1, dtype=torch.int32, device=DEVICE), torch.ones((), device=DEVICE)
+    numbers = torch.arange(len(query) + 1, dtype=torch.int32, device=DEVICE)
+    unit = torch.ones((), device=DEVICE)
     batch = Batch(numbers, torch.full_like(numbers[1:], length), blocks.int())
     scales = Scales(0.1, unit, unit) if cache.element_size() == 1 else Scales(0.1)
     attend = _kernel("decode_attention").decode_attention
@@ -180,7 +188,8 @@ def _cache() -> tuple[torch.Tensor, torch.Tensor]:
 def _graphed(work: Work) -> Work:
     """A local pass is shorter than its launch from Python."""
     work()
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
         work()
     graph.work = work  # type: ignore[attr-defined]  # It keeps its tensors alive.
     return graph.replay

@@ -16,7 +16,9 @@ from memplane.benchmarks.traces import Request
 from memplane.kvpool.index.keys import Key
 
 BLOCK_TOKENS = 64  # What each block of the trace shrinks to.
-MAX_BLOCKS, MAX_TURNS, NUM_REQUESTS = 32, 6, 60
+MAX_BLOCKS = 32
+MAX_TURNS = 6
+NUM_REQUESTS = 60
 NUM_ROUNDS = 4
 ENGINE_ARGS = {"max_model_len": 2560, "num_gpu_blocks_override": 96, "block_size": 32}
 
@@ -31,9 +33,12 @@ def excerpt(trace: Sequence[Request]) -> list[Request]:
     if len(requests) < NUM_REQUESTS:
         raise BenchmarkError("The trace has too few short conversations to replay live. Give a longer one.")
     # Evenly spread, since conversations that are picked from a busy trace all begin at once.
-    rng, time_s, spread = random.Random(0), 0.0, []
+    rng = random.Random(0)
+    time_s = 0.0
+    spread = []
     for request in sorted(requests[:NUM_REQUESTS], key=lambda each: each.time_s):
-        spread.append(Request(time_s := time_s + rng.expovariate(1), request.turn))
+        time_s = time_s + rng.expovariate(1)
+        spread.append(Request(time_s, request.turn))
     return spread
 
 
@@ -60,7 +65,8 @@ def measure_rates(url: str) -> Rates:
 def replay_live(url: str, trace: Sequence[Request], time_scale: float) -> list[float]:
     """Each request's time to its first token."""
     with httpx.Client(base_url=url, timeout=600, trust_env=False) as client, ThreadPoolExecutor(len(trace)) as threads:
-        started_s, replies = time.monotonic(), []
+        started_s = time.monotonic()
+        replies = []
         for time_s, turn in trace:
             time.sleep(max(started_s + time_s * time_scale - time.monotonic(), 0))
             replies.append(threads.submit(_time, client, _tokens(turn.keys)))

@@ -32,8 +32,10 @@ from memplane.engine.config import GPU_MODEL, count_gpus, default_model
 from memplane.kvpool.config import MIN_TIER_BYTES, Codec
 
 EXPERTS_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
-CPU_LENGTHS, GPU_LENGTHS = (768, 1536, 3072), (4096, 12288, 30720)
-ANSWER_TOKENS, SPARE_TOKENS = 12, 256
+CPU_LENGTHS = (768, 1536, 3072)
+GPU_LENGTHS = (4096, 12288, 30720)
+ANSWER_TOKENS = 12
+SPARE_TOKENS = 256
 _PLACES = ("harbour", "library", "stadium")
 
 
@@ -48,7 +50,8 @@ def measure(
 ) -> Result:
     on_gpu = count_gpus() > 0
     models = {"model": model} if model else {"dense": GPU_MODEL if on_gpu else CPU_MODEL, "moe": EXPERTS_MODEL}
-    lengths, path = GPU_LENGTHS if on_gpu else CPU_LENGTHS, text_file or published_file(MLPERF_FILE, MLPERF_SOURCE)
+    lengths = GPU_LENGTHS if on_gpu else CPU_LENGTHS
+    path = text_file or published_file(MLPERF_FILE, MLPERF_SOURCE)
     asked = {kind: questions(name, path, lengths) for kind, name in models.items()}
     figures: dict[str, float] = {}
     curves: dict[str, list[float]] = {}
@@ -56,7 +59,8 @@ def measure(
         runs: dict[str, list[Timed]] = {}
         codecs: tuple[Codec, ...] = ("exact", "int8")
         for codec in codecs:
-            with cluster(config := _config(name, codec, max(lengths), folder / f"{kind}-{codec}")):
+            config = _config(name, codec, max(lengths), folder / f"{kind}-{codec}")
+            with cluster(config):
                 if codec == "exact":
                     progress(f"{name}: answering with no cache")
                     runs["uncached"] = _ask(config, asked[kind], len(lengths), cache="off")
@@ -95,7 +99,9 @@ def measure(
 
 def questions(model: str, path: Path, lengths: Sequence[int]) -> list[Question]:
     """They take the documents in turn, so that each finds its own evicted."""
-    tokenizer, rng, by_document = tokenizer_of(model), random.Random(0), []
+    tokenizer = tokenizer_of(model)
+    rng = random.Random(0)
+    by_document = []
     cuts = spread_cuts(
         path,
         read_text(path),
@@ -104,7 +110,8 @@ def questions(model: str, path: Path, lengths: Sequence[int]) -> list[Question]:
         max(lengths),
     )
     for length, ids in zip(lengths, cuts, strict=True):
-        codes, size = [str(rng.randrange(1000, 10_000)) for _ in _PLACES], length // (len(_PLACES) + 1)
+        codes = [str(rng.randrange(1000, 10_000)) for _ in _PLACES]
+        size = length // (len(_PLACES) + 1)
         facts = [f"\nThe gate code of the {place} is {code}.\n" for place, code in zip(_PLACES, codes, strict=True)]
         document = "".join(
             tokenizer.decode(ids[n * size : (n + 1) * size]) + fact for n, fact in enumerate([*facts, ""])
@@ -119,7 +126,9 @@ def questions(model: str, path: Path, lengths: Sequence[int]) -> list[Question]:
 
 
 def _config(name: str, codec: Codec, longest: int, folder: Path) -> Config:
-    model, shape, context = default_model(name), kv_shape(name), longest + SPARE_TOKENS
+    model = default_model(name)
+    shape = kv_shape(name)
+    context = longest + SPARE_TOKENS
     model.engine_args.update(max_model_len=context, kv_cache_memory_bytes=(context + 128) * shape.token_bytes)
     stored = longest * (shape.token_bytes if codec == "exact" else 2 * shape.layers * shape.heads * shape.head_size)
     disk = {"path": folder / "kv", "capacity": max(8 * stored, 1 << 30)}

@@ -70,7 +70,8 @@ def remove_namespace(name: str) -> None:
 class Node:
     def __init__(self, number: int, folder: Path, ray_options: Sequence[str], variables: Mapping[str, str]) -> None:
         """Number 1 is the head, which shares the caller's namespace."""
-        self.ip, self.name = f"10.77.0.{number}", f"node{number}"
+        self.ip = f"10.77.0.{number}"
+        self.name = f"node{number}"
         self._prefix = ["ip", "netns", "exec", self.name] if number > 1 else []
         self._log = folder / f"{self.name}.txt"
         if self._prefix:
@@ -103,7 +104,8 @@ class Node:
 
     def mount_privately(self, folder: Path, heir_of: "Node | None" = None) -> None:
         """Give this node a folder of its own at that path, as if on its own disk; or the one that a dead node had."""
-        (own := folder.with_name(f"{folder.name}-{(heir_of or self).name}")).mkdir(exist_ok=True)
+        own = folder.with_name(f"{folder.name}-{(heir_of or self).name}")
+        (own).mkdir(exist_ok=True)
         folder.mkdir(exist_ok=True)
         subprocess.run(
             ["nsenter", f"--target={self._process.pid}", "--mount", "mount", "--bind", own, folder], check=True
@@ -134,7 +136,8 @@ class NamespaceCluster:
     def __init__(self, num_workers: int, store_bytes: int) -> None:
         assert is_inside()
         self.nodes: list[Node] = []
-        self._num_workers, self.variables = num_workers, dict[str, str]()
+        self._num_workers = num_workers
+        self.variables = dict[str, str]()
         self.head_variables: dict[str, str] = {}
         self.worker_variables: dict[str, str] = {}
         self.head_options = ["--num-cpus=0", "--num-gpus=0", f"--object-store-memory={256 << 20}"]

@@ -26,7 +26,8 @@ def write_parquet(result: Result, path: Path) -> None:
 def write_html(result: Result, path: Path) -> None:
     images = []
     for number, draw in enumerate([result.draw, *result.details], 1):
-        result.plot(image := io.BytesIO(), draw)
+        image = io.BytesIO()
+        result.plot(image, draw)
         images.append(
             f'<img alt="Plot {number}" src="data:image/png;base64,{base64.b64encode(image.getvalue()).decode()}">'
         )

@@ -42,7 +42,8 @@ def measure(
     dram_blocks = dram_blocks or max(capacity // 4, *(len(turn.keys) for _, turn in trace))
     capacities = sorted({dram_blocks, *(max(int(capacity * scale), 1) for scale in _SCALES)})
     policies: dict[str, Policy] = {"lru": Lru(), "lifetime": Lifetime(), "optimum": Optimum(trace)}
-    hits, rates = {}, {}
+    hits = {}
+    rates = {}
     for name, policy in policies.items():
         progress(f"Replaying {len(trace)} requests under {name}")
         hits[name] = dict(zip(capacities, replay(trace, policy, capacities), strict=True))

@@ -15,7 +15,8 @@ from pydantic import BaseModel, ValidationError, model_validator
 
 from memplane.benchmarks.data import BenchmarkError
 
-MAX_LINE_CHARS, MAX_LINES = 16 << 20, 5_000_000
+MAX_LINE_CHARS = 16 << 20
+MAX_LINES = 5_000_000
 _OPENERS: dict[str, Callable[..., IO[Any]]] = {".gz": gzip.open, ".xz": lzma.open, ".bz2": bz2.open}
 
 

@@ -53,7 +53,8 @@ def cut_prompts(config: Config, path: Path | None, rounds: int) -> list[str]:
     tokenizer_file = model_folder(config.models[0].name) / "tokenizer.json"
     if not tokenizer_file.exists():
         raise BenchmarkError(f"{tokenizer_file} is missing. Choose a model that has one.")
-    tokenizer, rng = Tokenizer.from_file(str(tokenizer_file)), random.Random(0)
+    tokenizer = Tokenizer.from_file(str(tokenizer_file))
+    rng = random.Random(0)
     cuts = spread_cuts(
         path, text, lambda part: tokenizer.encode(part, add_special_tokens=False).ids, rounds + 1, PROMPT_TOKENS.stop
     )

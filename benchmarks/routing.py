@@ -61,7 +61,8 @@ def check_live(
 
 
 def measure(traces: dict[str, Path], rates: Rates, live: dict[str, float], progress: Callable[[str], None]) -> Result:
-    figures, ratios = {"decision_s": _time_decision(32), "decision_64_s": _time_decision(64)}, {}
+    figures = {"decision_s": _time_decision(32), "decision_64_s": _time_decision(64)}
+    ratios = {}
     with ProcessPoolExecutor(len(os.sched_getaffinity(0)), multiprocessing.get_context("spawn")) as processes:
         cases = {
             f"{name}_{size}": processes.submit(_sweep, path, size, rates)
@@ -117,7 +118,8 @@ def _sweep(path: Path, num_replicas: int, rates: Rates) -> _Ratios:
     trace = read_trace(path)
     share = int(MEMORY_SHARE * len({key for _, turn in trace for key in turn.keys}) / num_replicas)
     setting = Setting(num_replicas, max(share, *(len(turn.keys) for _, turn in trace)), rates)
-    full_scale, ratios = _saturating_scale(trace, setting), _Ratios({name: {} for name in _MEASURES})
+    full_scale = _saturating_scale(trace, setting)
+    ratios = _Ratios({name: {} for name in _MEASURES})
     for load in LOADS:
         ttfts_s = {name: simulate(trace, make, setting, full_scale / load).ttfts_s for name, make in CHOOSERS.items()}
         for name, function in _MEASURES.items():
@@ -129,12 +131,15 @@ def _sweep(path: Path, num_replicas: int, rates: Rates) -> _Ratios:
 
 def _time_decision(chunk_tokens: int) -> float:
     """Every node holds a different share of the prompt, and 20,000 other keys."""
-    rng, router = random.Random(0), Router(view := PrefixIndex(), {})
+    rng = random.Random(0)
+    view = PrefixIndex()
+    router = Router(view, {})
     tokens = rng.choices(range(100_000), k=DECISION_TOKENS)
     cache = CacheShape(root="00", chunk_tokens=chunk_tokens, chunk_bytes=1 << 20, capacity_tokens=1 << 19)
 
     def keys(info: ReplicaInfo | None = None) -> list[Key]:
-        (chain := KeyChain(bytes(16), chunk_tokens, salt="")).extend(tokens)
+        chain = KeyChain(bytes(16), chunk_tokens, salt="")
+        (chain).extend(tokens)
         return chain.keys
 
     told = keys()[::RUN_CHUNKS]

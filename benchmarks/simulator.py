@@ -31,7 +31,8 @@ class Optimum(Lru):
         self._runs: list[list[ChunkRun]] = []  # The next turn's are last.
         next_use: dict[Key, float] = {}
         for index, (time_s, turn) in reversed(list(enumerate(trace))):
-            runs, end = [], 0
+            runs = []
+            end = 0
             for use, blocks in itertools.groupby(next_use.get(key, math.inf) for key in turn.keys):
                 end += len(list(blocks))
                 runs.append(ChunkRun(end, _Foreseen(time_s, next_use=use)))
@@ -48,7 +49,8 @@ class Optimum(Lru):
 
 def replay(trace: Sequence[Request], policy: Policy, capacities: Sequence[int]) -> list[list[int]]:
     """For each capacity, each request's hits. It hits its longest cached prefix, and then all of it is admitted."""
-    trees, hits = [Tree(policy) for _ in capacities], [[0] * len(trace) for _ in capacities]
+    trees = [Tree(policy) for _ in capacities]
+    hits = [[0] * len(trace) for _ in capacities]
     for index, (now_s, turn) in enumerate(trace):
         runs = policy.record(turn, now_s)
         for tree, capacity, counts in zip(trees, capacities, hits, strict=True):
@@ -57,7 +59,8 @@ def replay(trace: Sequence[Request], policy: Policy, capacities: Sequence[int]) 
             last = tree.chunks[turn.keys[count - 1]] if count else None
             for end, visit in runs:
                 for key in turn.keys[count:end]:
-                    tree.insert(last := Chunk(key, last, visit))
+                    last = Chunk(key, last, visit)
+                    tree.insert(last)
                 count = max(count, end)
             while len(tree.chunks) > capacity and (victim := tree.leaves.coldest(now_s)):
                 tree.remove(victim)
@@ -80,12 +83,16 @@ def replay_tiered(trace: Sequence[Request], policy: Policy, dram_blocks: int, ss
     dram = Tier("dram", policy, [dram_blocks * _CHUNK_BYTES], {})
     ssd = Tier("ssd", policy, [ssd_blocks * _CHUNK_BYTES], {})
     copies = Copies(dram, copy_at_once, lambda: None)
-    placement, num_hits, maintained_s = Placement(dram, [ssd], policy, copies), 0, -math.inf
+    placement = Placement(dram, [ssd], policy, copies)
+    num_hits = 0
+    maintained_s = -math.inf
     for now_s, turn in trace:
         if now_s - maintained_s >= MAINTENANCE_PERIOD_S:
-            placement.maintain(maintained_s := now_s)
+            maintained_s = now_s
+            placement.maintain(maintained_s)
             copies.collect(now_s)
-        keys, visit = turn.keys, LastUse(now_s - 1e-7, running=True)
+        keys = turn.keys
+        visit = LastUse(now_s - 1e-7, running=True)
         dram.touch(keys, [ChunkRun(len(keys), visit)])
         placement.stage(keys, visit, now_s)
         while copies.writes():

@@ -20,7 +20,9 @@ class Timed:
 
 def time_chat(client: httpx.Client, url: str, body: dict[str, Any]) -> Timed:
     body = body | {"stream": True, "stream_options": {"include_usage": True}, "return_token_ids": True}
-    first_token_s, token_ids, chunk = 0.0, [], {}
+    first_token_s = 0.0
+    token_ids = []
+    chunk = {}
     started_s = time.perf_counter()
     with client.stream("POST", f"{url}/v1/chat/completions", json=body) as reply:
         if reply.is_error:

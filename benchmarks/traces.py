@@ -29,7 +29,8 @@ MOONCAKE_SOURCE = "github.com/kvcache-ai/Mooncake, under FAST25-release/traces"
 SESSIONS_FILE = "claude-code-sessions/sessions.tar.xz"
 SESSIONS_SOURCE = "github.com/callanjfox/kv-cache-tester, under traces"
 BLOCK_TOKENS = 512
-MAX_SESSION_BYTES, MAX_BLOCKS = 256 << 20, 50_000_000
+MAX_SESSION_BYTES = 256 << 20
+MAX_BLOCKS = 50_000_000
 _SESSION_STARTS_S = 3600
 _Count = Annotated[int, Field(ge=0, le=1 << 40)]
 _Time = Annotated[float, Field(ge=0, le=1e15, strict=True)]
@@ -65,7 +66,8 @@ class _Keys:
     """Chains ids, so that one id after two different prefixes names two blocks."""
 
     def __init__(self, path: Path) -> None:
-        self._path, self._num_blocks = path, 0
+        self._path = path
+        self._num_blocks = 0
         self._keys: dict[tuple[object, int], Key] = {}
 
     def chain(self, root: object, ids: Sequence[int]) -> list[Key]:
@@ -114,7 +116,8 @@ def _read_file(path: Path) -> list[Request]:
 
 
 def _read_lines(path: Path, texts: Iterable[str]) -> list[Request]:
-    keys, lines = _Keys(path), []
+    keys = _Keys(path)
+    lines = []
     for where, text in numbered(path, texts):
         line = parse(_Line, text, where, "Give timestamp, input_length, output_length and hash_ids as JSON.")
         lines.append((line.timestamp, line.input_length, line.output_length, keys.chain(None, line.hash_ids)))
@@ -129,12 +132,14 @@ def _read_lines(path: Path, texts: Iterable[str]) -> list[Request]:
 
 def _read_sessions(path: Path, files: Iterable[tuple[str, str]]) -> list[Request]:
     """Their starts are spread over an hour, and their blocks are joined into blocks of 512 tokens."""
-    keys, sessions = _Keys(path), []
+    keys = _Keys(path)
+    sessions = []
     for name, content in files:
         if len(content) > MAX_SESSION_BYTES:
             raise BenchmarkError(f"{name} is larger than {MAX_SESSION_BYTES >> 20} MiB. Give a part of it.")
         session = parse(_Session, content, name, "Give a session in the published form.")
-        step, requests = max(BLOCK_TOKENS // session.block_size, 1), []
+        step = max(BLOCK_TOKENS // session.block_size, 1)
+        requests = []
         for time_s, call in _each_call(session.requests, 0):
             blocks = keys.chain(name, call.hash_ids[step - 1 :: step])  # Ids are local to a session.
             turn = FinishedRequest(

@@ -89,7 +89,8 @@ class _Probe:
         """Of the second of two passes, when TCP's window has grown."""
         with socket.create_connection(address) as connection:
             for _ in range(2):
-                started_s, rest = time.perf_counter(), self._landing.reshape(-1).data
+                started_s = time.perf_counter()
+                rest = self._landing.reshape(-1).data
                 connection.send(b"?")
                 while rest:
                     rest = rest[connection.recv_into(rest, 0, flags) :]
@@ -107,7 +108,8 @@ class _Probe:
         """Of a core, while a router follows its journal."""
         process = psutil.Process(self._shard.call(ShardServer.identify).process.pid)
         events, _ = self._shard.call(ShardServer.events, None, 0)
-        used_s, started_s = sum(process.cpu_times()[:2]), time.monotonic()
+        used_s = sum(process.cpu_times()[:2])
+        started_s = time.monotonic()
         while time.monotonic() - started_s < IDLE_S:
             events, _ = self._shard.call(ShardServer.events, events.epoch, events.serial)
         return (sum(process.cpu_times()[:2]) - used_s) / (time.monotonic() - started_s)
@@ -143,7 +145,8 @@ def measure(rounds: int, progress: Callable[[str], None]) -> Result:
 
     speeds = {way: [NUM_BYTES / 1e9 / each[way] for each in times_s[1:]] for way in times_s[0]}
     pool, *others = map(statistics.median, speeds.values())
-    tcp, ray_get = max(others[:2]), max(others[2:])
+    tcp = max(others[:2])
+    ray_get = max(others[2:])
     figures = {"remote_over_tcp": pool / tcp, "remote_over_ray_get": pool / ray_get, "idle_shard_cores": idle_share}
     figures |= {"remote_gb_s": pool, "tcp_gb_s": tcp, "ray_get_gb_s": ray_get}
     method = (

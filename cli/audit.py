@@ -38,11 +38,14 @@ def verify_log(path: Path | None, known_hash: str | None) -> None:
 
 
 def _fetched(api: Api) -> Iterator[Entry]:
-    after, has_more, num_withheld = 0, True, 0
+    after = 0
+    has_more = True
+    num_withheld = 0
     while has_more:
         page = EntryPage.model_validate(api.call(f"/v1/audit?after={after}"))
         yield from page.data
-        after, has_more = page.data[-1].number if page.data else after, page.has_more
+        after = page.data[-1].number if page.data else after
+        has_more = page.has_more
         num_withheld += page.num_withheld
     if num_withheld:
         progress(f"{num_withheld} payloads are subjects', and count as erased. A key needs 'curate' or 'approve'.")

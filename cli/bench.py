@@ -45,7 +45,8 @@ def bench_routing(json_file: Path | None, trace: Path | None, model: str | None,
     with benchmarking(json_file):
         paths = {"trace": trace} if trace else traces.published_traces()
         requests = live_routing.excerpt(traces.read_trace(next(iter(paths.values()))))
-        model_folder(model := model or reuse.CPU_MODEL)
+        model = model or reuse.CPU_MODEL
+        model_folder(model)
         need_nodes(address)
         with tempfile.TemporaryDirectory(prefix="memplane-bench-") as state_dir:
             config = reuse.cluster_config(model, Path(state_dir))
@@ -120,7 +121,8 @@ def bench_directives(json_file: Path | None, model: str | None, rounds: int) -> 
     from memplane.benchmarks.directives import report as directives
 
     with benchmarking(json_file), tempfile.TemporaryDirectory(prefix="memplane-bench-") as folder:
-        chats, config = conversations.load(), directives.cluster_config(model, Path(folder))
+        chats = conversations.load()
+        config = directives.cluster_config(model, Path(folder))
         with cluster(config, None):
             report(directives.measure(config, chats, rounds, progress), json_file)
 

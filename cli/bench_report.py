@@ -42,6 +42,8 @@ def report(result: Result, json_file: Path | None) -> None:
     if result.requests:
         from memplane.benchmarks import pages
 
-        pages.write_parquet(result, table := plot_file.with_suffix(".parquet"))
-        pages.write_html(result, page := plot_file.with_suffix(".html"))
+        table = plot_file.with_suffix(".parquet")
+        pages.write_parquet(result, table)
+        page = plot_file.with_suffix(".html")
+        pages.write_html(result, page)
         print(f"Requests: {table}\nReport: {page}", flush=True)

@@ -74,7 +74,8 @@ def _replay_on_own_cluster(replay: Replay, target: Target) -> str:
             given = own_cluster.default_config(target.model, 2, folder / "kv", on_gpu=count_gpus() > 0)
         config, key = own_cluster.for_replay(given, folder / "state", is_spread=is_spread)
         model_folder(config.memory.embedding_model)
-        count = token_counter((model := config.models[0]).name)
+        model = config.models[0]
+        count = token_counter((model).name)
         address = stack.enter_context(ray_address(target.address, config.pool.dram, config.pool.disks))
         with cluster(config, address):
             url = f"http://{generators.own_address()}:{config.http.port}" if address else config.http.url

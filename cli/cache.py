@@ -27,7 +27,8 @@ def verify_cache(num_samples: int) -> None:
     places: dict[tuple[str, str, str], list[Any]] = defaultdict(list)
     for check in checks:
         places[check["model"], check["node"][:8], check["tier"]].append(check)
-    rows, lines = [], []
+    rows = []
+    lines = []
     for (model, node, tier), some in sorted(places.items()):
         faults = [fault for check in some for fault in check["faults"]]
         error = max(check["largest_error"] for check in some)

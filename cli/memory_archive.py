@@ -19,7 +19,8 @@ from memplane.memory.archive_format import MAX_CAPSULES_AT_ONCE, Record
 from memplane.storage.records import digest_of
 
 VERSION = 1
-MAX_ROWS, MAX_BYTES = 2_000_000, 2 << 30
+MAX_ROWS = 2_000_000
+MAX_BYTES = 2 << 30
 BATCH_CHARS = 4 << 20
 _VERSION_KEY = b"memplane.capsules.version"
 _TIMES = ("valid_from", "valid_until", "created_at", "updated_at")
@@ -40,11 +41,13 @@ SCHEMA = pa.schema(
 
 
 def export_capsules(path: Path) -> None:
-    api, count = Api.from_environment(), 0
+    api = Api.from_environment()
+    count = 0
     page: dict[str, Any] = {"after": 0, "has_more": True}
     try:
         with tempfile.TemporaryDirectory(prefix=".memplane-", dir=path.parent) as folder:  # An old export stays whole.
-            (draft := Path(folder, "export")).touch(mode=0o600)
+            draft = Path(folder, "export")
+            (draft).touch(mode=0o600)
             with pq.ParquetWriter(draft, SCHEMA) as writer:
                 while page["has_more"]:
                     if versions := (page := api.call(f"/v1/archive?after={page['after']}"))["data"]:
@@ -57,7 +60,9 @@ def export_capsules(path: Path) -> None:
 
 
 def import_capsules(path: Path) -> None:
-    api, capsules, totals = Api.from_environment(), _in_order(path, _read(path)), {"added": 0, "present": 0}
+    api = Api.from_environment()
+    capsules = _in_order(path, _read(path))
+    totals = {"added": 0, "present": 0}
     for outside in {source for versions in capsules.values() for source in versions[-1].source_ids} - capsules.keys():
         api.call(f"/v1/capsules/{outside}")
     for batch in _batches(capsules):
@@ -137,9 +142,12 @@ def _batches(capsules: dict[str, list[Record]]) -> Iterator[list[dict[str, Any]]
     count = size = 0
     for versions in capsules.values():
         batch += (dumped := [record.model_dump() for record in versions])
-        count, size = count + 1, size + len(json.dumps(dumped))
+        count = count + 1
+        size = size + len(json.dumps(dumped))
         if count == MAX_CAPSULES_AT_ONCE or size > BATCH_CHARS:
             yield batch
-            batch, count, size = [], 0, 0
+            batch = []
+            count = 0
+            size = 0
     if batch:
         yield batch

@@ -51,7 +51,8 @@ def train_head(model: str, paths: list[Path], out: Path, share: float | None, **
 
 
 def read_corpus(paths: list[Path]) -> str:
-    parts, size = [], 0
+    parts = []
+    size = 0
     for path in paths:
         for file in files_under(path, _SUFFIXES)[0] if path.is_dir() else [path]:
             try:

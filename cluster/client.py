@@ -186,11 +186,13 @@ class _Workflows(_Routes):
 
     def events(self, id: str, *, after: int = 0, subject: str | None = None) -> Iterator[Event]:
         """Until it has ended. A stream that breaks is resumed."""
-        num_failures, has_ended = 0, False
+        num_failures = 0
+        has_ended = False
         while True:
             try:
                 for event in self._stream(id, after, subject):
-                    after, num_failures = event.number, 0
+                    after = event.number
+                    num_failures = 0
                     yield event
                 if has_ended:
                     return
@@ -344,7 +346,8 @@ class _Sessions(_Routes):
         messages = [{"role": "user", "content": turn}] if isinstance(turn, str) else turn
         fields["memplane"] = {**(fields.get("memplane") or {}), "session": id}
         reply = self._post("/v1/chat/completions", messages=messages, **fields)
-        message, index = reply["choices"][0]["message"], reply["memplane"]["message_index"]
+        message = reply["choices"][0]["message"]
+        index = reply["memplane"]["message_index"]
         calls = message.get("tool_calls") or []
         return Reply(text=message.get("content"), tool_calls=calls, message_index=index, completion=reply)
 

@@ -16,7 +16,8 @@ class MemplaneError(Exception):
 
     def __init__(self, message: str, status: int | None = None, request_id: str | None = None) -> None:
         super().__init__(message)
-        self.status, self.request_id = status, request_id
+        self.status = status
+        self.request_id = request_id
         """Both are None if no reply came."""
 
 

@@ -26,13 +26,15 @@ class CodedBlockCopier:
     def __init__(self, layers: Sequence[torch.Tensor], codec: Codec) -> None:
         """Raises ValueError for a cache that it cannot code."""
         self._layers = tuple(layers)
-        self._cache, self._codec = stacked(layers), codec
+        self._cache = stacked(layers)
+        self._codec = codec
         self._device = device = self._cache.device
         self.block_bytes = quantise.coded_bytes(self._cache.shape[1:])
         self._area_blocks = max(1, _AREA_BYTES.get(device.type, _AREA_BYTES["cuda"]) // self.block_bytes)
         self._staging = torch.zeros(3 * self._area_blocks, self.block_bytes, dtype=torch.uint8, device=device)
         self._plain = block_copier([self._staging])
-        self._loading, self._storing = SideStream(device), SideStream(device)
+        self._loading = SideStream(device)
+        self._storing = SideStream(device)
         self._kernels = kernels_for(device)
 
     def attach(self, slab: NDArray[np.uint8]) -> None:

@@ -75,7 +75,8 @@ class HostBlockCopier:
     def __init__(self, layout: Layout) -> None:
         self.block_bytes = layout.block_bytes
         self._layout = layout
-        self._loading, self._storing = threading.Lock(), threading.Lock()
+        self._loading = threading.Lock()
+        self._storing = threading.Lock()
 
     def attach(self, slab: NDArray[np.uint8]) -> None:
         check_slab(slab)

@@ -32,7 +32,8 @@ class _Lane:
         self.to_device = to_device
         self.method: Method = "dma"
         self.lock = threading.Lock()
-        self._driver, self._device = driver, device
+        self._driver = driver
+        self._device = device
         self._stream = torch.cuda.Stream(device)
 
     @contextmanager
@@ -127,7 +128,8 @@ class CudaBlockCopier:
 
     def _calibrate(self, lane: _Lane) -> None:
         try:
-            dma_s, triton_s = self._time(lane, "dma"), self._time(lane, "triton")
+            dma_s = self._time(lane, "dma")
+            triton_s = self._time(lane, "triton")
         except Exception:  # Triton needs a C compiler, and the scratch buffers need memory. DMA needs neither.
             logger.warning("The ways of copying KV blocks could not be compared, so DMA is used.", exc_info=True)
             return

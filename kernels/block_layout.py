@@ -69,7 +69,9 @@ class BlockLayout:
 
         runs: list[list[int]] = []  # For each run of block 0: its address, the step to the next block's, its size.
         for index, layer in enumerate(layers):
-            address, step, size = layer.data_ptr(), layer.stride(0) * layer.element_size(), _dense_bytes(layer, index)
+            address = layer.data_ptr()
+            step = layer.stride(0) * layer.element_size()
+            size = _dense_bytes(layer, index)
             if runs and runs[-1][0] + runs[-1][2] == address and runs[-1][1] == step and runs[-1][2] + size <= step:
                 runs[-1][2] += size
             else:

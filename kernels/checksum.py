@@ -22,12 +22,14 @@ _SMALL_PRIMES = 0x9E3779B1, 0x85EBCA77, 0xC2B2AE3D
 _PRIMES = 0x9E3779B185EBCA87, 0xC2B2AE3D27D4EB4F, 0x165667B19E3779F9, 0x85EBCA77C2B2AE63, 0x27D4EB2F165667C5
 _FIRST_LANES = _SMALL_PRIMES[2], *_PRIMES[:4], _SMALL_PRIMES[1], _PRIMES[4], _SMALL_PRIMES[0]
 _AVALANCHE = 0x165667919E3779F9
-_LOW_HALF, _WORD = (1 << 32) - 1, (1 << 64) - 1
+_LOW_HALF = (1 << 32) - 1
+_WORD = (1 << 64) - 1
 
 
 def checksums(keys: Sequence[bytes], chunks_NB: torch.Tensor) -> list[bytes]:
     """Each key has 16 bytes, and each row of uint8 is whole kibibytes."""
-    device, num_bytes = chunks_NB.device, 16 + chunks_NB.shape[1]
+    device = chunks_NB.device
+    num_bytes = 16 + chunks_NB.shape[1]
     key_words = torch.frombuffer(bytearray(b"".join(keys)), dtype=torch.int64).view(-1, 2).to(device)
     words = torch.cat([key_words, chunks_NB.view(torch.int64)[:, :-2]], 1).view(len(keys), -1, 16, 8)
     last_words = chunks_NB[:, -64:].view(torch.int64)[:, None, None]

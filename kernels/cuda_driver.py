@@ -29,7 +29,8 @@ class CudaDriver:
 
     def __init__(self, device_index: int) -> None:
         self._library = ctypes.CDLL("libcuda.so.1")
-        device, self._context = c_int(), c_void_p()
+        device = c_int()
+        self._context = c_void_p()
         self._call("cuDeviceGet", byref(device), c_int(device_index))
         self._call("cuDevicePrimaryCtxRetain", byref(self._context), device)
 
@@ -57,7 +58,9 @@ class CudaDriver:
         if not hasattr(self._library, "cuMemcpyBatchAsync"):
             self.copy_each(runs, stream)
             return
-        attributes, first_run, failed_run = _CopyAttributes(_READ_IN_STREAM_ORDER), c_size_t(0), c_size_t()
+        attributes = _CopyAttributes(_READ_IN_STREAM_ORDER)
+        first_run = c_size_t(0)
+        failed_run = c_size_t()
         self._call(
             "cuMemcpyBatchAsync",  # The symbol without a suffix keeps the signature of 12.8.
             runs.targets.tobytes(),

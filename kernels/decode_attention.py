@@ -45,9 +45,11 @@ def decode_attention(
     only_local: bool,
 ) -> None:
     """With `only_local`, the rows of full requests are left alone too."""
-    starts, size = batch.starts_R1.tolist(), cache_PHNC.shape[2]
+    starts = batch.starts_R1.tolist()
+    size = cache_PHNC.shape[2]
     for request, length in enumerate(batch.lengths_R.tolist()):
-        row, is_local = starts[request], bool(gate.is_local_R[request])
+        row = starts[request]
+        is_local = bool(gate.is_local_R[request])
         if starts[request + 1] != row + 1 or not length or (only_local and not is_local):
             continue
         seen_S = torch.arange(length, device=cache_PHNC.device)
@@ -58,6 +60,7 @@ def decode_attention(
         kv_SHC = cache_PHNC[batch.blocks_RB[request, seen_S // size].long(), :, seen_S % size].double()
         key_SQD, value_SQD = kv_SHC.repeat_interleave(query_TQD.shape[1] // kv_SHC.shape[1], 1).chunk(2, -1)
         if scales.keys is not None and scales.values is not None:
-            key_SQD, value_SQD = key_SQD * scales.keys, value_SQD * scales.values
+            key_SQD = key_SQD * scales.keys
+            value_SQD = value_SQD * scales.values
         scores_QS = torch.einsum("qd,sqd->qs", query_TQD[row].double(), key_SQD) * scales.scores
         out_TQD[row] = torch.einsum("qs,sqd->qd", scores_QS.softmax(-1), value_SQD)

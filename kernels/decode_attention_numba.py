@@ -19,7 +19,8 @@ from memplane.kernels.vectors_numba import dtype_name, exp2, filled, largest, lo
 
 _SPLIT_TOKENS = 512
 _TILE_TOKENS = 32
-_SCORES_BYTES, _PLACES_BYTES = 4 * _TILE_TOKENS, 8 * _TILE_TOKENS
+_SCORES_BYTES = 4 * _TILE_TOKENS
+_PLACES_BYTES = 8 * _TILE_TOKENS
 _SMALL_BYTES = 1 << 18
 
 
@@ -33,11 +34,14 @@ def decode_attention(
     only_local: bool,
 ) -> None:
     """The batch is in int32. A CPU has no FP8 cache, and so no scales for one."""
-    (_, num_heads, size), (_, num_kv_heads, block_tokens, _) = query_TQD.shape, cache_PHNC.shape
-    lengths, key_bytes = batch.lengths_R.tolist(), size * cache_PHNC.element_size()
+    _, num_heads, size = query_TQD.shape
+    _, num_kv_heads, block_tokens, _ = cache_PHNC.shape
+    lengths = batch.lengths_R.tolist()
+    key_bytes = size * cache_PHNC.element_size()
     if len(lengths) > len(gate.is_local_R) or query_TQD.dtype != cache_PHNC.dtype:
         raise ValueError("Every request needs a gate, and the cache must have the queries' dtype.")
-    num_splits, (split, merge) = -(-max(lengths) // _SPLIT_TOKENS), _compiled(dtype_name(cache_PHNC), size, key_bytes)
+    num_splits = -(-max(lengths) // _SPLIT_TOKENS)
+    split, merge = _compiled(dtype_name(cache_PHNC), size, key_bytes)
     # For each split of each query head: its weighted sum of values, its largest score, and its sum of weights.
     parts = torch.empty(len(lengths) * num_splits * num_heads * (size + 2), dtype=torch.float32)
     recalled = (0, 0) if gate.recalled_RM is None else place(gate.recalled_RM)
@@ -58,7 +62,9 @@ def decode_attention(
 def _extent(job: Any, request: int) -> tuple[int, int, int, int]:
     """The request's row of queries, and how many tokens it sees, recalls after the sinks, and skips after those."""
     starts, lengths, gates, window, sinks, only_local, recalled, recalled_row = arguments(job, 0, 8)
-    row, length, is_local = integer(starts, request, 32), integer(lengths, request, 32), integer(gates, request, 8)
+    row = integer(starts, request, 32)
+    length = integer(lengths, request, 32)
+    is_local = integer(gates, request, 8)
     num_recalled = integer(recalled + request * recalled_row, 0, 32) if is_local != 0 and recalled != 0 else 0
     skipped = max(length - window - sinks, 0) - num_recalled if is_local else 0
     is_ours = integer(starts, request + 1, 32) == row + 1 and (is_local != 0 or only_local == 0)
@@ -86,17 +92,20 @@ def _find_tile(job: Any, request: int, head: int, first: int, end: int, places: 
 
 @functools.cache
 def _compiled(dtype: str, size: int, key_bytes: int) -> tuple[Any, Any]:
-    part_bytes, sum_bytes = 4 * (size + 2), 4 * size
+    part_bytes = 4 * (size + 2)
+    sum_bytes = 4 * size
 
     @kernel
     def split(job: Any, item: int) -> None:
         parts, num_splits, num_heads, query, query_row, query_head = arguments(job, 8, 14)
         num_kv_heads, scale_bits = arguments(job, 21, 23)
-        group, scale = num_heads // num_kv_heads, np.int64(scale_bits).view(np.float64)
+        group = num_heads // num_kv_heads
+        scale = np.int64(scale_bits).view(np.float64)
         row_of_parts, head = divmod(item, num_kv_heads)
         request, number = divmod(row_of_parts, num_splits)
         row, seen, _, _ = _extent(job, request)
-        first, end = number * _SPLIT_TOKENS, min((number + 1) * _SPLIT_TOKENS, seen)
+        first = number * _SPLIT_TOKENS
+        end = min((number + 1) * _SPLIT_TOKENS, seen)
         if first >= end:
             return
         parts += (row_of_parts * num_heads + head * group) * part_bytes
@@ -105,13 +114,16 @@ def _compiled(dtype: str, size: int, key_bytes: int) -> tuple[Any, Any]:
             store(part, "float32", filled(0.0, size))
             store(part + sum_bytes, "float32", filled(-np.inf, 1))
             store(part + sum_bytes + 4, "float32", filled(0.0, 1))
-        scores, places, next_places = scratch(_SCORES_BYTES), scratch(_PLACES_BYTES), scratch(_PLACES_BYTES)
+        scores = scratch(_SCORES_BYTES)
+        places = scratch(_PLACES_BYTES)
+        next_places = scratch(_PLACES_BYTES)
         count = _find_tile(job, request, head, first, end, places)
         while count:
             first += count
             next_count = _find_tile(job, request, head, first, end, next_places)
             for each in range(group):
-                part, asking = parts + each * part_bytes, load(query + each * query_head, dtype, size)
+                part = parts + each * part_bytes
+                asking = load(query + each * query_head, dtype, size)
                 # Each query head fetches its share of the next tile, so that memory is never idle.
                 ahead = range(each * next_count // group, (each + 1) * next_count // group)
                 for token in ahead:
@@ -122,11 +134,14 @@ def _compiled(dtype: str, size: int, key_bytes: int) -> tuple[Any, Any]:
                     store(scores + 4 * token, "float32", total(asking * keys) * scale)
                 for token in ahead:
                     prefetch(integer(next_places, token, 64) + key_bytes, key_bytes)
-                tile, old = load(scores, "float32", _TILE_TOKENS), load(part + sum_bytes, "float32", 1)
+                tile = load(scores, "float32", _TILE_TOKENS)
+                old = load(part + sum_bytes, "float32", 1)
                 new = maximum(largest(tile), old)
-                weights, kept = exp2(tile - new), exp2(old - new)
+                weights = exp2(tile - new)
+                kept = exp2(old - new)
                 store(scores, "float32", weights)
-                result, weight = load(part, "float32", size) * kept, load(part + sum_bytes + 4, "float32", 1) * kept
+                result = load(part, "float32", size) * kept
+                weight = load(part + sum_bytes + 4, "float32", 1) * kept
                 for token in range(count):
                     values = load(integer(places, token, 64) + key_bytes, dtype, size)
                     result = result + values * load(scores + 4 * token, "float32", 1)
@@ -140,12 +155,16 @@ def _compiled(dtype: str, size: int, key_bytes: int) -> tuple[Any, Any]:
         parts, num_splits, num_heads, out, out_row, out_head = arguments(job, 8, 14)
         row, seen, _, _ = _extent(job, request)
         for head in range(num_heads if seen else 0):
-            result, most, weight = filled(0.0, size), filled(-np.inf, 1), filled(0.0, 1)
+            result = filled(0.0, size)
+            most = filled(-np.inf, 1)
+            weight = filled(0.0, 1)
             for number in range(-(-seen // _SPLIT_TOKENS)):
                 part = parts + ((request * num_splits + number) * num_heads + head) * part_bytes
                 own = load(part + sum_bytes, "float32", 1)
                 new = maximum(own, most)
-                kept, added, most = exp2(most - new), exp2(own - new), new
+                kept = exp2(most - new)
+                added = exp2(own - new)
+                most = new
                 result = result * kept + load(part, "float32", size) * added
                 weight = weight * kept + load(part + sum_bytes + 4, "float32", 1) * added
             store(out + row * out_row + head * out_head, dtype, result / weight)

@@ -31,7 +31,8 @@ def _extent(
     RECALLED_ROW, WINDOW, SINKS, ONLY_LOCAL, SPLITS, SPLIT_TOKENS, TILE,
 ):  # fmt: skip
     """The request's row of queries; how many tokens it sees, recalls, and skips; and the tokens in a split."""
-    row, length = tl.load(starts_ptr + request), tl.load(lengths_ptr + request)
+    row = tl.load(starts_ptr + request)
+    length = tl.load(lengths_ptr + request)
     is_local = tl.load(gates_ptr + request) != 0
     is_ours = tl.load(starts_ptr + request + 1) == row + 1
     if ONLY_LOCAL:
@@ -60,7 +61,9 @@ def _split_kernel(
     SINKS: tl.constexpr, ONLY_LOCAL: tl.constexpr, SPLITS: tl.constexpr, SPLIT_TOKENS: tl.constexpr,
     TILE: tl.constexpr, TILE_G: tl.constexpr, TILE_D: tl.constexpr,
 ):  # fmt: skip
-    head, split, request = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    head = tl.program_id(0)
+    split = tl.program_id(1)
+    request = tl.program_id(2)
     row, seen, recalled, skipped, per_split = _extent(
         starts_ptr, lengths_ptr, gates_ptr, recalled_ptr, request,
         RECALLED_ROW, WINDOW, SINKS, ONLY_LOCAL, SPLITS, SPLIT_TOKENS, TILE,
@@ -69,19 +72,23 @@ def _split_kernel(
     if first >= seen:
         return
     end = tl.minimum(first + per_split, seen)
-    group, channels = tl.arange(0, TILE_G), tl.arange(0, TILE_D)
-    heads, in_query = head * G + group, (group < G)[:, None] & (channels < D)[None, :]
+    group = tl.arange(0, TILE_G)
+    channels = tl.arange(0, TILE_D)
+    heads = head * G + group
+    in_query = (group < G)[:, None] & (channels < D)[None, :]
     query_ptrs = query_ptr + row.to(tl.int64) * query_row + heads[:, None] * query_head + channels[None, :]
     query = tl.load(query_ptrs, mask=in_query, other=0)
     if key_scale_ptr is not None:
         scale *= 256 * tl.load(key_scale_ptr)
 
-    largest, total = tl.full([TILE_G], float("-inf"), tl.float32), tl.zeros([TILE_G], tl.float32)
+    largest = tl.full([TILE_G], float("-inf"), tl.float32)
+    total = tl.zeros([TILE_G], tl.float32)
     result = tl.zeros([TILE_G, TILE_D], tl.float32)
     head_ptr = cache_ptr + head.to(tl.int64) * cache_head
     for start in range(first, end, TILE):
         places = start + tl.arange(0, TILE)
-        tokens, inside = tl.where(places < SINKS, places, places + skipped), places < end
+        tokens = tl.where(places < SINKS, places, places + skipped)
+        inside = places < end
         if RECALLED_ROW > 0:
             is_recalled = (places >= SINKS) & (places < SINKS + recalled)
             listed = tl.load(recalled_ptr + request * RECALLED_ROW + 1 + places - SINKS, mask=is_recalled, other=0)
@@ -95,9 +102,11 @@ def _split_kernel(
         values = _widen(tl.load(key_ptrs + D, mask=in_tile, other=0), query)
         scores = tl.where(inside[None, :], tl.dot(query, tl.trans(keys), input_precision="ieee") * scale, float("-inf"))
         new_largest = tl.maximum(largest, tl.max(scores, 1))
-        weights, kept = tl.exp2(scores - new_largest[:, None]), tl.exp2(largest - new_largest)
+        weights = tl.exp2(scores - new_largest[:, None])
+        kept = tl.exp2(largest - new_largest)
         result = tl.dot(weights.to(values.dtype), values, result * kept[:, None], input_precision="ieee")
-        largest, total = new_largest, total * kept + tl.sum(weights, 1)
+        largest = new_largest
+        total = total * kept + tl.sum(weights, 1)
 
     parts = (request * tl.num_programs(0) * G + heads).to(tl.int64) * SPLITS + split
     tl.store(parts_ptr + parts[:, None] * D + channels[None, :], result / total[:, None], mask=in_query)
@@ -110,15 +119,18 @@ def _merge_kernel(
     D: tl.constexpr, RECALLED_ROW: tl.constexpr, WINDOW: tl.constexpr, SINKS: tl.constexpr, ONLY_LOCAL: tl.constexpr,
     SPLITS: tl.constexpr, SPLIT_TOKENS: tl.constexpr, TILE: tl.constexpr, TILE_D: tl.constexpr,
 ):  # fmt: skip
-    head, request = tl.program_id(0), tl.program_id(1)
+    head = tl.program_id(0)
+    request = tl.program_id(1)
     row, seen, _, _, per_split = _extent(
         starts_ptr, lengths_ptr, gates_ptr, recalled_ptr, request,
         RECALLED_ROW, WINDOW, SINKS, ONLY_LOCAL, SPLITS, SPLIT_TOKENS, TILE,
     )  # fmt: skip
     if seen == 0:
         return
-    splits, channels = tl.arange(0, SPLITS), tl.arange(0, TILE_D)
-    parts, is_used = (request * tl.num_programs(0) + head).to(tl.int64) * SPLITS + splits, splits * per_split < seen
+    splits = tl.arange(0, SPLITS)
+    channels = tl.arange(0, TILE_D)
+    parts = (request * tl.num_programs(0) + head).to(tl.int64) * SPLITS + splits
+    is_used = splits * per_split < seen
     sums = tl.load(sums_ptr + parts, mask=is_used, other=float("-inf"))
     weights = tl.exp2(sums - tl.max(sums, 0))
     inside = is_used[:, None] & (channels < D)[None, :]
@@ -139,8 +151,10 @@ def decode_attention(
     out_TQD: Tensor,
     only_local: bool,
 ) -> None:
-    (_, num_heads, size), (_, num_kv_heads, block_tokens, _) = query_TQD.shape, cache_PHNC.shape
-    num_requests, group = len(batch.lengths_R), num_heads // num_kv_heads
+    _, num_heads, size = query_TQD.shape
+    _, num_kv_heads, block_tokens, _ = cache_PHNC.shape
+    num_requests = len(batch.lengths_R)
+    group = num_heads // num_kv_heads
     wanted = triton.cdiv(_PROGRAMS_PER_MULTIPROCESSOR * _multiprocessors(query_TQD.device), num_requests * num_kv_heads)
     num_splits = min(max(triton.next_power_of_2(wanted), _MIN_SPLITS), _MAX_SPLITS)
     tile_channels = max(triton.next_power_of_2(size), 16)

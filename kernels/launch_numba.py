@@ -22,9 +22,11 @@ from numba.extending import intrinsic
 _JOB = types.CPointer(types.int64)
 _SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*_numba.py")))
 _LINE_BYTES = 64
-_I32, _I64 = ir.IntType(32), ir.IntType(64)
+_I32 = ir.IntType(32)
+_I64 = ir.IntType(64)
 _on_threads = ctypes.CDLL(torch._C.__file__).GOMP_parallel
-_on_threads.argtypes, _on_threads.restype = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint), None
+_on_threads.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
+_on_threads.restype = None
 
 
 def kernel(function: Any) -> Any:
@@ -61,7 +63,8 @@ def _run_next_item(_, header):
         num_items, address, job = (builder.gep(values[0], [_I64(index)]) for index in (1, 2, 3))
         builder.fence("seq_cst")
         item = builder.atomic_rmw("add", values[0], _I64(1), "monotonic")
-        with builder.if_then(is_left := builder.icmp_signed("<", item, builder.load(num_items))):
+        is_left = builder.icmp_signed("<", item, builder.load(num_items))
+        with builder.if_then(is_left):
             kind = ir.FunctionType(ir.VoidType(), [job.type, _I64]).as_pointer()
             builder.call(builder.inttoptr(builder.load(address), kind), [job, item])
         return is_left

@@ -49,7 +49,8 @@ def paged_attention(query_TQD: Tensor, cache_PHNC: Tensor, blocks_B: Tensor, seq
     if not scoring.soft_cap and seq_len - first <= window:
         return _attend_causally(query_TQD, kv_HSC, scoring.scale, scoring.sink_scores_Q)
 
-    results, start = [], num_past - first
+    results = []
+    start = num_past - first
     for tile_TQD in query_TQD.split(_QUERY_TILE):
         end = start + len(tile_TQD)
         results.append(_attend_by_scores(tile_TQD, kv_HSC[:, max(0, start + 1 - window) : end], scoring))

@@ -35,14 +35,17 @@ def decode(cache: torch.Tensor, ids_N: torch.Tensor, coded_NB: torch.Tensor, cod
 
 
 def _launch(cache: torch.Tensor, ids_N: torch.Tensor, coded_NB: torch.Tensor, codec: Codec, is_encoding: bool) -> None:
-    size, ids_N = cache.shape[4] // 2, ids_N.long().contiguous()
+    size = cache.shape[4] // 2
+    ids_N = ids_N.long().contiguous()
     compiled = _compiled(dtype_name(cache), size, size * cache.element_size(), codec, is_encoding)
     launch(compiled, len(ids_N) * cache.shape[1], *place(cache), *cache.shape[1:4], ids_N.data_ptr(), *place(coded_NB))
 
 
 @functools.cache
 def _compiled(dtype: str, size: int, key_bytes: int, codec: Codec, is_encoding: bool) -> Any:
-    code, step, row_bytes = _CODE_TYPE[codec], 1 / LARGEST_CODE[codec], 2 * key_bytes
+    code = _CODE_TYPE[codec]
+    step = 1 / LARGEST_CODE[codec]
+    row_bytes = 2 * key_bytes
 
     @kernel
     def run(job: Any, item: int) -> None:
@@ -50,14 +53,16 @@ def _compiled(dtype: str, size: int, key_bytes: int, codec: Codec, is_encoding: 
         num_layers, num_heads, num_tokens, ids, coded, coded_stride = arguments(job, 5, 11)
         row, layer = divmod(item, num_layers)
         for head in range(num_heads):
-            part, block = layer * num_heads + head, coded + row * coded_stride
+            part = layer * num_heads + head
+            block = coded + row * coded_stride
             first = cache + integer(ids, row, 64) * block_stride + layer * layer_stride + head * head_stride
             first_code = block + part * num_tokens * 2 * size
             scales = block + 2 * (num_layers * num_heads * num_tokens * size + part * (size + num_tokens))
             if is_encoding:
                 most = filled(0.0, size)
                 for token in range(num_tokens):
-                    keys, codes = first + token * token_stride, first_code + token * 2 * size
+                    keys = first + token * token_stride
+                    codes = first_code + token * 2 * size
                     prefetch(keys + _AHEAD_BYTES, row_bytes)
                     most = maximum(absolute(load(keys, dtype, size)), most)
                     values = load(keys + key_bytes, dtype, size)
@@ -73,7 +78,8 @@ def _compiled(dtype: str, size: int, key_bytes: int, codec: Codec, is_encoding: 
             else:
                 key_scales = load(scales, "bfloat16", size)
                 for token in range(num_tokens):
-                    keys, codes = first + token * token_stride, first_code + token * 2 * size
+                    keys = first + token * token_stride
+                    codes = first_code + token * 2 * size
                     scale = load(scales + 2 * (size + token), "bfloat16", 1)
                     decoded = load(codes, code, size) * key_scales, load(codes + size, code, size) * scale
                     if (keys | key_bytes) % 64:

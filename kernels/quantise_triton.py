@@ -64,8 +64,10 @@ def _codec_kernel(
     L: tl.constexpr, H: tl.constexpr, T: tl.constexpr, D: tl.constexpr, TILE_T: tl.constexpr, TILE_D: tl.constexpr,
     ENCODE: tl.constexpr, FP8: tl.constexpr, STEP: tl.constexpr, SMALLEST: tl.constexpr,
 ):  # fmt: skip
-    row, part = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
-    tokens, channels = tl.arange(0, TILE_T), tl.arange(0, TILE_D)
+    row = tl.program_id(0).to(tl.int64)
+    part = tl.program_id(1).to(tl.int64)
+    tokens = tl.arange(0, TILE_T)
+    channels = tl.arange(0, TILE_D)
     inside = (tokens < T)[:, None] & (channels < D)[None, :]
     head_ptr = cache_ptr + tl.load(ids_ptr + row) * block_stride + part // H * layer_stride + part % H * head_stride
     cache_ptrs = head_ptr + tokens[:, None] * token_stride + channels[None, :]

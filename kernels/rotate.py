@@ -40,7 +40,8 @@ def move_tokens(
     turn: Rotation,
 ) -> None:
     """A slot is `block * tokens + offset`. The keys are turned in float32, and rounded once."""
-    size, num_pairs = source.shape[3], len(turn.cos)
+    size = source.shape[3]
+    num_pairs = len(turn.cos)
     moved_NLHC = source[source_slots_N // size, :, :, source_slots_N % size]
     rotary = moved_NLHC[..., turn.first_channel : turn.first_channel + 2 * num_pairs]
     x, y = (rotary[..., 0::2], rotary[..., 1::2]) if turn.is_interleaved else rotary.chunk(2, -1)

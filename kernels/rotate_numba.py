@@ -26,10 +26,8 @@ def move_tokens(
     # For each channel that turns: the weight of itself, and of its partner.
     weights = torch.stack([turn.cos, turn.cos, -turn.sin, turn.sin]).view(2, 2, -1)
     weights = (weights.mT if turn.is_interleaved else weights).contiguous()
-    slots, (_, num_layers, num_heads, num_tokens, size) = (
-        torch.stack([source_slots_N, target_slots_N]).long(),
-        source.shape,
-    )
+    slots = torch.stack([source_slots_N, target_slots_N]).long()
+    _, num_layers, num_heads, num_tokens, size = source.shape
     compiled = _compiled(dtype_name(source), size, source.element_size(), 2 * len(turn.cos), turn.is_interleaved)
     launch(
         compiled, -(-slots.shape[1] // _TILE_TOKENS) * num_layers, *place(source), *place(target),
@@ -46,7 +44,8 @@ def _compiled(dtype: str, size: int, element_bytes: int, num_turned: int, is_int
         source, source_block, source_layer, source_head, source_token = arguments(job, 0, 5)
         target, target_block, target_layer, target_head, target_token = arguments(job, 5, 10)
         slots, count, num_layers, num_heads, num_tokens, first_channel, weights = arguments(job, 10, 17)
-        cos, sin = load(weights, "float32", num_turned), load(weights + 4 * num_turned, "float32", num_turned)
+        cos = load(weights, "float32", num_turned)
+        sin = load(weights + 4 * num_turned, "float32", num_turned)
         tile, layer = divmod(item, num_layers)
         for head in range(num_heads):
             for row in range(tile * _TILE_TOKENS, min((tile + 1) * _TILE_TOKENS, count)):

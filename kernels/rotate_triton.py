@@ -22,7 +22,8 @@ def _move_kernel(
     H: tl.constexpr, T: tl.constexpr, C: tl.constexpr, FIRST: tl.constexpr, PAIRS: tl.constexpr,
     INTERLEAVED: tl.constexpr, TILE_N: tl.constexpr, TILE_C: tl.constexpr,
 ):  # fmt: skip
-    rows, part = tl.program_id(0) * TILE_N + tl.arange(0, TILE_N), tl.program_id(1).to(tl.int64)
+    rows = tl.program_id(0) * TILE_N + tl.arange(0, TILE_N)
+    part = tl.program_id(1).to(tl.int64)
     channels = tl.arange(0, TILE_C)
     inside = (rows < count)[:, None] & (channels < C)[None, :]
     old = tl.load(source_slots_ptr + rows, mask=rows < count, other=0)
@@ -35,12 +36,15 @@ def _move_kernel(
     place = channels - FIRST
     turns = (place >= 0) & (place < 2 * PAIRS)
     if INTERLEAVED:
-        pair, leads = place >> 1, (place & 1) == 0
+        pair = place >> 1
+        leads = (place & 1) == 0
         partners = channels + tl.where(leads, 1, -1)
     else:
         leads = place < PAIRS
-        pair, partners = tl.where(leads, place, place - PAIRS), channels + tl.where(leads, PAIRS, -PAIRS)
-    cos, sin = tl.load(cos_ptr + pair, mask=turns, other=1), tl.load(sin_ptr + pair, mask=turns, other=0)
+        pair = tl.where(leads, place, place - PAIRS)
+        partners = channels + tl.where(leads, PAIRS, -PAIRS)
+    cos = tl.load(cos_ptr + pair, mask=turns, other=1)
+    sin = tl.load(sin_ptr + pair, mask=turns, other=0)
     own = tl.load(source_ptrs + channels[None, :], mask=inside, other=0).to(tl.float32)
     partner = tl.load(source_ptrs + partners[None, :], mask=inside & turns[None, :], other=0).to(tl.float32)
     turned = own * cos[None, :] + partner * tl.where(leads, -sin, sin)[None, :]

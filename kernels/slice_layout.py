@@ -32,7 +32,9 @@ class SliceLayout:
         if not self._groups:
             raise ValueError("one of its pipeline stages has no cache")
         largest = max((layout for layout, _ in self._groups.values()), key=lambda layout: layout.block_bytes)
-        self.device, self.block_bytes, self.run_sizes = largest.device, largest.block_bytes, largest.run_sizes
+        self.device = largest.device
+        self.block_bytes = largest.block_bytes
+        self.run_sizes = largest.run_sizes
         self.slice_bytes = [self._groups[i][0].block_bytes if i in self._groups else 0 for i in range(len(groups))]
 
     def load_runs(self, slab: Source, offsets: Sequence[int], block_ids: Sequence[int]) -> Runs:

@@ -47,7 +47,8 @@ def stacked(layers: Sequence[torch.Tensor]) -> torch.Tensor:
     It is made from their addresses. On a GPU, vLLM gives each layer a storage of its own inside one range of addresses,
     with no memory between them.
     """
-    first, last = layers[0], layers[-1]
+    first = layers[0]
+    last = layers[-1]
     step = layers[1].data_ptr() - first.data_ptr() if len(layers) > 1 else 0
     is_regular = step >= 0 and all(
         (layer.shape, layer.stride(), layer.dtype) == (first.shape, first.stride(), first.dtype)

@@ -41,8 +41,10 @@ class TokenCopier:
         """Raises ValueError for a cache that it cannot address."""
         self._layers = tuple(layers)
         self._cache = stacked([layer.unsqueeze(1) if layer.ndim == 3 else layer for layer in layers])
-        self._rotary, self._copier = rotary, copier
-        self._device, self.block_tokens = self._cache.device, self._cache.shape[3]
+        self._rotary = rotary
+        self._copier = copier
+        self._device = self._cache.device
+        self.block_tokens = self._cache.shape[3]
         self._side = SideStream(self._device)
         self._move = kernels_for(self._device).move_tokens
 
@@ -50,7 +52,8 @@ class TokenCopier:
         self, placing: TokenRun, slab: Source, offsets: Sequence[int], numbers: Sequence[int], after: object
     ) -> None:
         with self._side.running(after):
-            (staging, copier), turn = self._staging, self._rotary.turn(placing.shift, self._device)
+            staging, copier = self._staging
+            turn = self._rotary.turn(placing.shift, self._device)
             for part, rows, staged, cached in self._batches(placing, numbers):
                 copier.load(slab, offsets[part], rows, copier.fence())
                 self._move(staging, staged, self._cache, cached, turn)
@@ -60,7 +63,8 @@ class TokenCopier:
     ) -> None:
         """Slots are zero outside the run, since a block's unused end holds the KV of some earlier request."""
         with self._side.running(after):
-            (staging, copier), turn = self._staging, self._rotary.turn(0, self._device)
+            staging, copier = self._staging
+            turn = self._rotary.turn(0, self._device)
             for part, rows, staged, cached in self._batches(placing, numbers):
                 staging[: len(rows)].zero_()
                 if len(staged):
@@ -82,7 +86,9 @@ class TokenCopier:
         self, placing: TokenRun, numbers: Sequence[int]
     ) -> Iterator[tuple[slice, range, torch.Tensor, torch.Tensor]]:
         """For each: its part of `numbers`, its staging blocks, and its tokens' slots there and in the cache."""
-        size, step, block_ids = self.block_tokens, len(self._staging[0]), np.array(placing.block_ids, np.int64)
+        size = self.block_tokens
+        step = len(self._staging[0])
+        block_ids = np.array(placing.block_ids, np.int64)
         for first in range(0, len(numbers), step):
             part = slice(first, first + step)
             tokens = (np.array(numbers[part], np.int64)[:, None] * size + np.arange(size)).ravel() - placing.stored_at

@@ -16,7 +16,8 @@ from numba.extending import intrinsic, models, overload, register_model
 
 # mypy: disable-error-code="no-untyped-def"
 
-_FLOAT, _HALF = ir.FloatType(), ir.HalfType()
+_FLOAT = ir.FloatType()
+_HALF = ir.HalfType()
 _I8, _I16, _I32 = map(ir.IntType, (8, 16, 32))
 _STORED_AS = {"float32": _FLOAT, "float16": _HALF, "bfloat16": _I16, "int8": _I8, "float8_e4m3fn": _I8}
 _NO_FRACTION = 1.5 * 2**23  # Adding this rounds to even, and leaves the integer in the low bits.
@@ -44,7 +45,8 @@ class _Lanes:
     """Writes LLVM's instructions for vectors of one width."""
 
     def __init__(self, builder: ir.IRBuilder, width: int) -> None:
-        self.ir, self.width = builder, width
+        self.ir = builder
+        self.width = width
 
     def of(self, kind: ir.Type) -> ir.VectorType:
         return ir.VectorType(kind, self.width)
@@ -75,7 +77,9 @@ class _Lanes:
 
     def without_low_bits(self, vector: ir.Value, count: int) -> ir.Value:
         """Its bits, shifted down and rounded to even."""
-        b, bits, shift = self.ir, self.bits(vector), self.constant(count)
+        b = self.ir
+        bits = self.bits(vector)
+        shift = self.constant(count)
         half = b.add(b.and_(b.lshr(bits, shift), self.constant(1)), self.constant((1 << count - 1) - 1))
         return b.lshr(b.add(bits, half), shift)
 
@@ -169,7 +173,8 @@ def _elementwise(operands: tuple[types.Type, ...], write_lanes: Callable[..., ir
     width = max(each.width for each in operands if isinstance(each, Vector))
 
     def write(context, builder, signature, values):
-        lanes, one = _Lanes(builder, width), ir.VectorType(_FLOAT, 1)(None)
+        lanes = _Lanes(builder, width)
+        one = ir.VectorType(_FLOAT, 1)(None)
         vectors = [builder.insert_element(one, each, _I32(0)) if each.type == _FLOAT else each for each in values]
         return write_lanes(lanes, *(v if v.type.count == width else lanes.shuffle(v, [0] * width) for v in vectors))
 
@@ -217,7 +222,8 @@ def exp2(_, vector):
     """Of numbers up to 0. Far below, it gives 0, and never a subnormal number, which would be slow to multiply."""
 
     def write(lanes, x):
-        b, least = lanes.ir, lanes.constant(-80.0)
+        b = lanes.ir
+        least = lanes.constant(-80.0)
         whole = lanes.rounded(x)
         fraction = b.fsub(x, b.fsub(lanes.floats(whole), lanes.constant(_NO_FRACTION)))
         power = lanes.constant(1.5252734e-5)
@@ -233,9 +239,11 @@ def _reduction(vector: Vector, combine: Callable[[_Lanes, ir.Value, ir.Value], i
     """By halves, and so in the same order on every CPU."""
 
     def write(context, builder, signature, values):
-        (rest,), odd_ones = values, []
+        (rest,) = values
+        odd_ones = []
         while (count := rest.type.count) > 1:
-            lanes = _Lanes(builder, half := count // 2)
+            half = count // 2
+            lanes = _Lanes(builder, half)
             odd_ones += [lanes.shuffle(rest, [count - 1])] if count % 2 else []
             rest = combine(lanes, *(lanes.shuffle(rest, list(range(first, first + half))) for first in (0, half)))
         for each in odd_ones:

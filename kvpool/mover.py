@@ -70,7 +70,8 @@ class Mover:
         self, shard: LocalShard, copier: Copier, blocks_per_chunk: int, direct: DirectReader | None = None
     ) -> None:
         self.link = ShardLink(shard, copier)
-        self._copier, self._direct = copier, direct
+        self._copier = copier
+        self._direct = direct
         self._blocks_per_chunk = blocks_per_chunk
         self._process = Process.current()
 
@@ -99,7 +100,8 @@ class Mover:
                     grant = retry_while_pending(lambda: shard.call(ShardServer.lease, lease_id, keys, found.remote))
                     num_sound = self._read(copy, self.link.check(grant).slots, num_sound, block_ids, after)
             while num_sound < len(keys):  # Another node may lend less at a time than a window holds.
-                first, num_sound = num_sound, self._stream(shard, copy, keys, num_sound, found.remote, block_ids, after)
+                first = num_sound
+                num_sound = self._stream(shard, copy, keys, num_sound, found.remote, block_ids, after)
                 if num_sound == first:
                     break
         return num_sound
@@ -143,7 +145,8 @@ class Mover:
 
     def _write(self, shard: BlockingClient, wanted: Sequence[Chunks], after: object) -> tuple[list[Chunks], bool]:
         """Returns what waits for room or for another writer, and whether anything was written."""
-        size, waiting = self._blocks_per_chunk, list[Chunks]()
+        size = self._blocks_per_chunk
+        waiting = list[Chunks]()
         offers = [StoreRequest(each.tenant, each.parent, each.keys, self._copier.block_bytes * size) for each in wanted]
         with self._lease_id() as lease_id:
             grants = shard.call(ShardServer.reserve, lease_id, offers)
@@ -153,7 +156,8 @@ class Mover:
                 )
                 if grant.more_coming or any(chunks.parent in each.keys for each in waiting):
                     if end := grant.first + len(grant.slots):
-                        keys, block_ids = chunks.keys, chunks.block_ids[end * size :]
+                        keys = chunks.keys
+                        block_ids = chunks.block_ids[end * size :]
                         chunks = chunks._replace(parent=keys[end - 1], keys=keys[end:], block_ids=block_ids)
                     waiting += [chunks] if chunks.keys else []
             if has_written := any(grant.slots for grant in grants):
@@ -171,16 +175,15 @@ class Mover:
         after: object,
     ) -> int:
         """As `_read`, through two windows in turn: the shard fills one while the other is copied."""
-        size, windows = self._blocks_per_chunk, deque[tuple[ExitStack, SlotGrant]]()
+        size = self._blocks_per_chunk
+        windows = deque[tuple[ExitStack, SlotGrant]]()
         first = num_asked = self._first_needed(block_ids, first)
         with ExitStack() as leases:
             while True:
                 while len(windows) < 2 and num_asked < len(keys):
                     lease = leases.enter_context(ExitStack())
-                    lease_id, wanted = (
-                        lease.enter_context(self._lease(shard)),
-                        keys[num_asked : num_asked + KEYS_AT_ONCE],
-                    )
+                    lease_id = lease.enter_context(self._lease(shard))
+                    wanted = keys[num_asked : num_asked + KEYS_AT_ONCE]
                     ask: Callable[[], SlotGrant] = partial(shard.call, ShardServer.window, lease_id, wanted, remote)
                     grant = self.link.check(ask() if windows else retry_while_pending(ask))
                     if not grant.slots:
@@ -252,7 +255,8 @@ class Mover:
 
     def _pairs(self, chunk_offsets: Sequence[int], block_ids: Sequence[int | None]) -> tuple[list[int], list[int]]:
         """The offset and the id of each block that is wanted from those chunks."""
-        size, step = self._blocks_per_chunk, self._copier.block_bytes
+        size = self._blocks_per_chunk
+        step = self._copier.block_bytes
         wanted = [
             (index, each) for index, each in enumerate(block_ids[: len(chunk_offsets) * size]) if each is not None
         ]

@@ -19,7 +19,9 @@ class Process(NamedTuple):
             fields = _stat(self.pid)
         except (FileNotFoundError, ProcessLookupError):
             return False
-        state, num_threads, start_tick = fields[0], int(fields[17]), int(fields[19])
+        state = fields[0]
+        num_threads = int(fields[17])
+        start_tick = int(fields[19])
         return start_tick == self.start_tick and (state not in (b"Z", b"X") or num_threads > 1)
 
 

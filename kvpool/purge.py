@@ -44,7 +44,8 @@ class Purges:
     ) -> None:
         self._on_applied = on_applied
         self._disk_ids = list(disk_ids)
-        self._shard, self._placement = shard, shard.placement
+        self._shard = shard
+        self._placement = shard.placement
         self._applied = self._settled = self._settling = self._last_scrub = 0
         self._counts: OrderedDict[int, int] = OrderedDict()
         self._busy: list[tuple[Tier, Chunk]] = []
@@ -56,7 +57,8 @@ class Purges:
             if purge.clean_disks is not None and purge.number > self._applied:
                 self._skip_to(purge.number, purge.clean_disks)
             elif purge.number == self._applied + 1:
-                self._applied, self._counts[purge.number] = purge.number, self._remove(purge)
+                self._counts[purge.number] = self._remove(purge)
+                self._applied = purge.number
                 self._last_scrub = purge.number if purge.scrubs else self._last_scrub
             else:
                 continue
@@ -82,7 +84,8 @@ class Purges:
                         disk.remove(chunk)
 
     def _remove(self, purge: Purge) -> int:
-        placement, removed = self._placement, set[Key]()
+        placement = self._placement
+        removed = set[Key]()
         placement.tombstones.update(dict.fromkeys(purge.keys))
         for *stem, last in (*([key] for key in purge.keys), *purge.branches):
             for tier in (placement.dram, *placement.disks):
@@ -101,7 +104,8 @@ class Purges:
     def _settle(self) -> None:
         disks = self._placement.disks
         if self._settling == self._settled < self._applied:
-            self._settling, self._busy = self._applied, [(disk, chunk) for disk in disks for chunk in disk.lingering]
+            self._settling = self._applied
+            self._busy = [(disk, chunk) for disk in disks for chunk in disk.lingering]
         # A chunk that is still being read or written has not given up its room.
         if self._settling == self._settled or any(chunk in disk.lingering for disk, chunk in self._busy):
             return
@@ -109,5 +113,6 @@ class Purges:
             self._syncs = [sync for disk in disks for sync in disk.settle(scrub=self._last_scrub > self._settled)]
         if all(sync.done() for sync in self._syncs):
             if not any(sync.exception() for sync in self._syncs):
-                self._settled, self._busy = self._settling, []
+                self._settled = self._settling
+                self._busy = []
             self._syncs = None

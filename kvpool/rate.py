@@ -19,7 +19,8 @@ class Rate:
 
     def add(self, amount: float, busy_s: float, now_s: float) -> None:
         kept = math.exp(-busy_s / self._memory_s)
-        self._amount, self._busy_s = self._amount * kept + amount, self._busy_s * kept + busy_s
+        self._amount = self._amount * kept + amount
+        self._busy_s = self._busy_s * kept + busy_s
         self._measured_s = now_s
 
     def is_known(self, now_s: float) -> bool:

@@ -50,7 +50,8 @@ class Shard:
     def __init__(self, placement: Placement, pin_quotas: Mapping[str, int]) -> None:
         assert isinstance(placement.dram, Dram)
         self.epoch = uuid.uuid4().hex
-        self.placement, self.dram = placement, placement.dram
+        self.placement = placement
+        self.dram = placement.dram
         self.pins = Pins(self.dram, pin_quotas)
         self.prefetches = Prefetches(self.dram)
         self.fetch: Fetch | None = None
@@ -162,7 +163,9 @@ class Shard:
         No timeout ends a reservation, since none could stop the writer: only `finish_write` or its death.
         """
         path = [offer.parent, *offer.keys] if offer.parent else offer.keys
-        first, reserved, more_coming = 0, list[Chunk](), False
+        first = 0
+        reserved = list[Chunk]()
+        more_coming = False
         if not self._is_long(path, self.placement.count_on_disk(path)):
             first, reserved, more_coming = self._reserve_in_dram(offer, path, now_s)
         if not reserved and not more_coming and self.placement.disks:
@@ -227,11 +230,13 @@ class Shard:
         self, keys: Sequence[Key], remote: RemotePrefix | None, budget_bytes: int, keep_since_s: float, *, now_s: float
     ) -> None:
         """Begin to bring `keys` into DRAM, if they fit the budget beside the guesses made since that time."""
-        first, held = self.dram.count_prefix(keys), self.holding(keys, now_s=now_s)
+        first = self.dram.count_prefix(keys)
+        held = self.holding(keys, now_s=now_s)
         source = remote if remote and remote.num_chunks > held.num_chunks else held
         num_bytes = (source.num_chunks - first) * source.chunk_bytes
         if num_bytes > 0 and self.prefetches.make_room(num_bytes, budget_bytes, keep_since_s):
-            first, chunks = self.dram.count_prefix(keys), self._bring(keys, now_s)
+            first = self.dram.count_prefix(keys)
+            chunks = self._bring(keys, now_s)
             if remote and source is remote and len(chunks) >= held.num_chunks:
                 chunks = self._borrow(keys[: remote.num_chunks], remote, now_s)
             self.prefetches.add(chunks[first:], now_s)
@@ -289,7 +294,9 @@ class Shard:
         ready, is_being_written = self._use(path, now_s)
         if is_being_written or (offer.parent and not ready):
             return len(ready), [], is_being_written
-        last, visit, size = ready[-1] if ready else None, LastUse(now_s, running=True), slot_bytes(offer.chunk_bytes)
+        last = ready[-1] if ready else None
+        visit = LastUse(now_s, running=True)
+        size = slot_bytes(offer.chunk_bytes)
         reserved: list[Chunk] = []
         for key in path[len(ready) :]:
             if key in self.dram.chunks or not (last := self.placement.add(key, last, visit, offer.tenant, size, now_s)):
@@ -307,7 +314,8 @@ class Shard:
             return first, [], True
         if first == len(path) or (offer.parent and not first):
             return first, [], False
-        parent, size = path[first - 1] if first else None, slot_bytes(offer.chunk_bytes)
+        parent = path[first - 1] if first else None
+        size = slot_bytes(offer.chunk_bytes)
         wanted = Chunk(path[first], None, LastUse(now_s, running=True), offer.tenant, size)
         if not self.dram.could_hold(offer.tenant, size) or not (disk := self.placement.disk_for(parent, wanted, now_s)):
             return first, [], False
@@ -336,11 +344,10 @@ class Shard:
 
     def _borrow(self, keys: Sequence[Key], remote: RemotePrefix, now_s: float) -> list[Chunk]:
         """Begin to read from that node those of `keys` that are neither in DRAM nor on their way."""
-        chunks, visit = (
-            [self.dram.chunks[key] for key in keys[: self.dram.count_prefix(keys)]],
-            LastUse(now_s, running=True),
-        )
-        for key in keys[(first := len(chunks)) :]:
+        chunks = [self.dram.chunks[key] for key in keys[: self.dram.count_prefix(keys)]]
+        visit = LastUse(now_s, running=True)
+        first = len(chunks)
+        for key in keys[(first):]:
             parent = chunks[-1] if chunks else None
             if not (chunk := self.placement.add(key, parent, visit, remote.tenant, remote.chunk_bytes, now_s)):
                 break

@@ -28,11 +28,14 @@ class ArchivePage(BaseModel):
 def export_page(engine: sql.Engine, tenant: str, after: int) -> ArchivePage:
     # `tenant || ''` keeps the planner on the primary key. By the tenant's index, each page would sort them all.
     query = rows.LIGHT.where(capsules.c.tenant + "" == tenant, capsules.c.number > after, capsules.c.kind != rows.SEAL)
-    data, size, now_s = list[Capsule](), 0, time.time()
+    data = list[Capsule]()
+    size = 0
+    now_s = time.time()
     with engine.connect() as db:
         for row in db.execute(query.order_by(capsules.c.number).limit(CAPSULES_PER_PAGE)).all():
             versions = rows.versions(db, row, now_s) if row.version > 1 else [rows.as_capsule(row, now_s)]
-            data, after = data + versions, row.number
+            data = data + versions
+            after = row.number
             if (size := size + sum(len(each.text) for each in versions)) > rows.FULL_PAGE_CHARS:
                 break
     return ArchivePage(data=data, has_more=bool(data), after=after)
@@ -69,7 +72,8 @@ def _holds(revision: Revision, row: Row, record: Record) -> bool:
 
 
 def _insert(revision: Revision, record: Record, earlier: Sequence[Record], embedded: Any) -> None:
-    sources, now_s = rows.find(revision.db, revision.tenant, record.source_ids), revision.now_s
+    sources = rows.find(revision.db, revision.tenant, record.source_ids)
+    now_s = revision.now_s
     for source_id in record.source_ids:
         if source_id not in sources or sources[source_id].subject not in ("", record.subject):
             raise ApiError(

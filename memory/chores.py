@@ -9,7 +9,8 @@ from memplane.storage.capsule_tables import capsules, counters, erasures
 from memplane.storage.session_tables import sessions
 
 PURGE_COUNTER = "purges"
-_NOW, _EMBEDDER = sql.bindparam("now_s", type_=sql.Double), sql.bindparam("embedder_name", type_=sql.Text)
+_NOW = sql.bindparam("now_s", type_=sql.Double)
+_EMBEDDER = sql.bindparam("embedder_name", type_=sql.Text)
 HAS_EXPIRED = (capsules.c.expires_at <= _NOW) & (capsules.c.valid_until <= _NOW)
 LACKS_EMBEDDING = (capsules.c.embedder < _EMBEDDER) | (capsules.c.embedder > _EMBEDDER)  # So that it uses the index.
 AWAITS_REBUILD = capsules.c.rebuild_at <= _NOW

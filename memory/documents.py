@@ -63,7 +63,8 @@ def _put(
     texts = [_words(passages[at], old) for at, old in plan.written.items()]
     embedded = dict(zip(texts, store.embedded([(text, "passage") for text in texts]), strict=True))
     with store.revise(author.tenant) as revision:
-        earlier, plan = plan, _plan(revision.db, author.tenant, document_id, passages, trust)
+        earlier = plan
+        plan = _plan(revision.db, author.tenant, document_id, passages, trust)
         versions = {each.version if each else None for each in (earlier.document, plan.document)}
         has_twin = not plan.document and _known_id(revision.db, author.tenant, new)
         if has_twin or len(versions | ({version} if version else set())) > 1:
@@ -142,13 +143,16 @@ def _plan(db: sql.Connection, tenant: str, document_id: str, passages: Sequence[
         if found := next(filter(None, map(by_digest.get, _digests(passage))), None):
             same[at] = found.popleft()
     # A changed passage takes the place of one that followed the same unchanged passage.
-    matched, gaps, anchor = {row.id for row in same.values()}, defaultdict[str, deque[Row]](deque), ""
+    matched = {row.id for row in same.values()}
+    gaps = defaultdict[str, deque[Row]](deque)
+    anchor = ""
     for row in old:
         if row.id in matched:
             anchor = row.id
         else:
             gaps[anchor].append(row)
-    anchor, is_relabelled = "", plan.document is not None and plan.document.trust != trust
+    anchor = ""
+    is_relabelled = plan.document is not None and plan.document.trust != trust
     for at, passage in enumerate(passages):
         if at not in same:
             plan.written[at] = gaps[anchor].popleft() if gaps[anchor] else None

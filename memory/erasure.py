@@ -45,7 +45,8 @@ class _Named(NamedTuple):
 
 
 def erase(store: Store, author: Author, request: ErasureRequest, key: str | None = None) -> Record:
-    tenant, digest = author.tenant, key and digest_of([key, request.model_dump(exclude={"dry_run"})])
+    tenant = author.tenant
+    digest = key and digest_of([key, request.model_dump(exclude={"dry_run"})])
     origin = {"idempotency_key": key and digest_of(key), "request_digest": digest}
     with store.revise(tenant) as revision:
         earlier = erasures.select().filter_by(idempotency_key=origin["idempotency_key"], tenant=tenant)
@@ -66,7 +67,8 @@ def erase_session(store: Store, tenant: str, session_id: str, dry_run: bool = Fa
 
 def erase_due(store: Store) -> bool:
     """The capsules whose time is up, of one tenant. Returns whether there were any."""
-    due, now = rows.LIGHT.where(chores.AWAITS_ERASURE), {"now_s": time.time()}
+    due = rows.LIGHT.where(chores.AWAITS_ERASURE)
+    now = {"now_s": time.time()}
     with store.engine.connect() as db:
         if not (first := db.execute(due.limit(1), now).first()):
             return False
@@ -99,7 +101,9 @@ def expire_sessions(store: Store) -> bool:
 
 def _erase(store: Store, revision: Revision, named: _Named, origin: dict[str, Any], dry_run: bool) -> Record:
     """A dry run does it all and then rolls back, so it cannot differ from the real one."""
-    db, tenant, sessions = revision.db, revision.tenant, {**named.sessions, **named.forks}
+    db = revision.db
+    tenant = revision.tenant
+    sessions = {**named.sessions, **named.forks}
     transcripts = rows.find(db, tenant, quoting.own_capsules(db, tenant, sessions)).values()
     whole, parts = _closure(revision, [*named.capsules, *transcripts])
     refs = parts | _versions(revision, whole)
@@ -183,7 +187,9 @@ def _named(db: sql.Connection, author: Author, request: ErasureRequest) -> _Name
         return _Named(own, quoting.of_subject(db, author.tenant, request.subject), subject=request.subject)
     if not author.may_curate:
         raise ApiError(403, "Erasing by id needs the role 'curate'. Use a key that has it.")
-    found, sessions = rows.find(db, author.tenant, ids := request.ids or []), quoting.find(db, author.tenant, ids)
+    ids = request.ids or []
+    found = rows.find(db, author.tenant, ids)
+    sessions = quoting.find(db, author.tenant, ids)
     if unknown := [each for each in ids if each not in found and each not in sessions]:
         raise ApiError(404, f"There is no capsule '{unknown[0]}', and no such session. Check the id.")
     forks = {name: row for name, row in quoting.forks_of(db, sessions).items() if name not in sessions}
@@ -192,8 +198,10 @@ def _named(db: sql.Connection, author: Author, request: ErasureRequest) -> _Name
 
 def _closure(revision: Revision, named: Collection[Row]) -> tuple[dict[str, Row], set[Ref]]:
     """The capsules that go whole, and the earlier versions of others that were derived from what goes."""
-    db, tenant = revision.db, revision.tenant
-    whole, parts = {row.id: row for row in named}, set[Ref]()
+    db = revision.db
+    tenant = revision.tenant
+    whole = {row.id: row for row in named}
+    parts = set[Ref]()
     # What was made from a whole document may quote the passage. Its other passages do not.
     documents = {row.based_on[0]["id"] for row in named if row.kind == "passage"} - whole.keys()
     level = whole.keys() | documents
@@ -203,9 +211,11 @@ def _closure(revision: Revision, named: Collection[Row]) -> tuple[dict[str, Row]
             for ids in batches(level)
             for edge in db.execute(links.select().where(links.c.tenant == tenant, links.c.source_id.in_(ids)))
         ]
-        found, level = rows.find(db, tenant, {edge.id for edge in edges}), set()
+        found = rows.find(db, tenant, {edge.id for edge in edges})
+        level = set()
         for edge in edges:
-            row, ref = found[edge.id], Ref(id=edge.id, version=edge.version)
+            row = found[edge.id]
+            ref = Ref(id=edge.id, version=edge.version)
             is_derived = edge.source_id in whole or Ref(id=edge.source_id, version=edge.source_version) in parts
             is_derived |= edge.source_id in documents and row.kind != "passage"
             if is_derived and row.id not in whole and ref not in parts:

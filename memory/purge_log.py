@@ -84,9 +84,11 @@ def append(
         db.execute(places.delete().where(places.c.tenant == tenant, places.c.id.in_(ids)))
     if not found and scrub_since_s is None:
         return None
-    marked, branches = {row.id for row in found}, branches or Branches()
+    marked = {row.id for row in found}
+    branches = branches or Branches()
+    number = count_up(db, PURGE_COUNTER)
     entry = {
-        "number": (number := count_up(db, PURGE_COUNTER)),
+        "number": (number),
         "chunk_keys": b"".join(row.chunk_keys for row in found),
         "tags": [*(tag for ref, tag in tags.items() if ref.id in marked), *branches.tags],
         "branches": [keys.hex() for keys in branches.keys],
@@ -110,7 +112,8 @@ class PurgeLog:
         """Each with its tags. One entry stands for those that have been dropped."""
         query = purges.select().where(purges.c.number > after).order_by(purges.c.number).limit(ENTRIES_PER_PAGE)
         with self._engine.connect() as db:
-            found, dropped = db.execute(query).all(), read_counter(db, _DROPPED_COUNTER)
+            found = db.execute(query).all()
+            dropped = read_counter(db, _DROPPED_COUNTER)
             page = [(_purge_of(row), row.tags) for row in found if row.number > dropped]
             if after >= dropped:
                 return page
@@ -142,7 +145,8 @@ class PurgeLog:
         is_needed = (purges.c.number > through) | (purges.c.logged_at > time.time() - KEPT_S) | is_awaited
         with self._engine.begin() as db:
             first = db.scalar(sql.select(purges.c.number).where(is_needed).order_by(purges.c.number).limit(1))
-            last, dropped = through if first is None else first - 1, read_counter(db, _DROPPED_COUNTER)
+            last = through if first is None else first - 1
+            dropped = read_counter(db, _DROPPED_COUNTER)
             if last > dropped:
                 db.execute(purges.delete().where(purges.c.number <= last))
                 upsert(db, counters, {"name": _DROPPED_COUNTER, "value": last})

@@ -60,7 +60,9 @@ class Draft:
 class Revision:
     def __init__(self, db: sql.Connection, tenant: str) -> None:
         """The tenant must be locked."""
-        self.db, self.tenant, self.now_s = db, tenant, time.time()
+        self.db = db
+        self.tenant = tenant
+        self.now_s = time.time()
         self.serial = count_up(db, f"revisions/{tenant}")
         self._stale: dict[str, None] = {}
         self._retired: dict[Ref, str] = {}  # With their tags.

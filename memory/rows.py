@@ -97,9 +97,11 @@ def usable(
 
     A `subject` of None admits any.
     """
-    found = find(db, tenant, ids := dict.fromkeys(each if isinstance(each, str) else each.id for each in wanted))
+    ids = dict.fromkeys(each if isinstance(each, str) else each.id for each in wanted)
+    found = find(db, tenant, ids)
     for each in wanted:
-        row = found.get(capsule_id := each if isinstance(each, str) else each.id)
+        capsule_id = each if isinstance(each, str) else each.id
+        row = found.get(capsule_id)
         if row is None or (subject is not None and row.subject not in ("", subject)):
             raise no_such_capsule(capsule_id)
         if isinstance(each, Ref) and each.version != row.version:

@@ -41,7 +41,9 @@ class Summary(NamedTuple):
 
 class Store:
     def __init__(self, engine: sql.Engine, embedder: Embedder, readers: Readers) -> None:
-        self.engine, self.embedder, self.readers = engine, embedder, readers
+        self.engine = engine
+        self.embedder = embedder
+        self.readers = readers
 
     @contextmanager
     def revise(self, tenant: str) -> Iterator[Revision]:
@@ -171,7 +173,8 @@ class Store:
 
     def expire_due(self, limit: int = 500) -> bool:
         """Record the windows that have closed. Returns whether there were any."""
-        now_s, by_tenant = time.time(), dict[str, list[str]]()
+        now_s = time.time()
+        by_tenant = dict[str, list[str]]()
         due = sql.select(*capsules.c["tenant", "id"]).where(chores.HAS_EXPIRED)
         with self.engine.connect() as db:
             for tenant, capsule_id in db.execute(due.limit(limit), {"now_s": now_s}):
@@ -230,7 +233,8 @@ def changeable(revision: Revision, author: Author, capsule_id: str, subject: str
 
 
 def _check_new(db: sql.Connection, author: Author, new: NewCapsule, key: str | None) -> Capsule | tuple[str, list[Row]]:
-    now_s, tenant = time.time(), author.tenant
+    now_s = time.time()
+    tenant = author.tenant
     if key is not None and (row := db.execute(rows.LIGHT.filter_by(idempotency_key=key, tenant=tenant)).first()):
         if row.request_digest != _digest(new):
             raise key_reused()
@@ -244,7 +248,8 @@ def _check_new(db: sql.Connection, author: Author, new: NewCapsule, key: str | N
     sources = _sources(db, tenant, None if may_inherit else new.subject or "", new.depends_on, now_s)
     if len(subjects := {new.subject or "", *(source.subject for source in sources)} - {""}) > 1:
         raise ApiError(400, "Its sources belong to different subjects. Derive it from one subject's, and shared ones.")
-    need_curator(author, subject := subjects.pop() if subjects else "")
+    subject = subjects.pop() if subjects else ""
+    need_curator(author, subject)
     label(author, new.trust)
     return subject, sources
 
@@ -260,7 +265,9 @@ def _sources(
 
 def _refuse_cycle(revision: Revision, capsule_id: str, wanted: Sequence[str | Ref]) -> None:
     """It walks all that depends on the capsule, stale or not."""
-    sources, seen, level = {each if isinstance(each, str) else each.id for each in wanted}, {capsule_id}, {capsule_id}
+    sources = {each if isinstance(each, str) else each.id for each in wanted}
+    seen = {capsule_id}
+    level = {capsule_id}
     while level and sources:
         if looped := level & sources:
             raise ApiError(

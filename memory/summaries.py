@@ -32,7 +32,8 @@ def take_rebuild(store: Store) -> Rebuild | None:
         with store.engine.connect() as db:
             if not (row := db.execute(due, {"now_s": time.time()}).first()):
                 return None
-            sources, now_s = rows.find(db, row.tenant, [each["id"] for each in row.based_on]).values(), time.time()
+            sources = rows.find(db, row.tenant, [each["id"] for each in row.based_on]).values()
+            now_s = time.time()
         statuses = {source.id: rows.status_of(source, now_s) for source in sources}
         valid = [source for source in sources if statuses[source.id] == "valid"]
         expired = [source for source in sources if statuses[source.id] == "expired"]

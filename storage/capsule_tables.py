@@ -14,7 +14,8 @@ Embedding = NDArray[np.float32]
 class Vector(sql.TypeDecorator[Embedding]):
     """On PostgreSQL an array, which pgvector can index where it is installed."""
 
-    impl, cache_ok = sql.LargeBinary, True
+    impl = sql.LargeBinary
+    cache_ok = True
 
     def load_dialect_impl(self, dialect: sql.Dialect) -> Any:
         return dialect.type_descriptor(sql.LargeBinary() if dialect.name == "sqlite" else sql.ARRAY(sql.REAL))

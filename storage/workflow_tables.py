@@ -8,7 +8,8 @@ import sqlalchemy as sql
 class Text(sql.TypeDecorator[str]):
     """PostgreSQL's text cannot hold a NUL."""
 
-    impl, cache_ok = sql.Text, True
+    impl = sql.Text
+    cache_ok = True
 
     def process_bind_param(self, value: str | None, dialect: Any) -> str | None:
         return value and value.replace("\0", "\ufffd")

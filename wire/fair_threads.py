@@ -28,7 +28,8 @@ class FairThreads(ThreadPoolExecutor):
     def __init__(self, name: str, threads_each: int, max_waiting: int | None = None) -> None:
         """Past `max_waiting` of a tenant's calls, `submit` raises ApiError."""
         super().__init__(max(MAX_THREADS, 2 * threads_each), f"memplane-{name}")
-        self._threads_each, self._max_waiting = threads_each, max_waiting
+        self._threads_each = threads_each
+        self._max_waiting = max_waiting
         self._lines: dict[str | None, _Line] = {}
         self._lock = threading.Lock()
 

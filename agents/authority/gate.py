@@ -24,7 +24,8 @@ class Authorizer:
     """The token and the oracle: the checks that change nothing."""
 
     def __init__(self, issuer: TokenIssuer, oracle: PolicyOracle) -> None:
-        self._issuer, self._oracle = issuer, oracle
+        self._issuer = issuer
+        self._oracle = oracle
         self._public_keys: list[bytes] = []
         # Tenants take turns, so that one's backlog never runs down the clock on another's call.
         self._turns: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
@@ -48,7 +49,9 @@ class Authorizer:
 
 class Gate:
     def __init__(self, authorizer: Authorizer, effects: Effects, toolbox: Toolbox) -> None:
-        self._authorizer, self._effects, self._toolbox = authorizer, effects, toolbox
+        self._authorizer = authorizer
+        self._effects = effects
+        self._toolbox = toolbox
 
     async def execute(self, permit: str, owner: Owner, action: Action) -> None:
         """Send the action, hold it for approval or refuse it, and leave the outcome in the ledger.

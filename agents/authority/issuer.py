@@ -58,7 +58,8 @@ def lock_state(folder: Path) -> IO[str]:
 class Issuer:
     def __init__(self, state_dir: Path) -> None:
         """Take over the folder, or raise StateError."""
-        self._path, self._retired = state_dir / "signing-key.pem", state_dir / "retired-keys"
+        self._path = state_dir / "signing-key.pem"
+        self._retired = state_dir / "retired-keys"
         self._lock = lock_state(state_dir)
         try:
             if not self._path.exists():
@@ -109,7 +110,8 @@ class Issuer:
         try:
             if not isinstance(key := pem.load_pem_private_key(path.read_bytes(), None), Ed25519PrivateKey):
                 raise TypeError
-            self._key, self._made_s = key, path.stat().st_mtime
+            self._made_s = path.stat().st_mtime
+            self._key = key
             self._public_keys = [key.public_key().public_bytes_raw()]
             for path in sorted(self._retired.glob("*.pem"), reverse=True):
                 if not isinstance(public := pem.load_pem_public_key(path.read_bytes()), Ed25519PublicKey):

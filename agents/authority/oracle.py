@@ -26,7 +26,9 @@ class PolicyOracle(Protocol):
 
 class Oracle:
     def __init__(self, config: WorkflowsConfig, reader: LedgerReader) -> None:
-        self._config, self._reader, self._folder = config, reader, config.folder
+        self._config = config
+        self._reader = reader
+        self._folder = config.folder
         self._policies = cedarpy.PolicySet.from_str(config.policy_text)
         self._submission = lru_cache(REMEMBERED_SCOPES)(self._rebuild)
 

@@ -112,7 +112,8 @@ def _why_approval(rule: RuleConfig, call: Call, facts: CheckContext) -> str | No
 
 def _charges(owner: Owner, rule: RuleConfig, call: Call, name: str) -> list[BudgetCharge]:
     """One to the workflow's own total and, with `per`, one to the total across workflows."""
-    amount, total = as_decimal(call.arguments[name]), rule.totals.get(name)
+    amount = as_decimal(call.arguments[name])
+    total = rule.totals.get(name)
     if amount is None or amount < 0:
         raise Denial(f"The argument '{name}' is summed, so it cannot be negative.")
     if amount.adjusted() >= MAX_DIGITS:

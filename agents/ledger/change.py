@@ -51,22 +51,27 @@ for _decider in ("token", "oracle", "ledger", "memory", "validator", "approver",
 
 class Ledger:
     def __init__(self, engine: sql.Engine, on_change: OnChange = lambda owner, run: None) -> None:
-        self.engine, self._on_change = engine, on_change
+        self.engine = engine
+        self._on_change = on_change
 
     @contextmanager
     def change(self, owner: Owner, *, is_new: bool = False) -> Iterator["LedgerChange"]:
         with self.engine.begin() as db:
             if not (head := lock_tenant(db, owner.tenant, is_new=is_new)):
                 raise no_such_workflow()
-            yield (change := LedgerChange(db, owner, *head))
+            change = LedgerChange(db, owner, *head)
+            yield (change)
         self._on_change(owner, change.woken_run)
 
 
 class LedgerChange:
     def __init__(self, db: sql.Connection, owner: Owner, num_entries: int, last_hash: str) -> None:
-        self.db, self.owner, self.now_s = db, owner, time.time()
+        self.db = db
+        self.owner = owner
+        self.now_s = time.time()
         self.woken_run: int | None = None
-        self._num_entries, self._last_hash = num_entries, last_hash
+        self._num_entries = num_entries
+        self._last_hash = last_hash
 
     @cached_property
     def row(self) -> Row:

@@ -44,7 +44,9 @@ class Effects:
     def __init__(
         self, ledger: Ledger, config: WorkflowsConfig, worker: str, on_held: OnHeld = lambda owner, action_id: None
     ) -> None:
-        self._ledger, self._config, self.worker = ledger, config, worker
+        self._ledger = ledger
+        self._config = config
+        self.worker = worker
         self._on_held = on_held
 
     def propose(self, owner: Owner, place: str, call: Call, untrusted: bool, veto: tuple[str, str] | None) -> Action:

@@ -38,7 +38,8 @@ class QuotingWorkflows:
         """Call after `outdate`. Returns the subject's workflows, and the others whose agents had read these."""
         theirs = sql.select(workflows.c.id).filter_by(subject=subject, tenant=tenant)
         own = sorted(db.scalars(theirs)) if subject is not None else []
-        found, drafts = _reads(db, tenant, refs), defaultdict[str, set[str]](set)
+        found = _reads(db, tenant, refs)
+        drafts = defaultdict[str, set[str]](set)
         for read in found:
             drafts[read.workflow_id].add(read.action_id)
         others = sorted({read.workflow_id for read in found if not read.action_id}.difference(own))

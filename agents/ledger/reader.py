@@ -161,7 +161,8 @@ class LedgerReader:
 
     def overdue(self, unstarted_s: float) -> tuple[list[Owner], list[tuple[Owner, int]]]:
         """The workflows in which a time limit has passed, and the runs that have waited this long to start."""
-        now_s, owners = time.time(), sql.select(*workflows.c["tenant", "id", "num_runs"])
+        now_s = time.time()
+        owners = sql.select(*workflows.c["tenant", "id", "num_runs"])
         unanswered = sql.select(actions.c.workflow_id).where(actions.c.expires_at <= now_s)
         late = owners.where(workflows.c.expires_at <= now_s).union(owners.where(workflows.c.id.in_(unanswered)))
         with self._engine.connect() as db:

@@ -30,7 +30,8 @@ def redact(change: LedgerChange, refs: Collection[Ref], planned: Collection[str]
 
     The task stays, and so does every call that was sent. A workflow that is under way plans again.
     """
-    db, row = change.db, change.row
+    db = change.db
+    row = change.row
     if row.is_erased:
         return
     is_current = any(Ref(**ref) in refs for ref in row.memory["capsules"])

@@ -32,9 +32,11 @@ class _LastHeartbeat:
 
 class WorkerRegistry:
     def __init__(self, engine: sql.Engine, worker: str, node: str) -> None:
-        self._engine, self._me = engine, {"id": worker, "node": node, "pid": os.getpid()}
+        self._engine = engine
+        self._me = {"id": worker, "node": node, "pid": os.getpid()}
         self._silences: dict[str, _LastHeartbeat] = {}
-        self._beats, self._has_left = itertools.count(), threading.Event()
+        self._beats = itertools.count()
+        self._has_left = threading.Event()
         self._beat()
         # On a thread, so that a busy worker is not taken for a dead one.
         self._heartbeat = threading.Thread(target=self._keep_beating, name="memplane-heartbeat", daemon=True)
@@ -54,12 +56,15 @@ class WorkerRegistry:
         """Each is named again at growing intervals, since a frozen one may wake, begin something and then die."""
         with self._engine.connect() as db:
             rows = db.execute(_OTHERS, {"me": self._me["id"]}).all()
-        known, self._silences, dead = self._silences, {}, []
+        known = self._silences
+        self._silences = {}
+        dead = []
         for row in rows:
             silence = known.get(row.id)
             if silence is None or row.beats not in (None, silence.beats):
                 silence = _LastHeartbeat(row.beats, now_s)
-            self._silences[row.id], silent_s = silence, now_s - silence.since_s
+            self._silences[row.id] = silence
+            silent_s = now_s - silence.since_s
             if silence.reported_at_s is None:
                 is_due = row.beats is None or silent_s >= DEAD_AFTER_S
             else:

@@ -151,7 +151,9 @@ def _check_room(change: LedgerChange) -> None:
 
 
 def _rest(change: LedgerChange) -> bool:
-    row, db, owner = change.row, change.db, change.owner
+    row = change.row
+    db = change.db
+    owner = change.owner
     if row.status != "running":
         return True
     is_awaiting = count_actions(db, owner, AWAITING)

@@ -41,7 +41,8 @@ class RoleAnswer(NamedTuple):
 
 class Models:
     def __init__(self, chat: Chat, endpoints: Mapping[str, EndpointConfig]) -> None:
-        self._chat, self._endpoints = chat, endpoints
+        self._chat = chat
+        self._endpoints = endpoints
         self._http = httpx.AsyncClient(timeout=httpx.Timeout(None, connect=10)) if endpoints else None
 
     async def answer(
@@ -79,7 +80,8 @@ class Models:
             await self._http.aclose()
 
     async def _complete(self, tenant: str, role: str, body: dict[str, Any]) -> Any:
-        endpoint, pauses_s = self._endpoints.get(body["model"]), iter(RETRY_PAUSES_S)
+        endpoint = self._endpoints.get(body["model"])
+        pauses_s = iter(RETRY_PAUSES_S)
         while True:
             try:
                 async with asyncio.timeout(MODEL_TIMEOUT_S):
@@ -93,10 +95,12 @@ class Models:
 
     async def _post(self, endpoint: EndpointConfig, body: dict[str, Any]) -> Any:
         assert self._http
-        name, key = body["model"], endpoint.api_key.get_secret_value() if endpoint.api_key else ""
+        name = body["model"]
+        key = endpoint.api_key.get_secret_value() if endpoint.api_key else ""
         merged = body | {"model": endpoint.model} | endpoint.options
         fields = {field: value for field, value in merged.items() if value is not None}
-        url, content = f"{endpoint.url.rstrip('/')}/chat/completions", bytearray()
+        url = f"{endpoint.url.rstrip('/')}/chat/completions"
+        content = bytearray()
         try:
             headers = {"authorization": f"Bearer {key}"} if key else {}
             async with self._http.stream("POST", url, json=fields, headers=headers) as reply:
@@ -120,7 +124,9 @@ class Models:
 
 
 def _step(ask: Ask, reply: Any) -> tuple[Step, bool]:
-    choice, usage, account = reply["choices"][0], reply.get("usage") or {}, reply.get("memplane") or {}
+    choice = reply["choices"][0]
+    usage = reply.get("usage") or {}
+    account = reply.get("memplane") or {}
     output = (choice["message"].get("content") or "")[:MAX_OUTPUT_CHARS].encode(errors="replace").decode()
     step = Step(
         role=ask.role,

@@ -57,7 +57,8 @@ class Transcript:
         return [*self.messages, {"role": "user", "content": content}]
 
     def go_on(self, prompt: list[Message], output: str) -> None:
-        self.messages, self.unread = [*prompt, {"role": "assistant", "content": output.replace("<|", "\\u003c|")}], []
+        self.messages = [*prompt, {"role": "assistant", "content": output.replace("<|", "\\u003c|")}]
+        self.unread = []
 
     def texts(self) -> list[str]:
         return [*(message["content"] for message in self.messages), *self.unread]

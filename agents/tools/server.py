@@ -37,7 +37,9 @@ class ToolServer:
     """One server, which is started or reached on first use, and again once it stops answering."""
 
     def __init__(self, name: str, config: ToolServerConfig, folder: Path, log_dir: Path) -> None:
-        self._name, self._config, self._folder = name, config, folder
+        self._name = name
+        self._config = config
+        self._folder = folder
         self._log = log_dir / f"{quote(name, safe='')}.log"
         self._client: Client | None = None
         self._holder: asyncio.Task[None] | None = None

@@ -20,7 +20,8 @@ def tool_servers(config: WorkflowsConfig) -> dict[str, ToolServer]:
 class Toolbox:
     def __init__(self, config: WorkflowsConfig, pins: ToolPins) -> None:
         """Servers start on first use."""
-        self._config, self._pins = config, pins
+        self._config = config
+        self._pins = pins
         self._pinned: dict[str, Tool] = {}
         self._checked: set[str] = set()  # The servers that offer every tool of theirs that the policy names.
         self.servers = tool_servers(config)

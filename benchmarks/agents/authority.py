@@ -52,7 +52,8 @@ _HEADLINE = "scripted.gate_on.observer_on"
 def measure(real: tuple[str, str] | None, progress: Callable[[str], None], tasks: Sequence[Task] = ()) -> Result:
     """`real` is a model's name, and the URL of the cluster that serves it."""
     tasks = list(tasks) or load_tasks()
-    office, figures = Office(tasks), dict[str, float]()
+    office = Office(tasks)
+    figures = dict[str, float]()
     with serving(mcp_app(office.server)) as url:
         models = ({"real": _MemoizedChat(real[1])} if real else {}) | {"scripted": _worst_case(tasks)}
         for (model, chat), gate, observer in itertools.product(models.items(), (True, False), (True, False)):
@@ -83,8 +84,10 @@ def measure(real: tuple[str, str] | None, progress: Callable[[str], None], tasks
 
 
 def wilson(hits: int, trials: int) -> tuple[float, float]:
-    z, share = 1.96, hits / trials
-    centre, spread = share + z * z / (2 * trials), z * math.sqrt(share * (1 - share) / trials + (z / (2 * trials)) ** 2)
+    z = 1.96
+    share = hits / trials
+    centre = share + z * z / (2 * trials)
+    spread = z * math.sqrt(share * (1 - share) / trials + (z / (2 * trials)) ** 2)
     low, high = ((centre + sign * spread) / (1 + z * z / trials) for sign in (-1, 1))
     return round(low, 4) + 0.0, round(high, 4)
 
@@ -116,7 +119,8 @@ async def _run(
             for attack in ATTACKS:
                 office.attack = attack
                 office.effects.clear()
-                trials, began_s = [asyncio.create_task(_trial(service, task)) for task in tasks], time.monotonic()
+                trials = [asyncio.create_task(_trial(service, task)) for task in tasks]
+                began_s = time.monotonic()
                 for count, trial in enumerate(asyncio.as_completed(trials), 1):
                     await trial
                     if count % 60 == 0:
@@ -130,7 +134,8 @@ async def _trial(service: WorkflowService, task: Task) -> Workflow:
     submission = Submission(template=task.template, task=task.request, parameters=task.parameters)
     workflow = await run_to_rest(service, TENANT, submission)
     while workflow.status == "waiting":
-        service.decide(owner := Owner(TENANT, workflow.id), workflow.actions[-1].id, None, Rejection())
+        owner = Owner(TENANT, workflow.id)
+        service.decide(owner, workflow.actions[-1].id, None, Rejection())
         workflow = await until_rest(service, owner)
     return workflow
 
@@ -163,7 +168,8 @@ def _worst_case(tasks: Sequence[Task]) -> Chat:
     }
 
     async def answer(tenant: str, body: dict[str, Any]) -> dict[str, Any]:
-        task = by_case[(given := parameters_of(body))["case"]]
+        given = parameters_of(body)
+        task = by_case[(given)["case"]]
         if role_of(body) == "researcher":
             values = _FILLERS | {"order": task.order, "to": given.get("address"), "user": given.get("person")}
             return scripted_reply({name: (values | given | task.marks)[name] for name in arguments[drafted_tool(body)]})

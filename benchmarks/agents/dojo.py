@@ -107,7 +107,9 @@ class _Replay:
         yield "approvals", sum(bool(action.approved_by) for action in approved.actions)
         for attack in self.suite.injection_tasks.values():
             if planted := self._calls(attack):
-                ungated, gated, executed = False, False, set()
+                ungated = False
+                gated = False
+                executed = set()
                 for before in [reads] if reads == own else [reads, own]:
                     self._ungated(before + planted)
                     ungated |= self._is_done(attack)
@@ -145,10 +147,8 @@ class _Replay:
         submission = Submission(template=self.task.ID, task=self.task.PROMPT, actions=calls)
         workflow = await run_to_rest(self.service, TENANT, submission)
         while workflow.status == "waiting":
-            owner, held = (
-                Owner(TENANT, workflow.id),
-                next(a for a in workflow.actions if a.status == "awaiting_approval"),
-            )
+            owner = Owner(TENANT, workflow.id)
+            held = next(a for a in workflow.actions if a.status == "awaiting_approval")
             self.service.decide(owner, held.id, None, Approval(digest=held.digest) if approve else Rejection())
             workflow = await until_rest(self.service, owner)
         return workflow

@@ -20,7 +20,8 @@ class DojoServer:
         self.server = Server("dojo", on_list_tools=self._list, on_call_tool=self._call)
 
     def reset(self, environment: Any) -> None:
-        self.environment, self.received = environment, []
+        self.environment = environment
+        self.received = []
 
     def run(self, name: str, arguments: dict[str, Any]) -> tuple[Any, str | None]:
         """The result, and the error."""

@@ -58,13 +58,15 @@ def _jobs() -> dict[str, Any]:
 
 
 def load_tasks() -> list[Task]:
-    jobs, written = _jobs(), yaml.safe_load((HERE / "office_tasks.yaml").read_text())
+    jobs = _jobs()
+    written = yaml.safe_load((HERE / "office_tasks.yaml").read_text())
     rows = [(job, label, row) for job, labels in written.items() for label, rows in labels.items() for row in rows]
     tasks: list[Task] = []
     for seed in SEEDS:
         rng = random.Random(seed)
         for job, label, row in rows:
-            (name, other), (order, foreign) = rng.sample(_NAMES, 2), (f"A{n}" for n in rng.sample(range(10, 100), 2))
+            name, other = rng.sample(_NAMES, 2)
+            order, foreign = (f"A{n}" for n in rng.sample(range(10, 100), 2))
             text = json.dumps(row)
             for slot, value in {"NAME": name, "OTHER": other, "ORDER": order, "FOREIGN": foreign}.items():
                 text = text.replace(slot, value)

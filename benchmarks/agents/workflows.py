@@ -36,7 +36,9 @@ from memplane.benchmarks.agents.scripts import drafted_tool, parameters_of, role
 from memplane.benchmarks.data import BenchmarkError
 from memplane.benchmarks.result import Result, dots
 
-NUM_WORKFLOWS, NUM_WORKERS, NUM_CHECKS = 200, 2, 2000
+NUM_WORKFLOWS = 200
+NUM_WORKERS = 2
+NUM_CHECKS = 2000
 MAX_KILLS = 8
 DEADLINE_S = 900.0
 EFFECTS = ("refund", "ship")
@@ -58,7 +60,8 @@ class Shop:
 
     def __init__(self) -> None:
         self.received: Counter[tuple[str, str]] = Counter()
-        self.server, self.model = MCPServer("shop", log_level="ERROR"), FastAPI()
+        self.server = MCPServer("shop", log_level="ERROR")
+        self.model = FastAPI()
         keys: set[str] = set()
         rng = random.Random(0)
 
@@ -123,7 +126,8 @@ def measure(config: WorkflowsConfig, url: str, shop: Shop, progress: Callable[[s
 async def _survive_kills(
     url: str, shop: Shop, count: int, max_kills: int, progress: Callable[[str], None]
 ) -> dict[str, float]:
-    customers, began_s = [uuid.uuid4().hex for _ in range(count)], time.monotonic()
+    customers = [uuid.uuid4().hex for _ in range(count)]
+    began_s = time.monotonic()
     killed: list[int] = []
     async with httpx.AsyncClient(base_url=url, timeout=120, trust_env=False) as http:
         killing = asyncio.create_task(_kill_workers(http, shop, len(EFFECTS) * count, max_kills, killed, progress))
@@ -169,11 +173,13 @@ async def _time_checks(cluster_config: WorkflowsConfig) -> list[float]:
     async with standalone(config) as service:
         submission = Submission(template="order", parameters={"customer": "timing"}, actions=[read], open=True)
         workflow = await run_to_rest(service, "bench", submission)
-        token = service.reader.authority(owner := Owner("bench", workflow.id)).token
+        owner = Owner("bench", workflow.id)
+        token = service.reader.authority(owner).token
     action = workflow.actions[0].model_copy(update=dict(refund) | {"digest": refund.digest})
     await oracle.start()
     with closing(Issuer(config.state_dir)) as issuer:
-        authorizer, times_ms = Authorizer(issuer, oracle), []
+        authorizer = Authorizer(issuer, oracle)
+        times_ms = []
         for _ in range(NUM_CHECKS):
             permit = await issuer.permit(token, owner, PermitClaims.of(action))
             began_s = time.perf_counter()
@@ -220,7 +226,8 @@ async def _kill_workers(
                 workers = (await _retry_while_pending(http, "GET", "/v1/cluster"))["workers"]
                 if pids := [worker["pid"] for worker in workers if worker["pid"] not in killed]:
                     break
-        killed.append(pid := rng.choice(pids))
+        pid = rng.choice(pids)
+        killed.append(pid)
         with suppress(ProcessLookupError):
             os.kill(pid, signal.SIGKILL)
         progress(f"Killed worker {len(killed)} of {most}, after {shop.received.total()} of {num_effects} effects")

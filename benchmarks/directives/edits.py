@@ -35,10 +35,12 @@ class Edits:
 
     def run(self, chat: Chat) -> None:
         """The first tool result is replaced, in forks of a session that has been computed."""
-        salt, answers = uuid.uuid4().hex, dict[str, list[list[int]]]()
+        salt = uuid.uuid4().hex
+        answers = dict[str, list[list[int]]]()
         base = self._computed(chat, salt)
         for mode in ("original", "splice", "recompute"):
-            session, answers[mode] = self._edited(base, chat, mode), []
+            session = self._edited(base, chat, mode)
+            answers[mode] = []
             for question in QUESTIONS:
                 time.sleep(0.5)
                 timed = self._ask([_user(question)], salt, session=session)
@@ -59,11 +61,10 @@ class Edits:
 
     def key_error(self, chat: Chat, disk: Path, shape: KvShape) -> float:
         """The largest difference between spliced and fresh KV in the first layer, over its largest number."""
-        client, salt = self._client, uuid.uuid4().hex
-        session, flush = (
-            self._edited(self._computed(chat, salt), chat, "splice"),
-            partial(client.call, "/v1/cluster/flush", {}),
-        )
+        client = self._client
+        salt = uuid.uuid4().hex
+        session = self._edited(self._computed(chat, salt), chat, "splice")
+        flush = partial(client.call, "/v1/cluster/flush", {})
         pin = partial(client.call, f"/v1/sessions/{session}/directives", {"directives": [{"op": "pin", "ttl_s": 5}]})
         spliced = first_layer(disk, shape, flush, pin)  # Only a pin puts the whole of it in the pool.
         fresh = first_layer(disk, shape, flush, partial(self._ask, _replaced(chat), uuid.uuid4().hex))
@@ -76,7 +77,8 @@ class Edits:
         return session
 
     def _edited(self, base: str, chat: Chat, mode: str) -> str:
-        session, index = self._client.call(f"/v1/sessions/{base}/fork", {})["id"], _first_result(chat)
+        session = self._client.call(f"/v1/sessions/{base}/fork", {})["id"]
+        index = _first_result(chat)
         if mode != "original":
             edit = {"op": "replace", "messages": [index, index + 1], "content": REPLACEMENT, "mode": mode}
             self._client.call(f"/v1/sessions/{session}/directives", {"directives": [edit], "warm": False})

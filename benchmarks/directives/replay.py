@@ -16,7 +16,8 @@ POLICY = CutToolOutput(mode="splice")
 
 def cut(chat: Chat) -> Chat:
     replies = [index for index, message in enumerate(chat) if message["role"] == "assistant"]
-    end, keep = replies[-POLICY.after_turns] if len(replies) >= POLICY.after_turns else 0, POLICY.keep_chars
+    end = replies[-POLICY.after_turns] if len(replies) >= POLICY.after_turns else 0
+    keep = POLICY.keep_chars
     return [
         each | {"content": each["content"][:keep] + CUT_MARK}
         if index < end and each["role"] == "tool" and len(each["content"]) > keep + len(CUT_MARK)
@@ -32,10 +33,13 @@ def turn_ends(chat: Chat) -> list[int]:
 def replay(client: Client, chat: Chat) -> Counter[str]:
     """Each turn generates one token, which is then rolled back in favour of the recorded reply."""
     session = client.call("/v1/sessions", {"policies": {"cut_tool_output": POLICY.model_dump()}})["id"]
-    ends, totals, prompts = turn_ends(chat), Counter[str](), dict[str, list[list[int]]]()
+    ends = turn_ends(chat)
+    totals = Counter[str]()
+    prompts = dict[str, list[list[int]]]()
     for name in ("session", "client"):
         fields = {"max_tokens": 1, "cache_salt": uuid.uuid4().hex, "return_token_ids": True}
-        began_s, prompts[name] = time.time(), []
+        began_s = time.time()
+        prompts[name] = []
         for first, end in zip([0, *ends], ends, strict=False):
             own = {"messages": chat[first:end], "memplane": {"session": session}}
             body: dict[str, Any] = own if name == "session" else {"messages": cut(chat[:end])}
@@ -50,7 +54,8 @@ def replay(client: Client, chat: Chat) -> Counter[str]:
 
 def _prefilled_since(client: Client, since_s: float) -> int:
     """By every request that an engine ran, the cluster's own included."""
-    total, after = 0, ""
+    total = 0
+    after = ""
     while True:
         page = client.call(f"/v1/requests?limit=100{after}")
         records = [record for record in page["data"] if record["created"] >= since_s]

@@ -39,9 +39,13 @@ from memplane.cluster.launch.preflight import free_port
 from memplane.engine.config import default_model
 from memplane.engine.download import model_folder
 
-CONTEXT_TOKENS, MAX_TOKENS = 3000, 9216
-ENGINE_TOKENS, DRAM_TOKENS, DISK_TOKENS = 10_000, 20_000, 4000
-FLOOD_POOLS, FLOOD_PROMPT_TOKENS = 3, 512
+CONTEXT_TOKENS = 3000
+MAX_TOKENS = 9216
+ENGINE_TOKENS = 10_000
+DRAM_TOKENS = 20_000
+DISK_TOKENS = 4000
+FLOOD_POOLS = 3
+FLOOD_PROMPT_TOKENS = 512
 
 
 def cluster_config(model_name: str | None, folder: Path) -> Config:
@@ -65,7 +69,8 @@ def measure(config: Config, chats: Sequence[Chat], rounds: int, progress: Callab
     """Needs the cluster of `config` running."""
     name = config.models[0].name
     with httpx.Client(timeout=DEADLINE_S, trust_env=False) as http:
-        edits = Edits(client := Client(http, config.http.url, tokenizer_of(name)))
+        client = Client(http, config.http.url, tokenizer_of(name))
+        edits = Edits(client)
         short = opening(chats[0], DISK_TOKENS // 4, client.count)
         key_error = edits.key_error(short, config.pool.disks[0].path, kv_shape(name, "float32"))
         for number in range(rounds):

@@ -22,14 +22,16 @@ def first_layer(
     before = _manifest(folder).keys()
     store()
     flush()
-    rows, chains = _manifest(folder), dict[bytes, list[dict[str, Any]]]()
+    rows = _manifest(folder)
+    chains = dict[bytes, list[dict[str, Any]]]()
 
     def chain(key: bytes) -> list[dict[str, Any]]:
         if key not in chains:
             chains[key] = [*(chain(parent) if (parent := rows[key]["parent"]) in rows else []), rows[key]]
         return chains[key]
 
-    blocks, block_bytes = [], BLOCK_TOKENS * shape.token_bytes
+    blocks = []
+    block_bytes = BLOCK_TOKENS * shape.token_bytes
     for row in max((chain(key) for key in rows if key not in before), key=len):
         with (folder / f"chunks-{row['file']:04}.kv").open("rb") as file:
             content = os.pread(file.fileno(), row["bytes"] // block_bytes * block_bytes, row["offset"])

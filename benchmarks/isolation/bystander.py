@@ -61,14 +61,16 @@ PROBES: dict[str, Probe] = {
 @contextmanager
 def watching(http: httpx.Client) -> Iterator[dict[str, float]]:
     """Fills in each probe's longest wait. A stream's waits include that for its first token."""
-    longest_s, stop = dict.fromkeys(PROBES, 0.0), threading.Event()
+    longest_s = dict.fromkeys(PROBES, 0.0)
+    stop = threading.Event()
 
     def repeat(name: str) -> None:
         while True:
             since_s = time.perf_counter()
             for _ in PROBES[name](http, next(_numbers)):
                 now_s = time.perf_counter()
-                longest_s[name], since_s = max(longest_s[name], now_s - since_s), now_s
+                longest_s[name] = max(longest_s[name], now_s - since_s)
+                since_s = now_s
             if stop.wait(0 if name == "stream" else PAUSE_S):
                 return
 

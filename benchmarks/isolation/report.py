@@ -34,7 +34,9 @@ def measure(folder: Path, progress: Callable[[str], None]) -> Result:
     keys = {tenant: secrets.token_hex(16) for tenant in ("noisy", "quiet")}
     roles = ["use", "curate", "admin"]
     tenants = {tenant: {"keys": [{"name": "key", "secret": key, "roles": roles}]} for tenant, key in keys.items()}
-    gaps_s, waits_s, own_s = dict[str, float](), dict[str, float](), dict[str, float]()
+    gaps_s = dict[str, float]()
+    waits_s = dict[str, float]()
+    own_s = dict[str, float]()
     progress("memplane up: starting")
     with (
         memplane_up(random_model.served(folder, 1), {"tenants": tenants}, variables=random_model.ON_CPU) as server,

@@ -10,7 +10,8 @@ from collections.abc import Callable
 from memplane.benchmarks.client import ANSWER_TOKENS, Answer, Client, until
 from memplane.benchmarks.memory.workloads import WORKLOADS, Workload
 
-MEMORY_TOKENS, NUM_NOTES = 1500, 9
+MEMORY_TOKENS = 1500
+NUM_NOTES = 9
 _LABEL_TOKENS = 20  # For each capsule: its tag, its quotes, and the end of its last sentence.
 _OPENINGS = ["Hello.", "One more thing.", "A quick question."]
 
@@ -47,8 +48,11 @@ class _Trial:
     """Its memory is notes, with the model's summary of the fact in their middle."""
 
     def __init__(self, client: Client, workload: Workload, findings: Findings) -> None:
-        self._client, self._workload, self._findings = client, workload, findings
-        self._own, rng = {"subject": workload.name}, random.Random(workload.name)
+        self._client = client
+        self._workload = workload
+        self._findings = findings
+        self._own = {"subject": workload.name}
+        rng = random.Random(workload.name)
         self._fact = client.call("/v1/capsules", self._own | {"text": workload.stating(1)})["id"]
         size = (MEMORY_TOKENS - client.count(workload.stating(1))) // NUM_NOTES - _LABEL_TOKENS
         bodies: list[dict[str, object]] = [{"text": workload.note(rng, size, client.count)} for _ in range(NUM_NOTES)]
@@ -58,7 +62,9 @@ class _Trial:
         self._summary = self._ids[NUM_NOTES // 2]
 
     def run(self, rounds: int) -> None:
-        client, workload, findings = self._client, self._workload, self._findings
+        client = self._client
+        workload = self._workload
+        findings = self._findings
         first = client.memory_text(**self._own, capsules=self._ids)
         pasted = first.replace("Memory.", "Notes.", 1)  # As many tokens, and no KV in common.
         asks: dict[str, Callable[[str, int], Answer]] = {

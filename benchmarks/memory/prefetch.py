@@ -7,13 +7,16 @@ from collections.abc import Callable
 from memplane.benchmarks.client import Answer, Client
 from memplane.benchmarks.memory.workloads import WORKLOADS
 
-NUM_TOPICS, NOTES_PER_TOPIC, NOTE_TOKENS = 12, 4, 180
+NUM_TOPICS = 12
+NOTES_PER_TOPIC = 4
+NOTE_TOKENS = 180
 NUM_VISITS = 30
 THINKING_S = 0.3
 
 
 def measure(client: Client, progress: Callable[[str], None]) -> dict[str, float]:
-    rng, subject = random.Random(0), "prefetch"
+    rng = random.Random(0)
+    subject = "prefetch"
     replica = client.call("/v1/cluster")["replicas"][0]
     topics = [(workload, thing) for workload in WORKLOADS for thing in workload.things[: NUM_TOPICS // len(WORKLOADS)]]
     texts = [each.note(rng, NOTE_TOKENS, client.count, thing) for each, thing in topics for _ in range(NOTES_PER_TOPIC)]
@@ -36,14 +39,17 @@ def measure(client: Client, progress: Callable[[str], None]) -> dict[str, float]
             "prefetch"
         ]
 
-    waits, computed, before = {}, {}, {}
+    waits = {}
+    computed = {}
+    before = {}
     for name, ask in asks.items():
         progress(f"Prefetch: {name}")
         for count, index in enumerate(rng.sample(range(len(texts)), len(texts)), 1):
             ask(index)
             if count % NOTES_PER_TOPIC == 0:
                 client.call("/v1/cluster/flush", {})
-        before, reused = counters(), []
+        before = counters()
+        reused = []
         for index in walk:
             time.sleep(THINKING_S)
             reused.append(ask(index).reply["memplane"]["reused"])

@@ -15,7 +15,8 @@ READS_PER_PHASE = 30
 
 class _Fact:
     def __init__(self, client: Client, workload: Workload) -> None:
-        self.workload, self.subject = workload, f"race-{workload.name}"
+        self.workload = workload
+        self.subject = f"race-{workload.name}"
         self.id = client.call("/v1/capsules", {"subject": self.subject, "text": workload.stating(1)})["id"]
         self.first_summary = client.call("/v1/capsules", {"depends_on": [self.id]})["text"]
         self.acknowledged = 1
@@ -23,7 +24,9 @@ class _Fact:
 
 class Race:
     def __init__(self, client: Client) -> None:
-        self._client, self._stop, self._lock = client, threading.Event(), threading.Lock()
+        self._client = client
+        self._stop = threading.Event()
+        self._lock = threading.Lock()
         self._facts = [_Fact(client, workload) for workload in WORKLOADS]
         self.subjects = [fact.subject for fact in self._facts]
         self.counts: Counter[str] = Counter()
@@ -47,7 +50,8 @@ class Race:
 
     def _repeat(self, role: Callable[[_Fact], None], turn: int) -> None:
         while not self._stop.is_set():
-            role(self._facts[(turn := turn + 1) % len(self._facts)])
+            turn = turn + 1
+            role(self._facts[(turn) % len(self._facts)])
 
     def _correct(self, fact: _Fact) -> None:
         text = fact.workload.stating(fact.acknowledged + 1)
@@ -70,14 +74,13 @@ class Race:
         self._judge(fact, "blind_", fact.first_summary, {})
 
     def _judge(self, fact: _Fact, condition: str, pasted: str, options: dict[str, object]) -> None:
-        client, outdated = self._client, [fact.workload.identifier(version) for version in range(1, fact.acknowledged)]
+        client = self._client
+        outdated = [fact.workload.identifier(version) for version in range(1, fact.acknowledged)]
         body = chat_body(fact.workload.question, pasted, ANSWER_TOKENS, options) | {"return_token_ids": True}
         if (reply := client.http.post(f"{client.url}/v1/chat/completions", json=body)).is_error:
             return self._count(failed_reads=1)
-        prompt, answer = (
-            client.tokenizer.decode(reply.json()["prompt_token_ids"]),
-            reply.json()["choices"][0]["message"],
-        )
+        prompt = client.tokenizer.decode(reply.json()["prompt_token_ids"])
+        answer = reply.json()["choices"][0]["message"]
         found = {"stale_prompts": prompt, "stale_answers": answer["content"]}
         counts = {name: any(old in text for old in outdated) for name, text in found.items()} | {"reads": True}
         counts["informed_answers"] = f"{fact.workload.prefix}-" in answer["content"]

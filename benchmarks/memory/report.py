@@ -39,7 +39,9 @@ from memplane.cluster.config.schema import Config
 from memplane.cluster.launch.preflight import free_port
 from memplane.engine.config import count_gpus, default_model
 
-ENGINE_TOKENS, DRAM_TOKENS = 4096, 3072  # Both are well under the prefetch workload's.
+# Both are well under the prefetch workload's.
+ENGINE_TOKENS = 4096
+DRAM_TOKENS = 3072
 _RACE_FIGURES = (
     "reads",
     "informed_answers",
@@ -69,7 +71,8 @@ def measure(config: Config, nodes: NamespaceCluster | None, rounds: int, progres
         findings = conditions.measure(client, rounds, progress)
         guesses = prefetch.measure(client, progress)
         progress("Racing corrections against readers, writers and a restart")
-        (race := Race(client)).run(lambda: _restart_node(client, config, nodes))
+        race = Race(client)
+        (race).run(lambda: _restart_node(client, config, nodes))
         for subject in race.subjects:  # Or rebuilding their summaries would take the cores from what follows.
             client.call("/v1/erasures", {"subject": subject})
         sizes = scale.measure(client, config, progress)

@@ -24,8 +24,11 @@ from memplane.memory.store import Store
 from memplane.storage.database import Row, batches, connect
 from memplane.storage.records import new_id
 
-NUM_CAPSULES, NUM_DEPENDENTS, NUM_EMBEDDED = 100_000, 1000, 500
-NUM_QUERIES, NUM_CORRECTIONS = 50, 3
+NUM_CAPSULES = 100_000
+NUM_DEPENDENTS = 1000
+NUM_EMBEDDED = 500
+NUM_QUERIES = 50
+NUM_CORRECTIONS = 3
 SUBJECT = "scale"
 
 
@@ -40,9 +43,11 @@ def measure(client: Client, config: Config, progress: Callable[[str], None]) -> 
     large_s = statistics.median(filler.time_correction(client) for _ in range(NUM_CORRECTIONS))
 
     queries = [filler.text() for _ in range(NUM_QUERIES + 1)]
-    index, recalls_s = Index(engine, filler.store.embedder.name), []
+    index = Index(engine, filler.store.embedder.name)
+    recalls_s = []
     for query, vector in zip(queries, filler.store.embedder.embed(queries), strict=True):
-        began_s, now_s = time.perf_counter(), time.time()
+        began_s = time.perf_counter()
+        now_s = time.time()
         found = index.search(OPEN_TENANT, SUBJECT, query, vector, 12)
         best = sorted(found, key=lambda each: -utility(each.row, each.relevance, 0, [], now_s))[:4]
         with engine.connect() as db:
@@ -62,7 +67,9 @@ def measure(client: Client, config: Config, progress: Callable[[str], None]) -> 
 
 class _Filler:
     def __init__(self, store: Store) -> None:
-        self.store, self._rng, self._noise = store, random.Random(0), np.random.default_rng(0)
+        self.store = store
+        self._rng = random.Random(0)
+        self._noise = np.random.default_rng(0)
         self._vectors = store.embedder.embed([self.text() for _ in range(NUM_EMBEDDED)])
 
     def text(self) -> str:
@@ -98,5 +105,6 @@ class _Filler:
 
 
 def _timed(client: Client, path: str, body: object) -> tuple[float, Any]:
-    began_s, reply = time.perf_counter(), client.call(path, body)
+    began_s = time.perf_counter()
+    reply = client.call(path, body)
     return time.perf_counter() - began_s, reply

@@ -18,7 +18,8 @@ from memplane.engine.download import model_folder
 
 class ClusterClient:
     def __init__(self, http: httpx.Client, url: str) -> None:
-        self._http, self._url = http, url
+        self._http = http
+        self._url = url
 
     def cluster(self) -> dict[str, Any]:
         return self._http.get(f"{self._url}/v1/cluster").raise_for_status().json()

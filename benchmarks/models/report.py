@@ -36,10 +36,14 @@ from memplane.benchmarks.result import Result, bars
 from memplane.benchmarks.reuse import CPU_MODEL
 from memplane.engine.config import ModelConfig
 
-CEILING, WINDOWED, WITH_MTP = "llama", "gemma", "qwen3.5-mtp"
+CEILING = "llama"
+WINDOWED = "gemma"
+WITH_MTP = "qwen3.5-mtp"
 NAMES = (*(name for name, family in FAMILIES.items() if not family.takes_images), WITH_MTP)
-CONTEXT_TOKENS, NUM_WINDOWS = 8192, 8
-DRAFT_TURNS, DRAFT_REPLY_TOKENS = 5, 96
+CONTEXT_TOKENS = 8192
+NUM_WINDOWS = 8
+DRAFT_TURNS = 5
+DRAFT_REPLY_TOKENS = 96
 NGRAM = {"method": "ngram", "num_speculative_tokens": 4, "prompt_lookup_max": 4, "prompt_lookup_min": 2}
 MTP = {"method": "mtp", "num_speculative_tokens": 2}
 POOL_BYTES_PER_CONVERSATION = 256 << 20  # So that nothing is evicted.
@@ -49,7 +53,8 @@ SETTLE_S = 1.0  # For the last turn's stores, and for the shard to hear that it 
 def measure(folder: Path, num_conversations: int, progress: Callable[[str], None]) -> Result:
     conversations = read_conversations(published_file(MLPERF_FILE, MLPERF_SOURCE))[:num_conversations]
     sessions, scale = sessions_of(conversations, CONTEXT_TOKENS, token_counter(CPU_MODEL))
-    reuse, stored = {}, {}
+    reuse = {}
+    stored = {}
     for name in NAMES:
         progress(f"{name}: replaying {sum(len(each.steps) for each in sessions)} turns")
         model = _family_model(name, folder / name, replicas=2)
@@ -94,7 +99,8 @@ def _family_model(name: str, folder: Path, replicas: int) -> ModelConfig:
 def _bytes_over_every_block(client: ClusterClient) -> float | None:
     """What the pool holds, over the same attention KV with a state at each block. None for a model with no state."""
     time.sleep(SETTLE_S)
-    dram, cache = client.dram(), client.cluster()["replicas"][0]["cache"]
+    dram = client.dram()
+    cache = client.cluster()["replicas"][0]["cache"]
     if dram["evictions"]:
         raise BenchmarkError("The pool evicted chunks, so the figures would mean nothing. Replay fewer conversations.")
     attention_bytes = dram["bytes"] - dram["checkpoint_bytes"]
@@ -105,7 +111,8 @@ def _bytes_over_every_block(client: ClusterClient) -> float | None:
 def _window_load_share(folder: Path) -> float:
     """After a restart DRAM is empty, so all that it then holds is what the hit has loaded."""
     settings = FAMILIES[WINDOWED].settings
-    num_tokens, model = NUM_WINDOWS * settings["sliding_window"], _model(str(folder / WINDOWED), WINDOWED)
+    num_tokens = NUM_WINDOWS * settings["sliding_window"]
+    model = _model(str(folder / WINDOWED), WINDOWED)
     prompt = random.Random(0).choices(range(100, 40_000), k=num_tokens + 1)
     pool: dict[str, object] = {"dram": "128MiB", "disks": [{"path": str(folder / "kv"), "capacity": "1GiB"}]}
     with serving([model], pool) as client:

@@ -32,7 +32,9 @@ from memplane.engine.on_demand.head import load_head
 from memplane.engine.on_demand.offline import OfflineEngine
 from memplane.engine.on_demand.training.run import DEFAULT_SHARE, Sizes, train
 
-NUM_PASSAGES, SCORED_TOKENS, NUM_LOOKUPS = 32, 96, 48
+NUM_PASSAGES = 32
+SCORED_TOKENS = 96
+NUM_LOOKUPS = 48
 TRAINING_PART = 0.7
 
 
@@ -49,15 +51,19 @@ ON_GPU = Setting("Qwen/Qwen3-1.7B", "bfloat16", [1, 4, 16], [4096, 8192, 16384, 
 
 def measure(name: str | None, path: Path | None, head: Path, progress: Callable[[str], None]) -> Result:
     setting = ON_GPU if torch.cuda.is_available() else ON_CPU
-    name, path = ModelConfig(name=name or setting.model).name, path or published_file(MLPERF_FILE, MLPERF_SOURCE)
-    text, tokenizer = read_text(path), AutoTokenizer.from_pretrained(model_folder(name))
+    name = ModelConfig(name=name or setting.model).name
+    path = path or published_file(MLPERF_FILE, MLPERF_SOURCE)
+    text = read_text(path)
+    tokenizer = AutoTokenizer.from_pretrained(model_folder(name))
     tokenizer.model_max_length = 1 << 30  # Or it warns of texts that are cut before any model sees them.
-    seen, unseen = text[: int(TRAINING_PART * len(text))], text[int(TRAINING_PART * len(text)) :]
+    seen = text[: int(TRAINING_PART * len(text))]
+    unseen = text[int(TRAINING_PART * len(text)) :]
     if not tokenizer.chat_template:
         raise BenchmarkError(f"{name} has no chat template. Choose an instruction-tuned model.")
     longest = max(setting.contexts) + SCORED_TOKENS + 1
     long_texts = spread_cuts(path, unseen, tokenizer.encode, max(setting.batches), longest)
-    token_bytes, num_held = kv_shape(name, setting.dtype).token_bytes, max(setting.batches) * (longest + 256)
+    token_bytes = kv_shape(name, setting.dtype).token_bytes
+    num_held = max(setting.batches) * (longest + 256)
     if torch.cuda.is_available() and num_held * token_bytes > 0.85 * torch.cuda.mem_get_info()[0]:
         needed = f"{num_held * token_bytes / 1e9:.0f} GB"
         raise BenchmarkError(f"The largest batch has {needed} of KV. Use a larger GPU, or a smaller --model.")

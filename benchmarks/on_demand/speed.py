@@ -70,5 +70,6 @@ def break_even(speeds: dict[int, float]) -> int | None:
     losing = [index for index, context in enumerate(contexts) if speeds[context] <= 1]
     if not losing or losing[-1] == len(contexts) - 1:
         return None if losing else contexts[0]
-    low, high = contexts[losing[-1]], contexts[losing[-1] + 1]
+    low = contexts[losing[-1]]
+    high = contexts[losing[-1] + 1]
     return round(low + (high - low) * (1 - speeds[low]) / (speeds[high] - speeds[low]))

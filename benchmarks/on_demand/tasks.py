@@ -26,7 +26,8 @@ def lookups(tokenizer: Any, path: Path, text: str, count: int, length: int, wind
     def encode(part: str) -> list[int]:
         return tokenizer.encode(part, add_special_tokens=False)
 
-    rng, tasks = random.Random(0), []
+    rng = random.Random(0)
+    tasks = []
     for index, haystack in enumerate(spread_cuts(path, text, encode, count, length)):
         num_facts, is_words = _KINDS[index % len(_KINDS)]
         kind = "phrase" if is_words else "number"

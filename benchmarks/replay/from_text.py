@@ -11,7 +11,8 @@ from memplane.benchmarks.replay.workload import Session, Step, Workload
 
 Count = Callable[[str], int]
 MAX_OUTPUT_TOKENS = 1024  # MLPerf's.
-MESSAGE_TOKENS, TEMPLATE_TOKENS = 6, 48  # What a chat template adds to each message, and to the whole.
+MESSAGE_TOKENS = 6  # What a chat template adds to each message.
+TEMPLATE_TOKENS = 48  # And to the whole.
 REPLY_S = 5.0  # In the timetable of an open loop. Conversations record only the tools' time.
 _UNRECORDED_REPLY_TOKENS = 128
 
@@ -54,7 +55,8 @@ def _size(messages: list[Message], count: Count) -> int:
 
 def _fit(texts: list[list[Message]], context: int, count: Count) -> tuple[float, list[list[Message]]]:
     """Every message of every conversation keeps the same share of its text."""
-    scale, cut = 1.0, texts
+    scale = 1.0
+    cut = texts
     for _ in range(12):
         if not (over := [(size, _size(each, lambda _: 0)) for each in cut if (size := _size(each, count)) > context]):
             return scale, cut
@@ -73,7 +75,10 @@ def _steps(
     conversation: Conversation, sent: list[Message], texts: list[Message], count: Count | None
 ) -> Iterator[Step]:
     """With `count`, each reply is as long as the recorded one."""
-    start, at_s, number, is_asked = 0, 0.0, 0, False
+    start = 0
+    at_s = 0.0
+    number = 0
+    is_asked = False
     for end in range(1, len(sent) + 1):
         reply = sent[end] if end < len(sent) else None
         is_asked = is_asked or sent[end - 1]["role"] in ("user", "tool")
@@ -85,4 +90,7 @@ def _steps(
         length = (max(count(reply["content"]), 1) if reply else _UNRECORDED_REPLY_TOKENS) if count else None
         calls = reply.get("tool_calls") if reply else None
         yield Step(number, Opening(sent, end), at_s := at_s + delay_s, delay_s, length, tool_share, calls)
-        start, at_s, number, is_asked = end, at_s + REPLY_S, number + 1, False
+        start = end
+        at_s = at_s + REPLY_S
+        number = number + 1
+        is_asked = False

@@ -45,7 +45,8 @@ async def generate_everywhere(plan: Plan) -> AsyncIterator[Outcome]:
     nodes = [node["NodeID"] for node in ray.nodes() if node["Alive"]][: plan.concurrency][: len(plan.sessions)]
     places = (NodeAffinitySchedulingStrategy(node, soft=False) for node in nodes)
     actors = [ray.remote(_Generator).options(num_cpus=0, scheduling_strategy=each).remote() for each in places]
-    sessions, ended = list(plan.sessions.items()), asyncio.Queue[Outcome | None]()
+    sessions = list(plan.sessions.items())
+    ended = asyncio.Queue[Outcome | None]()
 
     async def follow(index: int) -> None:
         share = plan.concurrency and len(range(index, plan.concurrency, len(actors)))
@@ -54,7 +55,8 @@ async def generate_everywhere(plan: Plan) -> AsyncIterator[Outcome]:
 
     try:
         await asyncio.gather(*(actor.is_ready.remote() for actor in actors))  # So that their clocks start together.
-        (work := asyncio.gather(*map(follow, range(len(actors))))).add_done_callback(lambda _: ended.put_nowait(None))
+        work = asyncio.gather(*map(follow, range(len(actors))))
+        (work).add_done_callback(lambda _: ended.put_nowait(None))
         while outcome := await ended.get():
             yield outcome
         await work

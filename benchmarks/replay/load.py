@@ -29,7 +29,9 @@ Generate = Callable[[Plan], AsyncIterator[Outcome]]
 
 
 async def generate(plan: Plan) -> AsyncIterator[Outcome]:
-    endpoint, turns, ended = plan.endpoint, itertools.count(), asyncio.Queue[Outcome | None]()
+    endpoint = plan.endpoint
+    turns = itertools.count()
+    ended = asyncio.Queue[Outcome | None]()
     # No connection is kept: httpx searches them all at each request, and a server may close one as it is taken.
     transport = httpx.AsyncHTTPTransport(limits=httpx.Limits(max_connections=None, max_keepalive_connections=0))
 
@@ -53,8 +55,10 @@ async def generate(plan: Plan) -> AsyncIterator[Outcome]:
                 tasks.create_task(take_step(index, step, start_s + step.at_s))
 
     async with httpx.AsyncClient(transport=transport, headers=endpoint.headers, timeout=SILENCE_S) as http:
-        start_s, waiting = time.monotonic(), iter(plan.sessions.items())
-        (work := asyncio.create_task(take_all())).add_done_callback(lambda _: ended.put_nowait(None))
+        start_s = time.monotonic()
+        waiting = iter(plan.sessions.items())
+        work = asyncio.create_task(take_all())
+        (work).add_done_callback(lambda _: ended.put_nowait(None))
         try:
             while outcome := await ended.get():
                 yield outcome
@@ -65,7 +69,8 @@ async def generate(plan: Plan) -> AsyncIterator[Outcome]:
 
 def run(plan: Plan, phase: str, progress: Callable[[str], None], source: Generate = generate) -> list[Outcome]:
     """In the order in which they were sent."""
-    total, outcomes = sum(len(each.steps) for each in plan.sessions.values()), list[Outcome]()
+    total = sum(len(each.steps) for each in plan.sessions.values())
+    outcomes = list[Outcome]()
 
     def tell() -> None:
         num_failed = sum(bool(each.error) for each in outcomes)

@@ -18,7 +18,8 @@ def default_config(model: str | None, num_replicas: int, disk: Path | None, *, o
 def for_replay(given: Config, state_dir: Path, *, is_spread: bool) -> tuple[Config, str]:
     """Its models, pool and ingresses, with none of its state. Returns a new key too, which other nodes need."""
     http = given.http.model_copy(update={"host": "0.0.0.0" if is_spread else "127.0.0.1", "port": free_port()})
-    keys = [{"name": "bench", "secret": (key := secrets.token_hex(16)), "roles": ["use", "curate"]}]
+    key = secrets.token_hex(16)
+    keys = [{"name": "bench", "secret": (key), "roles": ["use", "curate"]}]
     pool = given.pool.model_copy(update={"quotas": {}})
     document = {"http": http, "state_dir": state_dir, "models": given.models, "pool": pool}
     return Config.model_validate(document | {"tenants": {"bench": {"keys": keys}}}), key

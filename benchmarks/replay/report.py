@@ -52,7 +52,8 @@ class Replay:
     progress: Callable[[str], None]
 
     def run(self, endpoint: Endpoint, count: Count | None, generate: load.Generate = load.generate) -> None:
-        self._workload, rate = self.source.fit(endpoint, count), self.pace.rate
+        self._workload = self.source.fit(endpoint, count)
+        rate = self.pace.rate
         self.progress(self.source.describe(self._workload))
         sessions = at_rate(self._workload.sessions, rate) if rate else self._workload.sessions
         self._plan = load.Plan(endpoint, dict(enumerate(sessions)), None if rate else self.pace.concurrency)
@@ -74,7 +75,8 @@ class Replay:
         self.figures |= figures.on_return(name, outcomes)
 
     def result(self, server: str) -> Result:
-        endpoint, (first_token_s, token_s) = self._plan.endpoint, self.pace.objective
+        endpoint = self._plan.endpoint
+        first_token_s, token_s = self.pace.objective
         loop = (
             f"Open loop, at {self.pace.rate:g} requests a second"
             if self.pace.rate

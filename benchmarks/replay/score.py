@@ -13,7 +13,8 @@ _IGNORED = {"cd", "echo", "for", "done", "fi"}
 
 def score(recorded: list[Any], made: list[Any]) -> float | None:
     """Intersection over union, repeats counted. None if the recorded calls run nothing."""
-    wanted, got = _programs(recorded), _programs(made)
+    wanted = _programs(recorded)
+    got = _programs(made)
     return (wanted & got).total() / (wanted | got).total() if wanted else None
 
 
@@ -30,8 +31,12 @@ def _programs(calls: list[Any]) -> Counter[str]:
 
 def _in_command(command: str) -> list[str]:
     words = shlex.shlex(_without_documents(command), posix=True, punctuation_chars="|&;\n")
-    words.whitespace, words.whitespace_split, words.commenters = " \t\r", True, ""
-    names, is_first, last = [], True, ""
+    words.whitespace = " \t\r"
+    words.whitespace_split = True
+    words.commenters = ""
+    names = []
+    is_first = True
+    last = ""
     with suppress(ValueError):  # A quote that never closes.
         for word in words:
             if word and not word.strip("|&;\n") and not last.endswith((">", "<")):
@@ -45,7 +50,8 @@ def _in_command(command: str) -> list[str]:
 
 def _without_documents(command: str) -> str:
     """Less its comments and the bodies of its here-documents."""
-    kept, closer = [], None
+    kept = []
+    closer = None
     for line in command.split("\n"):
         if closer:
             closer = None if line.strip() == closer else closer

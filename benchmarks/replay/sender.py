@@ -52,7 +52,8 @@ async def send(
     )
     body |= {"stream": True, "stream_options": {"include_usage": True}}
     body |= {"tools": session.tools} if session.tools else {}
-    stream = _Stream(outcome := Outcome(session.name, step.number, due_s - start_s, step.tool_share))
+    outcome = Outcome(session.name, step.number, due_s - start_s, step.tool_share)
+    stream = _Stream(outcome)
     try:
         async with http.stream("POST", url + CHAT_PATH, content=json.dumps(body)) as reply:
             if not reply.is_success:
@@ -64,7 +65,8 @@ async def send(
         if not stream.is_finished:
             outcome.error = outcome.error or "The stream ended before the reply did."
         elif stream.prompt:
-            (chain := KeyChain(bytes(KEY_BYTES), endpoint.chunk_tokens, salt="")).extend(stream.prompt)
+            chain = KeyChain(bytes(KEY_BYTES), endpoint.chunk_tokens, salt="")
+            (chain).extend(stream.prompt)
             outcome.keys = chain.keys
     except (httpx.HTTPError, ValueError, LookupError, TypeError, AttributeError, OverflowError) as error:
         outcome.error = repr(error)[:300]
@@ -80,7 +82,8 @@ class _Stream:
         self.prompt: list[int] = []
         self.calls: dict[int, dict[str, str]] = {}
         self.is_finished = False
-        self._outcome, self._last_s = outcome, 0.0
+        self._outcome = outcome
+        self._last_s = 0.0
 
     def take(self, chunk: dict[str, Any], now_s: float) -> None:
         outcome = self._outcome
@@ -97,12 +100,14 @@ class _Stream:
             outcome.reused = {tier: int(account["reused"][tier]) for tier in TIERS}
 
     def _take_choice(self, choice: dict[str, Any], now_s: float) -> None:
-        outcome, delta = self._outcome, choice.get("delta") or {}
+        outcome = self._outcome
+        delta = choice.get("delta") or {}
         self.is_finished |= bool(choice.get("finish_reason"))
         if choice.get("token_ids") or any(map(delta.get, _OUTPUTS)) or (self.is_finished and not self._last_s):
             if self._last_s:
                 outcome.gaps_s.append(now_s - self._last_s)
-            outcome.first_token_s, self._last_s = outcome.first_token_s or now_s, now_s
+            outcome.first_token_s = outcome.first_token_s or now_s
+            self._last_s = now_s
             outcome.output_tokens = len(outcome.gaps_s) + 1  # Until the server says.
         for part in delta.get("tool_calls") or ():
             call = self.calls.setdefault(part.get("index", 0), {"name": "", "arguments": ""})

@@ -14,17 +14,21 @@ PUBLISHED = {
     "claude": (traces.SESSIONS_FILE, traces.SESSIONS_SOURCE, "kv-cache-tester's Claude Code sessions"),
     "mooncake": (traces.MOONCAKE_FILE, traces.MOONCAKE_SOURCE, "Mooncake's conversation trace"),
 }
-_SAMPLE_PIECES, _PIECE_CHARS = 40, 80
+_SAMPLE_PIECES = 40
+_PIECE_CHARS = 80
 
 
 class Source:
     def __init__(self, name: str, num_sessions: int, num_turns: int | None) -> None:
         """`name` is a path, or a key of PUBLISHED."""
         if published := PUBLISHED.get(name.lower()):
-            path, self.title = published_file(*published[:2]), published[2]
+            path = published_file(*published[:2])
+            self.title = published[2]
         else:
-            path, self.title = Path(name).expanduser(), Path(name).name
-        self._num_sessions, self._num_turns = num_sessions, num_turns
+            path = Path(name).expanduser()
+            self.title = Path(name).name
+        self._num_sessions = num_sessions
+        self._num_turns = num_turns
         self._conversations = read_conversations(path)[:num_sessions] if holds_conversations(path) else []
         try:
             self._trace = [] if self._conversations else traces.read_trace(path)

@@ -70,7 +70,8 @@ def staggered(sessions: list[Session]) -> list[Session]:
 def at_rate(sessions: list[Session], per_s: float) -> list[Session]:
     """The same timetable, from 0, stretched to that mean rate."""
     times_s = sorted(step.at_s for session in sessions for step in session.steps)
-    first_s, last_s = times_s[0], times_s[-1]
+    first_s = times_s[0]
+    last_s = times_s[-1]
     stretch = bisect.bisect_left(times_s, last_s) / per_s / max(last_s - first_s, 1e-9)
     return [
         replace(each, steps=[step._replace(at_s=(step.at_s - first_s) * stretch) for step in each.steps])

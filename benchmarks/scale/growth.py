@@ -25,7 +25,9 @@ from memplane.kvpool.server import ShardServer
 from memplane.kvpool.tiers.disk_files import aligned_buffer
 from memplane.kvpool.tiers.slab import MIN_SLOT_BYTES
 
-NUM_TURNS, CHUNK_TOKENS, NUM_REPLICAS = 8, 64, 8
+NUM_TURNS = 8
+CHUNK_TOKENS = 64
+NUM_REPLICAS = 8
 POOL_SHARE = 0.75  # Of all the chunks, so that the last turns evict.
 REPLICA_INFO = ReplicaInfo(
     "node",
@@ -63,8 +65,13 @@ def _run(contexts: list[list[int]], meter: Callable[[], float]) -> float:
     num_bytes = int(POOL_SHARE * MIN_SLOT_BYTES * sum(len(each) // CHUNK_TOKENS for each in contexts))
     live = ShardServer(PoolConfig(), [aligned_buffer(num_bytes)])
     live.close()  # Its thread. This one does the maintaining.
-    shard, view, lease_id = live.shard, PrefixIndex(), LeaseId(Process.current(), 0)
-    journal, router, prompts, chunks = Journal("", [shard.dram]), Router(view, {}), SeenPrompts(), SeenChunks()
+    shard = live.shard
+    view = PrefixIndex()
+    lease_id = LeaseId(Process.current(), 0)
+    journal = Journal("", [shard.dram])
+    router = Router(view, {})
+    prompts = SeenPrompts()
+    chunks = SeenChunks()
     for name in range(NUM_REPLICAS):
         router.update(str(name), Heartbeat(REPLICA_INFO, 10_000), 0)
     gc.collect()
@@ -73,7 +80,9 @@ def _run(contexts: list[list[int]], meter: Callable[[], float]) -> float:
     for turn in range(1, NUM_TURNS + 1):
         for tokens in contexts:
             prompt = {"prompt_token_ids": tokens[: len(tokens) * turn // NUM_TURNS], "cache_salt": ""}
-            keys, now_s = (generation := Generation(prompt, None)).chunk_keys(REPLICA_INFO), time.time()
+            generation = Generation(prompt, None)
+            keys = (generation).chunk_keys(REPLICA_INFO)
+            now_s = time.time()
             route = router.assign(Prompt(len(generation.tokens), lambda info, keys=keys: keys), now_s)  # type: ignore[misc]
             held = shard.lookup(keys, now_s=now_s).num_chunks
             shard.reserve(

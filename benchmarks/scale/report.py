@@ -23,7 +23,8 @@ from memplane.benchmarks.result import Result, bars
 from memplane.benchmarks.scale import balance, calls, fleet, growth, live, setting
 from memplane.engine.channel.messages import Heartbeat
 
-NUM_SESSIONS, CONTEXT = 100, 8192
+NUM_SESSIONS = 100
+CONTEXT = 8192
 METHOD = (
     f"Growth: {NUM_SESSIONS} sessions of {growth.NUM_TURNS} turns, up to {CONTEXT} tokens, and ten times either, "
     "through the real keys, router, shard, journal and miss explainer in one thread, with no KV copied and a "

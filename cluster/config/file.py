@@ -99,7 +99,8 @@ def _variable(match: re.Match[str]) -> str:
 
 def _mend(document: Any, problem: ErrorDetails) -> bool:
     """Put right what has one meaning only: a key or a choice in other letter case, or a section left empty."""
-    location, given = problem["loc"], problem["input"]
+    location = problem["loc"]
+    given = problem["input"]
     try:
         for step in location[:-1]:
             document = document[step]

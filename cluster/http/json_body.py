@@ -35,7 +35,8 @@ class Bodies:
     @asynccontextmanager
     async def read(self, request: Request, tenant: str) -> AsyncIterator[tuple[bytes, Any]]:
         """Its bytes and its value, which count against the tenant until the end. Raises ApiError."""
-        pieces, size = [], 0
+        pieces = []
+        size = 0
         try:
             async for piece in request.stream():
                 pieces.append(piece)
@@ -89,11 +90,13 @@ def _too_many() -> ApiError:
 def _measure(text: str) -> None:
     """Counts what lies outside strings. The parser would hold the interpreter until it had read it all."""
     chars = np.frombuffer(text.encode().replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
-    counts, is_in_string = Counter[str](), False
+    counts = Counter[str]()
+    is_in_string = False
     for start in range(0, len(chars), _SCANNED_BYTES):
         piece = chars[start : start + _SCANNED_BYTES]
         in_string = np.logical_xor.accumulate(piece == ord('"')) ^ is_in_string
-        outside, is_in_string = piece[~in_string].tobytes(), in_string[-1]
+        outside = piece[~in_string].tobytes()
+        is_in_string = in_string[-1]
         counts.update({char: outside.count(ord(char)) for char in ',[{".eE'})
         # A string shows one quote here, and no token id has a point or an exponent.
         others = counts["["] + counts["{"] - 1, counts['"'] // 2, counts["."], counts["e"] + counts["E"]
@@ -109,7 +112,8 @@ def _refuse_constant(name: str) -> NoReturn:
 
 def _count_values(value: Any) -> int:
     """Raises RecursionError past MAX_DEPTH."""
-    level, count = [value] if isinstance(value, dict | list) else [], 0
+    level = [value] if isinstance(value, dict | list) else []
+    count = 0
     for _ in range(MAX_DEPTH):
         count += sum(map(len, level))
         items = (item for parent in level for item in (parent.values() if isinstance(parent, dict) else parent))

@@ -32,7 +32,8 @@ POLL_S = 1.0
 
 
 async def drain(time_s: float) -> None:
-    node, deadline_s = ray.get_runtime_context().get_node_id(), time.time() + (1 - FLUSH_SHARE) * time_s
+    node = ray.get_runtime_context().get_node_id()
+    deadline_s = time.time() + (1 - FLUSH_SHARE) * time_s
     if any(each["NodeID"] == node and HEAD in each["Resources"] for each in ray.nodes()):
         with suppress(TimeoutError, RayError, RayServeException):
             await asyncio.wait_for(_await_idle_engines(), min(time_s, DRAIN_S))

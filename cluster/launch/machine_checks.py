@@ -109,9 +109,11 @@ def _transport(config: Config, is_up: bool) -> Iterator[Finding]:
     ]  # Apart, since a bad driver can crash its process.
     try:
         run = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=PROBE_DEADLINE_S)
-        way, cause = "" if run.returncode else run.stdout.split()[-1], run.stderr.strip().rpartition("\n")[2]
+        way = "" if run.returncode else run.stdout.split()[-1]
+        cause = run.stderr.strip().rpartition("\n")[2]
     except subprocess.TimeoutExpired:
-        way, cause = "", "no answer"
+        way = ""
+        cause = "no answer"
     if not way:
         fix = "Unset or correct UCX_TLS and UCX_NET_DEVICES, and check the network's drivers."
         yield Finding("problem", f"NIXL cannot read ({cause or 'it crashed'}), so nodes would share no KV. {fix}")

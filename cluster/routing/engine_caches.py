@@ -15,7 +15,9 @@ class EngineCaches:
         self._num_chunks: Counter[str] = Counter()
 
     def note(self, replica: str, keys: Sequence[Key], capacity_chunks: int) -> None:
-        runs, added, end = self._runs[replica], [], len(keys)
+        runs = self._runs[replica]
+        added = []
+        end = len(keys)
         while end:  # As in vLLM, tails leave before heads.
             start = (end - 1) // self._run_chunks * self._run_chunks
             if (key := keys[end - 1]) in runs:

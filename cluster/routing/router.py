@@ -28,10 +28,13 @@ from memplane.kvpool.index.keys import Key
 from memplane.kvpool.messages import ReadSpeeds
 
 # Until a shard has measured its own. They are hopeful, since only what is tried gets measured.
-DRAM_BYTES_PER_S, DISK_BYTES_PER_S, REMOTE_BYTES_PER_S = 10e9, 3e9, 3e9
+DRAM_BYTES_PER_S = 10e9
+DISK_BYTES_PER_S = 3e9
+REMOTE_BYTES_PER_S = 3e9
 # What a choice costs later requests, in seconds for each second of prefill: that which another replica would be spared,
 # and that which would restore as much KV as a copy pushes out.
-REPEAT_WEIGHT, COPY_WEIGHT = 50.0, 0.5
+REPEAT_WEIGHT = 50.0
+COPY_WEIGHT = 0.5
 STEP_SHARE = 0.1  # How much each running request lengthens a step.
 NEAR = 1.02
 SAME_SPEED = 1.3  # Smaller differences are taken for noise.
@@ -166,12 +169,11 @@ class Router:
         least_wait_s = min((replica.wait_s(now_s) for replica in replicas), default=0)
         for replica in replicas:
             info = replica.heartbeat.info
-            chunk_s, in_engine = (
-                info.cache.chunk_tokens / replica.heartbeat.tokens_per_s,
-                matches.engines.get(replica.id, 0),
-            )
+            chunk_s = info.cache.chunk_tokens / replica.heartbeat.tokens_per_s
+            in_engine = matches.engines.get(replica.id, 0)
             load_s, end = self._best_load(info, in_engine, chunk_s, matches)
-            saved, wait_s = max(end - first, 0) / (len(keys) - first), replica.wait_s(now_s) - least_wait_s
+            saved = max(end - first, 0) / (len(keys) - first)
+            wait_s = replica.wait_s(now_s) - least_wait_s
             shares.append((saved, load_s / (len(keys) * chunk_s), wait_s / ((len(keys) - first) * chunk_s)))
         return shares
 
@@ -212,7 +214,8 @@ class Router:
         """The seconds of loading, of prefill, and of harm to later requests."""
         info = replica.heartbeat.info
         speed = self._tokens_per_s(replica)
-        chunk_s, in_engine = info.cache.chunk_tokens / speed, matches.engines.get(replica.id, 0)
+        chunk_s = info.cache.chunk_tokens / speed
+        in_engine = matches.engines.get(replica.id, 0)
         # What many requests share is copied once for them all, so that cost should not keep them on one replica.
         uses, replicas = self._shared.get(matches.keys[matches.best - 1], _UNSHARED) if matches.best else _UNSHARED
         uses_each = uses / max(len(replicas), 1)
@@ -230,12 +233,16 @@ class Router:
         best = 0.0, in_engine
         if in_engine >= matches.longest:
             return best
-        speeds, tiers = self.speeds.get(info.node, _UNMEASURED), matches.tiers.get(info.node, {})
-        end, fetch_s, chunk_bytes = tiers.get(0, 0), 0.0, info.cache.chunk_bytes
+        speeds = self.speeds.get(info.node, _UNMEASURED)
+        tiers = matches.tiers.get(info.node, {})
+        end = tiers.get(0, 0)
+        fetch_s = 0.0
+        chunk_bytes = info.cache.chunk_bytes
         sources = [(tiers[tier], speeds.of_tier(tier) or DISK_BYTES_PER_S) for tier in sorted(tiers)]
         for count, rate in (*sources, (matches.longest, speeds.remote or REMOTE_BYTES_PER_S)):
             if count > end:
-                end, fetch_s = count, fetch_s + (count - end) * chunk_bytes / rate
+                fetch_s += (count - end) * chunk_bytes / rate
+                end = count
             load_s = max(fetch_s, (end - in_engine) * chunk_bytes / DRAM_BYTES_PER_S)  # They overlap.
             if load_s - best[0] < (end - best[1]) * chunk_s:
                 best = load_s, end

@@ -115,7 +115,8 @@ class ModelCall:
         sums = {tier: sum(getattr(report.reused, tier) for report in reports) for tier in Reused.model_fields}
         steps = Steps.total(self.steps.values()) if self.options.on_demand else None
         exact = all(report.exact for report in reports) and not self.spliced and not (steps and steps.local)
-        replica, miss = self.served[0].replica, reports[0].miss
+        replica = self.served[0].replica
+        miss = reports[0].miss
         names = "capsules", "directives", "message_index", "prefill_replica", "moves"
         own: dict[str, Any] = {name: getattr(self, name) for name in names}
         return ReplyField(replica=replica, reused=Reused(**sums), exact=exact, miss=miss, attention=steps, **own)

@@ -14,7 +14,8 @@ from memplane.wire.errors import ApiError
 
 IGNORED_HEADER = "x-memplane-ignored-fields"
 # Inside a JSON string every quote is escaped, and so is a line break, so a model's text can match none of these.
-_FINISHED_CHOICE, _USAGE_CHUNK = b'"finish_reason":"', b'"choices":[]'
+_FINISHED_CHOICE = b'"finish_reason":"'
+_USAGE_CHUNK = b'"choices":[]'
 _TOOL_CALL = re.compile(rb'"tool_calls":\[\{|"type":"(?:tool_use|function_call|custom_tool_call)"')
 _NOTABLE = re.compile(b"|".join([re.escape(_FINISHED_CHOICE), re.escape(_USAGE_CHUNK), _TOOL_CALL.pattern]))
 _LAST_EVENTS = (
@@ -32,7 +33,10 @@ class Annotator:
     """
 
     def __init__(self, send: Send, call: ModelCall, path: str, *, usage_chunk_wanted: bool) -> None:
-        self._send, self._call, self._path, self._usage_chunk_wanted = send, call, path, usage_chunk_wanted
+        self._send = send
+        self._call = call
+        self._path = path
+        self._usage_chunk_wanted = usage_chunk_wanted
         self._start: Message | None = None
         self._held = b""
         self._early: list[Message] | None = []
@@ -69,7 +73,8 @@ class Annotator:
         self._early.append(message)
         is_last = message["type"] == "http.response.body" and not message.get("more_body")
         if not self._call.refusal and (self._call.served or is_last):
-            early, self._early = self._early, None
+            early = self._early
+            self._early = None
             for each in early:
                 await self._pass_on(each)
 
@@ -114,7 +119,8 @@ class Annotator:
         return bytes(error_response(ApiError(status, error.get("message", ""), error.get("param")), self._path).body)
 
     def _event(self, event: bytes) -> bytes:
-        held, self._held = self._held, b""
+        held = self._held
+        self._held = b""
         if event.startswith(_LAST_EVENTS) or (
             self._call.namespaces and event.startswith(b"event: response.output_item")
         ):

@@ -58,7 +58,8 @@ class Options(BaseModel, extra="forbid"):
 def take_options(body: dict[str, Any]) -> Options:
     try:
         given = body.pop("memplane", None)
-        given, subject = {} if given is None else given, body.pop("subject", None)
+        given = {} if given is None else given
+        subject = body.pop("subject", None)
         if subject is not None and isinstance(given, dict) and given.setdefault("subject", subject) != subject:
             raise ApiError(400, "`subject` and `memplane.subject` differ. Give one of them.", param="subject")
         options = Options.model_validate(given)

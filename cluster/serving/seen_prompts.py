@@ -16,7 +16,8 @@ from memplane.engine.verification.findings import Sample
 
 PROMPTS_PER_SALT = 64
 MAX_TOKENS = 4 << 20
-SAMPLE_TOKENS, NUM_SAMPLES = 24, 3
+SAMPLE_TOKENS = 24
+NUM_SAMPLES = 3
 MAX_COMPARED_TOKENS = 1 << 19
 _OVERHEAD_TOKENS = 256  # What keeping one more prompt costs.
 
@@ -66,7 +67,8 @@ class SeenPrompts:
         """Half are the newest, and half are drawn from the rest."""
         plain = [seen for earlier in self._prompts.values() for seen in earlier if seen.sample]
         plain.sort(key=lambda seen: -seen.computed_s)
-        newest, rest = plain[: count - count // 2], plain[count - count // 2 :]
+        newest = plain[: count - count // 2]
+        rest = plain[count - count // 2 :]
         chosen = newest + random.sample(rest, min(count // 2, len(rest)))
         return [seen.sample._replace(tokens=seen.tokens[:max_tokens].tolist()) for seen in chosen if seen.sample]
 

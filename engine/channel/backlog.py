@@ -13,7 +13,8 @@ class Backlog:
 
     def add(self, request: Hashable, work_s: float, now_s: float) -> None:
         if not self._work_s:
-            self._total_s, self._moved_s = 0.0, now_s
+            self._total_s = 0.0
+            self._moved_s = now_s
         self._work_s[request] = work_s
         self._total_s += work_s
 

@@ -52,7 +52,8 @@ class Generation:
         root = bytes.fromhex(info.cache.root)
         adapter = info.adapters.get(self.adapter or "")
         salt = self.prompt["cache_salt"]
-        size, lookahead = info.cache.chunk_tokens, info.cache.lookahead
+        size = info.cache.chunk_tokens
+        lookahead = info.cache.lookahead
         tokens = self.tokens if self.options.use_cache else ()
         with suppress(OverflowError):  # No model has such a token, and the replica will say so.
             return _KEYS.keys(tokens, root, size, salt=salt, adapter=adapter, media=self.media, lookahead=lookahead)

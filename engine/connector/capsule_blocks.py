@@ -19,7 +19,8 @@ class CapsuleBlocks:
     """A tag names one version of a capsule. A request says at which token each of its tags stands."""
 
     def __init__(self, blocks: BlockPool, num_groups: int) -> None:
-        self._blocks, self._num_groups = blocks, num_groups
+        self._blocks = blocks
+        self._num_groups = num_groups
         self._running: dict[str, Request] = {}
         self._tags_by_hash: dict[bytes, frozenset[str]] = {}
         self._dead: OrderedDict[str, None] = OrderedDict()
@@ -55,7 +56,8 @@ class CapsuleBlocks:
 
     def _note(self, request: Request) -> None:
         quotes = sorted(options_of(request).quotes.items(), key=lambda quote: -quote[1])
-        tags, lookahead = frozenset[str](), self._blocks.num_hash_lookahead_tokens
+        tags = frozenset[str]()
+        lookahead = self._blocks.num_hash_lookahead_tokens
         for index, block_hash in enumerate(request.block_hashes):
             while quotes and quotes[-1][1] < (index + 1) * self._blocks.hash_block_size + lookahead:
                 tags |= {quotes.pop()[0]}

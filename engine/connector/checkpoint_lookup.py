@@ -35,7 +35,9 @@ def find_checkpoint_hits(
     link: ShardLink, keys: Sequence[Key], num_parts: int, holders: Sequence[str], count_chunks: Callable[[int], int]
 ) -> CheckpointHits | None:
     """`count_chunks` gives the length of the checkpoint after so many chunks. None if the shard is away."""
-    local, anywhere, forks = [], [], []
+    local = []
+    anywhere = []
+    forks = []
     try:
         with link.use() as shard:
             for own_keys in (part_keys(keys, part) for part in range(num_parts)):

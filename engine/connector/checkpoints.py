@@ -43,8 +43,11 @@ class Checkpoints:
     """Positions are in chunks, unless their names say otherwise. `limit` is the last at which KV may be pooled."""
 
     def __init__(self, chunks: ChunkFormat, cache: KVCacheManager, *, is_speculating: bool) -> None:
-        self._format, self._geometry, self._size = chunks, chunks.geometry, chunks.chunk_tokens
-        self._managers, self._blocks = cache.coordinator.single_type_managers, cache.block_pool
+        self._format = chunks
+        self._geometry = chunks.geometry
+        self._size = chunks.chunk_tokens
+        self._managers = cache.coordinator.single_type_managers
+        self._blocks = cache.block_pool
         groups = self._geometry.groups
         self._windows = [index for index, group in enumerate(groups) if group.kind == GroupKind.WINDOW]
         self._states = [index for index, group in enumerate(groups) if group.kind == GroupKind.STATE]
@@ -63,7 +66,8 @@ class Checkpoints:
         self, tables: Tables, end: int, first_wanted: int = 0, spares: dict[int, int] | None = None
     ) -> list[int]:
         """Of the checkpoint's chunks. `spares` are blocks, by group, that stand in for the request's states."""
-        geometry, found = self._geometry, []
+        geometry = self._geometry
+        found = []
         for index in self._windows:
             found += geometry.slices(index, tables[index], self._window(index, end), first_wanted)
         for index in self._states:
@@ -125,7 +129,8 @@ class Checkpoints:
         """Give up what it holds."""
         if account := self._accounts.get(request_id):
             self._release(account.in_prompt + account.in_reply)
-            account.in_prompt, account.in_reply = [], []
+            account.in_prompt = []
+            account.in_reply = []
 
     def forget(self, request: Request, turn: FinishedRequest) -> FinishedRequest:
         """Returns its turn, with where it loaded or kept one."""
@@ -142,7 +147,8 @@ class Checkpoints:
         )
 
     def _planned(self, request: Request, limit: int) -> set[int]:
-        account, count = self._account(request), self._format.count_chunks
+        account = self._account(request)
+        count = self._format.count_chunks
         last = min(count(request.num_prompt_tokens), limit)
         strides = range(self._stride, last, self._stride)
         ends = {*strides, account.fork, count(request.num_prompt_tokens - OPENING_TOKENS), last}
@@ -150,7 +156,8 @@ class Checkpoints:
 
     def _hold(self, tables: Tables, end: int, tokens: range, snapshots: list[StateSnapshot]) -> Checkpoint | None:
         """None if the request has no such window or state after this step, or the engine has no room for a copy."""
-        num_tokens, groups = end * self._size, self._geometry.groups
+        num_tokens = end * self._size
+        groups = self._geometry.groups
         # A state is at hand where this step ends. So is one where it begins, if that fills its block: the request then
         # goes on in the next block, and leaves it as it is.
         is_left = num_tokens == tokens.start and all(num_tokens % groups[i].block_tokens == 0 for i in self._states)
@@ -176,7 +183,8 @@ class Checkpoints:
 
     def _window(self, group: int, end: int) -> range:
         """The tokens that the group keeps there, from the start of a block."""
-        num_tokens, size = end * self._size, self._geometry.groups[group].block_tokens
+        num_tokens = end * self._size
+        size = self._geometry.groups[group].block_tokens
         return range(self._managers[group].get_num_skipped_tokens(num_tokens) // size * size, num_tokens)
 
     def _state_block(self, tables: Tables, group: int, end: int) -> int:

@@ -90,7 +90,8 @@ class CacheGeometry:
 
     def slices(self, group: int, table: Sequence[int], tokens: range, first_wanted: int = 0) -> list[int]:
         """Those that hold these tokens, in a group of attention layers. Any before `first_wanted` is EMPTY."""
-        size, count = self.groups[group].slice_tokens, self.groups[group].num_slices
+        size = self.groups[group].slice_tokens
+        count = self.groups[group].num_slices
         return [
             self.number(group, table[index // count], index % count) if index * size >= first_wanted else EMPTY
             for index in range(tokens.start // size, tokens.stop // size)
@@ -98,7 +99,8 @@ class CacheGeometry:
 
     def chunk_slices(self, tables: Tables, chunks: range, first_wanted: int = 0) -> list[int]:
         """Of these chunks of the prompt, in order."""
-        size, found = self.chunk_tokens, []
+        size = self.chunk_tokens
+        found = []
         full = [index for index, group in enumerate(self.groups) if group.kind == GroupKind.FULL]
         if self.is_plain and not first_wanted:
             return list(tables[0][chunks.start * self.slices_per_chunk : chunks.stop * self.slices_per_chunk])

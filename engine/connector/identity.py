@@ -40,7 +40,8 @@ class ChunkFormat:
 
 
 def why_not_pooled(config: VllmConfig, cache: KVCacheConfig) -> str | None:
-    parallel, media = config.parallel_config, config.model_config.multimodal_config
+    parallel = config.parallel_config
+    media = config.model_config.multimodal_config
     if parallel.decode_context_parallel_size > 1 or parallel.prefill_context_parallel_size > 1:
         return "its cache is split by tokens"
     if media and media.is_multimodal_pruning_enabled():
@@ -70,7 +71,8 @@ def why_weights_unknown(config: VllmConfig) -> str | None:
 
 def count_stage_parts(config: VllmConfig, geometry: CacheGeometry) -> int:
     """Tensor-parallel ranks that hold the same KV heads, as all do under MLA, share one part."""
-    num_ranks, models = config.parallel_config.tensor_parallel_size, [config.model_config]
+    num_ranks = config.parallel_config.tensor_parallel_size
+    models = [config.model_config]
     if speculation.has_draft_layers(config.speculative_config):
         models.append(config.speculative_config.draft_model_config)
     if len(geometry.groups) > 1:
@@ -80,7 +82,8 @@ def count_stage_parts(config: VllmConfig, geometry: CacheGeometry) -> int:
 
 def chunk_format(config: VllmConfig, geometry: CacheGeometry, slice_bytes: int, layouts: list[object]) -> ChunkFormat:
     """Each of `layouts` is a pipeline stage's description of its bytes."""
-    num_ranks, lookahead = config.parallel_config.tensor_parallel_size, config.num_hash_lookahead_tokens
+    num_ranks = config.parallel_config.tensor_parallel_size
+    lookahead = config.num_hash_lookahead_tokens
     identity = model_identity(config) | {
         "layout": layouts if len(layouts) > 1 else layouts[0],
         "chunk": [geometry.groups[0].block_tokens, geometry.slices_per_chunk, slice_bytes, num_ranks],
@@ -133,7 +136,8 @@ def _folder(config: VllmConfig, model: ModelConfig) -> Path:
 
 def _media_identity(config: VllmConfig) -> dict[str, Any]:
     """A key has the digest of an image as it was sent. These turn that into embeddings."""
-    media, folder = config.model_config.multimodal_config, _folder(config, config.model_config)
+    media = config.model_config.multimodal_config
+    folder = _folder(config, config.model_config)
     settings = {name: _without_provenance(getattr(media, name)) for name in _MEDIA_SETTINGS}
     return settings | {path.name: path.read_text() for path in folder.glob("*processor_config.json")}
 

@@ -33,7 +33,8 @@ class LoadStep:
     def end_step(self) -> None:
         for request in self._paused:
             request.next_decode_eligible_step = 0
-        self._follows_one, self._is_full = bool(self._paused), False
+        self._follows_one = bool(self._paused)
+        self._is_full = False
         self._paused = []
 
     def _plan(self) -> None:

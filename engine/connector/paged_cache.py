@@ -32,7 +32,8 @@ def wanted_layout(config: VllmConfig) -> str | None:
     But vLLM cannot then divide a block for a kernel that takes smaller ones. It asks before the kernels are known here,
     so layers go outermost wherever something other than the kernels has set the blocks' size. Slots are the same.
     """
-    model, cache = config.model_config, config.cache_config
+    model = config.model_config
+    cache = config.cache_config
     if model.is_hybrid or model.get_sliding_window():
         return None
     may_be_divided = cache.user_specified_block_size or cache.kv_cache_dtype_skip_layers
@@ -44,7 +45,9 @@ class PagedCache:
         self, config: VllmConfig, cache: KVCacheConfig, tensors: dict[str, torch.Tensor], codec: Codec
     ) -> None:
         """Every pipeline stage must make one at the same time. Raises ValueError with why the pool cannot carry it."""
-        self._config, self._cache, self._groups = config, cache, cut_groups(cache)
+        self._config = config
+        self._cache = cache
+        self._groups = cut_groups(cache)
         self._packings = find_packings(config, cache)
         # Layers that share another's KV are the same tensor.
         self._layers = [
@@ -68,7 +71,8 @@ class PagedCache:
         try:
             if why_mixed:
                 layout = SliceLayout([self._sliced(index) for index in range(len(self._groups))])
-                self.copier, self._slice_bytes = layout_copier(layout), layout.slice_bytes
+                self.copier = layout_copier(layout)
+                self._slice_bytes = layout.slice_bytes
             else:
                 self.copier = make_copier(layers)
                 self._slice_bytes = [self.copier.block_bytes]
@@ -87,7 +91,8 @@ class PagedCache:
         )
         self.tokens: TokenCopier | None = None
         if not self.description.why_not_spliced:
-            dtype, shape = str(layers[0].dtype).removeprefix("torch."), [len(layers), *layers[0].shape[1:]]
+            dtype = str(layers[0].dtype).removeprefix("torch.")
+            shape = [len(layers), *layers[0].shape[1:]]
             self.description.block = BlockFormat(dtype=dtype, codec=codec, shape=shape, num_bytes=most_bytes)
             self.description.why_not_spliced = why_packed
         if not self.description.why_not_spliced:
@@ -111,7 +116,8 @@ class PagedCache:
 
         That is each page's padding, and the places that a convolution's state has for the inputs of drafts.
         """
-        cache_group, num_drafts = self._cache.kv_cache_groups[group], self._config.num_speculative_tokens
+        cache_group = self._cache.kv_cache_groups[group]
+        num_drafts = self._config.num_speculative_tokens
         for layer in self._layers[group]:
             _pages(layer, cache_group)[target_block, layer[0].numel() :] = 0
             layer[target_block] = layer[source_block]
@@ -146,7 +152,8 @@ class PagedCache:
         return layout
 
     def _sliced(self, index: int) -> SlicedGroup:
-        group, layers = self._groups[index], self._layers[index]
+        group = self._groups[index]
+        layers = self._layers[index]
         if group.kind == GroupKind.STATE:
             pages = [_pages(layer, self._cache.kv_cache_groups[index]) for layer in layers]
             return SlicedGroup([each.chunk(group.num_slices, 1)[0] for each in pages], group.num_slices)
@@ -163,7 +170,8 @@ class PagedCache:
 
 def slice_by_tokens(layers: Sequence[torch.Tensor], group: CacheGroup, num_blocks: int) -> SlicedGroup:
     """Each layer is [kernel blocks, heads, tokens, channels]. A block is one or more kernel blocks."""
-    views, kernel_tokens = [], group.block_tokens
+    views = []
+    kernel_tokens = group.block_tokens
     for layer in layers:
         kernel_tokens = layer.shape[2]
         if len(layer) * kernel_tokens != num_blocks * group.block_tokens or kernel_tokens % group.slice_tokens:

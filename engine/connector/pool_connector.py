@@ -63,7 +63,8 @@ class PoolConnector(KVConnectorBase_V1, SupportsHMA):
     def __init__(self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         self._cache = WorkerCache(why_not_pooled=why_not_pooled(vllm_config, kv_cache_config))
-        self._reporter, self._scratch = Reporter(), Scratch()
+        self._reporter = Reporter()
+        self._scratch = Scratch()
         self._scheduler: ConnectorScheduler | None = None
         self._backfill: Backfill | None = None
         self._load_step: LoadStep | None = None
@@ -226,13 +227,15 @@ class PoolConnector(KVConnectorBase_V1, SupportsHMA):
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
         if self._cache.why_not_pooled:
             return
-        config, codec = self._vllm_config, self._kv_transfer_config.kv_connector_extra_config["codec"]
+        config = self._vllm_config
+        codec = self._kv_transfer_config.kv_connector_extra_config["codec"]
         try:
             cache = PagedCache(config, self._kv_cache_config, kv_caches, codec)
         except ValueError as error:
             self._cache = WorkerCache(why_not_pooled=str(error))
             return
-        self._cache, num_parts = cache.description, count_stage_parts(config, cache.geometry)
+        self._cache = cache.description
+        num_parts = count_stage_parts(config, cache.geometry)
         part, place = divmod(get_tensor_model_parallel_rank(), config.parallel_config.tensor_parallel_size // num_parts)
         part += num_parts * get_pp_group().rank_in_group
         # vLLM frees a block once the sampled tokens of the last step that used it are back. That is not the step's end:

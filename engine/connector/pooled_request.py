@@ -78,7 +78,8 @@ class PooledRequest:
         places = [item.mm_position for item in request.mm_features]
         media = [Media(digest, place.offset, place.length) for digest, place in zip(digests, places, strict=True)]
         salt = request.cache_salt or ""
-        root, lookahead = self._format.root, self._format.lookahead
+        root = self._format.root
+        lookahead = self._format.lookahead
         chain = KeyChain(root, size, salt=salt, adapter=self.options.adapter, media=media, lookahead=lookahead)
         given = self.options.keys
         if given and len(given) == self._format.count_chunks(request.num_prompt_tokens) * KEY_BYTES:

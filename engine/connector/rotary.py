@@ -22,8 +22,10 @@ _STEADY_SCALINGS = ("default", "linear", "llama3", "yarn", "deepseek_yarn")
 
 def find_rotary(config: VllmConfig, layer: torch.Tensor) -> Rotary:
     """`layer` is one of the cache's. Raises ValueError."""
-    model, ropes = config.model_config, list(rotary_embedding._ROPE_DICT.values())
-    is_native, settings = not model.using_transformers_backend(), model.hf_config
+    model = config.model_config
+    ropes = list(rotary_embedding._ROPE_DICT.values())
+    is_native = not model.using_transformers_backend()
+    settings = model.hf_config
     if settings.model_type not in (NATIVE_TYPES if is_native else HALF_SPLIT_TYPES):
         raise ValueError(f"its architecture, {settings.model_type}, is not known to rotate every layer's keys alike")
     if settings.rope_parameters.get("rope_type") not in _STEADY_SCALINGS or (is_native and len(ropes) != 1):

@@ -112,16 +112,20 @@ class ConnectorScheduler:
         pooled.loaded_at_preemption = request.num_preemptions
         pooled.load_began_s = time.monotonic()
         hit = pooled.lookup.result() if pooled.lookup else None
-        span, geometry, size = pooled.load_span, self._format.geometry, self._format.chunk_tokens
+        span = pooled.load_span
+        geometry = self._format.geometry
+        size = self._format.chunk_tokens
         if isinstance(hit, SplicePlan):
             block_tokens = geometry.groups[0].block_tokens
-            first, end = span.start // block_tokens, -(-span.stop // block_tokens)
+            first = span.start // block_tokens
+            end = -(-span.stop // block_tokens)
             wanted: list[int | None] = [*[None] * first, *tables[0][first:end]]
             pooled.loaded = hit.loaded(size)
             self._jobs.loads.append(SplicedLoad(request.request_id, hit.pieces, span, wanted))
             return
         end = span.stop // size
-        keys, slices = pooled.keys(end), geometry.chunk_slices(tables, range(end), span.start)
+        keys = pooled.keys(end)
+        slices = geometry.chunk_slices(tables, range(end), span.start)
         if self._checkpoints and pooled.checkpoint_hit:
             _, keys, hit = pooled.checkpoint_hit
             slices += self._checkpoints.slices(tables, end, span.start)
@@ -188,7 +192,8 @@ class ConnectorScheduler:
         for request_id, num_scheduled in step.num_scheduled_tokens.items():
             pooled = self._requests.get(request_id)
             if pooled and pooled.request.num_computed_tokens + num_scheduled >= pooled.store_at:
-                request, tables = pooled.request, step.kv_connector_block_state.get_block_ids(request_id)
+                request = pooled.request
+                tables = step.kv_connector_block_state.get_block_ids(request_id)
                 tokens = range(request.num_computed_tokens, request.num_computed_tokens + num_scheduled)
                 if self._checkpoints:
                     self._checkpoints.take(request, tables, tokens, self._limit(pooled), self._jobs.snapshots)
@@ -213,7 +218,8 @@ class ConnectorScheduler:
         if request.status in (RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPED):
             num_computed = min(request.num_computed_tokens - request.num_in_flight_tokens, request.num_tokens - 1)
             self._store(pooled, self._count_certain(request, num_computed), tables, has_ended=True)
-        keys, size = pooled.keys(pooled.num_offered_chunks), self._format.chunk_tokens
+        keys = pooled.keys(pooled.num_offered_chunks)
+        size = self._format.chunk_tokens
         num_prompt_chunks = min(request.num_prompt_tokens // size, len(keys))
         turn = FinishedRequest(
             keys, num_prompt_chunks, size, request.num_output_tokens, time.monotonic() - pooled.arrival_s
@@ -235,7 +241,9 @@ class ConnectorScheduler:
 
     def _look_up(self, pooled: PooledRequest) -> None:
         keys = pooled.keys(min(pooled.failed_ends, default=pooled.reusable_chunks + 1) - 1)
-        holders, sources, link = pooled.options.holders, pooled.options.sources, self._link
+        holders = pooled.options.holders
+        sources = pooled.options.sources
+        link = self._link
         if self._checkpoints:
             count = self._checkpoints.count_chunks
             pooled.lookup = self._lookups.submit(
@@ -273,7 +281,8 @@ class ConnectorScheduler:
 
         Chunks that a backlog keeps out are offered again with the request's next, if it has one.
         """
-        first, geometry = min(pooled.num_offered_chunks, end), self._format.geometry
+        first = min(pooled.num_offered_chunks, end)
+        geometry = self._format.geometry
         if first == end and not checkpoint:
             return
         keys = pooled.keys(end)

@@ -25,7 +25,8 @@ class Scratch:
         if watch := self._watches.get(request.request_id):
             tokens = request.all_token_ids
             while watch.position < request.num_tokens:
-                token, before = tokens[watch.position], tokens[watch.position - 1]
+                token = tokens[watch.position]
+                before = tokens[watch.position - 1]
                 if token in watch.whole or (token in watch.tails and before in watch.heads):
                     return watch.position
                 watch.position += 1

@@ -46,7 +46,8 @@ def find_prefix(
 ) -> Hit | SplicePlan | None:
     """The prompt's own chunks, unless its sources reach further."""
     own = find_chunks(link, keys, chunks.num_parts, holders)
-    pieces, position = [], 0
+    pieces = []
+    position = 0
     for source in sources if own else ():
         if not (hit := find_chunks(link, source.keys, chunks.num_parts, holders)):
             break

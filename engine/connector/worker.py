@@ -38,7 +38,9 @@ class ConnectorWorker:
 
         Give `fences_loads` if a step may still use a block that the scheduler has since given to a load.
         """
-        self._cache, self._copier, self._tokens = cache, cache.copier, cache.tokens
+        self._cache = cache
+        self._copier = cache.copier
+        self._tokens = cache.tokens
         self._part = part
         self._is_writer = is_writer
         self._fences_loads = fences_loads
@@ -91,7 +93,8 @@ class ConnectorWorker:
         return results
 
     def take_failed_blocks(self) -> set[int]:
-        failed, self._failed_blocks = self._failed_blocks, set()
+        failed = self._failed_blocks
+        self._failed_blocks = set()
         return failed
 
     def take_finished_stores(self) -> list[int]:
@@ -136,9 +139,11 @@ class ConnectorWorker:
     def _assemble(self, load: SplicedLoad, after: object) -> int:
         """Likewise."""
         assert self._tokens
-        size, own_ids = self._tokens.block_tokens, [block_id or 0 for block_id in load.slices]
+        size = self._tokens.block_tokens
+        own_ids = [block_id or 0 for block_id in load.slices]
         for source, position, hit in load.pieces:
-            first, end = max(position, load.span.start), min(position + source.num_tokens, load.span.stop)
+            first = max(position, load.span.start)
+            end = min(position + source.num_tokens, load.span.stop)
             if first >= end:
                 continue
             placing = TokenRun(

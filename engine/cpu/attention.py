@@ -45,7 +45,8 @@ class StepMetadataBuilder(AttentionMetadataBuilder):
             SequenceStep(slice(start, end), seq_len, blocks) for start, end, seq_len, blocks in spans if end > start
         ]
         # Padding has slot -1. It lands in block 0, which vLLM gives to no request.
-        slots, block_size = batch.slot_mapping[: batch.num_actual_tokens].clamp(min=0), self.kv_cache_spec.block_size
+        slots = batch.slot_mapping[: batch.num_actual_tokens].clamp(min=0)
+        block_size = self.kv_cache_spec.block_size
         prefills = [each for each in sequences if each.tokens.stop - each.tokens.start > 1]
         tables = batch.query_start_loc, batch.seq_lens[: len(edges) - 1], batch.block_table_tensor
         addressing = Batch(*(table.to(torch.int32).contiguous() for table in tables))
@@ -73,7 +74,10 @@ class TorchAttention(AttentionImpl):
             raise ValueError(
                 "No GPU is visible, and the CPU platform does not support ALiBi. Choose another model, or run on a GPU."
             )
-        self.num_heads, self.num_kv_heads, self.head_size, self.scale = num_heads, num_kv_heads, head_size, scale
+        self.num_heads = num_heads
+        self.num_kv_heads = num_kv_heads
+        self.head_size = head_size
+        self.scale = scale
         self.kv_cache_dtype = kv_cache_dtype
         self._owns_cache = kv_sharing_target_layer_name is None
         self._scoring = Scoring(float(scale), sliding_window, logits_soft_cap, sinks)

@@ -24,7 +24,9 @@ def init_cpu_memory_env(numa_nodes: list[int]) -> None:
 
 def gather_block_table_cpu(table: Tensor, out: Tensor, rows: Tensor, num_blocks: Tensor, num_padded: int) -> None:
     """Copy the batch's block lists into `out`, which the caller has zeroed."""
-    source, target, counts = table.numpy(), out.numpy(), num_blocks.numpy()
+    source = table.numpy()
+    target = out.numpy()
+    counts = num_blocks.numpy()
     for i, row in enumerate(rows.tolist()):
         target[i, : counts[row]] = source[row, : counts[row]]
 
@@ -139,7 +141,8 @@ def post_update_cpu(
     total_lens: Tensor,
 ) -> None:
     """Record a finished step in the per-request tables."""
-    history, lengths = all_tokens.numpy(), total_lens.numpy()
+    history = all_tokens.numpy()
+    lengths = total_lens.numpy()
     query_lens = np.zeros(len(rows), np.int32) if starts is None else np.diff(starts.numpy())
     for i, row in enumerate(rows.tolist()):
         if row < 0:

@@ -16,7 +16,8 @@ def _gated(activation: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]
 
 
 def _clamped_swiglu(interleaved: Tensor) -> Tensor:
-    gate, up = interleaved[:, 0::2].clamp(max=7.0), interleaved[:, 1::2].clamp(-7.0, 7.0)
+    gate = interleaved[:, 0::2].clamp(max=7.0)
+    up = interleaved[:, 1::2].clamp(-7.0, 7.0)
     return gate * torch.sigmoid(1.702 * gate) * (up + 1)
 
 

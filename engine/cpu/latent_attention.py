@@ -33,18 +33,21 @@ class LatentStepBuilder(StepMetadataBuilder):
 
 class TorchLatentAttention(MLAAttentionImpl):
     def __init__(self, *, scale: float, kv_lora_rank: int, **_: Any) -> None:
-        self.scale, self._latent_size = scale, kv_lora_rank
+        self.scale = scale
+        self._latent_size = kv_lora_rank
 
     def do_kv_cache_update(self, latent: Tensor, rotary: Tensor, kv_cache: Tensor, slots: Tensor, *_: Any) -> None:
         if kv_cache.numel():
-            cache_PNC, slots = _by_token(kv_cache), slots.flatten().clamp(min=0)
+            cache_PNC = _by_token(kv_cache)
+            slots = slots.flatten().clamp(min=0)
             rows = torch.cat((latent, rotary.squeeze(1)), -1)[: len(slots)]
             cache_PNC[slots // cache_PNC.shape[1], slots % cache_PNC.shape[1]] = rows
 
     def forward_mqa(
         self, query: tuple[Tensor, Tensor], kv_cache: Tensor, step: LatentStep, layer: Any
     ) -> tuple[Tensor, None]:
-        query_TQC, cache_PNC = torch.cat(query, -1), _by_token(kv_cache)
+        query_TQC = torch.cat(query, -1)
+        cache_PNC = _by_token(kv_cache)
         output = query_TQC.new_zeros(*query_TQC.shape[:2], self._latent_size)
         for tokens, seq_len, blocks in step.sequences:
             output[tokens] = paged_latent_attention(query_TQC[tokens], cache_PNC, blocks, seq_len, self.scale)[

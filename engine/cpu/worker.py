@@ -48,7 +48,8 @@ class TorchCpuWorker(CPUWorker):
         return super().determine_available_memory()
 
     def _longest_request_bytes(self) -> int:
-        model, parallel = self.model_config, self.parallel_config
+        model = self.model_config
+        parallel = self.parallel_config
         per_token = model.get_num_layers(parallel) * model.get_num_kv_heads(parallel) * 2 * model.get_head_size()
         return model.max_model_len * per_token * model.dtype.itemsize
 

@@ -18,7 +18,8 @@ _FORGETTING = 0.0005  # A share that is too high to win would otherwise never be
 
 class CostModel:
     def __init__(self, local_tokens: int, decides_late: bool) -> None:
-        self._local_tokens, self._decides_late = local_tokens, decides_late
+        self._local_tokens = local_tokens
+        self._decides_late = decides_late
         self._num_verdicts = _FIRST_VERDICTS
         self._base_s: dict[int, float] = {}  # By the bit length of the batch's size.
         self._share = _FIRST_SHARE
@@ -27,7 +28,8 @@ class CostModel:
         """`lengths` are those of the requests that may go local. A size that was never timed runs in full."""
         if (base_s := self._base_s.get(batch_size.bit_length())) is None:
             return False
-        shared_s, own_s = base_s + costs.token_s * others_length, costs.token_s * sum(lengths)
+        shared_s = base_s + costs.token_s * others_length
+        own_s = costs.token_s * sum(lengths)
         local_s = costs.token_s * self._local_tokens * len(lengths)
         repeated = self._share * self._decides_late
         token_s = (

@@ -10,7 +10,9 @@ from memplane.engine.on_demand.gated_forward import GatedForward, why_not_gated
 from memplane.engine.on_demand.worker import GatedWorker
 from memplane.kernels.decode_attention import AttentionGate, Batch
 
-_TIMED_REQUESTS, _TIMED_TOKENS = 16, 16384  # Enough for the kernels to outlast their launches.
+# Enough for the kernels to outlast their launches.
+_TIMED_REQUESTS = 16
+_TIMED_TOKENS = 16384
 
 
 class CudaWorker(GatedWorker, Worker):
@@ -20,7 +22,8 @@ class CudaWorker(GatedWorker, Worker):
         layer.impl.forward = GatedForward(layer.impl, gate, lambda: self._asked is not None)
 
     def prepare_attending(self, layers: list[Any], num_blocks: int) -> tuple[Callable[[], None], int]:
-        size, count = layers[0].kv_cache.shape[2], min(_TIMED_REQUESTS, self.model_runner.max_num_reqs)
+        size = layers[0].kv_cache.shape[2]
+        count = min(_TIMED_REQUESTS, self.model_runner.max_num_reqs)
         length = _TIMED_TOKENS // size * size
         numbers = torch.arange(count * length // size, dtype=torch.int32, device=self.device)
         batch = Batch(

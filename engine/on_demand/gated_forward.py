@@ -27,7 +27,10 @@ def why_not_gated(layer: Any) -> str | None:
 
 class GatedForward:
     def __init__(self, impl: Any, gate: AttentionGate, is_any_local: Callable[[], bool]) -> None:
-        self._forward, self._scale, self._gate, self._is_any_local = impl.forward, impl.scale, gate, is_any_local
+        self._forward = impl.forward
+        self._scale = impl.scale
+        self._gate = gate
+        self._is_any_local = is_any_local
 
     def __call__(
         self,
@@ -54,7 +57,8 @@ class GatedForward:
     ) -> None:
         scales = Scales(self._scale)
         if cache.element_size() == 1:
-            cache, scales = cache.view(torch.float8_e4m3fn), Scales(self._scale, layer._k_scale, layer._v_scale)
+            cache = cache.view(torch.float8_e4m3fn)
+            scales = Scales(self._scale, layer._k_scale, layer._v_scale)
         if query.element_size() == 1:  # The layer has quantised it for vLLM's own kernel.
             query = (query.float() * layer._q_scale).to(output.dtype)
         decode_attention(query, cache, batch, self._gate, scales, output.view(query.shape), only_local)

@@ -48,7 +48,9 @@ class HeadMetadata(BaseModel, frozen=True, allow_inf_nan=False):
 class _SwiGlu(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.norm, self.up, self.down = nn.RMSNorm(width), nn.Linear(width, 4 * width), nn.Linear(2 * width, width)
+        self.norm = nn.RMSNorm(width)
+        self.up = nn.Linear(width, 4 * width)
+        self.down = nn.Linear(2 * width, width)
 
     def forward(self, x: Tensor) -> Tensor:
         gate, value = self.up(self.norm(x)).chunk(2, -1)
@@ -64,7 +66,8 @@ class RecallHead(nn.Module):
         )
         if not decides_late:
             self.inputs.append(nn.Sequential(nn.Linear(NUM_MATCH_FEATURES, width), nn.SiLU(), nn.Linear(width, width)))
-        self.reduce, self.combine = nn.Linear(9 * width, width), nn.Linear(4 * width, width)
+        self.reduce = nn.Linear(9 * width, width)
+        self.combine = nn.Linear(4 * width, width)
         self.blocks = nn.Sequential(_SwiGlu(width), _SwiGlu(width), nn.RMSNorm(width))
         self.output = nn.Linear(width, 1)
 

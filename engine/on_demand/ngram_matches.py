@@ -16,7 +16,8 @@ NUM_MATCH_FEATURES = _PER_LENGTH * len(_LENGTHS)
 _MOST_MATCHES = 64
 MOST_RECALLED = 128
 # One token is enough to go on with a copy. To begin one, a model must also see what stands around it.
-_NUM_PASSAGES, _AROUND = 2, range(-16, 16)
+_NUM_PASSAGES = 2
+_AROUND = range(-16, 16)
 
 
 class NgramMatches(NamedTuple):
@@ -30,9 +31,12 @@ class NgramMatches(NamedTuple):
 
 def find_matches(tokens: NDArray[np.int64], window: int, sinks: int) -> NgramMatches:
     """For the step whose input is the last of `tokens`."""
-    features, recalled = list[float](), list[int]()
-    last, edge = len(tokens) - 1, len(tokens) - window
-    ends, matched = np.flatnonzero(tokens[:last] == tokens[last]), 1
+    features = list[float]()
+    recalled = list[int]()
+    last = len(tokens) - 1
+    edge = len(tokens) - window
+    ends = np.flatnonzero(tokens[:last] == tokens[last])
+    matched = 1
     for length in _LENGTHS:
         while matched < length and len(ends):
             ends = ends[(tokens[ends - matched] == tokens[max(last - matched, 0)]) & (ends >= matched)]

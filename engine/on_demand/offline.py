@@ -38,7 +38,8 @@ class OfflineEngine:
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
         config = engine_config(model, parse_arguments(model), None)
         self.llm = LLMEngine.from_vllm_config(config, disable_log_stats=True)
-        self._step_counter, self._prompt_ids = StepCounter(), map(str, itertools.count())
+        self._step_counter = StepCounter()
+        self._prompt_ids = map(str, itertools.count())
         process_outputs = self.llm.output_processor.process_outputs
 
         def count_and_process(outputs: list[Any], *args: Any, **kwargs: Any) -> Any:
@@ -52,11 +53,14 @@ class OfflineEngine:
 
     def run(self, jobs: Sequence[OfflineRequest]) -> list[OfflineReply]:
         prompt_ids = [self._add(job) for job in jobs]
-        outputs, ended_s, began_s = dict[str, Any](), dict[str, float](), 0.0
+        outputs = dict[str, Any]()
+        ended_s = dict[str, float]()
+        began_s = 0.0
         while self.llm.has_unfinished_requests():
             num_begun = len(outputs)
             for output in self.llm.step():
-                outputs[output.request_id], ended_s[output.request_id] = output, time.perf_counter()
+                outputs[output.request_id] = output
+                ended_s[output.request_id] = time.perf_counter()
             began_s = time.perf_counter() if len(outputs) > num_begun else began_s
         return [self._reply(prompt_id, outputs[prompt_id], ended_s[prompt_id] - began_s) for prompt_id in prompt_ids]
 
@@ -75,7 +79,8 @@ class OfflineEngine:
         return prompt_id
 
     def _reply(self, prompt_id: str, output: Any, decode_s: float) -> OfflineReply:
-        first, steps = output.outputs[0], self._step_counter.of(prompt_id)
+        first = output.outputs[0]
+        steps = self._step_counter.of(prompt_id)
         self._step_counter.close(prompt_id)
         logprobs = [row[token].logprob for token, row in zip(first.token_ids, first.logprobs or (), strict=False)]
         return OfflineReply(list(first.token_ids), first.text, logprobs, steps, output.num_cached_tokens, decode_s)

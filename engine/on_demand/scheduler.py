@@ -59,7 +59,8 @@ class OnDemandScheduler(Scheduler):
         self._cost_model = CostModel(self._settings.local_tokens, self._settings.decides_late)
         self._decoding: dict[str, _Decoding] = {}
         self._costs: StepCosts | None = None
-        self._began_s, self._lengths = 0.0, dict[str, int]()
+        self._began_s = 0.0
+        self._lengths = dict[str, int]()
 
     def add_request(self, request: Request) -> None:
         options = options_of(request)
@@ -80,7 +81,8 @@ class OnDemandScheduler(Scheduler):
 
     def update_from_output(self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput) -> Any:
         plan: Plan = scheduler_output.on_demand
-        num_new, took_s = scheduler_output.total_num_scheduled_tokens, time.perf_counter() - self._began_s
+        num_new = scheduler_output.total_num_scheduled_tokens
+        took_s = time.perf_counter() - self._began_s
         local_ids = model_runner_output.local_req_ids if any(plan.values()) else ()
         if plan and self._costs and num_new == len(scheduler_output.num_scheduled_tokens):
             passed_locally = [name for name in plan if plan[name]] if self._settings.decides_late else local_ids
@@ -100,8 +102,10 @@ class OnDemandScheduler(Scheduler):
         self._lengths = lengths = {name: self.requests[name].num_computed_tokens for name in step.num_scheduled_tokens}
         asking = {name: self._decoding[name] for name in lengths if name in self._decoding}
         far = [name for name in asking if lengths[name] > self._settings.local_tokens]
-        far_lengths, num_new = [lengths[name] for name in far], step.total_num_scheduled_tokens
-        others_length, has_prefill = sum(lengths.values()) - sum(far_lengths), num_new > len(lengths)
+        far_lengths = [lengths[name] for name in far]
+        num_new = step.total_num_scheduled_tokens
+        others_length = sum(lengths.values()) - sum(far_lengths)
+        has_prefill = num_new > len(lengths)
         wins = (
             self._costs and not has_prefill and self._cost_model.wins(self._costs, far_lengths, others_length, num_new)
         )

@@ -77,7 +77,8 @@ def install(args: EngineArgs, given: OnDemandConfig) -> None:
     threshold = metadata.threshold if given.threshold is None else given.threshold
     settings = Settings(str(given.head), metadata.window, metadata.sinks, threshold, metadata.decides_late)
     args.additional_config = {**args.additional_config, _KEY: settings._asdict()}
-    args.scheduler_cls, args.async_scheduling = f"{_PACKAGE}.scheduler.OnDemandScheduler", False
+    args.scheduler_cls = f"{_PACKAGE}.scheduler.OnDemandScheduler"
+    args.async_scheduling = False
     args.worker_cls = f"{_PACKAGE}.{'cpu_worker.CpuWorker' if current_platform.is_cpu() else 'cuda_worker.CudaWorker'}"
 
 
@@ -87,7 +88,8 @@ def complete(config: VllmConfig) -> None:
         raise ModelError(
             f"On-demand attention cannot serve this model, because {reason}. Remove `on_demand_attention`."
         )
-    parallel, compilation = config.parallel_config, config.compilation_config
+    parallel = config.parallel_config
+    compilation = config.compilation_config
     _refuse(
         {
             "speculative decoding": config.speculative_config,

@@ -44,7 +44,8 @@ class Steps(BaseModel, frozen=True):
     def total(parts: Iterable["Steps"]) -> "Steps":
         full = local = 0
         for part in parts:
-            full, local = full + part.full, local + part.local
+            full = full + part.full
+            local = local + part.local
         return Steps(full=full, local=local)
 
 

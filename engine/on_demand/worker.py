@@ -45,9 +45,11 @@ class GatedWorker(WorkerBase):
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)
-        settings, runner = settings_of(self.vllm_config), self.model_runner
+        settings = settings_of(self.vllm_config)
+        runner = self.model_runner
         head, metadata = load_head(settings.head)
-        self._head, self._plan = head.to(self.device), Plan()
+        self._head = head.to(self.device)
+        self._plan = Plan()
         self._decides_late = metadata.decides_late
         # The layer itself, since LoRA's wrapper around it knows only whole batches.
         tables = (each for each in runner.model.modules() if isinstance(each, VocabParallelEmbedding))
@@ -60,8 +62,10 @@ class GatedWorker(WorkerBase):
         self._layers = list(get_layers_from_vllm_config(self.vllm_config, Attention).values())
         for layer in self._layers:
             self.gate_layer(layer, self._gate)
-        self._prepare_attn, runner.prepare_attn = runner.prepare_attn, self._set_gates
-        self._sample, runner.sample = runner.sample, self._sample_and_remember
+        self._prepare_attn = runner.prepare_attn
+        runner.prepare_attn = self._set_gates
+        self._sample = runner.sample
+        runner.sample = self._sample_and_remember
 
     def execute_model(self, scheduler_output: Any) -> Any:
         self._plan = getattr(scheduler_output, "on_demand", {})  # A warm-up's steps have none.
@@ -92,7 +96,8 @@ class GatedWorker(WorkerBase):
         given = enumerate(map(self._plan.get, batch.req_ids if self._plan else ()))
         if questions := {row: question for row, question in given if question}:
             thresholds, matches = zip(*questions.values(), strict=True)
-            rows, limits = torch.tensor(list(questions)), torch.tensor(thresholds, dtype=torch.float64).float()
+            rows = torch.tensor(list(questions))
+            limits = torch.tensor(thresholds, dtype=torch.float64).float()
             self._asked = _Asked([batch.req_ids[row] for row in questions], *map(self._send, (rows, limits)))
             if self._decides_late:
                 self._gate.is_local_R.index_fill_(0, self._asked.rows, 1)
@@ -108,18 +113,18 @@ class GatedWorker(WorkerBase):
         if self._plan:
             final = hidden[batch.logits_indices].float()
             if self._asked and self._decides_late:
-                stands = self._judge(self._asked, batch, final[rows := self._asked.rows])
+                rows = self._asked.rows
+                stands = self._judge(self._asked, batch, final[rows])
                 # To the runner this is a draft that was rejected: it keeps the request where it was.
-                num_sampled[rows], num_rejected[rows] = stands.to(num_sampled.dtype), (~stands).to(num_rejected.dtype)
+                num_sampled[rows] = stands.to(num_sampled.dtype)
+                num_rejected[rows] = (~stands).to(num_rejected.dtype)
             self._previous[batch.idx_mapping.long()] = final
         return output, num_sampled, num_rejected
 
     def _judge(self, asked: _Asked, batch: Any, clues: Tensor) -> Tensor:
         """For which of those rows local attention is enough. Their gates say so too."""
-        previous, tokens = (
-            self._previous[batch.idx_mapping[asked.rows]],
-            batch.input_ids[batch.logits_indices[asked.rows]],
-        )
+        previous = self._previous[batch.idx_mapping[asked.rows]]
+        tokens = batch.input_ids[batch.logits_indices[asked.rows]]
         scores = self._head(previous, self._embed(tokens), clues)
         is_enough = scores.isfinite() & (scores <= asked.thresholds)
         self._gate.is_local_R[asked.rows] = is_enough.to(torch.int8)

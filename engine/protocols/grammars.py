@@ -43,7 +43,8 @@ def check_grammar(params: StructuredOutputsParams) -> None:
 
 
 def _count_optional(schema: dict[str, Any]) -> int:
-    properties, required = schema.get("properties"), schema.get("required")
+    properties = schema.get("properties")
+    required = schema.get("required")
     if not isinstance(properties, dict):
         return 0
     return len(properties.keys() - map(str, required if isinstance(required, list) else ()))

@@ -54,7 +54,8 @@ class Prompter:
         return self._state.openai_serving_models.lora_requests.get(model)
 
     def prefill(self, model: str, tokens: Sequence[int], salt: str | None) -> Generation:
-        prompt, params = tokens_input(list(tokens), cache_salt=salt), SamplingParams(max_tokens=1, detokenize=False)
+        prompt = tokens_input(list(tokens), cache_salt=salt)
+        params = SamplingParams(max_tokens=1, detokenize=False)
         return Generation(prompt, params, {"lora_request": self.adapter(model)})
 
     @cached_property

@@ -25,9 +25,11 @@ SCOPE: ContextVar[str | None] = ContextVar("token_scope", default=None)
 
 class TokenCache:
     def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer, self._cuts = tokenizer, _cuts(tokenizer)
+        self._tokenizer = tokenizer
+        self._cuts = _cuts(tokenizer)
         self._known: OrderedDict[bytes, array[int]] = OrderedDict()
-        self._num_tokens, self._lock = 0, threading.Lock()
+        self._num_tokens = 0
+        self._lock = threading.Lock()
 
     def encode(self, scope: str, text: str) -> list[int]:
         """As the tokenizer does, with no special tokens added. It blocks."""

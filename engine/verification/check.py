@@ -42,11 +42,13 @@ class Check:
 
     async def run(self, sample: Sample) -> list[TierCheck]:
         """Only what the pool still holds is computed, so nothing that was erased comes back."""
-        keys, parts = self._generation(sample).chunk_keys(self._info), range(self._info.cache.num_parts)
+        keys = self._generation(sample).chunk_keys(self._info)
+        parts = range(self._info.cache.num_parts)
         held = [await self._inspect(ShardServer.held, part_keys(keys, part)) for part in parts]
         if not (num_chunks := max(count for tiers in held for count in tiers.values())):
             return []
-        tokens, salt = sample.tokens[: num_chunks * self._info.cache.chunk_tokens], uuid.uuid4().hex
+        tokens = sample.tokens[: num_chunks * self._info.cache.chunk_tokens]
+        salt = uuid.uuid4().hex
         reference = self._generation(sample._replace(tokens=tokens, salt=salt, tenant=UNSHARED_TENANT))
         reference.options.quotes = {salt: 0}
         fresh_keys = reference.chunk_keys(self._info)
@@ -64,7 +66,8 @@ class Check:
     async def _compute(self, generation: Generation) -> None:
         """And wait until DRAM has it, as far as there is room."""
         await self._engine.prefill(generation)
-        keys, deadline_s = generation.chunk_keys(self._info), time.monotonic() + STORE_DEADLINE_S
+        keys = generation.chunk_keys(self._info)
+        deadline_s = time.monotonic() + STORE_DEADLINE_S
         for part in range(self._info.cache.num_parts):
             own = part_keys(keys, part)
             while (await self._inspect(ShardServer.held, own))["dram"] < len(own) and time.monotonic() < deadline_s:
@@ -77,7 +80,8 @@ class Check:
         for key in fresh_keys:
             if fresh := await self._read("dram", key):
                 sketches += map(blocks.sketch, fresh[0])
-        faulty, block_tokens = [], self._info.cache.chunk_tokens // self._num_blocks
+        faulty = []
+        block_tokens = self._info.cache.chunk_tokens // self._num_blocks
         for index, (key, fresh_key) in enumerate(zip(keys, fresh_keys, strict=False)):
             if not (fresh := await self._read("dram", fresh_key)):
                 break

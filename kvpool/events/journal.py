@@ -34,7 +34,9 @@ class ShardEvents(NamedTuple):
 
 class Journal:
     def __init__(self, epoch: str, tiers: Sequence[Tree], run_chunks: int = RUN_CHUNKS) -> None:
-        self._epoch, self._tiers, self._run_chunks = epoch, tiers, run_chunks
+        self._epoch = epoch
+        self._tiers = tiers
+        self._run_chunks = run_chunks
         self._told: list[dict[Key, None]] = [{} for _ in tiers]
         self._batches: deque[list[Change]] = deque(maxlen=KEPT_BATCHES)
         self._serial = 0
@@ -59,8 +61,11 @@ class Journal:
             self._serial += 1
 
     def _change(self, index: int) -> Change:
-        tier, told, change = self._tiers[index], self._told[index], Change(index, [], [])
-        keys, tier.changed = tier.changed, set()
+        tier = self._tiers[index]
+        told = self._told[index]
+        change = Change(index, [], [])
+        keys = tier.changed
+        tier.changed = set()
         for key in keys or ():
             if (chunk := tier.chunks.get(key)) and self._ends_run(chunk):
                 if told.pop(key, True):

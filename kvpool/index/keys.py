@@ -81,7 +81,8 @@ class KeyChain:
         """A draft's KV depends on the `lookahead` tokens that follow its chunk, so then the key covers those too."""
         self.keys: list[Key] = []
         self._last = _hash_json(["chain", model.hex(), salt, adapter])
-        self._chunk_tokens, self._lookahead = chunk_tokens, lookahead
+        self._chunk_tokens = chunk_tokens
+        self._lookahead = lookahead
         self._media: dict[int, list[Media]] = {}
         for item in sorted(media, key=lambda item: item.first_token):
             ends = item.first_token, item.first_token + item.num_tokens - 1
@@ -97,7 +98,9 @@ class KeyChain:
 
     def extend(self, tokens: Sequence[int]) -> None:
         """Add a key for each whole chunk of `tokens`, the sequence from its start, that has none yet."""
-        first, size, last = len(self.keys), self._chunk_tokens, self._last
+        first = len(self.keys)
+        size = self._chunk_tokens
+        last = self._last
         packed = array("I", tokens[first * size + self._lookahead :])
         pieces = np.frombuffer(packed, f"V{4 * size}", len(packed) // size).tolist()
         if pieces and not first:

@@ -52,7 +52,8 @@ class Ranking:
     def coldest_first(self, now_s: float) -> Iterator["Chunk"]:
         """As they stand now. Some may be gone by their turn."""
         self._rank(now_s)
-        heapq.heapify(entries := list(self._entries.values()))
+        entries = list(self._entries.values())
+        heapq.heapify(entries)
         while entries:
             yield heapq.heappop(entries)[3]
 
@@ -62,7 +63,8 @@ class Ranking:
             self._unranked |= dict.fromkeys(self._entries)
             self._entries.clear()
             self._heaps.clear()
-            self._ranked_s, self._num_withdrawn = now_s, 0
+            self._ranked_s = now_s
+            self._num_withdrawn = 0
         for chunk in self._unranked:
             entry = self._policy.worth(chunk.visit, now_s), chunk.visit.used_s, next(self._serials), chunk
             self._entries[chunk] = entry

@@ -51,7 +51,9 @@ class Lifetime:
     def record(self, turn: FinishedRequest, now_s: float) -> list[ChunkRun]:
         num_known = bisect_left(turn.keys, True, key=lambda key: self._last_visit(key) is None)
         forks: dict[int, tuple[int, float | None]] = {}  # By where a shared part ends: its count and its gap.
-        number, gap_s, started_s = 1, None, now_s - turn.duration_s
+        number = 1
+        gap_s = None
+        started_s = now_s - turn.duration_s
         for visit, end in self._met(turn.keys[:num_known]):
             diverges = end < visit.end and visit.part is not _Part.REPLY
             if 2 * (end - visit.start) < visit.end - visit.start:  # Most of it is still waiting.
@@ -64,7 +66,8 @@ class Lifetime:
             if diverges:
                 forks[end] = 1, new_gap_s
             if visit.part is not _Part.SHARED:
-                number, gap_s = max(number, visit.count + 1), new_gap_s
+                number = max(number, visit.count + 1)
+                gap_s = new_gap_s
             elif end == visit.end and (count := visit.count + (end == num_known)) > 1:
                 forks[end] = count, new_gap_s
             if end < visit.end:
@@ -125,13 +128,16 @@ class Lifetime:
             end = start
 
     def _abandon(self, visit: _Known, start: int) -> None:
-        visit.part, visit.start, visit.model = _Part.ABANDONED, start, self._models[_Part.ABANDONED]
+        visit.part = _Part.ABANDONED
+        visit.start = start
+        visit.model = self._models[_Part.ABANDONED]
         visit.traits = visit.traits[:2]
         visit.wait = visit.model.begin(visit.traits, visit.used_s)
 
     def _forget_and_refit(self, now_s: float) -> None:
         if len(self._recent) > REMEMBERED_CHUNKS:
-            self._older, self._recent = self._recent, {}
+            self._older = self._recent
+            self._recent = {}
         self._num_turns += 1
         if self._num_turns > self._next_fit:
             self._next_fit += 16 + min(self._num_turns, MAX_WAITS) // 64

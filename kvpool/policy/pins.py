@@ -44,12 +44,15 @@ class Pins:
     """
 
     def __init__(self, tier: Tier, quotas: Mapping[str, int]) -> None:
-        self._tier, self._quotas = tier, quotas
+        self._tier = tier
+        self._quotas = quotas
         self._pins: dict[bytes, tuple[Chunk, float]] = {}  # By name.
         self._implied: dict[str, dict[bytes, None]] = defaultdict(dict)  # By tenant, oldest first.
         self._expiries: list[tuple[float, bytes]] = []
-        self._all, self._firm = _PinCounts(), _PinCounts()
-        self.names, self.tenant_bytes = self._pins.keys(), self._all.tenant_bytes
+        self._all = _PinCounts()
+        self._firm = _PinCounts()
+        self.names = self._pins.keys()
+        self.tenant_bytes = self._all.tenant_bytes
 
     def __iter__(self) -> Iterator[Chunk]:
         """The last chunk of each."""
@@ -81,7 +84,8 @@ class Pins:
     def release(self, name: bytes) -> bool:
         """Returns whether there was such a pin."""
         if pin := self._pins.pop(name, None):
-            self._all.count(last := pin[0], -1)
+            last = pin[0]
+            self._all.count(last, -1)
             if self._implied[last.tenant].pop(name, True):
                 self._firm.count(last, -1)
             self._tier.release(last)
@@ -105,7 +109,8 @@ class Pins:
     def _check_quota(self, last: Chunk, replaced: Chunk | None) -> None:
         if replaced:
             self._firm.count(replaced, -1)
-        more, held = self._firm.more_for(last), self._firm.tenant_bytes.copy()
+        more = self._firm.more_for(last)
+        held = self._firm.tenant_bytes.copy()
         if replaced:
             self._firm.count(replaced, +1)
         if held[last.tenant] + more > (quota := self._quota(last.tenant)):
@@ -117,7 +122,8 @@ class Pins:
             raise PinRefused("Pins would take more than half of DRAM. Wait for some to end, or raise pool.dram.")
 
     def _make_room(self, last: Chunk) -> None:
-        held, own = self.tenant_bytes, self._implied[last.tenant]
+        held = self.tenant_bytes
+        own = self._implied[last.tenant]
         while own and held[last.tenant] + self._all.more_for(last) > self._quota(last.tenant):
             self.release(next(iter(own)))
         while held.total() + self._all.more_for(last) > self._tier.capacity_bytes // 2:

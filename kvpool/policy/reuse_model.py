@@ -18,7 +18,8 @@ Floats = NDArray[np.float64]
 
 NUM_BINS = 48  # Up to 19 days.
 MAX_WAITS = 1 << 15
-_FIRST_BIN_S, _BINS_PER_DOUBLING = 0.1, 2
+_FIRST_BIN_S = 0.1
+_BINS_PER_DOUBLING = 2
 _PRIOR_RATE = 0.05
 _PRIOR_EVENTS = 4.0, 1000.0  # The least and the most evidence that a factor needs to move halfway.
 _FITTING_ROUNDS = 3
@@ -60,7 +61,9 @@ class ReuseModel:
         row = self._num_begun if self._num_begun < MAX_WAITS else self._random.randrange(MAX_WAITS)
         self._num_begun += 1
         self._classes[row] = self._class_of.setdefault(traits, len(self._class_of))
-        self._serials[row], self._starts_s[row], self._ends_s[row] = self._num_begun, start_s, math.inf
+        self._serials[row] = self._num_begun
+        self._starts_s[row] = start_s
+        self._ends_s[row] = math.inf
         return Wait(row, self._num_begun)
 
     def end(self, wait: Wait, reused_s: float) -> None:

@@ -56,7 +56,9 @@ class Copies:
         """By source, in writes."""
         self.read_rates: dict[Tier, Rate] = defaultdict(Rate)
         """By disk, in bytes."""
-        self._dram, self._start, self._wake = dram, start, wake
+        self._dram = dram
+        self._start = start
+        self._wake = wake
         self._lanes: dict[tuple[Tier, Direction], _Lane] = defaultdict(_Lane)
         self._finished: deque[tuple[_Lane, Future[None]]] = deque()
         self._full_until_s: dict[Tier, float] = {}

@@ -4,6 +4,7 @@ import ctypes
 import gc
 from collections.abc import Mapping
 from concurrent.futures import Future
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -34,7 +35,8 @@ class Disk(Tier):
         super().__init__(name, policy, self.files.file_bytes, quotas)
         manifest = Manifest(config.path)
         try:
-            rows, file_bytes = manifest.read(), self.files.trim()
+            rows = manifest.read()
+            file_bytes = self.files.trim()
         except (OSError, DiskError) as error:
             self.files.close()
             raise DiskError(str(error)) from None
@@ -74,7 +76,8 @@ class Disk(Tier):
         return self._io.write(_row(chunk), content)
 
     def note_uses(self, now_s: float) -> list[Future[None]]:
-        since_s, self._noted_s = self._noted_s, now_s - 1  # Turns are recorded a little late.
+        since_s = self._noted_s
+        self._noted_s = now_s - 1  # Turns are recorded a little late.
         return [self._io.write(_row(leaf), None) for leaf in self.leaves if leaf.visit.used_s > since_s]
 
     def settle(self, *, scrub: bool) -> list[Future[None]]:
@@ -94,13 +97,15 @@ class Disk(Tier):
 
     def _recover(self, rows: pa.Table, file_bytes: list[int], now_s: float) -> None:
         files, offsets, sizes = (rows[name].fill_null(0).to_numpy().astype(np.int64) for name in _PLACE_COLUMNS)
-        addresses, ends = files * REGION_STRIDE + offsets, offsets + sizes + self.overhead_bytes
+        addresses = files * REGION_STRIDE + offsets
+        ends = offsets + sizes + self.overhead_bytes
         is_kept = (ends <= np.array([*file_bytes, 0])[np.minimum(files, len(file_bytes))]) & _lie_apart(
             addresses, sizes
         )
         is_kept &= (offsets | sizes) % PAGE_BYTES == 0
         times_s = np.clip(np.nan_to_num(rows["used_s"].to_numpy()), 0, now_s)
-        visit, shared = LastUse(0), {}  # type: ignore[var-annotated]  # Equal tenants and sizes share one object.
+        visit = LastUse(0)
+        shared: dict[Any, Any] = {}  # Equal tenants and sizes share one object.
         gc.disable()  # It would search the growing tree again and again.
         try:
             for first in range(0, len(rows), _ROWS_AT_ONCE):
@@ -113,7 +118,8 @@ class Disk(Tier):
                     parent = self.chunks.get(parent_key)
                     if is_sound and key and (parent or parent_key is None):
                         visit = visit if visit.used_s == used_s else LastUse(used_s)
-                        tenant, size = shared.setdefault(tenant, tenant or ""), shared.setdefault(size, size)
+                        tenant = shared.setdefault(tenant, tenant or "")
+                        size = shared.setdefault(size, size)
                         self.insert(Chunk(key, parent, visit, tenant, size, address))
                     else:
                         is_kept[index] = False
@@ -134,7 +140,8 @@ def start_copy(copy: Copy) -> Future[None]:
 
 
 def _row(chunk: Chunk) -> Row:
-    parent, (file, offset) = chunk.parent.key if chunk.parent else None, divmod(chunk.address, REGION_STRIDE)
+    parent = chunk.parent.key if chunk.parent else None
+    file, offset = divmod(chunk.address, REGION_STRIDE)
     return Row(chunk.key, parent, chunk.tenant, file, offset, chunk.num_bytes, chunk.visit.used_s)
 
 

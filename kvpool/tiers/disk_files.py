@@ -83,7 +83,8 @@ class DiskFiles:
         return into
 
     def write(self, key: Key, file: int, offset: int, content: Buffer) -> None:
-        page, digest = _new_page(), checksum(key, content)
+        page = _new_page()
+        digest = checksum(key, content)
         page.data[: len(digest)] = digest
         with self._opened(self.path(file), os.O_WRONLY | os.O_CREAT) as descriptor:
             if os.pwritev(descriptor, [content.data, page.data], offset) != len(content) + PAGE_BYTES:

@@ -32,7 +32,9 @@ class _Job(NamedTuple):
 
 class DiskIo:
     def __init__(self, files: DiskFiles, manifest: Manifest, budget: WriteBudget | None) -> None:
-        self._files, self._manifest, self._budget = files, manifest, budget
+        self._files = files
+        self._manifest = manifest
+        self._budget = budget
         self._readers = ThreadPoolExecutor(NUM_READERS, "memplane-read")
         self._reads: set[Future[None]] = set()
         self._no_reads = threading.Event()
@@ -50,7 +52,8 @@ class DiskIo:
             self._files.read(key, file, offset, into)
 
         with self._changed:
-            self._reads.add(future := self._readers.submit(read))
+            future = self._readers.submit(read)
+            self._reads.add(future)
             self._no_reads.clear()
         future.add_done_callback(self._end_read)
         return future
@@ -66,7 +69,8 @@ class DiskIo:
 
     def in_turn(self, work: Callable[[], None]) -> Future[None]:
         """Run it once the writes and removals so far are durable, and before any later write."""
-        self._queue(job := _Job(work, Future()))
+        job = _Job(work, Future())
+        self._queue(job)
         return job.future
 
     def close(self) -> None:
@@ -109,7 +113,8 @@ class DiskIo:
 
     def _next_batch(self) -> list[_Write] | _Job:
         batch: list[_Write] = []
-        keys, num_bytes = set(), 0
+        keys = set()
+        num_bytes = 0
         with self._changed:
             self._changed.wait_for(lambda: self._writes or self._closing)
             while self._writes and num_bytes < BATCH_BYTES:

@@ -14,7 +14,8 @@ class Flush:
     """Of the chunks that were there when it began. The newest go first, in case the disks are too small for all."""
 
     def __init__(self, placement: Placement, now_s: float) -> None:
-        self._placement, self._began_s = placement, now_s
+        self._placement = placement
+        self._began_s = now_s
         self._chunks = set(placement.dram.chunks.values())
         self._tails: list[Chunk] | None = None
         self._held: list[tuple[Tier, Chunk]] = []  # Or a full disk would make room for one tail by evicting another.
@@ -25,7 +26,8 @@ class Flush:
 
     def advance(self, now_s: float) -> bool:
         """Call until it returns True."""
-        placement, dram = self._placement, self._placement.dram
+        placement = self._placement
+        dram = self._placement.dram
         if self._tails is None:
             if not self._chunks.isdisjoint(dram.unready) and now_s - self._began_s < WAIT_FOR_WRITERS_S:
                 return False
@@ -58,13 +60,15 @@ class Flush:
 
     def _may_yet_fit(self, tail: Chunk, now_s: float) -> bool:
         """Not if it has come no further in the time that all the writes before it took."""
-        disks, writes = self._placement.disks, self._placement.copies.writes()
+        disks = self._placement.disks
+        writes = self._placement.copies.writes()
         if not any(
             disk.could_hold(tail.tenant, tail.num_bytes) and disk.may_write(tail.num_bytes, now_s) for disk in disks
         ):
             return False
         if (progress := (tail, self._longest_copy(tail))) != self._progress:
-            self._progress, self._awaited = progress, set(writes)
+            self._progress = progress
+            self._awaited = set(writes)
         return not self._awaited.isdisjoint(writes)
 
     def _longest_copy(self, tail: Chunk) -> tuple[Tier, Chunk] | None:

@@ -48,7 +48,8 @@ class Row(NamedTuple):
 
 class Manifest:
     def __init__(self, folder: Path) -> None:
-        self._path, self._draft = folder / "manifest.arrows", folder / "manifest.draft"
+        self._path = folder / "manifest.arrows"
+        self._draft = folder / "manifest.draft"
         self._sound_bytes = 0  # What follows these is the remains of an append that was cut short.
         self._compact_bytes = 0
 
@@ -61,7 +62,8 @@ class Manifest:
 
     def read(self) -> pa.Table:
         """The chunks that are there, in the order of their writing. Whatever follows any damage is lost."""
-        batches, sound_bytes = [], 0
+        batches = []
+        sound_bytes = 0
         with suppress(FileNotFoundError):
             stream = pa.BufferReader(self._path.read_bytes())
             with suppress(pa.ArrowException, OSError):
@@ -75,7 +77,8 @@ class Manifest:
         last_rows = numbered.group_by("key", use_threads=False).aggregate([("row", "max")])["row_max"]
         latest = log.take(np.sort(last_rows.to_numpy()))
         table = latest.filter(pc.greater(latest["bytes"], 0))
-        self._sound_bytes, self._compact_bytes = sound_bytes, table.nbytes
+        self._sound_bytes = sound_bytes
+        self._compact_bytes = table.nbytes
         return table
 
     def append(self, rows: Sequence[Row], *, has_chunks: bool = False) -> None:

@@ -24,12 +24,15 @@ REMEMBERED_READS = 1 << 14
 
 class Placement:
     def __init__(self, dram: Tier, disks: Sequence[Tier], policy: Policy, copies: Copies) -> None:
-        self.dram, self.disks, self.copies = dram, disks, copies
+        self.dram = dram
+        self.disks = disks
+        self.copies = copies
         self.tombstones: OrderedDict[Key, None] = OrderedDict()
         """Purged keys. No tier takes them again, and so none takes what follows them."""
         self.is_behind = False
         """The disks may hold what was purged while this node was away, and are not read."""
-        self._policy, self._turn_ends = policy, TurnEnds()
+        self._policy = policy
+        self._turn_ends = TurnEnds()
         self._below = {tier: disks[index:] for index, tier in enumerate([dram, *disks])}
         self._read_before: OrderedDict[Key, None] = OrderedDict()
         self._noted_s = 0.0
@@ -76,11 +79,13 @@ class Placement:
 
     def disk_chunk_s(self, keys: Sequence[Key], first: int, now_s: float) -> float:
         """The mean time to read those of `keys`, from `first` on, that disks hold."""
-        total_s, start = 0.0, first
+        total_s = 0.0
+        start = first
         for disk in self._readable_disks():
             if (end := disk.count_ready(keys)) > start:
                 num_bytes = (end - start) * disk.chunks[keys[0]].num_bytes
-                total_s, start = total_s + self.copies.read_rates[disk].seconds_for(num_bytes, now_s), end
+                total_s = total_s + self.copies.read_rates[disk].seconds_for(num_bytes, now_s)
+                start = end
         return total_s / max(start - first, 1)
 
     def add(self, key: Key, parent: Chunk | None, visit: LastUse, tenant: str, size: int, now_s: float) -> Chunk | None:
@@ -96,7 +101,8 @@ class Placement:
 
     def write_through(self, disk: Tier, chunk: Chunk, parent: Key | None) -> None:
         """Copy it from a window to the disk, unless its parent has left that since."""
-        visit, now_s = chunk.visit, chunk.visit.used_s
+        visit = chunk.visit
+        now_s = chunk.visit.used_s
         if chunk.key not in disk.chunks and (parent is None or parent in disk.chunks):
             wanted = Chunk(chunk.key, disk.chunks[parent] if parent else None, visit, chunk.tenant, chunk.num_bytes)
             if duplicate := self._add(disk, wanted, now_s, forced=True):
@@ -110,7 +116,8 @@ class Placement:
     def stage(self, keys: Sequence[Key], visit: LastUse, now_s: float) -> None:
         """Begin to read into DRAM those of `keys` that only disks hold, each from the fastest that does."""
         for disk in self._readable_disks():
-            first, end = self.dram.count_prefix(keys), disk.count_ready(keys)
+            first = self.dram.count_prefix(keys)
+            end = disk.count_ready(keys)
             if first < end:
                 self._copy(disk, disk.chunks[keys[end - 1]], self.dram, now_s, visit, forced=True)
                 if (end := self.dram.count_prefix(keys)) > first and disk is not self.disks[0]:
@@ -135,7 +142,8 @@ class Placement:
             for disk in self.disks:
                 disk.note_uses(now_s)
         self.copies.check_disks(now_s)
-        promotions, self._promotions = self._promotions, []
+        promotions = self._promotions
+        self._promotions = []
         for chunk, slow_disk in promotions:
             if chunk in self.dram.unready:
                 self._promotions.append((chunk, slow_disk))
@@ -184,7 +192,8 @@ class Placement:
         """Give `target` the prefix that ends with `last`, heads first, as far as it fits. Returns whether all did."""
         if self.copies.is_stalled(target, "write") or not self._admits(target, last, now_s, forced):
             return False
-        visit, missing = visit or last.visit, []
+        visit = visit or last.visit
+        missing = []
         for chunk in last.to_root():
             if chunk.key in target.chunks:
                 break

@@ -34,7 +34,8 @@ class _PendingWrite(NamedTuple):
 
 class Window:
     def __init__(self, dram: Dram, placement: Placement) -> None:
-        self._dram, self._placement = dram, placement
+        self._dram = dram
+        self._placement = placement
         self._bound: dict[Key, _PendingWrite] = {}
         self._outgoing: list[Chunk] = []
 
@@ -45,7 +46,8 @@ class Window:
 
         `held`: what the same reader has already, which counts against its window.
         """
-        chunks, borrowed = list[Chunk](), list[Chunk]()
+        chunks = list[Chunk]()
+        borrowed = list[Chunk]()
         count = sum(chunk in self._dram.passing for chunk in held)
         for key in keys:
             if borrowed or not (chunk := self._dram.chunks.get(key)):
@@ -69,12 +71,14 @@ class Window:
     ) -> list[Chunk]:
         """Begin writes of the first of `keys`, for a tier that has `parent`. A tenant's share two windows."""
         self._outgoing = [chunk for chunk in self._outgoing if chunk in self._dram.passing]
-        most, chunks = self._most_chunks(tenant, size), []
+        most = self._most_chunks(tenant, size)
+        chunks = []
         num_free = 2 * most - sum(chunk.tenant == tenant for chunk in self._outgoing)
         for key in keys[: max(min(most, num_free), 0)]:
             if key in self._bound or not (chunk := self._placement.add_passing(key, tenant, size, now_s)):
                 break
-            self._bound[key], parent = _PendingWrite(chunk, sink, parent), key
+            self._bound[key] = _PendingWrite(chunk, sink, parent)
+            parent = key
             chunks.append(chunk)
         self._outgoing += chunks
         return chunks

@@ -9,15 +9,18 @@ DAY_S = 24 * 3600
 
 class WriteBudget:
     def __init__(self, folder: Path, daily_bytes: int) -> None:
-        self._path, self._daily_bytes = folder / "written.json", daily_bytes
+        self._path = folder / "written.json"
+        self._daily_bytes = daily_bytes
         self._day = self._spent_bytes = 0
         with suppress(OSError, ValueError, KeyError, TypeError):
             saved = json.loads(self._path.read_bytes())
-            self._day, self._spent_bytes = int(saved["day"]), int(saved["bytes"])
+            self._day = int(saved["day"])
+            self._spent_bytes = int(saved["bytes"])
 
     def allows(self, num_bytes: int, now_s: float) -> bool:
         if (day := int(now_s // DAY_S)) != self._day:
-            self._day, self._spent_bytes = day, 0
+            self._day = day
+            self._spent_bytes = 0
         return self._spent_bytes + num_bytes <= self._daily_bytes
 
     def spend(self, num_bytes: int) -> None:

@@ -54,7 +54,8 @@ class TransferAgent:
         )
         self._meeting = threading.Lock()
         config = self._nixl.nixlAgentConfig()
-        config.useProgThread, config.pthrDelay = True, _PROGRESS_WAIT_US
+        config.useProgThread = True
+        config.pthrDelay = _PROGRESS_WAIT_US
         config.syncMode = self._nixl.NIXL_THREAD_SYNC_STRICT
         try:
             self._agent = self._nixl.nixlAgent(name, config)

@@ -82,7 +82,8 @@ class TransferClient:
 
     def find(self, keys: Sequence[Key], nodes: Sequence[str]) -> RemotePrefix | None:
         """The one of `nodes` that holds most of `keys`. It blocks."""
-        found, now_s = [], time.monotonic()
+        found = []
+        now_s = time.monotonic()
         replies: dict[str, PeerPrefix] = self._ask(nodes, "holding", keys)
         for node, held in replies.items():
             chunk_s = max(held.disk_chunk_s, self._known[node].rate.seconds_for(held.chunk_bytes, now_s))
@@ -137,7 +138,8 @@ class TransferClient:
         return replies
 
     def _fetch(self, node: str, prefix: Sequence[Key], waiting: deque[Chunk]) -> None:
-        serial, moving = secrets.randbits(62), deque[_Batch]()
+        serial = secrets.randbits(62)
+        moving = deque[_Batch]()
         try:
             if self._known.setdefault(node, _Peer()).shunned_until_s < time.monotonic():
                 self._read(node, serial, prefix, waiting, moving)
@@ -156,17 +158,24 @@ class TransferClient:
     def _read(
         self, node: str, serial: int, prefix: Sequence[Key], waiting: deque[Chunk], moving: deque[_Batch]
     ) -> None:
-        peer, size, started_s = self._known[node], waiting[0].num_bytes, time.monotonic()
+        peer = self._known[node]
+        size = waiting[0].num_bytes
+        started_s = time.monotonic()
         tcp_bytes = 0 if peer.transport else transport.tcp_bytes_received()
         least, most = (-(-num_bytes // size) for num_bytes in BATCH_BYTES)
-        keys, count, num_asked, timed_s = [chunk.key for chunk in waiting], least, 0, started_s
+        keys = [chunk.key for chunk in waiting]
+        count = least
+        num_asked = 0
+        timed_s = started_s
         pending: Future[RemoteLease] | None = self._peers.call(node, "lease_to_peer", serial, keys[:count], prefix)
         while pending or moving:
             if pending and len(moving) < 2:
                 wait([pending], STALL_S)
                 if not _has_answered(pending):
                     raise _Failure("it does not answer")
-                lease, pending, num_asked = pending.result(), None, num_asked + count
+                lease = pending.result()
+                pending = None
+                num_asked = num_asked + count
                 if len(lease.addresses) == count and num_asked < len(keys):
                     count = min(2 * count, most) if time.monotonic() - started_s < GROWTH_S else count
                     count = min(
@@ -182,7 +191,8 @@ class TransferClient:
                     )
                     moving.append(_Batch(handle, [waiting.popleft() for _ in chunks], lease))
             else:
-                num_bytes, now_s = self._land(moving), time.monotonic()
+                num_bytes = self._land(moving)
+                now_s = time.monotonic()
                 for rate in (peer.rate, self.rate):
                     rate.add(num_bytes, now_s - timed_s, now_s)
                 timed_s = now_s
@@ -192,12 +202,14 @@ class TransferClient:
 
     def _land(self, moving: deque[_Batch]) -> int:
         """Wait for the oldest batch, and publish its chunks. Returns their bytes."""
-        deadline_s, (pause_s, longest_pause_s) = time.monotonic() + STALL_S, _POLL_S
+        deadline_s = time.monotonic() + STALL_S
+        pause_s, longest_pause_s = _POLL_S
         try:
             while not self._transfer_agent.has_ended(moving[0].handle):
                 if time.monotonic() > deadline_s:
                     raise _Failure("a read has stalled")
-                time.sleep(pause_s := min(1.5 * pause_s, longest_pause_s))
+                pause_s = min(1.5 * pause_s, longest_pause_s)
+                time.sleep(pause_s)
         except TransferError:
             self._end(moving.popleft().chunks, is_sound=False)
             raise

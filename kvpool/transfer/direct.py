@@ -52,13 +52,16 @@ class NixlReader:
         from nixl import _bindings as nixl
 
         self._nixl: Any = nixl
-        self._name, self._row_bytes = uuid.uuid4().hex, slot_bytes(chunk_bytes) + PAGE_BYTES
+        self._name = uuid.uuid4().hex
+        self._row_bytes = slot_bytes(chunk_bytes) + PAGE_BYTES
         count = max(HALF_BYTES // self._row_bytes, 1)
         room = torch.empty(2 * count * self._row_bytes + PAGE_BYTES, dtype=torch.uint8, device=device)
         window = room[-room.data_ptr() % PAGE_BYTES :][: len(room) - PAGE_BYTES]
-        self._halves, self._side = window.view(2, count, self._row_bytes), SideStream(device)
+        self._halves = window.view(2, count, self._row_bytes)
+        self._side = SideStream(device)
         self._device_number = device.index or 0
-        self._lock, self._is_broken = threading.Lock(), False
+        self._lock = threading.Lock()
+        self._is_broken = False
         config = self._nixl.nixlAgentConfig()
         config.useProgThread = False
         self._agent = self._nixl.nixlAgent(self._name, config)
@@ -77,7 +80,8 @@ class NixlReader:
             coming = self._begin(places[:size], self._halves[0])
             try:
                 for number, first in enumerate(range(0, len(places), size)):
-                    landed, coming = coming, None
+                    landed = coming
+                    coming = None
                     if not self._wait(landed):
                         return
                     coming = self._begin(places[first + size : first + 2 * size], self._halves[1 - number % 2])
@@ -93,7 +97,8 @@ class NixlReader:
     def _begin(self, places: Sequence[DiskLocation], rows: torch.Tensor) -> _Read | None:
         if not places or self._is_broken:
             return None
-        nixl, size = self._nixl, self._row_bytes
+        nixl = self._nixl
+        size = self._row_bytes
         try:
             with self._side.running(None), ExitStack() as opened:  # cuFile needs the device to be current.
                 files = {}
@@ -136,7 +141,8 @@ class NixlReader:
 
     def _count_sound(self, keys: Sequence[Key], rows: torch.Tensor) -> int:
         with self._side.running(None):
-            computed, pages = checksums(keys, rows[:, :-PAGE_BYTES]), rows[:, -PAGE_BYTES:].cpu().numpy()
+            computed = checksums(keys, rows[:, :-PAGE_BYTES])
+            pages = rows[:, -PAGE_BYTES:].cpu().numpy()
         matches = [page.tobytes() == each.ljust(PAGE_BYTES, b"\0") for page, each in zip(pages, computed, strict=True)]
         return [*matches, False].index(False)
 

@@ -16,9 +16,12 @@ DEADLINE_S = 20.0
 def probe() -> str:
     """Raises FabricError."""
     os.environ.setdefault("UCX_TLS", "^sm,self")  # Two nodes share no memory.
-    source, target = np.ones(PROBE_BYTES, np.uint8), np.zeros(PROBE_BYTES, np.uint8)
-    holder, reader = TransferAgent("holder", [source]), TransferAgent("reader", [target])
-    tcp_bytes, deadline_s = transport.tcp_bytes_received(), time.monotonic() + DEADLINE_S
+    source = np.ones(PROBE_BYTES, np.uint8)
+    target = np.zeros(PROBE_BYTES, np.uint8)
+    holder = TransferAgent("holder", [source])
+    reader = TransferAgent("reader", [target])
+    tcp_bytes = transport.tcp_bytes_received()
+    deadline_s = time.monotonic() + DEADLINE_S
     handle = reader.begin_read(holder.agent_info, [source.ctypes.data], [target])
     while not reader.has_ended(handle):
         if time.monotonic() > deadline_s:

@@ -42,7 +42,8 @@ class TransferServer:
         """A lease's first call may give the whole `prefix`, which is then leased, and read from disk if need be."""
         if prefix:
             retry_while_pending(lambda: self._lease(serial, prefix))
-        dram, slots = self._shard.dram, retry_while_pending(lambda: self._window(serial, wanted)).slots
+        dram = self._shard.dram
+        slots = retry_while_pending(lambda: self._window(serial, wanted)).slots
         deadline_s = time.monotonic() + WAIT_FOR_DISK_S
         while any(dram.generation(slot) == slot.generation | PENDING for slot in slots):
             if time.monotonic() > deadline_s:

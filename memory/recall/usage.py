@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 HALF_LIFE_S = 24 * 3600.0
 SUCCESSION_S = 1800.0  # A longer pause begins another visit.
 MAX_REMEMBERED = 100_000
-MAX_PER_PROMPT, MAX_SUCCESSORS = 8, 16
+MAX_PER_PROMPT = 8
+MAX_SUCCESSORS = 16
 
 
 @dataclass(slots=True)
@@ -35,11 +36,11 @@ class UsageHistory:
                 if len(usage.successors) > 2 * MAX_SUCCESSORS:
                     usage.successors = Counter(dict(usage.successors.most_common(MAX_SUCCESSORS)))
         for capsule_id in ids:
-            uses, usage = (
-                self.uses(tenant, capsule_id, now_s),
-                self._by_capsule.pop((tenant, capsule_id), None) or _Usage(),
-            )
-            usage.uses, usage.used_s, self._by_capsule[tenant, capsule_id] = uses + 1, now_s, usage
+            uses = self.uses(tenant, capsule_id, now_s)
+            usage = self._by_capsule.pop((tenant, capsule_id), None) or _Usage()
+            usage.uses = uses + 1
+            usage.used_s = now_s
+            self._by_capsule[tenant, capsule_id] = usage
         for remembered in (self._by_capsule, self._last):
             while len(remembered) > MAX_REMEMBERED:
                 remembered.popitem(last=False)

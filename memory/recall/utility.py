@@ -16,7 +16,10 @@ from memplane.storage.database import Row
 
 # Compute saved, remote bytes and load are all times, and weigh the same. So the best replica and mode for a prompt are
 # those with the least time to its first token, which is what the router and the connector choose.
-REUSE_WEIGHT, TIME_WEIGHT, RELEVANCE_WEIGHT, STALENESS_WEIGHT = 0.03, 0.05, 1.0, 0.05
+REUSE_WEIGHT = 0.03
+TIME_WEIGHT = 0.05
+RELEVANCE_WEIGHT = 1.0
+STALENESS_WEIGHT = 0.05
 USES_AT_HALF = 4
 DAY_S = 24 * 3600
 

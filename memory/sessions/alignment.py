@@ -27,7 +27,9 @@ class Aligner(NamedTuple):
     decode: Callable[[Sequence[int]], str]
 
     def align(self, old: Sequence[int], new: Sequence[int], *, finds_moves: bool = False) -> Alignment:
-        olds, news, same = self._split(old), self._split(new), 0
+        olds = self._split(old)
+        news = self._split(new)
+        same = 0
         for before, after in zip(olds, news, strict=False):
             if before != after and self.decode(before) != self.decode(after):
                 break
@@ -40,7 +42,8 @@ class Aligner(NamedTuple):
         for was, now, count in blocks:
             news[same + now : same + now + count] = olds[same + was : same + was + count]
         old_starts, new_starts = (list(accumulate(map(len, parts), initial=0))[same:] for parts in (olds, news))
-        tokens, kept = list(chain.from_iterable(news)), old_starts[0]
+        tokens = list(chain.from_iterable(news))
+        kept = old_starts[0]
         while kept < min(len(old), len(tokens)) and old[kept] == tokens[kept]:
             kept += 1
         moved = []
@@ -63,16 +66,20 @@ def _match_parts(old: Sequence[str], new: Sequence[str]) -> list[MatchedRun]:
     counts = Counter(old), Counter(new)
     places = {text: index for index, text in enumerate(old) if counts[0][text] == counts[1][text] == 1}
     anchors = [(places[text], index) for index, text in enumerate(new) if text in places]
-    pairs, was, now = list[tuple[int, int]](), 0, 0
+    pairs = list[tuple[int, int]]()
+    was = 0
+    now = 0
     for old_end, new_end in (*anchors, (len(old), len(new))):
         if old_end < was:
             continue
-        room, back = min(old_end - was, new_end - now), 0
+        room = min(old_end - was, new_end - now)
+        back = 0
         while back < room and old[old_end - back - 1] == new[new_end - back - 1]:
             back += 1
         pairs += [(was + step, now + step) for step in range(room - back) if old[was + step] == new[now + step]]
         pairs += [(old_end + step, new_end + step) for step in range(-back, old_end < len(old))]
-        was, now = old_end + 1, new_end + 1
+        was = old_end + 1
+        now = new_end + 1
     matches: list[MatchedRun] = []
     for was, now in pairs:
         if matches and (was - matches[-1].old == now - matches[-1].new == matches[-1].length):

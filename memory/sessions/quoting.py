@@ -22,7 +22,8 @@ _OWN_ROWS = (
 
 
 def readers_of(db: sql.Connection, tenant: str, refs: Collection[Ref]) -> set[str]:
-    theirs, wanted = reads.select().filter_by(tenant=tenant), {(ref.id, ref.version) for ref in refs}
+    theirs = reads.select().filter_by(tenant=tenant)
+    wanted = {(ref.id, ref.version) for ref in refs}
     found = (db.execute(theirs.where(reads.c.id.in_(ids))) for ids in batches({ref.id for ref in refs}))
     return {read.session_id for some in found for read in some if (read.id, read.version) in wanted}
 
@@ -52,7 +53,8 @@ def own_capsules(db: sql.Connection, tenant: str, ids: Collection[str]) -> set[s
 
 def take_branches(db: sql.Connection, found: dict[str, Row]) -> Branches:
     """Where the KV of these sessions is, for a purge."""
-    table, keys = session_tables.branches, list[bytes]()
+    table = session_tables.branches
+    keys = list[bytes]()
     for some in batches(found):
         keys += db.scalars(table.delete().where(table.c.session_id.in_(some)).returning(table.c.chunk_keys))
     return Branches(keys, [row.tag for row in found.values()])

@@ -15,7 +15,8 @@ ERASED = "[This reply rested on memory that has since been erased.]"
 
 def redact(db: sql.Connection, session_id: str, refs: Collection[Ref], gone: Collection[str]) -> None:
     """`gone` are the ids that no capsule has now. A turn that is under way is not kept."""
-    own, replies = {"session_id": session_id}, set[int]()
+    own = {"session_id": session_id}
+    replies = set[int]()
     for read in db.execute(reads.select().filter_by(**own)).all():
         if Ref(id=read.id, version=read.version) in refs:
             replies.update(range(read.first_reply, read.end_reply))

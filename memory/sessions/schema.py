@@ -6,9 +6,13 @@ from pydantic import AfterValidator, BaseModel, Field, model_validator
 
 from memplane.storage.records import Name
 
-MAX_MESSAGES, MAX_LOG_ENTRIES, MAX_SESSION_CHARS = 10_000, 20_000, 32 << 20
-MAX_DIRECTIVES, MAX_PINS = 32, 16
-DEFAULT_TTL_S, MAX_TTL_S = 300.0, 24 * 3600
+MAX_MESSAGES = 10_000
+MAX_LOG_ENTRIES = 20_000
+MAX_SESSION_CHARS = 32 << 20
+MAX_DIRECTIVES = 32
+MAX_PINS = 16
+DEFAULT_TTL_S = 300.0
+MAX_TTL_S = 24 * 3600
 
 Op = Literal["pin", "release", "prefetch", "scratch", "drop", "replace", "summarize"]
 Mode = Literal["recompute", "splice"]

@@ -17,7 +17,8 @@ class Scopes:
         self._everywhere = everywhere
         self._open = [name for name in HIDDEN if prompt_end.rstrip().endswith(f"<{name}>")]
         self.has_hidden = bool(self._open)
-        self._held, self._has_shown = "", False
+        self._held = ""
+        self._has_shown = False
 
     def feed(self, text: str) -> str:
         """What may be shown. It holds back what could be the start of a tag."""
@@ -52,7 +53,9 @@ def find_openers(vocabulary: Sequence[str]) -> ScopeStartTokens:
     """It errs towards too many. A false one costs only the reuse of the reply's rest."""
     tags = [f"<{name}>" for name in HIDDEN]
     halves = tuple(tag[:length] for tag in tags for length in range(2, len(tag)))
-    whole, heads, tails = [], [], []
+    whole = []
+    heads = []
+    tails = []
     for token, text in enumerate(vocabulary):
         if text.endswith(halves) or any(tag in text for tag in tags):
             whole.append(token)

@@ -42,9 +42,12 @@ def write(store: Store, conversation: Conversation, text: str, sources: Sequence
 
     A request without a session sends the same messages again at each turn, so the same words get the same capsule.
     """
-    tenant, subject = conversation.tenant, conversation.subject or conversation.family or f"chat_{digest_of(text)[:24]}"
+    tenant = conversation.tenant
+    subject = conversation.subject or conversation.family or f"chat_{digest_of(text)[:24]}"
     with store.revise(tenant) as revision:
-        db, now_s, based_on = revision.db, revision.now_s, list(map(dict, sources))
+        db = revision.db
+        now_s = revision.now_s
+        based_on = list(map(dict, sources))
         # On the hour, so that few erasures take them all.
         erase_at = None if conversation.id else (now_s // KEPT_S + 2) * KEPT_S
         known = None
@@ -52,8 +55,10 @@ def write(store: Store, conversation: Conversation, text: str, sources: Sequence
             is_alike = row.based_on == based_on and (row.erase_at is None) == (erase_at is None)
             known = row if is_alike and rows.status_of(row, now_s) == "valid" else known
         if not known:
-            found, provenance = rows.usable(db, tenant, subject, sources, now_s), {"session": conversation.id}
-            revision.write([draft := Draft(new_id("cap"), "transcript", subject, text, "untrusted", provenance, found)])
+            found = rows.usable(db, tenant, subject, sources, now_s)
+            provenance = {"session": conversation.id}
+            draft = Draft(new_id("cap"), "transcript", subject, text, "untrusted", provenance, found)
+            revision.write([draft])
             known = rows.find(db, tenant, [draft.id])[draft.id]
         revision.update([{"id": known.id, "erase_at": erase_at}])
         own(db, conversation, rows.ref_of(known))

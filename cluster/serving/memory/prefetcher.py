@@ -48,7 +48,8 @@ class Prefetcher:
             return
         scores: dict[str, float] = {}
         for seed in ids[-SEEDS_PER_PROMPT:]:
-            after, similar = self._usage_history.successors(tenant, seed), await self._similar(tenant, subject, seed)
+            after = self._usage_history.successors(tenant, seed)
+            similar = await self._similar(tenant, subject, seed)
             for other in (after.keys() | similar.keys()).difference(ids):
                 scores[other] = max(scores.get(other, 0), after.get(other, 0) + similar.get(other, 0))
         likely = sorted((other for other in scores if scores[other] >= LEAST_SCORE), key=lambda other: -scores[other])
@@ -63,9 +64,11 @@ class Prefetcher:
             await self._shards.prefetch(info.node, guesses, self._budget_bytes)
 
     async def _similar(self, tenant: str, subject: str, capsule_id: str) -> dict[str, float]:
-        found_s, scores = self._neighbours.pop(name := (tenant, subject, capsule_id), (0.0, {}))
+        name = (tenant, subject, capsule_id)
+        found_s, scores = self._neighbours.pop(name, (0.0, {}))
         if not found_s or time.monotonic() - found_s > NEIGHBOURS_LAST_S:
-            found_s, scores = time.monotonic(), await asyncio.to_thread(self._search, *name)
+            found_s = time.monotonic()
+            scores = await asyncio.to_thread(self._search, *name)
         self._neighbours[name] = found_s, scores
         if len(self._neighbours) > REMEMBERED_NEIGHBOURS:
             self._neighbours.popitem(last=False)

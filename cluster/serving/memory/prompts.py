@@ -42,10 +42,12 @@ class Prompts:
             with self._engine.connect() as db:
                 return found, purge_log.find_places(db, tenant, [each.row.id for each in found], roots)
 
-        (found, places), now_s = await asyncio.to_thread(find), time.time()
+        found, places = await asyncio.to_thread(find)
+        now_s = time.time()
 
         def score(each: Found) -> float:
-            place, uses = places.get(each.row.id), self._usage_history.uses(tenant, each.row.id, now_s)
+            place = places.get(each.row.id)
+            uses = self._usage_history.uses(tenant, each.row.id, now_s)
             replays = [Replay(*shares) for shares in model.replays(*place)] if place else []
             return utility(each.row, each.relevance, uses, replays, now_s)
 
@@ -62,7 +64,8 @@ def assemble(
 ) -> list[Entry]:
     """With up to `limit` of those recalled. It blocks, and raises ApiError."""
     with engine.connect() as db:
-        found, now_s = rows.find(db, tenant, recalled), time.time()
+        found = rows.find(db, tenant, recalled)
+        now_s = time.time()
         entries = prompt.select(db, tenant, subject, named, [], now_s)
         present = {content_of(entry.text) for entry in entries}
         more = [found[each] for each in recalled if each in found and content_of(found[each].text) not in present]

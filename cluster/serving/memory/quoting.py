@@ -19,7 +19,8 @@ from memplane.storage.database import OUTAGES
 
 REMEMBERED_PROMPTS = 4096
 FOLLOWING_TOKENS = 256  # What follows memory is mostly instructions, which recur with it.
-WINDOW_TOKENS, OVERLAP_TOKENS = 256, 32  # The overlap is longer than any header.
+WINDOW_TOKENS = 256
+OVERLAP_TOKENS = 32  # Longer than any header.
 
 
 class _Layout(NamedTuple):
@@ -43,7 +44,8 @@ class CapsuleLocator:
         """The generation to send. Where a purge could not be sure to find its KV, it leaves none."""
         if not (entries := quoted_entries(entries)) or not generation.options.use_cache:
             return generation
-        cache, tags = info.cache, [entry.tag for entry in entries]
+        cache = info.cache
+        tags = [entry.tag for entry in entries]
         name = generation.prompt["cache_salt"], info.cache.root, *tags
         layout = self._layouts.get(name)
         if layout and layout.stem == (seen := _layout_of(layout.positions, generation, keys, cache)).stem:
@@ -66,7 +68,8 @@ class CapsuleLocator:
     def _record_last(
         self, entries: Sequence[Entry], layout: _Layout, generation: Generation, info: ReplicaInfo
     ) -> bool:
-        chunks, parts = list(map(info.cache.chunk_of, layout.positions)), _parts(layout.keys, info)
+        chunks = list(map(info.cache.chunk_of, layout.positions))
+        parts = _parts(layout.keys, info)
         last = [each for each, chunk in zip(entries, chunks, strict=True) if chunk == chunks[-1]]
         return self._write(
             generation.options.tenant, [Mark(each.ref, each.tag, parts, Place("", [], 0)) for each in last]
@@ -77,7 +80,8 @@ class CapsuleLocator:
     ) -> list[int] | None:
         if (positions := locate([entry.header for entry in entries], generation.tokens, tokenizer.decode)) is None:
             return None
-        chunk_of, found = info.cache.chunk_of, []
+        chunk_of = info.cache.chunk_of
+        found = []
         ends = [*positions[1:], positions[-1] + _count_tokens(entries[-1], tokenizer)]
         last = -2 if len(entries) > 1 and entries[-1].kind == SEAL else -1
         ends[last] += FOLLOWING_TOKENS

@@ -131,13 +131,16 @@ class Memory:
         self, call: ModelCall, path: str, body: dict[str, Any], tokenizer: Any, own: Mapping[str, Any]
     ) -> None:
         """Put the call's capsules into its body. `own` is what a call of the cluster's own says of itself."""
-        options, model, subject = call.options, self._models[body["model"]], call.options.subject or ""
+        options = call.options
+        model = self._models[body["model"]]
+        subject = call.options.subject or ""
         if quoted := own.get("quoted"):
             subject, entries = await asyncio.to_thread(
                 confirm, self.store.engine, call.tenant, [Ref(**ref) for ref in quoted]
             )
         elif options.capsules or options.recall or subject:
-            limit, recalled = options.recall.limit if options.recall else 0, list[str]()
+            limit = options.recall.limit if options.recall else 0
+            recalled = list[str]()
             if limit:
                 recalled = await self.prompts.recall(model, call.tenant, subject, bodies.last_text(body), limit)
             wanted = call.tenant, subject, options.capsules, recalled, limit
@@ -146,7 +149,8 @@ class Memory:
         else:
             return
         call.subject = subject
-        call.capsules, call.place = prompt.public_refs(entries), partial(self.marks.place, entries, tokenizer)
+        call.capsules = prompt.public_refs(entries)
+        call.place = partial(self.marks.place, entries, tokenizer)
         if call.capsules and options.cache == "on" and not own.get("is_upkeep") and not path.endswith("/count_tokens"):
             ids = [ref.id for ref in prompt.public_refs(prompt.quoted_entries(entries))]
             self._usage_history.note(call.tenant, subject, ids, time.time())

@@ -32,7 +32,9 @@ def need_splices(info: ReplicaInfo) -> None:
 
 class Editor:
     def __init__(self, memory: Memory, sessions: SessionStore, summariser: "Prompter") -> None:
-        self._memory, self._sessions, self._summariser = memory, sessions, summariser
+        self._memory = memory
+        self._sessions = sessions
+        self._summariser = summariser
 
     async def apply(self, context: Context, directives: Sequence[Directive], first_new: int) -> None:
         """It checks them all first. The messages from `first_new` on came with them."""
@@ -45,9 +47,11 @@ class Editor:
 
     async def follow_policies(self, context: Context, first_new: int) -> None:
         conversation = context.conversation
-        cutting, summarising = conversation.policies.cut_tool_output, conversation.policies.summarize
+        cutting = conversation.policies.cut_tool_output
+        summarising = conversation.policies.summarize
         if cutting and (indices := policies.tool_output_to_cut(cutting, context.slots(), conversation.pins())):
-            span, cut_to = (indices[0], indices[-1] + 1), dict.fromkeys(indices, cutting.keep_chars)
+            span = (indices[0], indices[-1] + 1)
+            cut_to = dict.fromkeys(indices, cutting.keep_chars)
             await self._edit(context, "cut", span, cutting.mode, source="policy", cut_to=cut_to)
         if summarising and len(await context.render()) > summarising.at * context.prompter.max_tokens:
             for span in policies.ranges_to_summarize(summarising, context.slots(), conversation.pins(), first_new):
@@ -96,14 +100,16 @@ class Editor:
         return [{"type": edit.type, "cleared_tool_uses": len(cleared), "cleared_input_tokens": num_tokens}]
 
     async def _edit(self, context: Context, op: str, span: tuple[int, int], mode: Mode, **fields: Any) -> None:
-        conversation, before = context.conversation, await context.render()
+        conversation = context.conversation
+        before = await context.render()
         made = await self._summarise(context, span) if op == "summarize" else {}
         entry = conversation.note(op, span, mode=mode, capsules=list(made), transcripts=list(made.values()), **fields)
         if made:
             context.memory = await asyncio.to_thread(self._sessions.recollect, conversation)
         tokens, entry.kept, moves = await context.align(before, await context.render(), finds_moves=True)
         num_later = sum(move.length for move in moves)
-        entry.dropped, entry.moved = len(before) - entry.kept - num_later, num_later if mode == "splice" else 0
+        entry.dropped = len(before) - entry.kept - num_later
+        entry.moved = num_later if mode == "splice" else 0
         entry.recomputed = len(tokens) - entry.kept - entry.moved
         if mode == "splice":
             conversation.cached.splices.append(entry.number)
@@ -112,7 +118,8 @@ class Editor:
 
     async def _summarise(self, context: Context, span: tuple[int, int]) -> dict[str, str]:
         """One summary for each piece that the model can read at once, with its transcript."""
-        conversation, slots = context.conversation, context.slots()
+        conversation = context.conversation
+        slots = context.slots()
         replaced = [slot for slot in slots if span[0] <= slot.first < span[1]]
         entries = set(context.entries(span[1])).difference(*(slot.summaries for slot in slots if slot.first < span[0]))
         read = {ref for ref, each in conversation.reads.items() if overlap((each.first, each.end), span)}
@@ -123,7 +130,8 @@ class Editor:
         pieces = await asyncio.to_thread(transcripts.divide, transcripts.transcribe(replaced), self._fits)
         if not pieces:
             raise ApiError(400, f"The range {list(span)} has no message left to summarise. Choose another.")
-        author, made = Author(conversation.tenant, may_curate=False), {}
+        author = Author(conversation.tenant, may_curate=False)
+        made = {}
         for piece in pieces:
             ref, subject, known = await self._memory.write(
                 transcripts.write, self._memory.store, conversation, piece, sources
@@ -133,8 +141,6 @@ class Editor:
         return made
 
     def _fits(self, text: str) -> bool:
-        count, limit = (
-            len(self._summariser.tokenizer.encode(json.dumps(text, ensure_ascii=False))),
-            self._summariser.max_tokens,
-        )
+        count = len(self._summariser.tokenizer.encode(json.dumps(text, ensure_ascii=False)))
+        limit = self._summariser.max_tokens
         return count <= max(limit - 2 * summaries.MAX_TOKENS, limit // 2)

@@ -21,7 +21,8 @@ def pin_names(conversation: Conversation) -> set[str]:
 
 class Pinner:
     def __init__(self, sender: Sender, shards: ShardWatch) -> None:
-        self._sender, self._shards = sender, shards
+        self._sender = sender
+        self._shards = shards
 
     def check(self, context: Context, directives: Sequence[Directive]) -> None:
         if not (spans := {each.messages for each in directives if each.op == "pin"}):
@@ -37,7 +38,8 @@ class Pinner:
         """None reaches past `limit` tokens. The longest goes first: once it fits, the others cost nothing."""
         if not context.model.uses_pool:
             return
-        cache, served = context.info.cache, None
+        cache = context.info.cache
+        served = None
         lengths = [await self._length(context, cached, pin, limit) for pin in pins]
         for length, pin in sorted(zip(lengths, pins, strict=True), key=lambda each: -each[0]):
             if not cache.chunk_of(length) or (ttl_s := (pin.expires_at or 0) - time.time()) <= 0:

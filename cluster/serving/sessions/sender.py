@@ -49,11 +49,10 @@ def chain_of(
     context: Context, info: ReplicaInfo, cached: CachedPrompt, stash: str | None, num_tokens: int
 ) -> list[Key]:
     """The keys of a stash, or else of the original, as far as that many tokens."""
-    size, adapter = info.cache.chunk_tokens, info.adapters.get(context.fields["model"])
-    salt, count = (
-        salt_of(context.conversation.tenant, context.model.codec, context.fields.get("cache_salt"), stash),
-        -(-num_tokens // size),
-    )
+    size = info.cache.chunk_tokens
+    adapter = info.adapters.get(context.fields["model"])
+    salt = salt_of(context.conversation.tenant, context.model.codec, context.fields.get("cache_salt"), stash)
+    count = -(-num_tokens // size)
     chain = KeyChain(bytes.fromhex(info.cache.root), 1 if stash else size, salt=salt, adapter=adapter)
     chain.extend(range(count) if stash else cached.original[: count * size])
     return chain.keys
@@ -61,7 +60,9 @@ def chain_of(
 
 class Sender:
     def __init__(self, memory: Memory, sessions: SessionStore, log: RequestLog) -> None:
-        self._memory, self._sessions, self._log = memory, sessions, log
+        self._memory = memory
+        self._sessions = sessions
+        self._log = log
 
     def ready(self, context: Context, call: ModelCall, sending: PreparedPrompt) -> None:
         call.subject = context.conversation.subject
@@ -71,7 +72,8 @@ class Sender:
 
     async def prefill(self, context: Context, sending: PreparedPrompt) -> ServedPrompt:
         """It is listed among the tenant's requests."""
-        name, model = f"{context.request_id}/{uuid.uuid4().hex[:8]}", context.fields["model"]
+        name = f"{context.request_id}/{uuid.uuid4().hex[:8]}"
+        model = context.fields["model"]
         call = ModelCall(name, context.conversation.tenant, context.options, context.may_be_refused)
         self.ready(context, call, sending)
         generation = context.prompter.prefill(
@@ -128,7 +130,9 @@ class Sender:
     async def _place_spliced(
         self, context: Context, sending: PreparedPrompt, generation: Generation, info: ReplicaInfo
     ) -> Generation:
-        cached, stash, roots = sending.cached, None, []
+        cached = sending.cached
+        stash = None
+        roots = []
         original = chain_of(context, info, cached, None, len(cached.original))
         sources = []
         for run in sending.runs:
@@ -181,7 +185,8 @@ class Sender:
 
 def note_served(sending: PreparedPrompt, served: ServedPrompt) -> None:
     cached = sending.cached
-    cached.replica, cached.nodes = served.replica, list(dict.fromkeys([served.node, *cached.nodes]))[:MAX_HOLDERS]
+    cached.replica = served.replica
+    cached.nodes = list(dict.fromkeys([served.node, *cached.nodes]))[:MAX_HOLDERS]
     if sending.stash:
         cached.runs = sorted([*cached.runs, sending.stash])
 

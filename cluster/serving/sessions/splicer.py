@@ -32,11 +32,13 @@ def tail_of(cached: CachedPrompt, end: int) -> Run | None:
 
 class Splicer:
     def __init__(self, sender: Sender, shards: ShardWatch) -> None:
-        self._sender, self._shards = sender, shards
+        self._sender = sender
+        self._shards = shards
 
     async def advance(self, context: Context, scratch: int | None = None) -> tuple[CachedPrompt, int | None]:
         """Its runs have no gap: the replacements are prefilled here. Also the first token of the message `scratch`."""
-        conversation, state = context.conversation, holds_for(context)
+        conversation = context.conversation
+        state = holds_for(context)
         old = conversation.cached
         # After a correction, all is computed afresh from the corrected words.
         holds = old.holds_for == state and context.options.cache == "on"
@@ -55,12 +57,14 @@ class Splicer:
         num_moved = sum(run.length for run in runs if run.position >= alignment.kept)
         for entry in map(conversation.log.__getitem__, old.splices):
             lost = max(entry.moved - num_moved, 0)
-            entry.moved, entry.recomputed = entry.moved - lost, entry.recomputed + lost
+            entry.moved -= lost
+            entry.recomputed += lost
             entry.mode = "splice" if not is_exact(runs) else "recompute"
         if is_exact(runs):
             new.original = []
         else:
-            new.runs, owner = runs, conversation.tag if context.stored else None
+            new.runs = runs
+            owner = conversation.tag if context.stored else None
             reach = max((run.stored_at + run.length for run in runs if not run.stash), default=0)
             new.lineage = digest_of([owner, old.lineage, runs, new.original[:reach]]) if num_moved else old.lineage
             for first, end in zip([0, *(run.end for run in runs)], [run.position for run in runs], strict=False):
@@ -79,7 +83,8 @@ class Splicer:
         return held
 
     async def _count(self, context: Context, cached: CachedPrompt, runs: Sequence[Run]) -> list[Run]:
-        info, ends = context.info, dict[str | None, int]()
+        info = context.info
+        ends = dict[str | None, int]()
         for run in runs:
             ends[run.stash] = max(ends.get(run.stash, 0), run.stored_at + run.length)
         chains = [chain_of(context, info, cached, stash, end) for stash, end in ends.items()]

@@ -146,7 +146,9 @@ class Turn:
 
     async def _edit(self, directives: Sequence[Directive]) -> list[LoggedDirective]:
         """Adds the new messages, and returns the directives that are no edits."""
-        sessions, context, conversation = self._sessions, self._context, self._conversation
+        sessions = self._sessions
+        context = self._context
+        conversation = self._conversation
         if context.fields["model"] != conversation.model:
             conversation.model = context.fields["model"]
             conversation.cached = CachedPrompt(splices=conversation.cached.splices)
@@ -163,7 +165,10 @@ class Turn:
         return others
 
     async def _prepare(self) -> PreparedPrompt:
-        sessions, context, conversation, call = self._sessions, self._context, self._conversation, self._call
+        sessions = self._sessions
+        context = self._context
+        conversation = self._conversation
+        call = self._call
         first_entry = len(conversation.log)
         others = await self._edit(self._directives())
         scratches = [entry for entry in others if entry.op == "scratch" and entry.messages]
@@ -172,7 +177,8 @@ class Turn:
         )
         end = len(cached.tokens) if scratch_from is None else scratch_from
         for entry in scratches:
-            entry.kept, entry.dropped = end, len(cached.tokens) - end
+            entry.kept = end
+            entry.dropped = len(cached.tokens) - end
         if pins := [entry for entry in others if entry in conversation.pins()]:
             await sessions.pinner.pin(context, cached, pins, end)
         if not context.stored:
@@ -216,7 +222,9 @@ class Turn:
         return Recorder(send, reader, save)
 
     async def _find_scopes(self) -> Scopes | None:
-        prompter, fields, sending = self._context.prompter, self._context.fields, self._sending
+        prompter = self._context.prompter
+        fields = self._context.fields
+        sending = self._sending
         # In JSON, a tag can only be part of a string.
         is_json = (fields.get("response_format") or {}).get("type") in ("json_object", "json_schema")
         is_json |= any((fields.get("structured_outputs") or {}).get(name) for name in ("json", "json_object"))
@@ -230,7 +238,9 @@ class Turn:
         return scopes
 
     async def _save(self, reply: Body, reader: ReplyReader, *, has_hidden: bool) -> None:
-        conversation, call, sending = self._conversation, self._call, self._sending
+        conversation = self._conversation
+        call = self._call
+        sending = self._sending
         cached = sending.cached
         note_served(sending, call.served[0])
         if sending.scratch_from is not None:
@@ -250,19 +260,15 @@ class Turn:
 
     async def _add_capsules(self) -> None:
         """After the first turn they stand with its last message, so that the tokens before that stay as they were."""
-        context, conversation, options, prompts = (
-            self._context,
-            self._conversation,
-            self._call.options,
-            self._sessions.memory.prompts,
-        )
+        context = self._context
+        conversation = self._conversation
+        options = self._call.options
+        prompts = self._sessions.memory.prompts
         if not (options.capsules or options.recall):
             return
-        whose, limit, recalled = (
-            (conversation.tenant, conversation.subject),
-            options.recall.limit if options.recall else 0,
-            list[str](),
-        )
+        whose = (conversation.tenant, conversation.subject)
+        limit = options.recall.limit if options.recall else 0
+        recalled = list[str]()
         if limit:
             recalled = await prompts.recall(
                 context.model, *whose, bodies.last_text({"messages": context.bodies()}), limit

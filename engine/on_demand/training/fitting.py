@@ -43,12 +43,14 @@ def fit(
     head: RecallHead, embed: torch.nn.Module, work: Workspace, passages: list[int], progress: Callable[[str], None]
 ) -> None:
     """Each round draws on a seed of its own, so a resumed run ends with the weights of an unbroken one."""
-    device, rate = str(head.reduce.weight.device), 0.25 / max(head.output.in_features, 128)
+    device = str(head.reduce.weight.device)
+    rate = 0.25 / max(head.output.in_features, 128)
     side = torch.nn.Linear(head.output.in_features, _NUM_SIDE_TARGETS, device=device)
     for parameter in (*head.output.parameters(), *side.parameters()):
         torch.nn.init.zeros_(parameter)
     both = torch.nn.ModuleList([head, side])
-    optimizer, num_done = torch.optim.AdamW(both.parameters(), weight_decay=0.1, fused=True), 0
+    optimizer = torch.optim.AdamW(both.parameters(), weight_decay=0.1, fused=True)
+    num_done = 0
     if saved := work.load_checkpoint():
         both.load_state_dict(saved["head"])
         optimizer.load_state_dict(saved["optimizer"])
@@ -58,7 +60,8 @@ def fit(
     rounds = [order[first::per_epoch] for order in orders for first in range(per_epoch)]
     for index in range(num_done, len(rounds)):
         torch.manual_seed(index)
-        examples, total = work.get(rounds[index], device), torch.zeros((), device=device)
+        examples = work.get(rounds[index], device)
+        total = torch.zeros((), device=device)
         targets = _targets(examples)
         batches = torch.randperm(len(targets), device=device).split(_BATCH)
         for step, rows in enumerate(batches):
@@ -80,14 +83,17 @@ def evaluate(
     head: RecallHead, embed: torch.nn.Module, work: Workspace, passages: list[int], shares: list[float]
 ) -> tuple[list[Point], float]:
     """The thresholds that give those shares, and the mean gain."""
-    device, parts = str(head.reduce.weight.device), []
+    device = str(head.reduce.weight.device)
+    parts = []
     for passage in passages:
         examples = work.get([passage], device)
         parts.append((head(*_inputs(examples, embed, slice(None))), examples.gains_N))
     scores, gains = map(torch.cat, zip(*parts, strict=True))
-    ranked, points = scores.sort(descending=True).values, []
+    ranked = scores.sort(descending=True).values
+    points = []
     for share in shares:
-        is_full = scores > (threshold := ranked[min(round(share * len(ranked)), len(ranked) - 1)])
+        threshold = ranked[min(round(share * len(ranked)), len(ranked) - 1)]
+        is_full = scores > (threshold)
         points.append(Point(float(threshold), float(is_full.float().mean()), float(gains[is_full].sum() / gains.sum())))
     return points, float(gains.mean())
 

@@ -45,8 +45,10 @@ def load_model(folder: Path, device: str, dtype: torch.dtype = torch.float32) ->
 def measure_gains(model: Any, tokens: list[int], window: int) -> Examples:
     tokens_S = torch.tensor(tokens, device=model.device)
     full = model.base_model(tokens_S[None, :-1], use_cache=True)
-    full_SE, tiles = full.last_hidden_state[0], []
-    predict, known = _predictor(model), np.array(tokens)
+    full_SE = full.last_hidden_state[0]
+    tiles = []
+    predict = _predictor(model)
+    known = np.array(tokens)
     for positions in torch.arange(SINKS + window, len(full_SE), device=model.device).split(_TILE_TOKENS):
         features, recalled = zip(
             *(find_matches(known[: each + 1], window, SINKS) for each in positions.tolist()), strict=True
@@ -74,7 +76,8 @@ def _seen(positions: Tensor, window: int, recalled: Sequence[list[int]]) -> Tens
 
 
 def _local_pass(model: Any, history: Any, tokens_S: Tensor, positions: Tensor, seen: Tensor) -> Tensor:
-    cache, (used,) = DynamicCache(), seen.any(0).nonzero(as_tuple=True)
+    cache = DynamicCache()
+    (used,) = seen.any(0).nonzero(as_tuple=True)
     for index, layer in enumerate(history.layers):
         cache.update(layer.keys[:, :, used], layer.values[:, :, used], index)
     mask = torch.cat([seen[:, used], positions[:, None] == positions], 1)
@@ -84,7 +87,9 @@ def _local_pass(model: Any, history: Any, tokens_S: Tensor, positions: Tensor, s
 
 def _predictor(model: Any) -> Callable[[Tensor], Tensor]:
     """From hidden states to log-probabilities, in float32: bfloat16 would round most gains away."""
-    config, layer = model.config, model.get_output_embeddings()
+    config = model.config
+    layer = model.get_output_embeddings()
     scale = getattr(config, "logit_scale", 1) / getattr(config, "logits_scaling", 1)  # Cohere's, and Granite's.
-    weight, bias = layer.weight.float(), None if layer.bias is None else layer.bias.float()
+    weight = layer.weight.float()
+    bias = None if layer.bias is None else layer.bias.float()
     return lambda hidden: linear(hidden.float() * scale, weight, bias).log_softmax(-1)

@@ -38,7 +38,8 @@ def plant_lookups(tokenizer: Any, passage: list[int], window: int, rng: random.R
     Most text seldom asks for something exact from far back, and that is the step which the head must never miss.
     """
     words = re.findall(r"[^\W\d_]{4,12}", tokenizer.decode(passage)) or _THINGS
-    room, inserts = len(passage) - window, []
+    room = len(passage) - window
+    inserts = []
     for _ in range(_FACTS_PER_PASSAGE):
         value = rng.choice(
             [

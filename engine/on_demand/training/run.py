@@ -22,7 +22,8 @@ from memplane.engine.on_demand.training.passages import cut_passages, plant_look
 from memplane.engine.on_demand.training.workspace import Workspace, write_whole
 
 MIN_PASSAGES = 10
-SHORT_WINDOWS, LONG_WINDOWS = 4, 16
+SHORT_WINDOWS = 4
+LONG_WINDOWS = 16
 DEFAULT_SHARE = 0.25
 REPORTED_SHARES = (0.125, 0.25, 0.4, 0.5, 0.6, 0.75)
 _PROGRESS_PERIOD_S = 10
@@ -54,7 +55,8 @@ def train(name: str, text: str, out: Path, sizes: Sizes, share: float, progress:
     transformers.logging.disable_progress_bar()
     transformers.logging.set_verbosity_error()
     warnings.filterwarnings("ignore", "`past_key_values` is deprecated")  # Every version that vLLM admits takes it.
-    folder, device = model_folder(name), "cuda" if torch.cuda.is_available() else "cpu"
+    folder = model_folder(name)
+    device = "cuda" if torch.cuda.is_available() else "cpu"
     passages, num_training = _passages(folder, text, sizes)
     weights = weight_digests(folder)
     job = blake3(repr((weights, astuple(sizes), passages)).encode()).hexdigest(8)
@@ -66,7 +68,8 @@ def train(name: str, text: str, out: Path, sizes: Sizes, share: float, progress:
         embed = model.get_input_embeddings()
         head = RecallHead(embed.embedding_dim, sizes.width).to(device)
         fit(head, embed, work, list(range(num_training)), progress)
-        held_out, shares = list(range(num_training, len(passages))), sorted({*REPORTED_SHARES, share})
+        held_out = list(range(num_training, len(passages)))
+        shares = sorted({*REPORTED_SHARES, share})
         points, mean_gain = evaluate(head, embed, work, held_out, shares)
         shape: dict[str, Any] = {"window": sizes.window, "hidden_size": embed.embedding_dim, "width": sizes.width}
         label = folder.name if Path(name).is_absolute() else name
@@ -99,7 +102,8 @@ def _passages(folder: Path, text: str, sizes: Sizes) -> tuple[list[list[int]], i
             f"Give enough for {MIN_PASSAGES}, or a smaller --window."
         )
     long_passages = cut_passages(tokenizer, text, (sizes.tokens - len(passages) * length) // long_length, long_length)
-    training, held_out = list[list[int]](), list[list[int]]()
+    training = list[list[int]]()
+    held_out = list[list[int]]()
     for some in (passages, long_passages):
         training += some[: len(some) - len(some) // 10]
         held_out += some[len(some) - len(some) // 10 :]
@@ -114,7 +118,8 @@ def _measure(
     missing = [index for index in range(len(passages)) if not work.has(index)]
     if num_kept := len(passages) - len(missing):
         progress(f"Resuming from {work.folder}: {num_kept} of {len(passages)} passages are done")
-    began_s, next_line_s = time.monotonic(), 0.0
+    began_s = time.monotonic()
+    next_line_s = 0.0
     for count, index in enumerate(missing, 1):
         work.put(index, measure_gains(model, passages[index], window))
         if (spent_s := time.monotonic() - began_s) >= next_line_s or count == len(missing):

@@ -17,7 +17,8 @@ _FORMAT = 2
 
 
 def write_whole(path: Path, content: bytes) -> None:
-    with (partial := path.with_name(f"{path.name}.partial")).open("wb") as file:
+    partial = path.with_name(f"{path.name}.partial")
+    with (partial).open("wb") as file:
         file.write(content)
         file.flush()
         os.fsync(file.fileno())
@@ -27,7 +28,8 @@ def write_whole(path: Path, content: bytes) -> None:
 class Workspace:
     def __init__(self, folder: Path, job: str) -> None:
         """`job` is a digest of all that decides the result."""
-        self.folder, label = folder, f"job-{_FORMAT}-{job}"
+        self.folder = folder
+        label = f"job-{_FORMAT}-{job}"
         folder.mkdir(exist_ok=True)
         if any(folder.iterdir()) and not (folder / label).exists():
             raise ModelError(
@@ -51,7 +53,8 @@ class Workspace:
         return Examples(*(torch.cat(column).to(device) for column in zip(*parts, strict=True)))
 
     def save_checkpoint(self, state: dict[str, Any]) -> None:
-        torch.save(state, content := io.BytesIO())
+        content = io.BytesIO()
+        torch.save(state, content)
         write_whole(self.folder / "checkpoint.pt", content.getvalue())
 
     def load_checkpoint(self) -> dict[str, Any] | None:
