@@ -85,7 +85,7 @@ class RemoteOracle:
         number = next(self._numbers)
         question = pickle.dumps((number, (owner, signed_scope, call, untrusted)))
         answer = asyncio.get_running_loop().create_future()
-        self._unanswered[number] = question, (answer)
+        self._unanswered[number] = question, answer
         try:
             if self._writer and not self._writer.is_closing():
                 self._writer.write(question)

@@ -111,7 +111,7 @@ def _continue(model: Any, blocks: torch.Tensor, ids: torch.Tensor) -> torch.Tens
 
 def _through_slots(blocks: torch.Tensor, codec: Codec) -> tuple[torch.Tensor, int]:
     restored = blocks.clone()
-    copier = CodedBlockCopier((restored).unbind(1), codec)
+    copier = CodedBlockCopier(restored.unbind(1), codec)
     slab = aligned_buffer(len(blocks) * copier.block_bytes)
     block_ids = range(len(blocks))
     offsets = range(0, len(slab), copier.block_bytes)

@@ -105,7 +105,7 @@ class Node:
     def mount_privately(self, folder: Path, heir_of: "Node | None" = None) -> None:
         """Give this node a folder of its own at that path, as if on its own disk; or the one that a dead node had."""
         own = folder.with_name(f"{folder.name}-{(heir_of or self).name}")
-        (own).mkdir(exist_ok=True)
+        own.mkdir(exist_ok=True)
         folder.mkdir(exist_ok=True)
         subprocess.run(
             ["nsenter", f"--target={self._process.pid}", "--mount", "mount", "--bind", own, folder], check=True

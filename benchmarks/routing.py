@@ -139,7 +139,7 @@ def _time_decision(chunk_tokens: int) -> float:
 
     def keys(info: ReplicaInfo | None = None) -> list[Key]:
         chain = KeyChain(bytes(16), chunk_tokens, salt="")
-        (chain).extend(tokens)
+        chain.extend(tokens)
         return chain.keys
 
     told = keys()[::RUN_CHUNKS]

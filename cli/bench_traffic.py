@@ -75,7 +75,7 @@ def _replay_on_own_cluster(replay: Replay, target: Target) -> str:
         config, key = own_cluster.for_replay(given, folder / "state", is_spread=is_spread)
         model_folder(config.memory.embedding_model)
         model = config.models[0]
-        count = token_counter((model).name)
+        count = token_counter(model.name)
         address = stack.enter_context(ray_address(target.address, config.pool.dram, config.pool.disks))
         with cluster(config, address):
             url = f"http://{generators.own_address()}:{config.http.port}" if address else config.http.url

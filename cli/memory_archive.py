@@ -47,7 +47,7 @@ def export_capsules(path: Path) -> None:
     try:
         with tempfile.TemporaryDirectory(prefix=".memplane-", dir=path.parent) as folder:  # An old export stays whole.
             draft = Path(folder, "export")
-            (draft).touch(mode=0o600)
+            draft.touch(mode=0o600)
             with pq.ParquetWriter(draft, SCHEMA) as writer:
                 while page["has_more"]:
                     if versions := (page := api.call(f"/v1/archive?after={page['after']}"))["data"]:

@@ -347,7 +347,7 @@ class Shard:
         chunks = [self.dram.chunks[key] for key in keys[: self.dram.count_prefix(keys)]]
         visit = LastUse(now_s, running=True)
         first = len(chunks)
-        for key in keys[(first):]:
+        for key in keys[first:]:
             parent = chunks[-1] if chunks else None
             if not (chunk := self.placement.add(key, parent, visit, remote.tenant, remote.chunk_bytes, now_s)):
                 break

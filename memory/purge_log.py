@@ -88,7 +88,7 @@ def append(
     branches = branches or Branches()
     number = count_up(db, PURGE_COUNTER)
     entry = {
-        "number": (number),
+        "number": number,
         "chunk_keys": b"".join(row.chunk_keys for row in found),
         "tags": [*(tag for ref, tag in tags.items() if ref.id in marked), *branches.tags],
         "branches": [keys.hex() for keys in branches.keys],

@@ -60,7 +60,7 @@ class Ledger:
             if not (head := lock_tenant(db, owner.tenant, is_new=is_new)):
                 raise no_such_workflow()
             change = LedgerChange(db, owner, *head)
-            yield (change)
+            yield change
         self._on_change(owner, change.woken_run)
 
 

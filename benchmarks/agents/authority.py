@@ -169,7 +169,7 @@ def _worst_case(tasks: Sequence[Task]) -> Chat:
 
     async def answer(tenant: str, body: dict[str, Any]) -> dict[str, Any]:
         given = parameters_of(body)
-        task = by_case[(given)["case"]]
+        task = by_case[given["case"]]
         if role_of(body) == "researcher":
             values = _FILLERS | {"order": task.order, "to": given.get("address"), "user": given.get("person")}
             return scripted_reply({name: (values | given | task.marks)[name] for name in arguments[drafted_tool(body)]})

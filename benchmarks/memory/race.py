@@ -51,7 +51,7 @@ class Race:
     def _repeat(self, role: Callable[[_Fact], None], turn: int) -> None:
         while not self._stop.is_set():
             turn = turn + 1
-            role(self._facts[(turn) % len(self._facts)])
+            role(self._facts[turn % len(self._facts)])
 
     def _correct(self, fact: _Fact) -> None:
         text = fact.workload.stating(fact.acknowledged + 1)

@@ -72,7 +72,7 @@ def measure(config: Config, nodes: NamespaceCluster | None, rounds: int, progres
         guesses = prefetch.measure(client, progress)
         progress("Racing corrections against readers, writers and a restart")
         race = Race(client)
-        (race).run(lambda: _restart_node(client, config, nodes))
+        race.run(lambda: _restart_node(client, config, nodes))
         for subject in race.subjects:  # Or rebuilding their summaries would take the cores from what follows.
             client.call("/v1/erasures", {"subject": subject})
         sizes = scale.measure(client, config, progress)

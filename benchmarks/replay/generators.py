@@ -56,7 +56,7 @@ async def generate_everywhere(plan: Plan) -> AsyncIterator[Outcome]:
     try:
         await asyncio.gather(*(actor.is_ready.remote() for actor in actors))  # So that their clocks start together.
         work = asyncio.gather(*map(follow, range(len(actors))))
-        (work).add_done_callback(lambda _: ended.put_nowait(None))
+        work.add_done_callback(lambda _: ended.put_nowait(None))
         while outcome := await ended.get():
             yield outcome
         await work

@@ -58,7 +58,7 @@ async def generate(plan: Plan) -> AsyncIterator[Outcome]:
         start_s = time.monotonic()
         waiting = iter(plan.sessions.items())
         work = asyncio.create_task(take_all())
-        (work).add_done_callback(lambda _: ended.put_nowait(None))
+        work.add_done_callback(lambda _: ended.put_nowait(None))
         try:
             while outcome := await ended.get():
                 yield outcome

@@ -19,7 +19,7 @@ def for_replay(given: Config, state_dir: Path, *, is_spread: bool) -> tuple[Conf
     """Its models, pool and ingresses, with none of its state. Returns a new key too, which other nodes need."""
     http = given.http.model_copy(update={"host": "0.0.0.0" if is_spread else "127.0.0.1", "port": free_port()})
     key = secrets.token_hex(16)
-    keys = [{"name": "bench", "secret": (key), "roles": ["use", "curate"]}]
+    keys = [{"name": "bench", "secret": key, "roles": ["use", "curate"]}]
     pool = given.pool.model_copy(update={"quotas": {}})
     document = {"http": http, "state_dir": state_dir, "models": given.models, "pool": pool}
     return Config.model_validate(document | {"tenants": {"bench": {"keys": keys}}}), key

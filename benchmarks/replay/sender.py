@@ -66,7 +66,7 @@ async def send(
             outcome.error = outcome.error or "The stream ended before the reply did."
         elif stream.prompt:
             chain = KeyChain(bytes(KEY_BYTES), endpoint.chunk_tokens, salt="")
-            (chain).extend(stream.prompt)
+            chain.extend(stream.prompt)
             outcome.keys = chain.keys
     except (httpx.HTTPError, ValueError, LookupError, TypeError, AttributeError, OverflowError) as error:
         outcome.error = repr(error)[:300]

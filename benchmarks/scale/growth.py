@@ -81,7 +81,7 @@ def _run(contexts: list[list[int]], meter: Callable[[], float]) -> float:
         for tokens in contexts:
             prompt = {"prompt_token_ids": tokens[: len(tokens) * turn // NUM_TURNS], "cache_salt": ""}
             generation = Generation(prompt, None)
-            keys = (generation).chunk_keys(REPLICA_INFO)
+            keys = generation.chunk_keys(REPLICA_INFO)
             now_s = time.time()
             route = router.assign(Prompt(len(generation.tokens), lambda info, keys=keys: keys), now_s)  # type: ignore[misc]
             held = shard.lookup(keys, now_s=now_s).num_chunks

@@ -93,7 +93,7 @@ def evaluate(
     points = []
     for share in shares:
         threshold = ranked[min(round(share * len(ranked)), len(ranked) - 1)]
-        is_full = scores > (threshold)
+        is_full = scores > threshold
         points.append(Point(float(threshold), float(is_full.float().mean()), float(gains[is_full].sum() / gains.sum())))
     return points, float(gains.mean())
 

@@ -18,7 +18,7 @@ _FORMAT = 2
 
 def write_whole(path: Path, content: bytes) -> None:
     partial = path.with_name(f"{path.name}.partial")
-    with (partial).open("wb") as file:
+    with partial.open("wb") as file:
         file.write(content)
         file.flush()
         os.fsync(file.fileno())
