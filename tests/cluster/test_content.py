@@ -60,6 +60,7 @@ def test_any_other_block_of_a_tool_result_is_refused_by_name_and_place(block, na
     ("admit", "block"),
     [
         (openai.admit_messages, {"type": "secret"}),
+        (openai.admit_messages, {"type": "users' " + "secret " * 40}),
         (anthropic.admit_blocks, {"type": "secret"}),
         (anthropic.admit_blocks, {"type": "document", "source": {"type": "base64", "media_type": "secret"}}),
     ],

@@ -6,7 +6,7 @@ What has the wrong shape is left for vLLM to describe.
 import json
 from typing import Any
 
-from memplane.cluster.serving.content.blocks import Block, decode_text, objects, refusal, titled
+from memplane.cluster.serving.content.blocks import Block, decode_text, objects, quoted, refusal, titled
 from memplane.engine.protocols.patches import OMIT_DEFERRED
 
 # vLLM passes over any other kind in these places.
@@ -92,7 +92,7 @@ def _blocks_for(block: Any, where: str, place: str) -> list[Block]:
     if kind == "tool_reference" and kind not in _KINDS[place]:
         return _admit([_text(block.get("tool_name"))], where, place)
     if kind not in _KINDS[place]:
-        raise refusal(where, f"a block of type {str(kind)!r} in {place}")
+        raise refusal(where, f"a block of type {quoted(kind)} in {place}")
     if kind in ("text", "thinking") and not isinstance(block.get(kind), str):
         raise refusal(where, f"a `{kind}` block with no `{kind}`", "Give it one")
     if kind == "image" and _source(block).get("type", "base64") not in ("base64", "url"):

@@ -17,15 +17,19 @@ def objects(holder: Block, field: str, where: str = "") -> Iterator[tuple[str, B
             yield f"{where}{field}.{index}", value
 
 
-def refusal(where: str, what: object, fix: str = "Send it as text, or leave it out") -> ApiError:
-    """Put the caller's own words in quotation marks, which keeps them out of the request's record."""
-    return ApiError(400, f"`{where}` is {str(what)[:200]}, which cannot be put before the model. {fix}.", param=where)
+def quoted(value: object) -> str:
+    """For the caller's own words in an error. The request's record leaves out what stands in quotation marks."""
+    return repr(str(value)[:100])
+
+
+def refusal(where: str, what: str, fix: str = "Send it as text, or leave it out") -> ApiError:
+    return ApiError(400, f"`{where}` is {what}, which cannot be put before the model. {fix}.", param=where)
 
 
 def decode_text(where: str, media_type: object, data: object) -> str:
     if not str(media_type).lower().startswith(_TEXT_TYPES):
         raise refusal(
-            where, f"a file of type {str(media_type)!r}", "Send its text, or store it with `memplane memory add`"
+            where, f"a file of type {quoted(media_type)}", "Send its text, or store it with `memplane memory add`"
         )
     try:
         return base64.b64decode(str(data), validate=True).decode("utf-8-sig")

@@ -5,7 +5,7 @@ What has the wrong shape is left for vLLM to describe.
 
 from typing import Any
 
-from memplane.cluster.serving.content.blocks import Block, decode_text, objects, refusal, titled
+from memplane.cluster.serving.content.blocks import Block, decode_text, objects, quoted, refusal, titled
 from memplane.engine.protocols.translator import PART_KINDS
 
 _TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
@@ -56,7 +56,7 @@ def _admit_parts(holder: Block, field: str, where: str, text_kind: str) -> None:
         elif kind == "input_image" and not part.get("image_url"):
             raise refusal(place, "an image with no `image_url`", "Send it as a data URL")
         elif "type" in part and kind not in PART_KINDS:
-            raise refusal(place, f"a part of type {str(kind)!r}")
+            raise refusal(place, f"a part of type {quoted(kind)}")
 
 
 def _join_parts(item: Block, field: str, where: str, keys: dict[str, str], kind: str) -> None:
@@ -70,7 +70,7 @@ def _join_parts(item: Block, field: str, where: str, keys: dict[str, str], kind:
 def _text_of(part: Any, where: str, keys: dict[str, str]) -> str:
     kind = str(part.get("type")) if isinstance(part, dict) else type(part).__name__
     if kind not in keys:
-        raise refusal(where, f"an earlier reply's part of type {kind!r}")
+        raise refusal(where, f"an earlier reply's part of type {quoted(kind)}")
     if not isinstance(text := part.get(keys[kind]), str):
         raise refusal(where, f"a `{kind}` part with no `{keys[kind]}`", "Give it one")
     return text
