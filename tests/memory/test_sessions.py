@@ -134,3 +134,12 @@ def test_a_transcript_with_no_session_is_erased_once_it_is_out_of_use(notes, ses
     owned = write(sessions.read(ALL, start(sessions, subject="ann")).conversation)
     monkeypatch.setattr(time, "time", lambda: now_s + 1e6)
     assert not erasure.erase_due(notes.store) and notes.statuses(owned) == ["valid"]
+
+
+def test_a_session_that_is_created_for_a_turn_is_held_until_that_is_saved(sessions):
+    stored = sessions.create_and_take(Conversation(TENANT, "small"))
+    with pytest.raises(ApiError, match="another turn"):
+        sessions.take(ALL, stored.row.id)
+    stored.conversation.messages.append(Message({"role": "user", "content": "Hi"}))
+    sessions.save(stored)
+    assert sessions.take(ALL, stored.row.id).conversation.messages[0].body["content"] == "Hi"
