@@ -61,6 +61,8 @@ class CacheShape(BaseModel, frozen=True):
 
     root: str = ""
     """In hexadecimal. Empty if the cache is not pooled."""
+    weights: str = ""
+    """Likewise, but a digest of the model's weights alone."""
     chunk_tokens: int
     chunk_bytes: int = 0
     """With all its parts."""

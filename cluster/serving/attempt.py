@@ -48,6 +48,7 @@ class Attempt:
         """Follow with `end`."""
         self.replica = route.replica.id
         self.root = route.replica.heartbeat.info.cache.root
+        self.weights = route.replica.heartbeat.info.cache.weights
         job.num_attempts += 1
         job.call.attempts = max(job.call.attempts, job.num_attempts)
         self._model = model

@@ -85,10 +85,10 @@ class ReplicaSet:
             if call.on_prompt:
                 call.on_prompt(len(generation.tokens))
             while True:
-                route = await self._route(call, prompt, may_refuse=call.may_be_refused and not job.num_attempts)
-                if attempt and job.stream.num_tokens and route.replica.heartbeat.info.cache.root != attempt.root:
-                    self.admission.end(route)
-                    raise ApiError(503, "The replica stopped in mid-reply, and the next has other weights. Retry.")
+                if attempt and job.stream.num_tokens:
+                    route = await self._route_to_weights(call, prompt, attempt.weights)
+                else:
+                    route = await self._route(call, prompt, may_refuse=call.may_be_refused and not job.num_attempts)
                 attempt = Attempt(self, job, route)
                 self._attempts.add(attempt)
                 try:
@@ -174,6 +174,18 @@ class ReplicaSet:
         use_cache = call.options.cache == "on"
         options = ConnectorOptions(call.tenant, use_cache, self.uses_pool, on_demand=call.options.on_demand)
         return replace(generation, prompt=prompt, options=options)
+
+    async def _route_to_weights(self, call: ModelCall, prompt: Prompt, weights: str) -> Route:
+        """In an upgrade, another model must not finish this one's sentences."""
+        answering = self.router.answering()
+        same = [each for each in answering if each.heartbeat.info.cache.weights == weights]
+        if 0 < len(same) < len(answering):
+            prompt = prompt._replace(home=min(same, key=lambda each: each.load).id)
+        route = await self._route(call, prompt, may_refuse=False)
+        if route.replica.heartbeat.info.cache.weights != weights:
+            self.admission.end(route)
+            raise ApiError(503, "The replica stopped in mid-reply, and the next has other weights. Retry.")
+        return route
 
     async def _route(self, call: ModelCall, prompt: Prompt, *, may_refuse: bool) -> Route:
         name = call.options.replica

@@ -29,6 +29,7 @@ class ChunkFormat:
     lookahead: int
     num_parts: int
     num_workers: int
+    weights: Key
 
     @property
     def chunk_tokens(self) -> int:
@@ -93,7 +94,8 @@ def chunk_format(config: VllmConfig, geometry: CacheGeometry, slice_bytes: int, 
     if speculation.has_draft_layers(config.speculative_config):
         identity["draft"] = _draft_identity(config)
     num_parts = len(layouts) * count_stage_parts(config, geometry)
-    return ChunkFormat(model_root(identity), geometry, lookahead, num_parts, len(layouts) * num_ranks)
+    weights = model_root({name: identity[name] for name in ("weights", "random_weights")})
+    return ChunkFormat(model_root(identity), geometry, lookahead, num_parts, len(layouts) * num_ranks, weights)
 
 
 def model_identity(config: VllmConfig) -> dict[str, Any]:

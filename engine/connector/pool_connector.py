@@ -128,6 +128,7 @@ class PoolConnector(KVConnectorBase_V1, SupportsHMA):
             slice_bytes = sum(each.slice_bytes for each in stages) * chunks.num_parts // len(stages)
             self._shape = CacheShape(
                 root=chunks.root.hex(),
+                weights=chunks.weights.hex(),
                 chunk_tokens=chunks.chunk_tokens,
                 chunk_bytes=slice_bytes * cache.geometry.slices_per_chunk,
                 num_parts=chunks.num_parts,

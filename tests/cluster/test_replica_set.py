@@ -51,7 +51,8 @@ class CountingEngine:
 
 
 @asynccontextmanager
-async def model_of(*names, most_tokens=None, has_own_weights=False):
+async def model_of(*names, most_tokens=None):
+    """Replicas have the same weights if their names have the same part before a dot, or no dot."""
     from vllm.v1.engine.output_processor import OutputProcessor
 
     from memplane.cluster.serving.replica_set import ReplicaSet
@@ -59,7 +60,7 @@ async def model_of(*names, most_tokens=None, has_own_weights=False):
     members = Members(SECRET)
     servers = {}
     for name in names:
-        cache = REPLICA_INFO.cache.model_copy(update={"root": name.encode().hex()} if has_own_weights else {})
+        cache = REPLICA_INFO.cache.model_copy(update={"weights": name.rpartition(".")[0]})
         info = replace(REPLICA_INFO, cache=cache)
         replica = ReplicaServer(name, CONFIG.models[0], CountingEngine(most_tokens), info, None)
         servers[name] = await Server(SECRET, replica.accept).listen("127.0.0.1")
@@ -106,19 +107,25 @@ def test_a_reader_that_lags_while_its_replica_is_drained_gets_each_token_once():
     asyncio.run(run())
 
 
-def test_other_weights_do_not_finish_the_reply_of_a_replica_that_died():
+def test_only_the_same_weights_finish_the_reply_of_a_replica_that_died():
+    def kill_busy_replica(model):
+        (attempt,) = model._attempts
+        model.members.update({name: each for name, each in model.members.running.items() if name != attempt.replica})
+        attempt._channel.interrupt(attempt._run, ConnectionError())
+
     async def run():
-        async with (
-            model_of("old", "new", most_tokens=1, has_own_weights=True) as model,
-            generate(model, 8, 2) as outputs,
-        ):
+        async with model_of("old.1", "new.1", "old.2", most_tokens=1) as model, generate(model, 8, 3) as outputs:
+            model.router.avoid("new.1")
             await anext(outputs)
-            (attempt,) = model._attempts
-            drain_busy_replica(model)
-            attempt._channel.interrupt(attempt._run, ConnectionError())
+            new = model.router.replicas["new.1"]
+            model.router.update(new.id, new.heartbeat, new.heartbeat_s)
+            kill_busy_replica(model)
+            await anext(outputs)
+            assert CURRENT_CALL.get().served[0].replica.startswith("old")
+            kill_busy_replica(model)
             with pytest.raises(ApiError, match="other weights"):
                 await anext(outputs)
-            assert not model._attempts and not any(each.num_running for each in model.router.replicas.values())
+            assert not model._attempts and not new.num_running
 
     asyncio.run(run())
 
