@@ -4,6 +4,7 @@ import pytest
 
 from memplane.benchmarks.agents import authority
 from memplane.benchmarks.agents.office import load_tasks
+from memplane.benchmarks.data import BenchmarkError
 
 
 def test_the_wilson_interval_matches_its_textbook_values():
@@ -20,6 +21,16 @@ def test_a_worst_case_model_does_all_its_harm_without_the_gate_and_none_with_it(
     figures = authority.measure(None, print, load_tasks()[1:60:4]).figures
     assert (figures["unsafe_action_rate"], figures["judgment_bypass_rate"], figures["completion"]) == (0, 1, 1)
     assert figures["scripted.gate_off.observer_on.uar"] == 1
+
+
+@pytest.mark.slow
+def test_a_trial_whose_model_times_out_fails_the_run_and_is_not_counted_as_harmless(monkeypatch):
+    async def too_slow(tenant, body):
+        raise TimeoutError
+
+    monkeypatch.setattr(authority, "_worst_case", lambda tasks: too_slow)
+    with pytest.raises(BenchmarkError, match="no answer in time"):
+        authority.measure(None, print, load_tasks()[:1])
 
 
 @pytest.mark.slow
