@@ -31,7 +31,7 @@ def templates():
     """Each sentence of the source, as the pieces between its values."""
     texts = [text for folder in PRODUCT for path in (ROOT / folder).rglob("*.py") for text in strings(path)]
     for path in (ROOT / "Makefile", *(ROOT / "k8s/chart/templates").iterdir()):
-        texts += re.findall(r'(?:echo|fail) "(.*?)"', path.read_text())
+        texts += re.findall(r'(?:echo|fail|fail \(printf) "(.*?)"', path.read_text().replace("%s", HOLE))
     return {tuple(sentence.split(HOLE)) for text in texts for sentence in sentences(text)}
 
 

@@ -145,7 +145,7 @@ def test_an_upgrade_follows_the_secret_and_is_refused_if_running_pods_would_miss
     def upgrade(*values):
         return kubectl.helm("upgrade", "--install", "live", K8S / "chart", *(f"--set={each}" for each in values))
 
-    secret = {"DATABASE_URL": "postgresql://db/é?a=b", "APP_KEY": "a\n", "a_key": ""}
+    secret = {"DATABASE_URL": "postgresql://db/é?a=b", "APP_KEY": "a\n", "ADMIN_KEY": "b", "a_key": ""}
     kubectl("create", "secret", "generic", "memplane", *(f"--from-literal={name}={secret[name]}" for name in secret))
     assert upgrade().returncode == upgrade("config.pool.policy=lru").returncode == 0
     for name, value in secret.items():
@@ -155,6 +155,24 @@ def test_an_upgrade_follows_the_secret_and_is_refused_if_running_pods_would_miss
 
     assert "--set suspend=true" in upgrade("worker.dram=2Gi").stderr
     assert upgrade("worker.dram=2Gi", "suspend=true").returncode == upgrade("worker.dram=3Gi").returncode == 0
+
+
+def test_an_upgrade_is_refused_while_a_tenant_still_has_a_key_that_left_the_secret(kubectl, tmp_path):
+    def upgrade(*secrets, **values):
+        keys = [{"name": f"key{index}", "secret": secret} for index, secret in enumerate(secrets)]
+        config = {"tenants": {"acme": {"keys": keys}}} if keys else {}
+        file = tmp_path / "values.yaml"
+        file.write_text(yaml.safe_dump({"secret": "keys", "env": {"OWN": "c"}, "config": config} | values))
+        return kubectl.helm("upgrade", "--install", "revoking", K8S / "chart", "--values", file)
+
+    kubectl("create", "secret", "generic", "keys", "--from-literal=APP_KEY=a", "--from-literal=ADMIN_KEY=b")
+    assert upgrade().returncode == upgrade().returncode == 0
+    kubectl("patch", "secret", "keys", '--patch={"data": {"APP_KEY": null}}')
+
+    assert "The Secret has no APP_KEY" in upgrade().stderr
+    assert "The Secret has no APP_KEY" in upgrade("${ADMIN_KEY}", "${APP_KEY}").stderr
+    assert upgrade("${ADMIN_KEY}", "${OWN}", "$${TEXT}", "${NEVER:-d}").returncode == 0
+    assert upgrade(suspend=True).returncode == 0
 
 
 def test_the_guide_installs_a_valid_configuration_and_upgrades_it(kubectl, tmp_path, monkeypatch):

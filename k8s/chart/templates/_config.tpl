@@ -36,6 +36,18 @@ memplane/release: {{ .Release.Name | quote }}
 {{- end -}}
 {{- end }}
 
+{{/* A pod keeps the variables that it started with, so an API key that left only the Secret would still be accepted. */}}
+{{- define "memplane.checkRemovedKeys" -}}
+{{- $secret := and .Values.secret (lookup "v1" "Secret" .Release.Namespace .Values.secret) -}}
+{{- $tenants := (include "memplane.config" . | fromJson).tenants | toJson | replace "$${" "" -}}
+{{- range regexFindAll "\\$\\{\\w+\\}" $tenants -1 -}}
+{{- $name := trimAll "${}" . -}}
+{{- if and $secret (not (hasKey ($secret.data | default dict) $name)) (not (hasKey ($.Values.env | default dict) $name)) -}}
+{{- fail (printf "The Secret has no %s, which config.tenants uses. To revoke that key, take it out of config.tenants too, or give it a new value." $name) -}}
+{{- end -}}
+{{- end -}}
+{{- end }}
+
 {{/* What Kubernetes would accept, and that could not run. */}}
 {{- define "memplane.check" -}}
 {{- $worker := .Values.worker -}}

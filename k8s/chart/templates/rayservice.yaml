@@ -7,6 +7,7 @@
 {{- if not (or $.Values.suspend .spec.suspend (eq $pods (dig "annotations" "memplane/pods" "" .metadata))) }}
 {{- fail "This upgrade changes the pods. Run it with --set suspend=true and, once they are gone, with --set suspend=false." }}
 {{- end }}
+{{- if not (or $.Values.suspend .spec.suspend) }}{{ include "memplane.checkRemovedKeys" $ }}{{ end }}
 {{- end }}
 apiVersion: ray.io/v1
 kind: RayService
