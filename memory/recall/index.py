@@ -25,7 +25,7 @@ from memplane.storage.capsule_tables import Embedding, capsules
 from memplane.storage.database import Row, batches, read_counter
 
 MEANING_SHARE = 0.7
-MAX_SHELVES = 4096
+MAX_PARTITIONS = 4096
 SPARE_CANDIDATES = 25
 MAX_COPIES = 100
 _INDEXED = capsules.c.kind.not_in(rows.NOT_RECALLED)
@@ -182,7 +182,7 @@ class Index:
         partition.serial = serial
         partition.num_erasures = num_erasures
         self._partitions[tenant, subject] = partition
-        if len(self._partitions) > MAX_SHELVES:
+        if len(self._partitions) > MAX_PARTITIONS:
             self._partitions.popitem(last=False)
         return partition
 
