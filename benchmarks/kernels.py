@@ -131,9 +131,9 @@ def _cache_work() -> Iterator[tuple[str, int, Work]]:
     for codec in codecs:
         yield f"quantise_{codec}", num_bytes + coded.nbytes, partial(quantise.encode, cache, ids, coded, codec)
         yield f"dequantise_{codec}", num_bytes + coded.nbytes, partial(quantise.decode, cache, ids, coded, codec)
-    turn = Rotary(0, 0.8 ** torch.arange(num_pairs).double(), False).turn(100, DEVICE)
+    rotation = Rotary(0, 0.8 ** torch.arange(num_pairs).double(), False).rotation(100, DEVICE)
     slots = (ids[:, None] * size + torch.arange(size, device=DEVICE)).flatten()
-    move = partial(_kernel("rotate").move_tokens, cache, slots, torch.zeros_like(cache), slots.roll(5), turn)
+    move = partial(_kernel("rotate").move_tokens, cache, slots, torch.zeros_like(cache), slots.roll(5), rotation)
     yield "rotate", 2 * num_bytes, move
 
 

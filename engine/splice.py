@@ -2,7 +2,7 @@
 
 as computed   | system | a long tool result | later turns |            an ordinary chain of chunks
 a stash       | cut |                                                  the replacement, from its own first token
-spliced       | system | cut | later turns, turned | new turn |        runs from both, and the rest computed
+spliced       | system | cut | later turns, rotated | new turn |       runs from both, and the rest computed
 """
 
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Moves single tokens' KV between paged caches, turning their keys to a new position. This is the torch reference.
+"""Moves single tokens' KV between paged caches, rotating their keys to a new position. This is the torch reference.
 
 A cache is [blocks, layers, heads, tokens, channels]. Token `i` of a list of blocks lies in its block `i // tokens`.
 """
@@ -17,7 +17,7 @@ class Rotary(NamedTuple):
     is_interleaved: bool
     """A pair is two neighbours. Otherwise it has one channel from each half."""
 
-    def turn(self, shift: int, device: torch.device) -> "Rotation":
+    def rotation(self, shift: int, device: torch.device) -> "Rotation":
         angles = self.frequencies * shift
         cos, sin = (part.to(device, torch.float32) for part in (angles.cos(), angles.sin()))
         return Rotation(self.first_channel, cos, sin, self.is_interleaved)
@@ -37,14 +37,14 @@ def move_tokens(
     source_slots_N: torch.Tensor,
     target: torch.Tensor,
     target_slots_N: torch.Tensor,
-    turn: Rotation,
+    rotation: Rotation,
 ) -> None:
-    """A slot is `block * tokens + offset`. The keys are turned in float32, and rounded once."""
+    """A slot is `block * tokens + offset`. The keys are rotated in float32, and rounded once."""
     size = source.shape[3]
-    num_pairs = len(turn.cos)
+    num_pairs = len(rotation.cos)
     moved_NLHC = source[source_slots_N // size, :, :, source_slots_N % size]
-    rotary = moved_NLHC[..., turn.first_channel : turn.first_channel + 2 * num_pairs]
-    x, y = (rotary[..., 0::2], rotary[..., 1::2]) if turn.is_interleaved else rotary.chunk(2, -1)
-    turned = x * turn.cos - y * turn.sin, y * turn.cos + x * turn.sin
-    x[...], y[...] = turned
+    rotary = moved_NLHC[..., rotation.first_channel : rotation.first_channel + 2 * num_pairs]
+    x, y = (rotary[..., 0::2], rotary[..., 1::2]) if rotation.is_interleaved else rotary.chunk(2, -1)
+    rotated = x * rotation.cos - y * rotation.sin, y * rotation.cos + x * rotation.sin
+    x[...], y[...] = rotated
     target[target_slots_N // size, :, :, target_slots_N % size] = moved_NLHC

@@ -1,4 +1,4 @@
-"""Gather, turn and scatter in one pass. `rotate.py` gives the layout and the reference.
+"""Gather, rotate and scatter in one pass. `rotate.py` gives the layout and the reference.
 
 One program takes a tile of tokens in one head of one layer. Each channel also reads its partner.
 """
@@ -34,7 +34,7 @@ def _move_kernel(
     target_ptrs += (new // T * target_block + new % T * target_token)[:, None]
 
     place = channels - FIRST
-    turns = (place >= 0) & (place < 2 * PAIRS)
+    is_rotary = (place >= 0) & (place < 2 * PAIRS)
     if INTERLEAVED:
         pair = place >> 1
         leads = (place & 1) == 0
@@ -43,12 +43,12 @@ def _move_kernel(
         leads = place < PAIRS
         pair = tl.where(leads, place, place - PAIRS)
         partners = channels + tl.where(leads, PAIRS, -PAIRS)
-    cos = tl.load(cos_ptr + pair, mask=turns, other=1)
-    sin = tl.load(sin_ptr + pair, mask=turns, other=0)
+    cos = tl.load(cos_ptr + pair, mask=is_rotary, other=1)
+    sin = tl.load(sin_ptr + pair, mask=is_rotary, other=0)
     own = tl.load(source_ptrs + channels[None, :], mask=inside, other=0).to(tl.float32)
-    partner = tl.load(source_ptrs + partners[None, :], mask=inside & turns[None, :], other=0).to(tl.float32)
-    turned = own * cos[None, :] + partner * tl.where(leads, -sin, sin)[None, :]
-    tl.store(target_ptrs + channels[None, :], turned.to(target_ptr.dtype.element_ty), mask=inside)
+    partner = tl.load(source_ptrs + partners[None, :], mask=inside & is_rotary[None, :], other=0).to(tl.float32)
+    rotated = own * cos[None, :] + partner * tl.where(leads, -sin, sin)[None, :]
+    tl.store(target_ptrs + channels[None, :], rotated.to(target_ptr.dtype.element_ty), mask=inside)
 
 
 def move_tokens(
@@ -56,14 +56,14 @@ def move_tokens(
     source_slots_N: torch.Tensor,
     target: torch.Tensor,
     target_slots_N: torch.Tensor,
-    turn: Rotation,
+    rotation: Rotation,
 ) -> None:
     _, num_layers, num_heads, num_tokens, num_channels = source.shape
     tile_channels = triton.next_power_of_2(num_channels)
     tile_rows = max(TILE_ELEMENTS // tile_channels, 1)
     _move_kernel[triton.cdiv(len(source_slots_N), tile_rows), num_layers * num_heads](
         source, source_slots_N, *source.stride()[:4], target, target_slots_N, *target.stride()[:4],
-        turn.cos, turn.sin, len(source_slots_N),
-        num_heads, num_tokens, num_channels, turn.first_channel, len(turn.cos),
-        turn.is_interleaved, tile_rows, tile_channels,
+        rotation.cos, rotation.sin, len(source_slots_N),
+        num_heads, num_tokens, num_channels, rotation.first_channel, len(rotation.cos),
+        rotation.is_interleaved, tile_rows, tile_channels,
     )  # fmt: skip

@@ -48,27 +48,25 @@ class TokenCopier:
         self._side = SideStream(self._device)
         self._move = kernels_for(self._device).move_tokens
 
-    def load(
-        self, placing: TokenRun, slab: Source, offsets: Sequence[int], numbers: Sequence[int], after: object
-    ) -> None:
+    def load(self, run: TokenRun, slab: Source, offsets: Sequence[int], numbers: Sequence[int], after: object) -> None:
         with self._side.running(after):
             staging, copier = self._staging
-            turn = self._rotary.turn(placing.shift, self._device)
-            for part, rows, staged, cached in self._batches(placing, numbers):
+            rotation = self._rotary.rotation(run.shift, self._device)
+            for part, rows, staged, cached in self._batches(run, numbers):
                 copier.load(slab, offsets[part], rows, copier.fence())
-                self._move(staging, staged, self._cache, cached, turn)
+                self._move(staging, staged, self._cache, cached, rotation)
 
     def store(
-        self, placing: TokenRun, slab: NDArray[np.uint8], offsets: Sequence[int], numbers: Sequence[int], after: object
+        self, run: TokenRun, slab: NDArray[np.uint8], offsets: Sequence[int], numbers: Sequence[int], after: object
     ) -> None:
         """Slots are zero outside the run, since a block's unused end holds the KV of some earlier request."""
         with self._side.running(after):
             staging, copier = self._staging
-            turn = self._rotary.turn(0, self._device)
-            for part, rows, staged, cached in self._batches(placing, numbers):
+            rotation = self._rotary.rotation(0, self._device)
+            for part, rows, staged, cached in self._batches(run, numbers):
                 staging[: len(rows)].zero_()
                 if len(staged):
-                    self._move(self._cache, cached, staging, staged, turn)
+                    self._move(self._cache, cached, staging, staged, rotation)
                 copier.store(slab, offsets[part], rows, copier.fence())
 
     @cached_property
@@ -83,17 +81,17 @@ class TokenCopier:
         return area, self._copier(area.unbind(1))
 
     def _batches(
-        self, placing: TokenRun, numbers: Sequence[int]
+        self, run: TokenRun, numbers: Sequence[int]
     ) -> Iterator[tuple[slice, range, torch.Tensor, torch.Tensor]]:
         """For each: its part of `numbers`, its staging blocks, and its tokens' slots there and in the cache."""
         size = self.block_tokens
         step = len(self._staging[0])
-        block_ids = np.array(placing.block_ids, np.int64)
+        block_ids = np.array(run.block_ids, np.int64)
         for first in range(0, len(numbers), step):
             part = slice(first, first + step)
-            tokens = (np.array(numbers[part], np.int64)[:, None] * size + np.arange(size)).ravel() - placing.stored_at
-            staged = np.flatnonzero((tokens >= 0) & (tokens < placing.num_tokens))
-            positions = tokens[staged] + placing.position
+            tokens = (np.array(numbers[part], np.int64)[:, None] * size + np.arange(size)).ravel() - run.stored_at
+            staged = np.flatnonzero((tokens >= 0) & (tokens < run.num_tokens))
+            positions = tokens[staged] + run.position
             slots = torch.from_numpy(np.stack([staged, block_ids[positions // size] * size + positions % size]))
             slots = slots.to(self._device)
             yield part, range(len(numbers[part])), slots[0], slots[1]

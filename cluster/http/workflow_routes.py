@@ -66,7 +66,7 @@ async def _read(method: Any, *arguments: Any) -> Any:
 
 
 def workflow_routes(worker: Any, reader: LedgerReader) -> APIRouter:
-    """`worker` is the handle of the WorkflowWorkers. A route that is not `async` blocks, and gets a thread."""
+    """`worker` is the handle of the workflow workers. A route that is not `async` blocks, and gets a thread."""
     router = APIRouter(prefix="/v1", route_class=FairRoute)
 
     async def find(workflow_id: WorkflowId, user: Follower, subject: Subject = None) -> Owner:

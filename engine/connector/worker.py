@@ -146,17 +146,15 @@ class ConnectorWorker:
             end = min(position + source.num_tokens, load.span.stop)
             if first >= end:
                 continue
-            placing = TokenRun(
+            run = TokenRun(
                 source.stored_at + first - position, end - first, first, own_ids, position - source.computed_at
             )
-            end_block = -(-(placing.stored_at + placing.num_tokens) // size)
-            numbers = [number if number >= placing.stored_at // size else None for number in range(end_block)]
+            end_block = -(-(run.stored_at + run.num_tokens) // size)
+            numbers = [number if number >= run.stored_at // size else None for number in range(end_block)]
             keys = part_keys(source.keys[: -(-end_block // self._slices_per_chunk)], self._part)
-            num_sound = self._mover.load(
-                keys, hit.parts[self._part], numbers, after, partial(self._tokens.load, placing)
-            )
+            num_sound = self._mover.load(keys, hit.parts[self._part], numbers, after, partial(self._tokens.load, run))
             if num_sound < len(keys):
-                return (first + max(num_sound * self._slices_per_chunk * size - placing.stored_at, 0)) // size
+                return (first + max(num_sound * self._slices_per_chunk * size - run.stored_at, 0)) // size
         return len(load.slices)
 
     def _store(self, stores: Sequence[StoreJob], after: object) -> None:

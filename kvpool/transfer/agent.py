@@ -39,7 +39,7 @@ class TransferAgent:
     """Any thread may call it."""
 
     def __init__(self, name: str, slabs: Sequence[Buffer]) -> None:
-        """Raises FabricError."""
+        """Raises TransferError."""
         for setting, value in _UCX_SETTINGS.items():
             os.environ.setdefault(setting, value)
         if Path("/dev/infiniband").exists():
@@ -87,7 +87,7 @@ class TransferAgent:
         return handle
 
     def has_ended(self, handle: int) -> bool:
-        """After True or a FabricError, the handle is gone."""
+        """After True or a TransferError, the handle is gone."""
         try:
             if self._agent.getXferStatus(handle) == self._nixl.NIXL_IN_PROG:
                 return False

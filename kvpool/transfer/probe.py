@@ -14,7 +14,7 @@ DEADLINE_S = 20.0
 
 
 def probe() -> str:
-    """Raises FabricError."""
+    """Raises TransferError."""
     os.environ.setdefault("UCX_TLS", "^sm,self")  # Two nodes share no memory.
     source = np.ones(PROBE_BYTES, np.uint8)
     target = np.zeros(PROBE_BYTES, np.uint8)

@@ -30,8 +30,8 @@ def coded(layers):
 
 def spliced(layers):
     tokens = TokenCopier(layers, Rotary(0, 0.7 ** torch.arange(3).double(), False), block_copier)
-    placing = TokenRun(1, 30, 2, [8, 0, 3, 5, 1, 7, 4, 2], shift=9)
-    return block_copier(layers).block_bytes, partial(tokens.store, placing), partial(tokens.load, placing)
+    run = TokenRun(1, 30, 2, [8, 0, 3, 5, 1, 7, 4, 2], shift=9)
+    return block_copier(layers).block_bytes, partial(tokens.store, run), partial(tokens.load, run)
 
 
 def sliced(layers):

@@ -47,11 +47,13 @@ def test_the_codec_gives_the_bytes_of_the_reference(shape, dtype, layout, codec)
 )
 def test_rotation_equals_the_reference(shape, dtype, layout, first, num_pairs, is_interleaved):
     source, count = make_cache(shape, dtype, layout), shape[0] * shape[3]
-    turn = rotate.Rotary(first, 0.7 ** torch.arange(num_pairs).double(), is_interleaved).turn(-77, source.device)
+    rotation = rotate.Rotary(first, 0.7 ** torch.arange(num_pairs).double(), is_interleaved).rotation(
+        -77, source.device
+    )
     old, new = (torch.randperm(count)[3:] for _ in range(2))
     targets = [torch.zeros(shape, dtype=dtype) for _ in range(2)]
     for module, target in zip((rotate, rotate_numba), targets, strict=True):
-        module.move_tokens(source, old, target, new, turn)
+        module.move_tokens(source, old, target, new, rotation)
     torch.testing.assert_close(*targets)
 
 

@@ -62,7 +62,7 @@ def compare_triton_with_torch(device):
         slots = [torch.randperm(count)[: count - 3].to(device) for _ in range(2)]
         targets = [torch.zeros(shape, dtype=dtype, device=device) for _ in range(2)]
         for kernel, target in zip((rotate, rotate_triton), targets, strict=True):
-            kernel.move_tokens(source, slots[0], target, slots[1], how.turn(-77, device))
+            kernel.move_tokens(source, slots[0], target, slots[1], how.rotation(-77, device))
         torch.testing.assert_close(*targets)
 
 

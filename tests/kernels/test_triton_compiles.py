@@ -38,8 +38,8 @@ def launch_all():
         quantise_triton.encode(cache, ids, coded, codec)
         quantise_triton.decode(cache, ids, coded, codec)
     for is_interleaved in (False, True):
-        turn = Rotary(0, torch.ones(64), is_interleaved).turn(1, cache.device)
-        rotate_triton.move_tokens(cache, ids, cache, ids, turn)
+        rotation = Rotary(0, torch.ones(64), is_interleaved).rotation(1, cache.device)
+        rotate_triton.move_tokens(cache, ids, cache, ids, rotation)
     query, numbers = torch.empty(2, 32, 128, dtype=torch.bfloat16), torch.zeros(2, 16, dtype=torch.int32)
     batch, gate = (
         Batch(numbers[0, :3], numbers[1, :2], numbers),

@@ -42,8 +42,8 @@ def test_moved_keys_equal_those_that_vllm_makes_at_the_new_position(
             .permute(0, 2, 3, 1, 4)
         )
 
-    moved, turn = torch.zeros(4, 1, 1, 5, 64), rotary_of(rope, 64, is_latent=is_latent).turn(shift, "cpu")
-    rotate.move_tokens(cache_at(400), slots, moved, slots, turn)
+    moved, rotation = torch.zeros(4, 1, 1, 5, 64), rotary_of(rope, 64, is_latent=is_latent).rotation(shift, "cpu")
+    rotate.move_tokens(cache_at(400), slots, moved, slots, rotation)
     torch.testing.assert_close(moved, cache_at(400 + shift), atol=2e-4, rtol=0)
 
 
@@ -68,6 +68,6 @@ def test_moved_keys_equal_those_of_transformers_in_every_layer_of_every_listed_a
             for each in outputs
         )
         rotate.move_tokens(
-            old, slots, moved := torch.zeros(old.shape), slots, transformers_rotary(model.config).turn(-291, "cpu")
+            old, slots, moved := torch.zeros(old.shape), slots, transformers_rotary(model.config).rotation(-291, "cpu")
         )
         assert torch.allclose(moved, new, atol=1e-3) and not torch.allclose(old, new, atol=0.1), kind
