@@ -25,7 +25,7 @@ def bench_authority(json_file: Path | None, model: str | None, scripted_only: bo
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="memplane-bench-")))
             config = _config(folder, model or (None if count_gpus() else SMALLEST_OBSERVER))
             arguments = config.models[0].engine_args
-            arguments["structured_outputs_config"] = {"backend": "xgrammar", "disable_any_whitespace": True}
+            arguments["structured_outputs_config"] = {"backend": "guidance", "disable_any_whitespace": True}
             if not count_gpus():
                 arguments["kv_cache_memory_bytes"] = 4 << 30  # For all the workflows that run at once.
             stack.enter_context(cluster(config))

@@ -163,7 +163,7 @@ def test_an_upgrade_is_refused_while_a_tenant_still_has_a_key_that_left_the_secr
         config = {"tenants": {"acme": {"keys": keys}}} if keys else {}
         file = tmp_path / "values.yaml"
         file.write_text(yaml.safe_dump({"secret": "keys", "env": {"OWN": "c"}, "config": config} | values))
-        return kubectl.helm("upgrade", "--install", "revoking", K8S / "chart", "--values", file)
+        return kubectl.helm("upgrade", "--install", "no", K8S / "chart", "--values", file)  # YAML reads `no` as false.
 
     kubectl("create", "secret", "generic", "keys", "--from-literal=APP_KEY=a", "--from-literal=ADMIN_KEY=b")
     assert upgrade().returncode == upgrade().returncode == 0
@@ -171,8 +171,13 @@ def test_an_upgrade_is_refused_while_a_tenant_still_has_a_key_that_left_the_secr
 
     assert "The Secret has no APP_KEY" in upgrade().stderr
     assert "The Secret has no APP_KEY" in upgrade("${ADMIN_KEY}", "${APP_KEY}").stderr
-    assert upgrade("${ADMIN_KEY}", "${OWN}", "$${TEXT}", "${NEVER:-d}").returncode == 0
-    assert upgrade(suspend=True).returncode == 0
+    assert "The Secret has no APP_KEY" in upgrade("sk-${APP_KEY:-off}").stderr
+    assert upgrade("${ADMIN_KEY}", "${OWN}", "$${TEXT}").returncode == 0
+
+    kubectl("delete", "secret", "keys")
+    assert "The Secret has no ADMIN_KEY" in upgrade("${ADMIN_KEY}").stderr
+    assert upgrade("${ADMIN_KEY}", suspend=True).returncode == 0
+    assert "The Secret has no ADMIN_KEY" in upgrade("${ADMIN_KEY}", suspend=False).stderr
 
 
 def test_the_guide_installs_a_valid_configuration_and_upgrades_it(kubectl, tmp_path, monkeypatch):

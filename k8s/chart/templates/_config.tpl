@@ -38,12 +38,13 @@ memplane/release: {{ .Release.Name | quote }}
 
 {{/* A pod keeps the variables that it started with, so an API key that left only the Secret would still be accepted. */}}
 {{- define "memplane.checkRemovedKeys" -}}
-{{- $secret := and .Values.secret (lookup "v1" "Secret" .Release.Namespace .Values.secret) -}}
+{{- $entries := (lookup "v1" "Secret" .Release.Namespace .Values.secret).data | default dict -}}
 {{- $tenants := (include "memplane.config" . | fromJson).tenants | toJson | replace "$${" "" -}}
-{{- range regexFindAll "\\$\\{\\w+\\}" $tenants -1 -}}
-{{- $name := trimAll "${}" . -}}
-{{- if and $secret (not (hasKey ($secret.data | default dict) $name)) (not (hasKey ($.Values.env | default dict) $name)) -}}
-{{- fail (printf "The Secret has no %s, which config.tenants uses. To revoke that key, take it out of config.tenants too, or give it a new value." $name) -}}
+{{- $secrets := regexFindAll `"secret":"[^"]*"` $tenants -1 | join "" -}}
+{{- range regexFindAll `\$\{\w+` $secrets -1 -}}
+{{- $name := trimPrefix "${" . -}}
+{{- if not (or (hasKey $entries $name) (hasKey ($.Values.env | default dict) $name)) -}}
+{{- fail (printf "The Secret has no %s, which config.tenants uses as an API key. To revoke that key, put it back with a new value." $name) -}}
 {{- end -}}
 {{- end -}}
 {{- end }}

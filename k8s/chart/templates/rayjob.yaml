@@ -4,7 +4,7 @@
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
-  name: {{ .Release.Name }}
+  name: {{ quote .Release.Name }}
 spec:
   entrypoint: {{ join " " $words | toJson }}
   shutdownAfterJobFinishes: true

@@ -7,12 +7,12 @@
 {{- if not (or $.Values.suspend .spec.suspend (eq $pods (dig "annotations" "memplane/pods" "" .metadata))) }}
 {{- fail "This upgrade changes the pods. Run it with --set suspend=true and, once they are gone, with --set suspend=false." }}
 {{- end }}
-{{- if not (or $.Values.suspend .spec.suspend) }}{{ include "memplane.checkRemovedKeys" $ }}{{ end }}
+{{- if and $.Values.secret (not $.Values.suspend) }}{{ include "memplane.checkRemovedKeys" $ }}{{ end }}
 {{- end }}
 apiVersion: ray.io/v1
 kind: RayService
 metadata:
-  name: {{ .Release.Name }}
+  name: {{ quote .Release.Name }}
   annotations: {memplane/pods: {{ quote $pods }}}
 spec:
   suspend: {{ .Values.suspend }}
