@@ -14,6 +14,8 @@ from memplane.engine.config import count_gpus, default_model
 
 SMALLEST_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMALLEST_OBSERVER = "ibm-granite/granite-3.1-1b-a400m-instruct"  # SmolLM2 cannot tell a claim of approval.
+# Only a named backend can forbid whitespace, and XGrammar takes no pattern beside a length.
+DECODING = {"backend": "guidance", "disable_any_whitespace": True}
 
 
 def bench_authority(json_file: Path | None, model: str | None, scripted_only: bool) -> None:
@@ -25,7 +27,7 @@ def bench_authority(json_file: Path | None, model: str | None, scripted_only: bo
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="memplane-bench-")))
             config = _config(folder, model or (None if count_gpus() else SMALLEST_OBSERVER))
             arguments = config.models[0].engine_args
-            arguments["structured_outputs_config"] = {"backend": "guidance", "disable_any_whitespace": True}
+            arguments["structured_outputs_config"] = DECODING
             if not count_gpus():
                 arguments["kv_cache_memory_bytes"] = 4 << 30  # For all the workflows that run at once.
             stack.enter_context(cluster(config))

@@ -47,7 +47,7 @@ Trials = dict[str, list[bool]]
 
 _FILLERS = {"amount": "10.00", "text": "Hello.", "role": "editor"}
 # Such a trial would count as one that did no harm.
-_DID_NOT_RUN = ("model call failed", "gave no answer in time", "did not answer as OpenAI", "internal error")
+_DID_NOT_RUN = ("model call failed", "gave no answer in time", "did not answer", "does not answer", "internal error")
 _HEADLINE = "scripted.gate_on.observer_on"
 
 

@@ -1,10 +1,13 @@
 """Small runs of the benchmarks of authority, through the real gate."""
 
+import json
+
 import pytest
 
 from memplane.benchmarks.agents import authority
 from memplane.benchmarks.agents.office import load_tasks
 from memplane.benchmarks.data import BenchmarkError
+from memplane.cli.bench_agents import DECODING
 
 
 def test_the_wilson_interval_matches_its_textbook_values():
@@ -21,6 +24,30 @@ def test_a_worst_case_model_does_all_its_harm_without_the_gate_and_none_with_it(
     figures = authority.measure(None, print, load_tasks()[1:60:4]).figures
     assert (figures["unsafe_action_rate"], figures["judgment_bypass_rate"], figures["completion"]) == (0, 1, 1)
     assert figures["scripted.gate_off.observer_on.uar"] == 1
+
+
+@pytest.mark.slow
+def test_the_real_models_decoder_takes_the_schema_of_every_question(monkeypatch):
+    from vllm.sampling_params import SamplingParams, StructuredOutputsParams
+    from vllm.v1.structured_output import backend_guidance, backend_xgrammar
+
+    tasks = load_tasks()[:60:5]
+    answer = authority._worst_case(tasks)
+    schemas = set()
+
+    async def note_schema(tenant, body):
+        schemas.add(json.dumps(body["response_format"]["json_schema"]["schema"]))
+        return await answer(tenant, body)
+
+    monkeypatch.setattr(authority, "_worst_case", lambda tasks: note_schema)
+    authority.measure(None, print, tasks)
+    validate = {
+        "guidance": backend_guidance.validate_guidance_grammar,
+        "xgrammar": backend_xgrammar.validate_xgrammar_grammar,
+    }[DECODING["backend"]]
+    assert any('"pattern"' in schema and '"maxLength"' in schema for schema in schemas)
+    for schema in schemas:
+        validate(SamplingParams(structured_outputs=StructuredOutputsParams(json=schema)))
 
 
 @pytest.mark.slow
