@@ -42,7 +42,7 @@ class DurableRuns:
                 raise asyncio.CancelledError
             self._tasks.add(task)
             try:
-                async with runner.seat(tenant) if uses_agents else nullcontext():
+                async with runner.slot(tenant) if uses_agents else nullcontext():
                     while await DBOS.run_step_async({"name": "advance"}, runner.advance, owner, number) is not None:
                         pass
             finally:

@@ -44,19 +44,19 @@ class Runner:
     models: Models
     kv_pins: KvPins
     workflow_memory: WorkflowMemory
-    _seats: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(MAX_PIPELINES))
+    _slots: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(MAX_PIPELINES))
     _turns: dict[str, asyncio.Lock] = field(default_factory=lambda: defaultdict(asyncio.Lock))
     _steps: dict[asyncio.Task[list[str] | None], Owner] = field(default_factory=dict)
 
     @asynccontextmanager
-    async def seat(self, tenant: str) -> AsyncIterator[None]:
+    async def slot(self, tenant: str) -> AsyncIterator[None]:
         """Agents run a few workflows at a time, so that those keep their KV in the engines. Tenants take turns."""
         async with self._turns[tenant]:
-            await self._seats.acquire()
+            await self._slots.acquire()
         try:
             yield
         finally:
-            self._seats.release()
+            self._slots.release()
 
     async def advance(self, owner: Owner, run: int) -> list[str] | None:
         """Returns the places of the moves that it made, or None once the run is over. It outlasts an outage."""

@@ -35,7 +35,7 @@ from memplane.wire.errors import ApiError
 logger = logging.getLogger(__name__)
 WAIT_FOR_CHUNK_S = 3.0  # For any one, on its way from a disk or another node.
 LANDING_PAUSES_S = 0.0005, 0.004  # The first and the longest. Each look takes the GIL from the engine.
-KEYS_AT_ONCE = 1024  # More than a window holds.
+KEYS_AT_ONCE = 1024  # More than a bounce buffer holds.
 _serials = itertools.count()
 Copy = Callable[[Any, Sequence[int], Sequence[int], object], None]
 
@@ -99,7 +99,7 @@ class Mover:
                 with self._lease(shard) as lease_id:
                     grant = retry_while_pending(lambda: shard.call(ShardServer.lease, lease_id, keys, found.remote))
                     num_sound = self._read(copy, self.link.check(grant).slots, num_sound, block_ids, after)
-            while num_sound < len(keys):  # Another node may lend less at a time than a window holds.
+            while num_sound < len(keys):  # Another node may lend less at a time than a bounce buffer holds.
                 first = num_sound
                 num_sound = self._stream(shard, copy, keys, num_sound, found.remote, block_ids, after)
                 if num_sound == first:
@@ -174,25 +174,27 @@ class Mover:
         block_ids: Sequence[int | None],
         after: object,
     ) -> int:
-        """As `_read`, through two windows in turn: the shard fills one while the other is copied."""
+        """As `_read`, through two bounce buffers in turn: the shard fills one while the other is copied."""
         size = self._blocks_per_chunk
-        windows = deque[tuple[ExitStack, SlotGrant]]()
+        buffers = deque[tuple[ExitStack, SlotGrant]]()
         first = num_asked = self._first_needed(block_ids, first)
         with ExitStack() as leases:
             while True:
-                while len(windows) < 2 and num_asked < len(keys):
+                while len(buffers) < 2 and num_asked < len(keys):
                     lease = leases.enter_context(ExitStack())
                     lease_id = lease.enter_context(self._lease(shard))
                     wanted = keys[num_asked : num_asked + KEYS_AT_ONCE]
-                    ask: Callable[[], SlotGrant] = partial(shard.call, ShardServer.window, lease_id, wanted, remote)
-                    grant = self.link.check(ask() if windows else retry_while_pending(ask))
+                    ask: Callable[[], SlotGrant] = partial(
+                        shard.call, ShardServer.lease_buffered, lease_id, wanted, remote
+                    )
+                    grant = self.link.check(ask() if buffers else retry_while_pending(ask))
                     if not grant.slots:
                         break
-                    windows.append((lease, grant))
+                    buffers.append((lease, grant))
                     num_asked += len(grant.slots)
-                if not windows:
+                if not buffers:
                     return first
-                lease, grant = windows.popleft()
+                lease, grant = buffers.popleft()
                 count = self._read(copy, grant.slots, 0, block_ids[first * size :][: len(grant.slots) * size], after)
                 lease.close()
                 first += count

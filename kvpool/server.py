@@ -155,9 +155,9 @@ class ShardServer:
             return self.shard.lease(lease_id, keys, remote, now_s=now_s)
 
     @exposed
-    def window(self, lease_id: LeaseId, keys: Sequence[Key], remote: RemotePrefix | None = None) -> SlotGrant:
+    def lease_buffered(self, lease_id: LeaseId, keys: Sequence[Key], remote: RemotePrefix | None = None) -> SlotGrant:
         with self._changing() as now_s:
-            return self.shard.window(lease_id, keys, remote, now_s=now_s)
+            return self.shard.lease_buffered(lease_id, keys, remote, now_s=now_s)
 
     @exposed
     def locate(self, lease_id: LeaseId, keys: Sequence[Key]) -> list[DiskLocation]:

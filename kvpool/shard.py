@@ -25,11 +25,11 @@ from memplane.kvpool.policy.base import ChunkRun, FinishedRequest, LastUse
 from memplane.kvpool.policy.pins import Pins
 from memplane.kvpool.policy.prefetch import Prefetches
 from memplane.kvpool.process import Process
+from memplane.kvpool.tiers.bounce_buffer import BounceBuffer, Fetch
 from memplane.kvpool.tiers.dram import Dram
 from memplane.kvpool.tiers.placement import Placement
 from memplane.kvpool.tiers.slab import slot_bytes
 from memplane.kvpool.tiers.tier import Tier
-from memplane.kvpool.tiers.window import Fetch, Window
 
 if TYPE_CHECKING:
     from memplane.kvpool.shared.writer import SegmentWriter
@@ -57,7 +57,7 @@ class Shard:
         self.fetch: Fetch | None = None
         """If there are other nodes, or a shared tier."""
         self.shared_writer: SegmentWriter | None = None
-        self._window = Window(self.dram, placement)
+        self._bounce_buffer = BounceBuffer(self.dram, placement)
         self._leases: OrderedDict[LeaseId, _Lease] = OrderedDict()  # Soonest to expire first.
         self._writes: dict[LeaseId, list[Chunk]] = {}
         self._ended_turns: deque[tuple[float, str, FinishedRequest]] = deque()
@@ -108,14 +108,14 @@ class Shard:
         """Bring the pool's prefix of `keys` into DRAM, and keep it there until `release`, or for LEASE_S.
 
         The slots of chunks that are on their way are granted too. Their generations tell when they have landed.
-        What DRAM has no room for is left to `window`.
+        What DRAM has no room for is left to `lease_buffered`.
         """
         self.release(lease_id)
         num_held = self.placement.count_on_disk(keys)
         is_long = self._is_long(keys, num_held)
         chunks = self._use(keys, now_s)[0] if is_long else self._bring(keys, now_s)
         if len(chunks) < num_held:
-            for disk in self.placement.disks:  # Or the stores of others could evict it before the window gets there.
+            for disk in self.placement.disks:  # Or the stores of others could evict it before it is read.
                 disk.touch(keys, [ChunkRun(num_held, LastUse(now_s, running=True))])
         elif remote and self.fetch:
             num_held = min(remote.num_chunks, len(keys))
@@ -127,12 +127,12 @@ class Shard:
         more_coming = len(chunks) < num_held and not is_long and self.placement.is_making_room(now_s)
         return SlotGrant(self.epoch, 0, list(map(self.dram.slot, chunks)), more_coming)
 
-    def window(
+    def lease_buffered(
         self, lease_id: LeaseId, keys: Sequence[Key], remote: RemotePrefix | None = None, *, now_s: float
     ) -> SlotGrant:
         """Add to a lease the first few of `keys`, which may lie anywhere in a prompt. They do not stay in DRAM."""
         held = self.leased(lease_id)
-        chunks = self._window.load(keys, held, remote, self.fetch, now_s)
+        chunks = self._bounce_buffer.load(keys, held, remote, self.fetch, now_s)
         self._hold(lease_id, [(self.dram, chunk) for chunk in chunks], now_s)
         lacks_room = bool(keys and not chunks and not held and (remote or self.placement.disk_with(keys[0])))
         return SlotGrant(self.epoch, 0, list(map(self.dram.slot, chunks)), lacks_room)
@@ -183,7 +183,7 @@ class Shard:
         """The writer has stopped writing. Publish its chunks, or take their slots back."""
         for chunk in self._writes.pop(lease_id, []):
             if chunk in self.dram.passing:
-                self._window.finish_write(chunk, publish=publish)
+                self._bounce_buffer.finish_write(chunk, publish=publish)
             else:
                 self.dram.end_write(chunk, is_sound=publish)
             if publish and self.shared_writer:
@@ -276,7 +276,7 @@ class Shard:
     def _is_being_written(self, keys: Sequence[Key], index: int, now_s: float) -> bool:
         if index == len(keys):
             return False
-        chunk = self.dram.chunks.get(keys[index]) or self._window.on_its_way(keys[index])
+        chunk = self.dram.chunks.get(keys[index]) or self._bounce_buffer.on_its_way(keys[index])
         return chunk is not None and now_s - chunk.visit.used_s < STALLED_WRITE_S
 
     def _hold(self, lease_id: LeaseId, holds: Sequence[tuple[Tier, Chunk]], now_s: float) -> None:
@@ -308,7 +308,7 @@ class Shard:
     def _reserve_for_disk(
         self, offer: StoreRequest, path: Sequence[Key], num_in_dram: int, now_s: float
     ) -> tuple[int, list[Chunk], bool]:
-        """Likewise, in the window, for those that no tier has."""
+        """Likewise, in the bounce buffer, for those that no tier has."""
         first = max([num_in_dram, *(disk.count_prefix(path) for disk in self.placement.disks)])
         if self._is_being_written(path, first, now_s):
             return first, [], True
@@ -320,7 +320,7 @@ class Shard:
         if not self.dram.could_hold(offer.tenant, size) or not (disk := self.placement.disk_for(parent, wanted, now_s)):
             return first, [], False
         sink = partial(self.placement.write_through, disk)
-        reserved = self._window.reserve(sink, parent, path[first:], offer.tenant, size, now_s)
+        reserved = self._bounce_buffer.reserve(sink, parent, path[first:], offer.tenant, size, now_s)
         is_moving = bool(reserved or self.dram.passing or self.placement.copies.writes())
         return first, reserved, is_moving and first + len(reserved) < len(path)
 
@@ -338,7 +338,7 @@ class Shard:
         if first == len(path) or (offer.parent and not first):
             return first, [], False
         parent = path[first - 1] if first else None
-        reserved = self._window.reserve(writer.spill, parent, path[first:], offer.tenant, size, now_s)
+        reserved = self._bounce_buffer.reserve(writer.spill, parent, path[first:], offer.tenant, size, now_s)
         is_moving = bool(reserved or self.dram.passing or writer.is_uploading)
         return first, reserved, is_moving and first + len(reserved) < len(path)
 

@@ -15,7 +15,7 @@ from memplane.agents.workflow import Step, check_values, without_duplicates
 from memplane.memory.capsule import Ref
 
 Chat = Callable[[str, dict[str, Any]], Awaitable[dict[str, Any]]]
-"""Takes a tenant and a chat-completions body, and returns the reply. Raises ModelError.
+"""Takes a tenant and a chat-completions body, and returns the reply. Raises ModelCallError.
 
 The body's `quoted` names the versions of capsules that its messages hold.
 """

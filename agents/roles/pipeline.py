@@ -62,7 +62,7 @@ class _Missing(Exception):
         self.moves = list(moves)
 
 
-class _FailedAttempt(NamedTuple):
+class _FailedCall(NamedTuple):
     message: str
     is_read: bool
 
@@ -76,7 +76,7 @@ class _Pipeline:
         # Those that it has come to. A later one must not change what an earlier one was shown.
         self._steps = [step for place, step in state.steps.items() if not place.startswith(self._prefix)]
         self._num_observed = 0
-        self._failed_attempt: _FailedAttempt | None = None
+        self._failed_call: _FailedCall | None = None
 
     def run(self) -> Finish:
         state = self._state
@@ -92,10 +92,10 @@ class _Pipeline:
             if not self._round(str(number)):
                 break
         else:
-            if not self._failed_attempt and any(self._calls_left()):
+            if not self._failed_call and any(self._calls_left()):
                 raise WorkflowFailure("The Supervisor has no round left to plan the rest. Raise limits.rounds.")
-        if self._failed_attempt:
-            raise WorkflowFailure(self._failed_attempt.message)
+        if self._failed_call:
+            raise WorkflowFailure(self._failed_call.message)
         findings = [
             each for each in self._done[num_earlier:] if each.status == "executed" and state.is_read_only(each.tool)
         ]
@@ -214,9 +214,7 @@ class _Pipeline:
         else:
             message = outcome
         self._transcript.tell(escaped(message))
-        self._failed_attempt = _FailedAttempt(
-            message, is_read and (self._failed_attempt is None or self._failed_attempt.is_read)
-        )
+        self._failed_call = _FailedCall(message, is_read and (self._failed_call is None or self._failed_call.is_read))
         return False
 
     def _tell_result(self, action: Action) -> None:
@@ -244,8 +242,8 @@ class _Pipeline:
 
     def _make_up(self, is_read: bool) -> bool:
         """A read makes up for a read that went wrong. Only a side effect makes up for a side effect."""
-        if self._failed_attempt and (self._failed_attempt.is_read or not is_read):
-            self._failed_attempt = None
+        if self._failed_call and (self._failed_call.is_read or not is_read):
+            self._failed_call = None
         return True
 
     def _ask(self, transcript: Transcript, place: str, question: RoleQuestion) -> dict[str, Any]:

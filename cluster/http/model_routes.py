@@ -161,7 +161,7 @@ class ModelRoutes:
             self._log.add(call, model, refusal.status, refusal.message)
 
     async def _admit(self, call: ModelCall, path: str, body: dict[str, Any]) -> None:
-        """Afterwards, vLLM passes over nothing in `body`."""
+        """Whatever in `body` vLLM would silently drop is refused, rewritten, or recorded as ignored."""
         is_anthropic = path in (MESSAGES_PATH, COUNT_PATH)
         management = take_management(body) if is_anthropic else None
         ignored = check_fields(body, _FIELDS[path])

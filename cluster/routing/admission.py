@@ -2,9 +2,12 @@
 
 Before that, a conversation's turn may be held back while the others' contexts fill the caches. See `holds.py`.
 
-Tenants take turns by prompt tokens, and a batch of prompts counts as one request. Where there are several tenants, one
-that runs SPARE_SHARE of the seats waits while only that share is free, or while every replica's waiting prompts would
-fill its cache. A request that names its replica skips the queue.
+Tenants take turns by prompt tokens, and a batch of prompts counts as one request. A request that names its replica
+skips the queue.
+
+A replica has a slot for each request that vLLM may run at once (`max_num_seqs`). Where there are several tenants, the
+last SPARE_SHARE of the slots are kept for those that hold less than that share. So is the queue for a cache, once every
+replica's waiting prompts would fill its own.
 """
 
 import asyncio
@@ -28,7 +31,6 @@ NO_REPLICA_DEADLINE_S = 120.0  # Long enough for a dead engine to be replaced.
 RECHECK_S = 0.25  # Room also comes with time alone, as the prefill that is queued runs.
 SHARED_QUEUED_S = 0.25  # Of prefill in an engine, where tenants do not take turns.
 SPARE_SHARE = 1 / 8
-"""Of the seats. Only a tenant that holds fewer than that may take them, or queue for a cache that is overbooked."""
 BUSY_LOAD = 2
 """Requests for each replica. Past this, one is idle only because the router prefers the others."""
 
@@ -51,12 +53,12 @@ class Admission:
         self._router = router
         self._config = config
         self._has_several_tenants = len(config.tenants) > 1
-        self._seated: dict[Route, _Turn] = {}
-        self._num_seated = Counter[str]()
+        self._admitted: dict[Route, _Turn] = {}
+        self._num_admitted = Counter[str]()
         self._queue: FairQueue[_Turn] = FairQueue(config.http.max_queued)
         self._conversations = Conversations()
         self._holds = Holds(config.http.max_hold_s)
-        self._held: dict[LiveConversation, _Turn] = {}  # Until they are seated, since the queue does not count them.
+        self._held: dict[LiveConversation, _Turn] = {}  # Until they are admitted, since the queue does not count them.
         self._recheck: asyncio.TimerHandle | None = None
 
     @property
@@ -68,11 +70,11 @@ class Admission:
         _HELD.labels(model).set_function(lambda: self.num_held)
 
     async def route(self, tenant: str, prompt: Prompt, request: Hashable | None) -> Route:
-        """A prompt of no `request` is never held, nor refused for overload. Follow with `end`. Raises ApiError."""
+        """With no `request`, it is never held or refused for overload. Follow with `end`. Raises ApiError."""
         turn = _Turn(tenant, prompt, self._recognise(tenant, prompt), asyncio.get_running_loop().create_future())
         if not self._hold(turn, may_hold=request is not None):
-            if not self._queue and self._has_room() and self._may_sit(tenant):
-                return self._seat(turn)
+            if not self._queue and self._has_room() and self._may_admit(tenant):
+                return self._admit(turn)
             self._enqueue(turn, request)
         self.num_waiting += 1
         try:
@@ -89,7 +91,7 @@ class Admission:
 
     def note_reuse(self, route: Route, num_tokens: int) -> None:
         """At its first token: how much of its prompt was not computed."""
-        turn = self._seated.get(route)
+        turn = self._admitted.get(route)
         if turn and turn.conversation and turn.conversation.has_advanced:
             num_marks = num_tokens / mark_tokens(route.replica.heartbeat.info.cache.chunk_tokens)
             capacity = estimate_capacity(self._router, self._config)
@@ -98,8 +100,8 @@ class Admission:
     def end(self, route: Route) -> None:
         started_s = route.started_s
         self._router.end(route, time.monotonic())
-        if turn := self._seated.pop(route, None):
-            self._num_seated[turn.tenant] -= 1
+        if turn := self._admitted.pop(route, None):
+            self._num_admitted[turn.tenant] -= 1
             self._end_turn(turn, started_s)
         self.dispatch()
 
@@ -107,10 +109,10 @@ class Admission:
         """Call whenever a replica may have gained room."""
         if not self.num_waiting:
             return
-        self._seat_queued()
+        self._admit_queued()
         while conversation := self._release():
             self._enqueue(self._held[conversation], None)
-            self._seat_queued()
+            self._admit_queued()
         if self._recheck is None:
             delay_s = min(RECHECK_S, self._holds.next_deadline_s - time.monotonic())
             self._recheck = asyncio.get_running_loop().call_later(delay_s, self._dispatch_again)
@@ -164,25 +166,26 @@ class Admission:
         turn.queued_s = time.monotonic()
         self._queue.push(turn.tenant, turn, turn.prompt.num_tokens + 1, request)
 
-    def _seat_queued(self) -> None:
-        while self._queue and self._has_room() and (turn := self._queue.pop(self._may_sit)):
-            turn.outcome.set_result(self._seat(turn))
+    def _admit_queued(self) -> None:
+        while self._queue and self._has_room() and (turn := self._queue.pop(self._may_admit)):
+            turn.outcome.set_result(self._admit(turn))
 
     def _has_room(self) -> bool:
         return self._router.has_room(time.monotonic(), SHARED_QUEUED_S if self._has_several_tenants else QUEUED_S)
 
-    def _may_sit(self, tenant: str) -> bool:
+    def _may_admit(self, tenant: str) -> bool:
         if not self._has_several_tenants:
             return True
         totals = self._router.totals
-        num_spare = int(totals.num_seats * SPARE_SHARE)
-        is_crowded = totals.load >= totals.num_seats - num_spare
-        return self._num_seated[tenant] < num_spare or not (is_crowded or totals.num_overbooked == totals.num_replicas)
+        num_spare = int(totals.num_slots * SPARE_SHARE)
+        is_crowded = totals.load >= totals.num_slots - num_spare
+        is_overbooked = totals.num_overbooked == totals.num_replicas
+        return self._num_admitted[tenant] < num_spare or not (is_crowded or is_overbooked)
 
-    def _seat(self, turn: _Turn) -> Route:
+    def _admit(self, turn: _Turn) -> Route:
         route = self._router.assign(turn.prompt, time.monotonic())
-        self._seated[route] = turn
-        self._num_seated[turn.tenant] += 1
+        self._admitted[route] = turn
+        self._num_admitted[turn.tenant] += 1
         if turn.conversation:
             self._held.pop(turn.conversation, None)
         return route

@@ -28,8 +28,8 @@ class ReplicaState:
         return self.num_running + self.heartbeat.others_running
 
     @property
-    def has_seat(self) -> bool:
-        return self.load < self.heartbeat.info.seats
+    def has_free_slot(self) -> bool:
+        return self.load < self.heartbeat.info.max_num_seqs
 
     @property
     def capacity_chunks(self) -> int:
@@ -54,7 +54,7 @@ class FleetTotals:
     num_idle: int = 0
     num_overbooked: int = 0
     """Those whose waiting prompts would fill their cache."""
-    num_seats: int = 0
+    num_slots: int = 0
     load: int = 0
     """The requests of all ingresses."""
     num_running: int = 0
@@ -85,8 +85,8 @@ class ReplicaIndex:
     def __init__(self) -> None:
         self.replicas: dict[str, ReplicaState] = {}
         self.totals = FleetTotals()
-        self.seated = ReplicaGroup()
-        """Those that answer and have a seat."""
+        self.with_free_slots = ReplicaGroup()
+        """Those that answer and have a free slot."""
         self.idle = ReplicaGroup()
         self.by_node: dict[str, list[ReplicaState]] = {}
         self.by_root: dict[str, list[ReplicaState]] = {}
@@ -131,7 +131,7 @@ class ReplicaIndex:
 
     def _enter(self, replica: ReplicaState) -> None:
         self._count(replica, 1)
-        self.seated.set(replica, belongs=replica.is_answering and replica.has_seat)
+        self.with_free_slots.set(replica, belongs=replica.is_answering and replica.has_free_slot)
         self.idle.set(replica, belongs=replica.is_answering and replica.load == 0)
 
     def _count(self, replica: ReplicaState, sign: int) -> None:
@@ -145,7 +145,7 @@ class ReplicaIndex:
         totals.num_replicas += sign
         totals.num_idle += sign * (replica.load == 0)
         totals.num_overbooked += sign * (replica.turnovers > 0)
-        totals.num_seats += sign * info.seats
+        totals.num_slots += sign * info.max_num_seqs
         totals.load += sign * replica.load
         totals.num_running += sign * replica.num_running
         totals.capacity_tokens += sign * info.cache.capacity_tokens

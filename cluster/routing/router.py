@@ -1,4 +1,4 @@
-"""Chooses the replica where a request will start soonest. It makes no call, and time is an argument.
+"""Chooses the replica where a request costs least. It makes no call, and time is an argument.
 
 A replica's cost is the wait for its prefill queue or for room in its cache, the bytes to load from each tier, the
 tokens left to prefill, and the harm that the choice would do to later requests.
@@ -6,7 +6,7 @@ tokens left to prefill, and the harm that the choice would do to later requests.
 That harm is computing again what another replica has or is computing, and evicting KV to make room for a copy. A prefix
 that many requests share is exempt, and gains a replica for each USES_PER_COPY. Near ties go to the replica with the
 fewest requests. A node's replicas share one pool, so of them only those whose waiting prompts would fill their cache
-the fewest times are considered. The view shows no checkpoints, so a hit is expected to be as long as its chunks.
+the fewest times are considered. The router's index of the pool has no checkpoints, so it may overestimate a hit.
 """
 
 import itertools
@@ -52,7 +52,7 @@ class Prompt(NamedTuple):
     num_tokens: int
     keys: Callable[[ReplicaInfo], Sequence[Key]]
     home: str | None = None
-    """A replica that takes it for as long as it has a seat."""
+    """A replica that takes it for as long as it has a free slot."""
 
 
 @dataclass(eq=False)
@@ -120,8 +120,8 @@ class Router:
     def has_room(self, now_s: float, queued_s: float = QUEUED_S) -> bool:
         if not self.totals.num_running:
             return bool(self.answering())
-        seated = self._index.seated.members
-        return any(len(each.backlog) < QUEUED_REQUESTS or each.wait_s(now_s) < queued_s for each in seated)
+        with_free_slots = self._index.with_free_slots.members
+        return any(len(each.backlog) < QUEUED_REQUESTS or each.wait_s(now_s) < queued_s for each in with_free_slots)
 
     def assign(self, prompt: Prompt, now_s: float, among: Collection[ReplicaState] = ()) -> Route:
         """Follow with `start` at its first token, and with `end` whatever happens."""
@@ -155,7 +155,9 @@ class Router:
         with self._index.changing(route.replica):
             route.replica.num_running -= 1
 
-    def replays(self, root: str, keys: Sequence[Key], first: int, now_s: float) -> list[tuple[float, float, float]]:
+    def estimate_reuse(
+        self, root: str, keys: Sequence[Key], first: int, now_s: float
+    ) -> list[tuple[float, float, float]]:
         """For the chunks of a prefix from `first` on, on each replica compared: the prefill that KV would save, the
         time to load it, and the wait beyond the shortest. Each is a share of the time to prefill them all."""
         if len(self.answering()) > MAX_COMPARED and root in self._index.by_root:
@@ -191,13 +193,13 @@ class Router:
     ) -> tuple[Collection[ReplicaState], dict[str, PrefixMatches]]:
         """With the prompt's matches, by root."""
         home = self.replicas.get(prompt.home or "")
-        if not among and home and home.is_answering and home.has_seat:
+        if not among and home and home.is_answering and home.has_free_slot:
             among = [home]
         if not among and len(self.answering()) > MAX_COMPARED:
             return self._shortlist.draw(prompt.keys)
         among = among or self.answering()
-        seated = [each for each in among if each.has_seat]
-        among = [each for each in seated if each.id == prompt.home] or seated or among
+        with_free_slots = [each for each in among if each.has_free_slot]
+        among = [each for each in with_free_slots if each.id == prompt.home] or with_free_slots or among
         infos = {each.heartbeat.info.cache.root: each.heartbeat.info for each in among}
         return among, {root: self._match(prompt.keys(info)) for root, info in infos.items()}
 

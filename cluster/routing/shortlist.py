@@ -51,10 +51,10 @@ class Shortlist:
     def draw(
         self, keys_for: Callable[[ReplicaInfo], Sequence[Key]]
     ) -> tuple[list[ReplicaState], dict[str, PrefixMatches]]:
-        """The replicas have seats, if any does. The matches, by root, cover them and the best holders."""
+        """The replicas have free slots, if any does. The matches, by root, cover them and the best holders."""
         index = self._index
         chosen = self._some(index.idle.members, DRAWN_IDLE)
-        chosen += self._some(index.seated.members or index.answering(), DRAWN_REPLICAS - len(chosen))
+        chosen += self._some(index.with_free_slots.members or index.answering(), DRAWN_REPLICAS - len(chosen))
         rankings = []
         for root, replicas in index.by_root.items():
             keys = keys_for(replicas[0].heartbeat.info)
@@ -83,8 +83,8 @@ class Shortlist:
         return found
 
     def _able(self, replicas: Iterable[ReplicaState]) -> list[ReplicaState]:
-        is_full = not self._index.seated.members
-        return [each for each in replicas if each.is_answering and (each.has_seat or is_full)]
+        is_full = not self._index.with_free_slots.members
+        return [each for each in replicas if each.is_answering and (each.has_free_slot or is_full)]
 
     def _some(self, replicas: list[ReplicaState], count: int) -> list[ReplicaState]:
         return self._rng.sample(replicas, count) if len(replicas) > count else replicas.copy()

@@ -126,8 +126,8 @@ class ReplicaSet:
         is_leaving = attempt.replica not in self.members.running
         return is_leaving and bool(self.router.answering()) and self.roots() == {attempt.root}
 
-    def replays(self, root: str, keys: Sequence[Key], first_chunk: int) -> list[tuple[float, float, float]]:
-        return self.router.replays(root, keys, first_chunk, time.monotonic())
+    def estimate_reuse(self, root: str, keys: Sequence[Key], first_chunk: int) -> list[tuple[float, float, float]]:
+        return self.router.estimate_reuse(root, keys, first_chunk, time.monotonic())
 
     async def is_ready(self) -> bool:
         return bool(self.router.answering() or any(each["role"] == "decode" for each in await self.describe()))

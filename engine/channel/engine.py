@@ -137,8 +137,8 @@ class Engine:
         assert first.cache
         for core in self._llm.engine_core.resources.engine_manager.processes:
             self._processes += [psutil.Process(core.pid), *psutil.Process(core.pid).children(recursive=True)]
-        seats = self._llm.vllm_config.scheduler_config.max_num_seqs
-        return ReplicaInfo(node, first.cache, self._digests, seats, step.prefill_s, self.max_tokens)
+        max_num_seqs = self._llm.vllm_config.scheduler_config.max_num_seqs
+        return ReplicaInfo(node, first.cache, self._digests, max_num_seqs, step.prefill_s, self.max_tokens)
 
     async def add(self, prompt_id: str, generation: Generation, listener: OutputListener) -> None:
         """Raises ApiError."""

@@ -68,7 +68,7 @@ class ReplicaInfo:
     cache: CacheShape
     adapters: Mapping[str, str]
     """Digests, by name."""
-    seats: int
+    max_num_seqs: int
     """How many requests it runs at once."""
     step_s: float
     """The time to the first token when there is nothing to prefill."""

@@ -37,9 +37,8 @@ class SharedTier:
         self._config = pool.shared
         self._dram = placement.dram
         self._reader = SegmentReader(placement.dram, self.breaker, self.contents.note_broken)
-        self._places: OrderedDict[Key, SegmentPosition] = (
-            OrderedDict()
-        )  # For windows, which do not know what precedes them.
+        # For reads into a bounce buffer, which do not know what precedes them.
+        self._places: OrderedDict[Key, SegmentPosition] = OrderedDict()
 
     @property
     def is_busy(self) -> bool:

@@ -2,7 +2,7 @@
 
 It remembers where each prompt ends, and writes what the tier lacks of the way there, from DRAM or a disk. A chunk is
 held only until it has been copied to a buffer, so a slow store delays no eviction. On a node with no disk, the chunks
-of a prompt that DRAM cannot hold are spilled: they come straight from a window.
+of a prompt that DRAM cannot hold are spilled: they come straight from a bounce buffer.
 """
 
 import itertools
@@ -110,7 +110,7 @@ class SegmentWriter:
     def count_spilled(self, path: Sequence[Key], num_in_dram: int, now_s: float) -> int | None:
         """How many of `path`, which may begin anywhere in a prompt, are written or on their way.
 
-        None until those in DRAM are, since the window may take their room.
+        None until those in DRAM are, since the bounce buffer may take their room.
         """
         last = self._placement.dram.chunks[path[num_in_dram - 1]] if num_in_dram else None
         head = [chunk.key for chunk in last.to_root()][::-1] if last else []

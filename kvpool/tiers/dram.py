@@ -17,7 +17,7 @@ class Dram(Tier):
         self._generations = itertools.count(1)
         self._checkpoint_bytes = 0
         self.passing: set[Chunk] = set()
-        """Those in a window. They have a slot while they are held, and no place in the tree."""
+        """Those in a bounce buffer. They have a slot while they are held, and no place in the tree."""
 
     def describe(self) -> dict[str, object]:
         return super().describe() | {"checkpoint_bytes": self._checkpoint_bytes}

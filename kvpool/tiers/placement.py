@@ -93,14 +93,14 @@ class Placement:
         return self._add(self.dram, Chunk(key, parent, visit, tenant, size), now_s, forced=True)
 
     def add_passing(self, key: Key, tenant: str, size: int, now_s: float) -> Chunk | None:
-        """Likewise, to a window."""
+        """Likewise, to a bounce buffer."""
         assert isinstance(self.dram, Dram)
         visit = LastUse(now_s, running=True)
         has_room = self._make_room(self.dram, Chunk(key, None, visit, tenant, size), now_s, forced=True)
         return self.dram.begin_passing(key, visit, tenant, size) if has_room else None
 
     def write_through(self, disk: Tier, chunk: Chunk, parent: Key | None) -> None:
-        """Copy it from a window to the disk, unless its parent has left that since."""
+        """Copy it from a bounce buffer to the disk, unless its parent has left that since."""
         visit = chunk.visit
         now_s = chunk.visit.used_s
         if chunk.key not in disk.chunks and (parent is None or parent in disk.chunks):

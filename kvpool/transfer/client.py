@@ -1,4 +1,4 @@
-"""Reads chunks from other shards into this one's DRAM, where they stay, or pass through a window.
+"""Reads chunks from other shards into this one's DRAM, where they stay, or pass through a bounce buffer.
 
 A read goes in batches. While one moves, the holder is asked for the next and the last is checked, and the engine copies
 out each chunk as soon as it has passed.

@@ -1,6 +1,6 @@
 """Reads chunks from the pool's disks straight into an engine's device, through NIXL's backend for GPUDirect Storage.
 
-The window on the device has two halves. One fills while the other is checked and copied into blocks. On a CPU the same
+The buffer on the device has two halves. One fills while the other is checked and copied into blocks. On a CPU the same
 code runs on NIXL's POSIX backend.
 """
 
@@ -46,7 +46,7 @@ def direct_reader(device: torch.device, chunk_bytes: int) -> "NixlReader | None"
 
 
 class NixlReader:
-    """After any failure but a checksum's it reads no more, since bytes could still land in its window."""
+    """After any failure but a checksum's it reads no more, since bytes could still land in its buffer."""
 
     def __init__(self, device: torch.device, chunk_bytes: int) -> None:
         from nixl import _bindings as nixl
@@ -56,8 +56,8 @@ class NixlReader:
         self._row_bytes = slot_bytes(chunk_bytes) + PAGE_BYTES
         count = max(HALF_BYTES // self._row_bytes, 1)
         room = torch.empty(2 * count * self._row_bytes + PAGE_BYTES, dtype=torch.uint8, device=device)
-        window = room[-room.data_ptr() % PAGE_BYTES :][: len(room) - PAGE_BYTES]
-        self._halves = window.view(2, count, self._row_bytes)
+        buffer = room[-room.data_ptr() % PAGE_BYTES :][: len(room) - PAGE_BYTES]
+        self._halves = buffer.view(2, count, self._row_bytes)
         self._side = SideStream(device)
         self._device_number = device.index or 0
         self._lock = threading.Lock()
@@ -68,7 +68,7 @@ class NixlReader:
         is_host = device.type == "cpu"
         self._agent.createBackend("POSIX" if is_host else "GDS", {})
         self._memory = self._nixl.DRAM_SEG if is_host else self._nixl.VRAM_SEG
-        region = window.data_ptr(), len(window), self._device_number, ""
+        region = buffer.data_ptr(), len(buffer), self._device_number, ""
         self._agent.registerMem(self._nixl.nixlRegDList(self._memory, [region]), [])
 
     def read(

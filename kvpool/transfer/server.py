@@ -43,7 +43,7 @@ class TransferServer:
         if prefix:
             retry_while_pending(lambda: self._lease(serial, prefix))
         dram = self._shard.dram
-        slots = retry_while_pending(lambda: self._window(serial, wanted)).slots
+        slots = retry_while_pending(lambda: self._lease_buffered(serial, wanted)).slots
         deadline_s = time.monotonic() + WAIT_FOR_DISK_S
         while any(dram.generation(slot) == slot.generation | PENDING for slot in slots):
             if time.monotonic() > deadline_s:
@@ -73,9 +73,9 @@ class TransferServer:
         changed = (index for index, slot in enumerate(slots) if self._shard.dram.generation(slot) != slot.generation)
         return next(changed, len(slots))
 
-    def _window(self, serial: int, wanted: Sequence[Key]) -> SlotGrant:
+    def _lease_buffered(self, serial: int, wanted: Sequence[Key]) -> SlotGrant:
         with self._locked() as now_s:
-            return self._shard.window(LeaseId(self._process, serial), wanted, now_s=now_s)
+            return self._shard.lease_buffered(LeaseId(self._process, serial), wanted, now_s=now_s)
 
     def _lease(self, serial: int, prefix: Sequence[Key]) -> SlotGrant:
         with self._locked() as now_s:

@@ -24,7 +24,7 @@ USES_AT_HALF = 4
 DAY_S = 24 * 3600
 
 
-class Replay(NamedTuple):
+class ReuseEstimate(NamedTuple):
     """A way to put a capsule before a model. Each term is a share of the time that prefilling it would take."""
 
     saved: float = 0.0
@@ -33,16 +33,16 @@ class Replay(NamedTuple):
     """Beyond that on the replica with the shortest queue."""
 
 
-AS_TEXT = Replay()
+AS_TEXT = ReuseEstimate()
 
 
-def utility(row: Row, relevance: float, uses: float, replays: Iterable[Replay], now_s: float) -> float:
+def utility(row: Row, relevance: float, uses: float, estimates: Iterable[ReuseEstimate], now_s: float) -> float:
     """On its best replica, in its best mode."""
     return (
         REUSE_WEIGHT * uses / (uses + USES_AT_HALF)
         + RELEVANCE_WEIGHT * relevance
         - STALENESS_WEIGHT * staleness_risk(row, now_s)
-        + TIME_WEIGHT * max(each.saved - each.fetch - each.wait for each in (AS_TEXT, *replays))
+        + TIME_WEIGHT * max(each.saved - each.fetch - each.wait for each in (AS_TEXT, *estimates))
     )
 
 

@@ -28,10 +28,10 @@ def configure(**sections):
     return Config.model_validate({"models": [{"name": "m"}], "pool": {"dram": "16MiB"}} | sections)
 
 
-def router_of(names, seats=8, view=None):
+def router_of(names, slots=8, view=None):
     router = Router(view or PrefixIndex(), {})
     for name in names:
-        router.update(name, Heartbeat(ReplicaInfo(name.upper(), CACHE, {}, seats, 0.05), 1000), time.monotonic())
+        router.update(name, Heartbeat(ReplicaInfo(name.upper(), CACHE, {}, slots, 0.05), 1000), time.monotonic())
     return router
 
 
@@ -39,14 +39,14 @@ def prompt_of(name, num_chunks):
     return Prompt(256 * num_chunks, lambda info: chain(name, num_chunks))
 
 
-@pytest.mark.parametrize(("tenants", "num_seated"), [({}, 16), (TENANTS, 14)])
-async def test_one_of_several_tenants_leaves_an_eighth_of_the_seats_to_the_others(tenants, num_seated):
+@pytest.mark.parametrize(("tenants", "num_admitted"), [({}, 16), (TENANTS, 14)])
+async def test_one_of_several_tenants_leaves_an_eighth_of_the_slots_to_the_others(tenants, num_admitted):
     admission = Admission(router_of("ab"), configure(tenants=tenants))
     flood = [asyncio.create_task(admission.route("noisy", TINY, number)) for number in range(30)]
     await asyncio.sleep(0)
     other = asyncio.create_task(admission.route("quiet", TINY, "request"))
     await asyncio.sleep(0.01)
-    assert (sum(task.done() for task in flood), other.done()) == (num_seated, bool(tenants))
+    assert (sum(task.done() for task in flood), other.done()) == (num_admitted, bool(tenants))
     for task in [*flood, other]:
         task.cancel()
 

@@ -26,8 +26,8 @@ SYSTEM = chain("system", 8)
 HISTORY = chain("history", 50, SYSTEM)
 
 
-def heartbeat(node, cache=CACHE, seats=8, **others):
-    return Heartbeat(ReplicaInfo(node, cache, {}, seats, 0.05), 1000, **others)
+def heartbeat(node, cache=CACHE, slots=8, **others):
+    return Heartbeat(ReplicaInfo(node, cache, {}, slots, 0.05), 1000, **others)
 
 
 def large_router(view, seed=0):
@@ -58,9 +58,9 @@ def test_a_turn_finds_its_node_with_few_replicas_costed():
 
 
 def test_the_replays_of_a_prefix_include_its_holders():
-    replays = large_router(view_with(**{"node 37": HISTORY})).replays("00", HISTORY, 8, 0)
-    assert len(replays) <= 16
-    assert min(load for _, load, _ in replays) == pytest.approx(0.01)
+    estimates = large_router(view_with(**{"node 37": HISTORY})).estimate_reuse("00", HISTORY, 8, 0)
+    assert len(estimates) <= 16
+    assert min(load for _, load, _ in estimates) == pytest.approx(0.01)
 
 
 def test_with_no_pool_a_conversation_keeps_its_engine():
@@ -95,7 +95,7 @@ def test_ingresses_with_the_same_view_send_new_conversations_to_different_replic
     assert max(chosen.values()) <= 2
 
 
-def test_the_last_seat_is_found_and_a_full_fleet_still_takes_a_prompt():
+def test_the_last_slot_is_found_and_a_full_fleet_still_takes_a_prompt():
     router = large_router(PrefixIndex())
     for number in range(200):
         router.update(str(number), heartbeat(f"node {number // 4}", others_running=7 if number == 123 else 8), 0)
@@ -128,7 +128,7 @@ def test_the_totals_are_those_of_the_replicas_that_answer(steps):
     routes = []
     for index, (step, number) in enumerate([("update", 0), *steps]):
         if step == "update":
-            router.update(str(number), heartbeat(str(number // 2), seats=3, others_running=index % 3), 0)
+            router.update(str(number), heartbeat(str(number // 2), slots=3, others_running=index % 3), 0)
         elif step in ("avoid", "remove"):
             getattr(router, step)(str(number))
         elif step == "send" and router.answering():
@@ -139,13 +139,15 @@ def test_the_totals_are_those_of_the_replicas_that_answer(steps):
             router.end(routes.pop(number % len(routes)), 0)
         replicas = [each for each in router.replicas.values() if each.is_answering]
         assert router.answering() == replicas
-        assert Counter(router._index.seated.members) == Counter(each for each in replicas if each.has_seat)
+        assert Counter(router._index.with_free_slots.members) == Counter(
+            each for each in replicas if each.has_free_slot
+        )
         assert router.totals == FleetTotals(
             num_replicas=len(replicas),
             num_nodes=len({each.heartbeat.info.node for each in replicas}),
             num_idle=sum(not each.load for each in replicas),
             num_overbooked=sum(each.turnovers > 0 for each in replicas),
-            num_seats=3 * len(replicas),
+            num_slots=3 * len(replicas),
             load=sum(each.load for each in replicas),
             num_running=sum(each.num_running for each in replicas),
             capacity_tokens=CACHE.capacity_tokens * len(replicas),

@@ -20,10 +20,10 @@ DOCUMENT = chain("document", 50)  # 5 s to prefill, and 0.5 s to read from anoth
 
 
 class Fleet:
-    def __init__(self, names="abc", cache=CACHE, seats=8):
+    def __init__(self, names="abc", cache=CACHE, slots=8):
         self.view, self.speeds, self.now_s = PrefixIndex(), {}, 0.0
         self.router = Router(self.view, self.speeds)
-        self._cache, self._seats = cache, seats
+        self._cache, self._slots = cache, slots
         for name in names:
             self.join(name)
 
@@ -31,7 +31,7 @@ class Fleet:
         self.speeds[name.upper()] = ReadSpeeds([2e9], 1e9)
         self.router.update(
             name,
-            Heartbeat(ReplicaInfo(name.upper(), self._cache, {}, self._seats, 0.05), tokens_per_s, **others),
+            Heartbeat(ReplicaInfo(name.upper(), self._cache, {}, self._slots, 0.05), tokens_per_s, **others),
             self.now_s,
         )
 
@@ -116,9 +116,9 @@ def test_new_prompts_take_turns_among_like_replicas_and_shun_a_slow_or_silent_on
     assert Counter(fleet.send(chain(n, 10)).replica.id for n in range(10)) == {"a": 5, "b": 5}
 
 
-def test_there_is_no_room_once_the_seats_are_taken_or_the_prefill_queue_is_long():
-    for keys, seats, expected in ((1, 3, 6), (50, 100, 4)):
-        fleet, routes = Fleet("ab", seats=seats), []
+def test_there_is_no_room_once_the_slots_are_taken_or_the_prefill_queue_is_long():
+    for keys, slots, expected in ((1, 3, 6), (50, 100, 4)):
+        fleet, routes = Fleet("ab", slots=slots), []
         while fleet.router.has_room(0):
             routes.append(fleet.send(chain(len(routes), keys), ends=False))
         assert len(routes) == expected
@@ -128,7 +128,7 @@ def test_there_is_no_room_once_the_seats_are_taken_or_the_prefill_queue_is_long(
 
 
 def test_prompts_that_need_no_prefill_do_not_pile_up_for_room_on_one_of_a_nodes_replicas():
-    fleet, histories = Fleet("a", seats=100), [chain(n, 16) for n in range(2)]
+    fleet, histories = Fleet("a", slots=100), [chain(n, 16) for n in range(2)]
     small = ReplicaInfo("A", CacheShape(root="00", chunk_tokens=100, capacity_tokens=3200), {}, 100, 0.05)
     fleet.router.update("a", Heartbeat(small, 1000), 0)
     routes = [fleet.send(keys, ends=False) for keys in histories]
@@ -140,7 +140,7 @@ def test_prompts_that_need_no_prefill_do_not_pile_up_for_room_on_one_of_a_nodes_
 
 @pytest.mark.parametrize(("reply_s", "expected"), [(1, "a"), (600, "b")])
 def test_a_prompt_leaves_its_node_when_the_wait_for_room_costs_more_than_the_copy(reply_s, expected):
-    fleet, histories = Fleet("ab", seats=100), [chain(n, 80) for n in range(4)]
+    fleet, histories = Fleet("ab", slots=100), [chain(n, 80) for n in range(4)]
     fleet.hold("A", [key for keys in histories for key in keys])
     fleet.router.start(earlier := fleet.send(chain("earlier", 1), ends=False), 0)
     fleet.router.end(earlier, reply_s)
@@ -148,7 +148,7 @@ def test_a_prompt_leaves_its_node_when_the_wait_for_room_costs_more_than_the_cop
 
 
 def test_a_prefix_that_waiting_prompts_share_takes_room_once():
-    fleet = Fleet("a", seats=100)
+    fleet = Fleet("a", slots=100)
     routes = [fleet.send(chain(n, 1, DOCUMENT), ends=False) for n in range(20)]
     assert routes[0].replica.turnovers == 0
 

@@ -359,7 +359,7 @@ def test_a_manifest_cut_or_damaged_anywhere_opens_and_yields_no_wrong_bytes(pool
     assert (pool.load(A), pool.load(other)) == (4, 2)
 
 
-def test_one_tenants_long_store_leaves_another_its_window(tmp_path):
+def test_one_tenants_long_store_leaves_another_its_bounce_buffer(tmp_path):
     pool = SteppedPool(64, [disk_config(tmp_path, 100)], dram={"small": 4 * CHUNK})
     big, small = chain("big", 80), chain("small", 9)
     pool.store(big[:70])

@@ -51,7 +51,7 @@ class History:
         lease_id, shard, now_s = LeaseId(ME, next(serials)), self.pool.shard, self.pool.now_s
         if (way := self.rng.random()) < 0.2:
             keys = keys[self.rng.randrange(len(keys)) :]
-            reply = shard.window(lease_id, keys, now_s=now_s)
+            reply = shard.lease_buffered(lease_id, keys, now_s=now_s)
         else:
             reply = shard.lease(lease_id, keys, now_s=now_s) if way < 0.7 else shard.lookup(keys, now_s=now_s)
         self.readers.append((lease_id, reply.slots, keys, size))

@@ -113,12 +113,12 @@ def test_prefetches_stay_within_their_budget_and_are_counted(pool):
     assert pool.shard.prefetches.describe() == {"used_chunks": 2, "wasted_chunks": 4, "waiting_bytes": 0}
 
 
-def test_a_purge_reaches_the_stores_and_loads_in_a_window(tmp_path):
+def test_a_purge_reaches_the_stores_and_loads_in_a_bounce_buffer(tmp_path):
     pool, stem = SteppedPool(32, [disk_config(tmp_path, 100)]), chain("stem", 40)
     pool.store(chain("other", 2, stem))
     writer, written = pool.reserve(mine := chain("mine", 2, stem))
     pool.fill(written, mine)
-    loaded = pool.shard.window(LeaseId(ME, -1), others := chain("other", 2, stem)[40:], now_s=pool.now_s)
+    loaded = pool.shard.lease_buffered(LeaseId(ME, -1), others := chain("other", 2, stem)[40:], now_s=pool.now_s)
     pool.settle()
     assert len(written.slots) == pool.read(loaded.slots, others) == 2
 

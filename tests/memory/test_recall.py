@@ -17,7 +17,7 @@ from memplane.memory.config import DEFAULT_EMBEDDING_MODEL
 from memplane.memory.recall.embedder import SentenceEncoder
 from memplane.memory.recall.search import Searcher
 from memplane.memory.recall.usage import UsageHistory
-from memplane.memory.recall.utility import Replay, utility
+from memplane.memory.recall.utility import ReuseEstimate, utility
 from memplane.storage.capsule_tables import capsules
 
 FILLER = "The shop opens at nine and closes at five. Staff park behind the building. " * 20
@@ -155,18 +155,18 @@ def test_each_term_of_the_utility_breaks_a_tie_and_none_outweighs_relevance(tmp_
     notes.correct(shaky, "c")
     steady, shaky = (notes.store.get(CURATOR, each, None) for each in (steady, shaky))
 
-    def score(row=steady, relevance=0.5, uses=0, replays=()):
-        return utility(row, relevance, uses, replays, time.time())
+    def score(row=steady, relevance=0.5, uses=0, estimates=()):
+        return utility(row, relevance, uses, estimates, time.time())
 
     assert score(shaky) < score() < score(uses=3)
     assert (
         score()
-        < score(replays=[Replay(1, fetch=0.5)])
-        < score(replays=[Replay(1)])
-        > score(replays=[Replay(1, wait=0.5)])
+        < score(estimates=[ReuseEstimate(1, fetch=0.5)])
+        < score(estimates=[ReuseEstimate(1)])
+        > score(estimates=[ReuseEstimate(1, wait=0.5)])
     )
-    assert score(replays=[Replay(1, fetch=2)]) == score()  # Text wins.
-    assert score(shaky, 0.7) > score(uses=100, replays=[Replay(1)])
+    assert score(estimates=[ReuseEstimate(1, fetch=2)]) == score()  # Text wins.
+    assert score(shaky, 0.7) > score(uses=100, estimates=[ReuseEstimate(1)])
 
 
 def test_succession_is_learned_within_a_subject_and_a_visit():

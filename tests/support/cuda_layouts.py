@@ -126,9 +126,9 @@ def check_splice(config, paged, layers):
     keys = slice(-rope.head_size, None) if config.model_config.use_mla else slice(rope.head_size)
 
     def at(first, plain):
-        turned, positions = plain.clone(), torch.arange(first, first + len(plain))
-        turned[..., keys] = rope.forward_native(positions, plain[..., keys].clone(), plain[..., keys].clone())[1]
-        return turned
+        rotated, positions = plain.clone(), torch.arange(first, first + len(plain))
+        rotated[..., keys] = rope.forward_native(positions, plain[..., keys].clone(), plain[..., keys].clone())[1]
+        return rotated
 
     plain = [rows(layer, NUM_BLOCKS)[NUM_BLOCKS - 1] for layer in layers]
     for layer, each in zip(layers, plain, strict=True):

@@ -144,7 +144,7 @@ class SteppedPool:
         count = self.read(grant.slots, keys, num_bytes)
         self.shard.release(lease_id)
         while count < len(keys):
-            grant = self.shard.window(lease_id, keys[count:], now_s=self.now_s)
+            grant = self.shard.lease_buffered(lease_id, keys[count:], now_s=self.now_s)
             self.settle()
             num_read = self.read(grant.slots, keys[count:], num_bytes)
             self.shard.release(lease_id)

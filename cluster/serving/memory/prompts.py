@@ -14,7 +14,7 @@ from memplane.memory.purge_log import Place
 from memplane.memory.recall.index import Found, content_of
 from memplane.memory.recall.search import Searcher
 from memplane.memory.recall.usage import UsageHistory
-from memplane.memory.recall.utility import Replay, utility
+from memplane.memory.recall.utility import ReuseEstimate, utility
 from memplane.memory.store import Store
 
 if TYPE_CHECKING:
@@ -48,8 +48,8 @@ class Prompts:
         def score(each: Found) -> float:
             place = places.get(each.row.id)
             uses = self._usage_history.uses(tenant, each.row.id, now_s)
-            replays = [Replay(*shares) for shares in model.replays(*place)] if place else []
-            return utility(each.row, each.relevance, uses, replays, now_s)
+            estimates = [ReuseEstimate(*shares) for shares in model.estimate_reuse(*place)] if place else []
+            return utility(each.row, each.relevance, uses, estimates, now_s)
 
         return [each.row.id for each in sorted(found, key=score, reverse=True)]
 

@@ -35,9 +35,9 @@ def test_moved_keys_equal_those_that_vllm_makes_at_the_new_position(
     keys, others, slots = torch.randn(20, 1, 32), torch.randn(20, 1, 32), torch.arange(20)
 
     def cache_at(position):
-        turned = rope.forward_native(slots + position, keys.clone(), keys.clone())[1]
+        rotated = rope.forward_native(slots + position, keys.clone(), keys.clone())[1]
         return (
-            torch.cat([others, turned] if is_latent else [turned, others], -1)
+            torch.cat([others, rotated] if is_latent else [rotated, others], -1)
             .view(4, 5, 1, 1, 64)
             .permute(0, 2, 3, 1, 4)
         )

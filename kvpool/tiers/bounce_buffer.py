@@ -1,9 +1,9 @@
 """Passes chunks through a bounded share of DRAM, when DRAM cannot hold them under all that precedes them.
 
-    a load     disk, another node or the shared tier ──> window ──> engine
-    a store    engine ──> window ──> disk, or with none the shared tier
+    a load     disk, another node or the shared tier ──> bounce buffer ──> engine
+    a store    engine ──> bounce buffer ──> disk, or with none the shared tier
 
-Nobody can look a chunk up in the window. Its slot is free again once the last hold on it has gone.
+Nobody can look a chunk up in the buffer. Its slot is free again once the last hold on it has gone.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,7 +18,7 @@ from memplane.kvpool.tiers.placement import Placement
 from memplane.kvpool.tiers.tier import Tier
 
 MOST_BYTES = 64 << 20
-WINDOWS_IN_DRAM = 16
+BUFFERS_IN_DRAM = 16
 Fetch = Callable[[str, Sequence[Key], Sequence[Chunk]], None]
 Sink = Callable[[Chunk, Key | None], None]
 """Takes a chunk that has been written, with its parent's key, to a slower tier."""
@@ -32,7 +32,7 @@ class _PendingWrite(NamedTuple):
     parent: Key | None
 
 
-class Window:
+class BounceBuffer:
     def __init__(self, dram: Dram, placement: Placement) -> None:
         self._dram = dram
         self._placement = placement
@@ -44,7 +44,7 @@ class Window:
     ) -> list[Chunk]:
         """Begin to bring in the first of `keys`, which may lie anywhere in a prompt, and hold each.
 
-        `held`: what the same reader has already, which counts against its window.
+        `held`: what the same reader has already, which counts against its buffer.
         """
         chunks = list[Chunk]()
         borrowed = list[Chunk]()
@@ -69,7 +69,7 @@ class Window:
     def reserve(
         self, sink: Sink, parent: Key | None, keys: Sequence[Key], tenant: str, size: int, now_s: float
     ) -> list[Chunk]:
-        """Begin writes of the first of `keys`, for a tier that has `parent`. A tenant's share two windows."""
+        """Begin writes of the first of `keys`, for a tier that has `parent`. A tenant's share two buffers."""
         self._outgoing = [chunk for chunk in self._outgoing if chunk in self._dram.passing]
         most = self._most_chunks(tenant, size)
         chunks = []
@@ -96,15 +96,15 @@ class Window:
         return next((each for each in self._outgoing if each.key == key and each in self._dram.passing), None)
 
     def _most_chunks(self, tenant: str, size: int) -> int:
-        return max(min(MOST_BYTES // size, self._dram.most_chunks(tenant, size) // WINDOWS_IN_DRAM), 1)
+        return max(min(MOST_BYTES // size, self._dram.most_chunks(tenant, size) // BUFFERS_IN_DRAM), 1)
 
-    def _add(self, key: Key, tenant: str, size: int, num_in_window: int, now_s: float) -> Chunk | None:
-        is_full = num_in_window >= self._most_chunks(tenant, size)
+    def _add(self, key: Key, tenant: str, size: int, num_in_buffer: int, now_s: float) -> Chunk | None:
+        is_full = num_in_buffer >= self._most_chunks(tenant, size)
         return None if is_full else self._placement.add_passing(key, tenant, size, now_s)
 
-    def _read(self, disk: Tier, original: Chunk, num_in_window: int, now_s: float) -> Chunk | None:
+    def _read(self, disk: Tier, original: Chunk, num_in_buffer: int, now_s: float) -> Chunk | None:
         disk.hold(original)  # What makes room in DRAM may need room on that disk.
-        if chunk := self._add(original.key, original.tenant, original.num_bytes, num_in_window, now_s):
+        if chunk := self._add(original.key, original.tenant, original.num_bytes, num_in_buffer, now_s):
             self._placement.copies.begin(Copy(disk, original, self._dram, chunk), now_s)
         disk.release(original)
         return chunk
