@@ -5,6 +5,8 @@ from contextlib import ExitStack
 from importlib.util import find_spec
 from pathlib import Path
 
+from pydantic import JsonValue
+
 from memplane.cli.bench_report import benchmarking, report
 from memplane.cli.output import CommandError, progress
 from memplane.cli.up import cluster
@@ -15,7 +17,7 @@ from memplane.engine.config import count_gpus, default_model
 SMALLEST_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMALLEST_OBSERVER = "ibm-granite/granite-3.1-1b-a400m-instruct"  # SmolLM2 cannot tell a claim of approval.
 # Only a named backend can forbid whitespace, and XGrammar takes no pattern beside a length.
-DECODING = {"backend": "guidance", "disable_any_whitespace": True}
+DECODING: dict[str, JsonValue] = {"backend": "guidance", "disable_any_whitespace": True}
 
 
 def bench_authority(json_file: Path | None, model: str | None, scripted_only: bool) -> None:
