@@ -21,10 +21,11 @@ demo: .venv/installed
 test: .venv/test-model
 	$(PYTEST) -m "not slow and not nodes and not kubernetes and not clients"
 
-# In two runs, so that a cluster which lasts until its run ends never shares the memory with the tests of many engines.
+# In three runs, so that a cluster which lasts until its run ends never shares the memory with the tests of many engines.
 test-slow: setup
-	$(PYTEST) -m "slow and not soak" $(addprefix --ignore=,$(ENGINE_TESTS))
+	$(PYTEST) -m "slow and not soak" $(addprefix --ignore=,$(ENGINE_TESTS) tests/serving)
 	$(PYTEST) -m "slow and not soak" $(ENGINE_TESTS)
+	$(PYTEST) -m "slow and not soak" tests/serving
 
 test-soak: .venv/test-model
 	$(IN_NAMESPACE) $(BIN)/pytest -s -m soak

@@ -17,6 +17,7 @@ def subject():
     return uuid.uuid4().hex
 
 
+@pytest.mark.slow
 def test_a_correction_reaches_the_summary_both_engines_and_every_tier_and_spares_the_rest(cluster, subject):
     first, second = cluster.replicas("small")
     hours, fact = add(cluster, subject, FILLER), add(cluster, subject, f"The door code is 4711. {FILLER}")
@@ -124,6 +125,7 @@ def test_a_related_capsule_is_brought_from_disk_before_it_is_asked_for(cluster, 
     assert cluster.shard()["prefetch"]["used_chunks"] > before["used_chunks"]
 
 
+@pytest.mark.slow
 def test_files_are_added_searched_corrected_exported_and_imported_from_the_command_line(cluster, subject, tmp_path):
     def memory(*words):
         done = cluster.command("memory", *map(str, words))

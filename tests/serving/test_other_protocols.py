@@ -132,6 +132,7 @@ def test_a_reply_ends_with_the_context_however_many_tokens_it_asks_for(cluster):
     assert (reply["stop_reason"], reply["usage"]["output_tokens"]) == ("max_tokens", 2048 - prompt_tokens(cluster))
 
 
+@pytest.mark.slow
 def test_compacting_summarises_all_but_the_last_replies(cluster):
     turns = [
         [user(f"Fact {number}. " + "red " * 60), {"role": "assistant", "content": "Noted."}] for number in range(4)

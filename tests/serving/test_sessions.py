@@ -204,6 +204,7 @@ def test_without_a_session_a_splice_uses_the_unedited_prompts_kv_or_else_recompu
     )
 
 
+@pytest.mark.slow
 def test_pins_outlast_a_flood_and_implied_ones_give_way_and_fail_nothing(cluster, claude, gpt):
     def pinned_chunks():
         return cluster.shard()["tiers"][0]["pinned_bytes"] >> 20
